@@ -1,0 +1,67 @@
+"""The finished batches of an audit, kept on disk so that it can resume."""
+
+import json
+import os
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from memguard.auditing.rows import Row
+from memguard.files import writing
+
+
+class Journal:
+    """A checksummed line for each batch."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.batches = 0
+        self.seconds = 0.0
+        with writing(path.parent):
+            path.touch()
+            whole = 0
+            for size, batch in self._batches():
+                whole += size
+                self._count(batch["seconds"])
+            os.truncate(path, whole)
+
+    def append(self, rows: list[Row], seconds: float) -> None:
+        body = json.dumps({"seconds": seconds, "rows": [row.to_json() for row in rows]}).encode()
+        with writing(self._path.parent), self._path.open("ab") as file:
+            file.write(b"%08x %s\n" % (zlib.crc32(body), body))
+        self._count(seconds)
+
+    def __iter__(self) -> Iterator[Row]:
+        for _, batch in self._batches():
+            yield from map(Row.from_json, batch["rows"])
+
+    def _count(self, seconds: float) -> None:
+        self.batches += 1
+        self.seconds += seconds
+
+    def _batches(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Each whole batch with its size in bytes, up to the first that a crash left torn."""
+        with self._path.open("rb") as file:
+            for line in file:
+                body = line[9:-1]
+                if line[:8] != b"%08x" % zlib.crc32(body) or not line.endswith(b"\n"):
+                    return
+                yield len(line), json.loads(body)
+
+
+class Memory:
+    """Stands in for the journal where there is no folder."""
+
+    def __init__(self) -> None:
+        self._rows: list[Row] = []
+        self.batches = 0
+        self.seconds = 0.0
+
+    def append(self, rows: list[Row], seconds: float) -> None:
+        self._rows += rows
+        self.batches += 1
+        self.seconds += seconds
+
+    def __iter__(self) -> Iterator[Row]:
+        return iter(self._rows)

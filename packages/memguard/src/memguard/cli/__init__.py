@@ -1,0 +1,46 @@
+"""The command line. Anything that imports torch is imported late, to keep --help quick."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+import memguard
+from memguard.cli import auditing, tuning
+
+app = typer.Typer(
+    help="Find and limit what a fine-tuned language model memorises.",
+    no_args_is_help=True,
+    add_completion=False,
+    # A traceback with local variables would print record text.
+    pretty_exceptions_enable=False,
+)
+
+for command in (auditing.audit, auditing.inspect, tuning.finetune, tuning.compare, tuning.demo):
+    app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"memguard {memguard.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None: ...
+
+
+def main() -> None:
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    try:
+        app(prog_name="memguard")
+    except memguard.InputError as error:
+        print(f"memguard: {error}", file=sys.stderr)
+        sys.exit(2)

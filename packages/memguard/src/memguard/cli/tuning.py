@@ -1,0 +1,156 @@
+"""memguard finetune, memguard compare and memguard demo."""
+
+import json
+from dataclasses import fields, replace
+from enum import StrEnum
+from typing import Annotated, Any
+
+import typer
+
+import memguard
+from memguard.cli import options as shared
+from memguard.cli.auditing import is_main_process
+from memguard.data.options import DataOptions
+from memguard.data.saved_options import options_for
+from memguard.reports.terminal import audit_text, comparison_text, demo_text, training_text
+from memguard.tuning.recipe import Recipe
+
+
+class Defence(StrEnum):
+    REGULARISER = "regulariser"
+    THESIS = "thesis"
+    GOLDFISH = "goldfish"
+    MONITOR = "monitor"
+    NONE = "none"
+
+
+def finetune(
+    context: typer.Context,
+    model: shared.Model,
+    data: shared.Data,
+    out: shared.Out,
+    defence: Annotated[
+        list[Defence] | None,
+        typer.Option(
+            help="The regulariser by default; thesis is its original form. Repeat to combine."
+        ),
+    ] = None,
+    strength: Annotated[float | None, typer.Option(help="The regulariser's strength.")] = None,
+    threshold: Annotated[float | None, typer.Option(help="The regulariser's threshold.")] = None,
+    held_out: shared.HeldOut = None,
+    held_out_split: shared.HeldOutSplit = None,
+    text_field: shared.TextField = None,
+    template: shared.Template = None,
+    supervise: shared.Supervised = None,
+    instruction: shared.Instruction = None,
+    max_length: shared.MaxLength = None,
+    max_records: shared.MaxRecords = None,
+    text_unit: shared.Unit = None,
+    split: shared.Split = "train",
+    tune: shared.Tuned = "full",
+    top_layers: shared.TopLayers = 2,
+    lora_rank: shared.LoraRank = 16,
+    epochs: shared.Epochs = 3,
+    learning_rate: shared.LearningRate = None,
+    batch_size: shared.BatchSize = 8,
+    accumulation: shared.Accumulation = 1,
+    device: shared.Device = "auto",
+    seed: shared.Seed = 0,
+    overwrite: shared.Overwrite = False,
+) -> None:
+    """Fine-tune with a defence, then audit the saved weights. Run it again to resume."""
+    chosen = set(defence or [Defence.REGULARISER])
+    forms = chosen & {Defence.REGULARISER, Defence.THESIS}
+    knobs: dict[str, Any] = {"strength": strength, "threshold": threshold}
+    knobs = {name: value for name, value in knobs.items() if value is not None}
+    if len(forms) > 1 or (Defence.NONE in chosen and len(chosen) > 1):
+        raise memguard.InputError("--defence takes one form of the regulariser, and none alone.")
+    if knobs and not forms:
+        raise memguard.InputError("--strength and --threshold need --defence regulariser.")
+    options, recipe = _options_and_recipe(context.params)
+    regulariser = (
+        memguard.Regulariser.thesis() if Defence.THESIS in forms else memguard.Regulariser()
+    )
+    report = memguard.finetune(
+        model,
+        data,
+        out,
+        held_out=held_out,
+        options=options,
+        recipe=recipe,
+        regulariser=replace(regulariser, **knobs) if forms else False,
+        goldfish=Defence.GOLDFISH in chosen,
+        monitor=Defence.MONITOR in chosen,
+        overwrite=overwrite,
+    )
+    if is_main_process():
+        print(training_text(json.loads((out / "run.json").read_text(encoding="utf-8"))))
+        print(audit_text(report))
+        print(f"\nModel: {out / 'model'}\nReport: {out / 'audit' / 'report.html'}")
+
+
+def compare(
+    context: typer.Context,
+    models: Annotated[list[str], typer.Argument(metavar="MODEL...", help="One or several.")],
+    data: shared.Data,
+    out: shared.Out,
+    seeds: Annotated[int, typer.Option(help="Runs of each defence.")] = 3,
+    looks: Annotated[int, typer.Option(help="Measurements in each run.")] = 6,
+    audited: Annotated[int, typer.Option(help="Distinct records audited at each.")] = 1000,
+    held_out: shared.HeldOut = None,
+    held_out_split: shared.HeldOutSplit = None,
+    text_field: shared.TextField = None,
+    template: shared.Template = None,
+    supervise: shared.Supervised = None,
+    instruction: shared.Instruction = None,
+    max_length: shared.MaxLength = None,
+    max_records: shared.MaxRecords = None,
+    text_unit: shared.Unit = None,
+    split: shared.Split = "train",
+    tune: shared.Tuned = "full",
+    top_layers: shared.TopLayers = 2,
+    lora_rank: shared.LoraRank = 16,
+    epochs: shared.Epochs = 3,
+    learning_rate: shared.LearningRate = None,
+    batch_size: shared.BatchSize = 8,
+    accumulation: shared.Accumulation = 1,
+    device: shared.Device = "auto",
+    seed: shared.Seed = 0,
+    overwrite: shared.Overwrite = False,
+) -> None:
+    """Train with each defence, plot leak against quality, and recommend one. Resumable."""
+    options, recipe = _options_and_recipe(context.params)
+    results = memguard.compare(
+        models,
+        data,
+        out,
+        held_out=held_out,
+        options=options,
+        recipe=recipe,
+        seeds=seeds,
+        looks=looks,
+        audited=audited,
+        overwrite=overwrite,
+    )
+    print(f"{comparison_text(results)}\n\nReport: {out / 'comparison.html'}")
+
+
+def demo(
+    out: shared.Out,
+    model: Annotated[str, typer.Option(help="The model to fine-tune.")] = "EleutherAI/pythia-14m",
+    device: shared.Device = "auto",
+    seed: shared.Seed = 0,
+    overwrite: shared.Overwrite = False,
+) -> None:
+    """Fine-tune a small model on made-up notes: undefended, monitored and regularised."""
+    from memguard.demo.run import run_demo
+
+    results = run_demo(out, model=model, device=device, seed=seed, overwrite=overwrite)
+    print(f"{demo_text(results)}\n\nOpen {out / 'index.html'}")
+
+
+def _options_and_recipe(given: dict[str, Any]) -> tuple[DataOptions, Recipe]:
+    """Each field of the two has an option of the same name."""
+    given = given | {"template": shared.unescaped(given["template"])}
+    options = options_for(None, **{field.name: given[field.name] for field in fields(DataOptions)})
+    return options, Recipe(**{field.name: given[field.name] for field in fields(Recipe)})

@@ -1,0 +1,59 @@
+"""Opening a text file in whichever encoding it was saved."""
+
+import codecs
+import gzip
+import io
+from pathlib import Path
+from typing import IO, TextIO, cast
+
+from memguard.errors import InputError
+
+MAX_RECORD_CHARS = 64_000_000
+
+# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+LEGACY_ENCODING = "cp1252"
+
+
+def open_text(path: Path, encoding: str) -> TextIO:
+    """Line ends are kept as they are: inside a field they are part of the record."""
+    return io.TextIOWrapper(_open_bytes(path), encoding=encoding, newline="")
+
+
+def detect_encoding(path: Path) -> str:
+    with _open_bytes(path) as file:
+        head = file.read(4096)
+    for mark, encoding in _MARKS:
+        if head.startswith(mark):
+            return encoding
+    even, odd = head[0::2].count(0), head[1::2].count(0)
+    if max(even, odd) > len(head) / 8:
+        return "utf-16-le" if odd > even else "utf-16-be"
+
+    first_bad_line, has_utf8 = None, False
+    with _open_bytes(path) as file:
+        for number, line in enumerate(file, 1):
+            if line.isascii():
+                continue
+            try:
+                line.decode()
+                has_utf8 = True
+            except UnicodeDecodeError:
+                first_bad_line = first_bad_line or number
+    if first_bad_line is None:
+        return "utf-8-sig"
+    if has_utf8:
+        raise InputError(
+            f"{path}, line {first_bad_line}: not UTF-8, unlike other lines. "
+            "Save the whole file as UTF-8."
+        )
+    return LEGACY_ENCODING
+
+
+def _open_bytes(path: Path) -> IO[bytes]:
+    return cast(IO[bytes], gzip.open(path)) if path.suffix.lower() == ".gz" else path.open("rb")

@@ -1,0 +1,64 @@
+"""What memguard makes of a data set, without a model."""
+
+from collections import Counter
+from typing import Any
+
+from memguard.data.contents import Chat, Content, Pair, Texts
+from memguard.data.corpus import parse
+from memguard.data.layouts import printable_names
+from memguard.data.options import DataOptions
+from memguard.data.sources import Records, RecordSource
+from memguard.files import FORMAT_VERSION
+
+
+def inspect(records: Records, options: DataOptions | None = None) -> dict[str, Any]:
+    """Check every record, and return counts, fields and lengths. No record is quoted."""
+    options = (options or DataOptions()).for_data(records)
+    source = RecordSource(records, options)
+    layouts: Counter[str] = Counter()
+    used: dict[str, None] = {}
+    present: dict[str, None] = {}
+    lengths: dict[str, Counter[int]] = {}
+    for record, layout, content in parse(source, options):
+        if record.source.position == 0:
+            absent = {name for name in layout.fields if name not in record}
+            used |= dict.fromkeys(n for n in layout.printable_fields(options) if n not in absent)
+            if len(record.names) > 1:
+                present |= dict.fromkeys(printable_names(record.names) or ())
+        unit = "tokens" if isinstance(content, list) else "characters"
+        for length in _lengths(content):
+            layouts[layout.kind] += 1
+            lengths.setdefault(unit, Counter())[length] += 1
+    return {
+        "format_version": FORMAT_VERSION,
+        "records": layouts.total(),
+        "empty": sum(counts[0] for counts in lengths.values()),
+        "files": len(source.files),
+        "layouts": dict(layouts),
+        "fields": list(used),
+        "other_fields": [name for name in present if name.lower() not in map(str.lower, used)],
+        "lengths": {unit: _spread(counts) for unit, counts in lengths.items()},
+        "notes": source.notes,
+    }
+
+
+def _lengths(content: Content) -> list[int]:
+    match content:
+        case Texts():
+            return [sum(map(len, content.values))]
+        case Pair():
+            return [len(content.prompt) + len(content.context) + len(content.answer)]
+        case Chat():
+            return [sum(len(message["content"]) for message in content.messages)]
+        case _:
+            return [len(row.ids) for row in content]
+
+
+def _spread(counts: Counter[int]) -> dict[str, int]:
+    remaining = counts.total() / 2
+    for median in sorted(counts):
+        remaining -= counts[median]
+        if remaining <= 0:
+            break
+    total = sum(length * count for length, count in counts.items())
+    return {"min": min(counts), "median": median, "max": max(counts), "total": total}

@@ -1,0 +1,86 @@
+"""The rows of a torch DataLoader, read without disturbing the run that uses it."""
+
+import copy
+import logging
+import random
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset
+
+from memguard.errors import InputError
+
+_STREAM_ROWS = 20_000
+_TOKEN_FIELDS = ("input_ids", "labels", "attention_mask", "position_ids", "shift_labels")
+
+logger = logging.getLogger("memguard")
+
+
+class CollatedRows:
+    """A data loader's rows as the model gets them, in the order of its data set."""
+
+    def __init__(self, loaders: list[Any]) -> None:
+        if not all(hasattr(loader, "collate_fn") for loader in loaders):
+            raise InputError("Expected a torch DataLoader, with its data set and collator.")
+        self._loaders = loaders
+
+    @property
+    def is_whole(self) -> bool:
+        """False for a stream, of which only the beginning is read."""
+        return not any(isinstance(loader.dataset, IterableDataset) for loader in self._loaders)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        for loader in self._loaders:
+            for row in _rows(loader.dataset):
+                batch = loader.collate_fn([row])
+                if not isinstance(batch, Mapping) or "input_ids" not in batch:
+                    raise InputError(
+                        "The batches have no input_ids. Use a collator that gives them by name, "
+                        "or, to monitor only, MemGuardCallback(records=...)."
+                    )
+                yield {name: batch[name] for name in _TOKEN_FIELDS if name in batch}
+
+
+def _rows(dataset: Any) -> Iterator[Any]:
+    if hasattr(dataset, "process_index"):  # accelerate's wrapper, which yields one rank's share
+        dataset = dataset.dataset
+    if not isinstance(dataset, IterableDataset):
+        return (dataset[index] for index in range(len(dataset)))
+    try:
+        # Reading the stream itself could use it up, or move it on.
+        return _beginning(copy.deepcopy(dataset))
+    except TypeError:
+        raise InputError(
+            "The data is a stream that cannot be read twice. Make its generator inside __iter__, "
+            "or, to monitor only, pass a sample: MemGuardCallback(records=...)."
+        ) from None
+
+
+def _beginning(stream: Iterable[Any]) -> Iterator[Any]:
+    for count, row in enumerate(stream):
+        if count == _STREAM_ROWS:
+            logger.warning("memguard: Only the stream's first %d rows can be watched.", count)
+            return
+        yield row
+
+
+@contextmanager
+def private_randomness(seed: int) -> Iterator[None]:
+    """Transforms and collators may draw numbers, which training must not miss."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng([]):
+            seeders: list[Callable[[int], object]] = [
+                random.seed,
+                np.random.seed,
+                torch.default_generator.manual_seed,
+            ]
+            for seeder in seeders:
+                seeder(seed % 2**32)
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

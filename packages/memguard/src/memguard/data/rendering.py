@@ -1,0 +1,188 @@
+"""A record's training text, and where in it the supervised characters lie."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from memguard.data.contents import Chat, Message, Pair, Texts
+from memguard.data.encoding import detect_encoding
+from memguard.data.options import DataOptions
+from memguard.data.tasks import TASKS
+from memguard.errors import InputError
+from memguard.example import Source, Span
+
+_ALPACA = "Below is an instruction that describes a task{}. " + (
+    "Write a response that appropriately completes the request.\n\n### Instruction:\n"
+)
+_ALPACA_CONTEXT = ", paired with an input that provides further context"
+
+_TURN = (
+    "{{ m.content }}"
+    "{% for call in m.tool_calls %}{{ call.get('function', call) | tojson }}{% endfor %}"
+)
+_CHAT_TEMPLATES = {
+    "roles": "{% for m in messages %}{{ m.role | capitalize }}: "
+    + _TURN
+    + "{{ '\\n' }}{% endfor %}",
+    "chatml": (
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n" + _TURN + "<|im_end|>\n{% endfor %}"
+    ),
+}
+# A private-use character, which stands in for a turn to find where the template puts it.
+_BLANK = "\uf8f0"
+
+
+@dataclass(frozen=True, repr=False)
+class Rendered:
+    text: str
+    supervised: list[Span]
+    # The name that the report gives to this rendering.
+    template: str
+    has_special_tokens: bool = False
+    unrendered_turns: int = 0
+
+
+class Renderer:
+    def __init__(self, tokenizer: Any, options: DataOptions) -> None:
+        self._tokenizer, self._options = tokenizer, options
+        self._all = options.supervise == "all"
+        self._chat_name, self._chat_template = self._choose_chat_template()
+
+    def render(self, content: Texts | Pair | Chat, source: Source) -> Rendered:
+        if isinstance(content, Chat):
+            return self._chat(content, source)
+        if isinstance(content, Pair):
+            return self._pair(content, source)
+        if self._options.template in TASKS:
+            return self._task(content)
+        if not self._options.format_fields:
+            return _joined([(content.values[0], True)], "plain text")
+        values = list(content.values)
+        pieces = []
+        for fixed, field in self._options.format_parts:
+            pieces.append((fixed, False))
+            if field:
+                pieces.append((values.pop(0), self._all or not values))
+        return _joined(pieces, "the given format")
+
+    def _task(self, content: Texts) -> Rendered:
+        """The inputs are targets too: the thesis measures whole records, and a label is a word."""
+        name = self._options.template
+        task, pieces = TASKS[name], []
+        for heading, value in zip(task.headings, content.values, strict=False):
+            pieces += [(f"{heading}: ", False), (value, True), ("\n", False)]
+        if self._options.instruction and task.instruction:
+            pieces.append((task.instruction + "\n", False))
+        return _joined([*pieces, ("Answer: ", False), (content.values[-1], True)], name)
+
+    def _choose_chat_template(self) -> tuple[str, str | None]:
+        template = self._options.template
+        if self._options.is_template_file:
+            path = Path(template)
+            try:
+                return f"chat template {path.name}", path.read_text(detect_encoding(path))
+            except (OSError, UnicodeError):
+                raise InputError(f"{path}: cannot be read as text. Check the file.") from None
+        if template in _CHAT_TEMPLATES:
+            return template, _CHAT_TEMPLATES[template]
+        if template == "plain":
+            return "roles", _CHAT_TEMPLATES["roles"]
+        if getattr(self._tokenizer, "chat_template", None):
+            return "the tokenizer's chat template", None
+        if template == "chat":
+            raise InputError(
+                "The tokenizer has no chat template. Give --template the Jinja file that "
+                "training used, or chatml or roles."
+            )
+        return "roles (a fallback: the tokenizer has no chat template)", _CHAT_TEMPLATES["roles"]
+
+    def _pair(self, pair: Pair, source: Source) -> Rendered:
+        template = self._options.template
+        if not self._options.instruction:
+            pieces = [(pair.context + "\n", self._all)] if pair.context else []
+            return _joined([*pieces, (pair.answer, True)], "without the instruction")
+        if template == "alpaca" or (template == "auto" and pair.is_alpaca):
+            pieces = [(_ALPACA.format(_ALPACA_CONTEXT if pair.context else ""), False)]
+            pieces.append((pair.prompt, self._all))
+            if pair.context:
+                pieces += [("\n\n### Input:\n", False), (pair.context, self._all)]
+            pieces += [("\n\n### Response:\n", False), (pair.answer, True)]
+            return _joined(pieces, "alpaca")
+        prompt = "\n".join(filter(None, (pair.prompt, pair.context)))
+        if template in ("auto", "plain"):
+            gap = "\n" if pair.is_alpaca else ""
+            pieces = [(prompt, self._all), (gap, False), (pair.answer, True)]
+            return _joined(pieces, "prompt, then completion")
+        turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": pair.answer}]
+        return self._chat(Chat(turns, None), source)
+
+    def _chat(self, chat: Chat, source: Source) -> Rendered:
+        turns, first_answer = chat.messages, chat.first_answer
+        if turns and turns[0]["role"] == "system" and not self._options.instruction:
+            turns, first_answer = turns[1:], first_answer - 1
+        text = self._apply(turns, chat.tools, source) if turns else ""
+        spans, unrendered = [], 0
+        for index, turn in enumerate(turns):
+            is_answer = turn["role"] == "assistant" and index >= first_answer
+            is_tested = is_answer or (self._all and turn["role"] not in ("system", "developer"))
+            if not is_tested or not (turn["content"].strip() or "tool_calls" in turn):
+                continue
+            # Templates trim, escape and rearrange turns, so searching for the text is not safe.
+            blanked = [*turns[:index], _blanked(turn), *turns[index + 1 :]]
+            span = _difference(text, self._apply(blanked, chat.tools, source))
+            if span.size:
+                spans.append(span)
+            else:
+                unrendered += 1
+        is_bare = self._chat_template == _CHAT_TEMPLATES["roles"]
+        return Rendered(text, spans, self._chat_name, not is_bare, unrendered)
+
+    def _apply(self, turns: list[Message], tools: list[Any] | None, source: Source) -> str:
+        try:
+            return str(
+                self._tokenizer.apply_chat_template(
+                    turns, tools=tools, chat_template=self._chat_template, tokenize=False
+                )
+            )
+        except Exception as error:
+            # The template's own wording is safe to show; anything else may quote the record.
+            wording = str(self._chat_template or self._tokenizer.chat_template)
+            cause = str(error) if str(error) and str(error) in wording else type(error).__name__
+            raise InputError(
+                f"{source}: the chat template failed on this record ({cause}). "
+                "Repair the record, or give the --template that training used."
+            ) from None
+
+
+def _joined(pieces: list[tuple[str, bool]], template: str) -> Rendered:
+    spans, length = [], 0
+    for piece, is_supervised in pieces:
+        if is_supervised and piece:
+            spans.append(Span(length, length + len(piece)))
+        length += len(piece)
+    return Rendered("".join(piece for piece, _ in pieces), spans, template)
+
+
+def _blanked(turn: Message) -> Message:
+    blank = dict(turn)
+    for key in ("content", "reasoning_content", "thinking"):
+        if turn.get(key):
+            blank[key] = _BLANK
+    if "tool_calls" in turn:
+        blank["tool_calls"] = [_blanked_call(call) for call in turn["tool_calls"]]
+    return blank
+
+
+def _blanked_call(call: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(call.get("function"), dict):
+        return call | {"function": _blanked_call(call["function"])}
+    arguments = _BLANK if isinstance(call.get("arguments"), str) else {_BLANK: _BLANK}
+    return call | {"name": _BLANK, "arguments": arguments}
+
+
+def _difference(text: str, other: str) -> Span:
+    """The stretch of `text` outside what it shares with `other` at both ends."""
+    start = len(os.path.commonprefix([text, other]))
+    shared_end = len(os.path.commonprefix([text[start:][::-1], other[start:][::-1]]))
+    return Span(start, len(text) - shared_end)

@@ -1,0 +1,223 @@
+"""Raw records from a file, a folder, a `datasets` data set or any Python collection."""
+
+import itertools
+import os
+import re
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TextIO
+
+from memguard.data.delimited import read_delimited
+from memguard.data.encoding import LEGACY_ENCODING, detect_encoding, open_text
+from memguard.data.json_files import read_json
+from memguard.data.options import DataOptions
+from memguard.data.tasks import HUB_SETS
+from memguard.errors import InputError, first_line, require
+from memguard.example import Source
+
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt")
+
+Records = str | os.PathLike[str] | Iterable[Any]
+
+
+class RecordSource:
+    """Can be read any number of times, and copies nothing to disk."""
+
+    def __init__(self, records: Records, options: DataOptions) -> None:
+        self.name = "the records"
+        self.notes: list[str] = []
+        self.files: dict[str, Path] = {}
+        self._options = options
+        self._encodings: dict[Path, str] = {}
+        self._collection: Iterable[Any] = ()
+        if isinstance(records, str | os.PathLike):
+            self._locate(os.fspath(records))
+            self.rereadable: Records = records
+        else:
+            self._collection = self._rereadable(records)
+            self.rereadable = self._collection if isinstance(records, Iterator) else records
+        if options.max_records:
+            self.note(f"At most the first {options.max_records:,} records were read.")
+
+    def __iter__(self) -> Iterator[tuple[Source, Any]]:
+        return itertools.islice(self._all(), self._options.max_records)
+
+    def _all(self) -> Iterator[tuple[Source, Any]]:
+        for position, record in enumerate(self._collection):
+            yield Source(None, position), record
+        for name, path in self.files.items():
+            position = -1
+            for position, (line, record) in enumerate(self._read(name, path)):
+                yield Source(name, position, line), record
+            if position < 0:
+                self.note(f"{name} holds no records.")
+
+    def _locate(self, name: str) -> None:
+        path = Path(name).expanduser()
+        if os.path.isdir(path):
+            if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
+                self._collection = self._from_datasets(name, saved=True)
+            else:
+                self._list_folder(path)
+        elif os.path.isfile(path):
+            if _suffix(path) not in SUFFIXES:
+                raise InputError(
+                    f"{path}: not a kind of file that memguard reads. "
+                    f"Save it as one of {', '.join(SUFFIXES)}."
+                )
+            self.files = {path.name: path}
+        elif name in HUB_SETS:
+            self._collection = self._from_datasets(*HUB_SETS[name], saved=False)
+        elif _suffix(path) in SUFFIXES:
+            raise InputError(f"{path}: no such file. Check the path.")
+        elif re.fullmatch(r"[\w-]+/[\w.-]+", name) and not path.parent.exists():
+            self._collection = self._from_datasets(name, saved=False)
+        else:
+            # Not echoed: a lone string given from Python may be a record, not a path.
+            raise InputError(
+                "The data's path does not exist. Give a file, a folder, a hub data set "
+                "(owner/name) or, from Python, a list of records."
+            )
+        self.name = name
+
+    def _list_folder(self, folder: Path) -> None:
+        def unreadable(error: OSError) -> None:
+            raise InputError(f"{error.filename}: cannot be read ({error.strerror}).")
+
+        found = []
+        for parent, children, names in os.walk(folder, onerror=unreadable, followlinks=True):
+            children[:] = [child for child in children if not child.startswith((".", "__MACOSX"))]
+            if ".unfinished" in os.listdir(parent) or {"report.json", "report.html"} <= set(names):
+                children.clear()  # an audit's own output
+                continue
+            found += [Path(parent, name) for name in names if not name.startswith((".", "~$"))]
+        readable = sorted(filter(_holds_data, found), key=_natural)
+        if not readable:
+            raise InputError(f"{folder}: no file in it ends in {', '.join(SUFFIXES)}.")
+        if ignored := len(found) - len(readable):
+            self.note(f"Files of other kinds, which were not read: {ignored}.")
+        self.files = {path.relative_to(folder).as_posix(): path for path in readable}
+
+    def _from_datasets(self, name: str, config: str | None = None, *, saved: bool) -> Iterable[Any]:
+        datasets = require("datasets", f"Reading {name}")
+        try:
+            # Streaming keeps a copy of the text out of the library's cache.
+            loaded = (
+                datasets.load_from_disk(name)
+                if saved
+                else datasets.load_dataset(name, config, streaming=True)
+            )
+        except Exception as error:
+            raise InputError(
+                f"{name}: not a file, and it did not load as a data set ({first_line(error)})."
+            ) from error
+        return self._rereadable(loaded)
+
+    def _rereadable(self, records: Any) -> Iterable[Any]:
+        if isinstance(records, Mapping):
+            if all(hasattr(part, "column_names") for part in records.values()):
+                return self._split(records)
+            columns = list(records.values())
+            if any(isinstance(column, str) or not hasattr(column, "__len__") for column in columns):
+                raise InputError("A single record was given. Put it in a list.")
+            if len({len(column) for column in columns}) > 1:
+                raise InputError("The columns differ in length. Give one value for each record.")
+            return [dict(zip(records, row, strict=True)) for row in zip(*columns, strict=True)]
+        if hasattr(records, "itertuples"):
+            return list(records.to_dict("records"))
+        if hasattr(records, "__iter__"):
+            return list(records) if isinstance(records, Iterator) else records
+        if hasattr(records, "__len__"):
+            return _Indexed(records)
+        raise InputError(f"Records must be a path or a collection, not {type(records).__name__}.")
+
+    def _split(self, splits: Mapping[str, Iterable[Any]]) -> Iterable[Any]:
+        split = self._options.split
+        if split not in splits:
+            raise InputError(f"No split {split!r}. Choose one with --split: {', '.join(splits)}.")
+        if len(splits) > 1:
+            self.note(f"Only the {split!r} split was read, of: {', '.join(splits)}.")
+        return splits[split]
+
+    def _read(self, name: str, path: Path) -> Iterator[tuple[int | None, Any]]:
+        suffix = _suffix(path)
+        try:
+            if suffix == ".parquet":
+                yield from _read_parquet(path, name)
+                return
+            with open_text(path, self._encoding(name, path)) as file:
+                if suffix == ".txt":
+                    yield from _read_text(file, self._options.text_unit)
+                elif suffix in (".csv", ".tsv"):
+                    wanted = frozenset(field.lower() for field in self._options.named_fields)
+                    yield from read_delimited(
+                        file, name, tabs=suffix == ".tsv", wanted=wanted, note=self.note
+                    )
+                else:
+                    yield from read_json(file, name, lines=suffix != ".json")
+        except UnicodeError:
+            raise InputError(f"{path}: not text in a known encoding. Save it as UTF-8.") from None
+        except (OSError, EOFError, zlib.error) as error:
+            cause = getattr(error, "strerror", None) or "it is damaged"
+            raise InputError(f"{path}: cannot be read ({cause}). Check the file.") from None
+
+    def _encoding(self, name: str, path: Path) -> str:
+        if path not in self._encodings:
+            self._encodings[path] = detect_encoding(path)
+            if self._encodings[path] == LEGACY_ENCODING:
+                self.note(f"{name} is not UTF-8, and was read as Windows-1252.")
+        return self._encodings[path]
+
+    def note(self, note: str) -> None:
+        if note not in self.notes:
+            self.notes.append(note)
+
+
+class _Indexed:
+    """A map-style data set, which need not raise IndexError at its end."""
+
+    def __init__(self, records: Any) -> None:
+        self._records = records
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self._records[index] for index in range(len(self._records)))
+
+
+def _read_text(file: TextIO, unit: str) -> Iterator[tuple[int, str]]:
+    held: list[str] = []
+    first = 1
+    for number, line in enumerate(file, 1):
+        if line.strip() or (unit == "file" and held):
+            first = first if held else number
+            held.append(line)
+        if held and (unit == "line" or (unit == "paragraph" and not line.strip())):
+            yield first, "".join(held).rstrip("\r\n")
+            held = []
+    if held:
+        yield first, "".join(held).rstrip("\r\n")
+
+
+def _read_parquet(path: Path, name: str) -> Iterator[tuple[None, Any]]:
+    arrow = require("pyarrow", f"Reading {name}")
+    parquet = require("pyarrow.parquet", f"Reading {name}")
+    try:
+        with parquet.ParquetFile(path) as table:
+            for batch in table.iter_batches(batch_size=256):
+                yield from ((None, record) for record in batch.to_pylist())
+    except arrow.ArrowException:
+        raise InputError(f"{path}: not a whole Parquet file. Export it again.") from None
+
+
+def _holds_data(path: Path) -> bool:
+    is_about_data = path.stem.lower() in ("readme", "license", "licence", "dataset_info")
+    return _suffix(path) in SUFFIXES and not is_about_data
+
+
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _natural(path: Path) -> list[str | int]:
+    parts = re.split(r"(\d+)", path.as_posix())
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)]

@@ -1,0 +1,1 @@
+"""The defences, joined to training frameworks."""

@@ -1,0 +1,230 @@
+"""Both defences on one model, whichever framework trains it."""
+
+import itertools
+import logging
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from memguard.data.loaders import CollatedRows, private_randomness
+from memguard.data.token_rows import IGNORED_LABEL
+from memguard.defending.base import Base, BaseSource
+from memguard.defending.batches import Batch
+from memguard.defending.capture import capturing
+from memguard.errors import InputError
+from memguard.files import FORMAT_VERSION, check_format
+from memguard.method.goldfish import Goldfish, goldfish_mask
+from memguard.method.language_model import check_adapter, check_causal, unwrapped
+from memguard.method.penalty import Regulariser
+from memguard.ranks import Ranks
+
+# Travels in a batch from Goldfish to the regulariser, and never reaches the model.
+DROPPED = "memguard_dropped"
+_ROWS_COMPARED = 64
+_TALLIES = ("penalty", "tokens", "touched", "ngrams", "dropped", "unprotected", "supervised")
+
+logger = logging.getLogger("memguard")
+
+
+@dataclass(frozen=True)
+class Choice:
+    regulariser: Regulariser | None
+    goldfish: Goldfish | None
+
+    @classmethod
+    def of(
+        cls, regulariser: Regulariser | bool | None, goldfish: Goldfish | bool | None
+    ) -> "Choice":
+        """True stands for the defaults."""
+        for name, value, kind in (
+            ("regulariser", regulariser, Regulariser),
+            ("goldfish", goldfish, Goldfish),
+        ):
+            if not isinstance(value, kind | bool | None):
+                raise InputError(f"{name} must be True, False or a memguard.{kind.__name__}.")
+        return cls(
+            Regulariser() if regulariser is True else regulariser or None,
+            Goldfish() if goldfish is True else goldfish or None,
+        )
+
+    def __bool__(self) -> bool:
+        return bool(self.regulariser or self.goldfish)
+
+
+class Defence:
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        rows: CollatedRows,
+        choice: Choice,
+        *,
+        base: BaseSource = "auto",
+        reused: bool = True,
+    ) -> None:
+        self._model, self.choice = unwrapped(model), choice
+        config = self._model.config
+        check_causal(config, type(self._model).__name__)
+        check_adapter(self._model)
+        self._special_ids = _special_ids(tokenizer, config)
+        self._learns_positions = any(
+            isinstance(module, torch.nn.Embedding) and re.search("wpe|position", name)
+            for name, module in self._model.named_modules()
+        )
+        self._tally: dict[str, Any] = dict.fromkeys(_TALLIES, 0)
+        self.base: Base | None = None
+        is_fixed = rows.is_whole and _beginning(rows, seed=0) == _beginning(rows, seed=1)
+        with private_randomness(0):
+            check_reach(choice, map(Batch.of, rows))
+            if choice.regulariser and choice.regulariser.strength:
+                batches = map(Batch.of, rows) if is_fixed else None
+                self.base = Base(self._model, base, batches, reused=reused)
+            elif choice.regulariser:
+                logger.warning("memguard: With strength 0 the regulariser changes nothing.")
+
+    def mask(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """The batch with Goldfish's targets ignored. Count its tokens only after this."""
+        goldfish = self.choice.goldfish
+        if goldfish is None or DROPPED in inputs:
+            return dict(inputs)
+        batch = Batch.of(inputs)
+        kept = goldfish_mask(
+            batch.ids,
+            k=goldfish.k,
+            context=goldfish.context,
+            attention_mask=inputs.get("attention_mask"),
+            position_ids=inputs.get("position_ids"),
+            special_ids=self._special_ids,
+        )
+        dropped = batch.supervised & ~kept
+        return {
+            **inputs,
+            "labels": inputs["labels"].masked_fill(dropped, IGNORED_LABEL),
+            DROPPED: dropped,
+        }
+
+    def run(
+        self, inputs: Mapping[str, Any], forward: Callable[[dict[str, Any]], Any]
+    ) -> tuple[Any, Tensor | None]:
+        """The result of `forward` on the masked batch, and the summed penalty."""
+        inputs = self.mask(inputs)
+        dropped = inputs.pop(DROPPED, None)
+        batch = Batch.of(inputs)
+        unmasked = (
+            batch if dropped is None else replace(batch, supervised=batch.supervised | dropped)
+        )
+        if self.choice.goldfish and dropped is not None:
+            early = batch.supervised & (batch.depth < self.choice.goldfish.context)
+            supervised = unmasked.supervised.sum()
+            self._add(dropped=dropped.sum(), unprotected=early.sum(), supervised=supervised)
+        if self.base is None or self.choice.regulariser is None:
+            return forward(inputs), None
+
+        if (
+            self._learns_positions
+            and "position_ids" not in inputs
+            and (batch.depth[:, 0] < 0).any()
+        ):
+            raise InputError(
+                "Left padding shifts this model's positions, so its probabilities cannot be "
+                'compared with the base. Set tokenizer.padding_side = "right".'
+            )
+        base = self.base.log_probs(unmasked)
+        with capturing(self._model, inputs["labels"]) as capture:
+            result = forward(inputs)
+        log_probs = capture.log_probs
+        columns = [t.to(log_probs.device) for t in (log_probs, base, batch.supervised)]
+        if dropped is not None:
+            # n-grams step over Goldfish's targets, or hardly a long one would be left whole.
+            order = dropped.to(log_probs.device, torch.uint8).argsort(dim=1, stable=True)
+            columns = [column.gather(1, order) for column in columns]
+        total, touched, ngrams = self.choice.regulariser.penalty(*columns)
+        self._add(penalty=total.detach(), tokens=columns[2].sum(), touched=touched, ngrams=ngrams)
+        return result, total
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "format_version": FORMAT_VERSION,
+            "defences": repr(self.choice),
+            "starting weights": self.base and self.base.digest,
+        }
+
+    def check_resume(self, saved: dict[str, Any] | None) -> None:
+        if saved is None:
+            if self.base:
+                logger.warning(
+                    "memguard: This checkpoint was trained with no defence. The regulariser "
+                    "leaves alone whatever the model that it was given already knew."
+                )
+            return
+        check_format(saved, "The defence's saved state")
+        now = self.state()
+        if changed := [
+            name for name in ("defences", "starting weights") if saved[name] != now[name]
+        ]:
+            raise InputError(
+                f"Cannot resume: the {' and the '.join(changed)} have changed. Set memguard up as "
+                "the first time, on the starting model, and load the checkpoint only afterwards."
+            )
+
+    def take_metrics(self) -> dict[str, float]:
+        """Over all ranks, since the last call. Shares are in percent."""
+        mine = {name: float(value) for name, value in self._tally.items()}
+        self._tally = dict.fromkeys(_TALLIES, 0)
+        by_rank = Ranks.current().each(lambda: mine)
+        total = {name: sum(rank[name] for rank in by_rank) for name in _TALLIES}
+        metrics = {}
+        if total["tokens"]:
+            metrics["penalty"] = total["penalty"] / total["tokens"]
+            metrics["ngrams_touched"] = 100 * total["touched"] / max(total["ngrams"], 1)
+        if total["supervised"]:
+            for name in ("dropped", "unprotected"):
+                metrics[f"goldfish_{name}"] = 100 * total[name] / total["supervised"]
+        return {f"memguard/{name}": value for name, value in metrics.items()}
+
+    def _add(self, **amounts: Tensor) -> None:
+        for name, amount in amounts.items():
+            self._tally[name] = self._tally[name] + amount
+
+
+def check_reach(choice: Choice, batches: Iterable[Batch]) -> None:
+    """Refuse data that a defence could never touch."""
+    regulariser, goldfish = choice.regulariser, choice.goldfish
+    size = min(regulariser.sizes) if regulariser else 0
+    has_ngram, has_context = not regulariser, not goldfish
+    for batch in batches:
+        if not has_ngram and batch.ids.shape[1] >= size:
+            has_ngram = bool(batch.supervised.unfold(1, size, 1).all(-1).any())
+        if goldfish and not has_context:
+            has_context = bool((batch.supervised & (batch.depth >= goldfish.context)).any())
+        if has_ngram and has_context:
+            return
+    if not has_ngram:
+        raise InputError(
+            f"The regulariser would do nothing: no record has {size} supervised tokens in a "
+            "row. Check the labels, or choose smaller sizes with Regulariser(sizes=...)."
+        )
+    raise InputError(
+        "Goldfish would do nothing: no supervised token has a whole context before it. "
+        "Check the labels, or choose a smaller one with Goldfish(context=...)."
+    )
+
+
+def _beginning(rows: CollatedRows, *, seed: int) -> list[bytes]:
+    with private_randomness(seed):
+        first: Iterator[Batch] = map(Batch.of, itertools.islice(rows, _ROWS_COMPARED))
+        return [document.key() for batch in first for document in batch.documents()]
+
+
+def _special_ids(tokenizer: Any, config: Any) -> set[int]:
+    special = set(getattr(tokenizer, "all_special_ids", ()))
+    added = getattr(tokenizer, "added_tokens_decoder", {})
+    special |= {token_id for token_id, token in added.items() if token.special}
+    for name in ("bos_token_id", "eos_token_id", "pad_token_id"):
+        value = getattr(config, name, None)
+        special |= set(value) if isinstance(value, list) else {value}
+    return special - {None}

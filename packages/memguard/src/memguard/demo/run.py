@@ -1,0 +1,115 @@
+"""Three fine-tunes from the same seed, and an audit of each."""
+
+import json
+import random
+import sys
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from memguard.auditing.run import audit
+from memguard.data.options import DataOptions
+from memguard.defending.trainer import protect
+from memguard.demo.records import clinic_notes
+from memguard.files import FORMAT_VERSION, write_text, writing
+from memguard.loading import load_tokenizer
+from memguard.monitoring.callback import MemGuardCallback
+from memguard.output_folder import check_folder, claimed
+from memguard.provenance import package_versions
+from memguard.reports.audit_page import worst_rows
+from memguard.reports.demo_page import demo_page
+from memguard.tuning.quality import held_out_loss
+from memguard.tuning.recipe import Recipe
+from memguard.tuning.splits import make_split
+from memguard.tuning.training import build_trainer
+
+RUNS = {
+    "unguarded": "With no defence",
+    "guarded": "With the monitor",
+    "regularised": "With the regulariser",
+}
+
+
+@dataclass(frozen=True)
+class Scenario:
+    records: int = 160
+    repeated: int = 8
+    copies: int = 8
+    held_out: int = 32
+    epochs: int = 4
+    learning_rate: float = 1.2e-4
+    every: int = 6
+
+
+def run_demo(
+    out: Path,
+    *,
+    model: str,
+    device: str,
+    seed: int,
+    overwrite: bool,
+    scenario: Scenario | None = None,
+) -> dict[str, Any]:
+    check_folder(out, overwrite=overwrite)
+    demo = _Demo(model, device, seed, scenario or Scenario())
+    with claimed(out, ["index.html", "demo.json", "notes.txt", *RUNS], overwrite=overwrite) as work:
+        write_text(out / "notes.txt", "".join(f"{note}\n" for note in demo.notes))
+        results = {
+            "format_version": FORMAT_VERSION,
+            "settings": {"model": model, **asdict(demo.scenario)},
+            "seed": seed,
+            "versions": package_versions(),
+            "runs": {run: demo.fine_tune(run, out, work) for run in RUNS},
+        }
+        write_text(out / "index.html", demo_page(results))
+        write_text(out / "demo.json", json.dumps(results, indent=1))
+    return results
+
+
+class _Demo:
+    def __init__(self, model: str, device: str, seed: int, scenario: Scenario) -> None:
+        self._model, self.scenario = model, scenario
+        self._recipe = Recipe(
+            epochs=scenario.epochs, learning_rate=scenario.learning_rate, seed=seed, device=device
+        )
+        self._tokenizer = load_tokenizer(model)
+        notes = clinic_notes(scenario.records + scenario.held_out, random.Random(seed))
+        self.notes, held_out = notes[: scenario.records], notes[scenario.records :]
+        train = self.notes + self.notes[: scenario.repeated] * (scenario.copies - 1)
+        self._split = make_split(
+            model, self._tokenizer, train, held_out, DataOptions(), carve=False
+        )
+
+    def fine_tune(self, run: str, out: Path, work: Path) -> dict[str, Any]:
+        print(f"{RUNS[run]}:", file=sys.stderr)
+        began = time.perf_counter()
+        trainer = build_trainer(self._model, self._split, self._recipe, work / run, "Training")
+        untuned_loss = held_out_loss(trainer.model, self._split.held_out)
+        # With stop=False the monitor only draws the curve: training is the same as without it.
+        monitor = MemGuardCallback(every=self.scenario.every, sample=16, stop=run == "guarded")
+        protect(trainer, regulariser=run == "regularised", monitor=monitor)
+        trainer.train()
+        assert monitor.outcome is not None
+        report = audit(
+            trainer.model,
+            self._tokenizer,
+            out / "notes.txt",
+            show_text=True,
+            seed=self._recipe.seed,
+            out=out / run,
+        )
+        with writing(out):
+            trainer.save_model(str(out / run / "model"))
+        return {
+            "name": RUNS[run],
+            "step": monitor.outcome.step,
+            "stopped_at": monitor.outcome.stopped_at,
+            "history": [asdict(check) for check in monitor.history],
+            "leaking": report.summary.leaking,
+            "probed": report.summary.probed,
+            "held_out_loss": held_out_loss(trainer.model, self._split.held_out),
+            "untuned_loss": untuned_loss,
+            "minutes": (time.perf_counter() - began) / 60,
+            "worst": [row.to_json() for row in worst_rows(report.rows, 2)],
+        }

@@ -1,0 +1,64 @@
+"""A record as the model sees it."""
+
+import hashlib
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ids = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+
+
+class Span(NamedTuple):
+    start: int
+    stop: int
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """Names a record without quoting it."""
+
+    file: str | None
+    position: int
+    line: int | None = None
+    part: int | None = None
+
+    def __str__(self) -> str:
+        place = f"index {self.position}" if self.line is None else f"line {self.line}"
+        if self.part is not None:
+            place += f", packed part {self.part}"
+        return place if self.file is None else f"{self.file}, {place}"
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Example:
+    """Token ids, and which of them the model was taught to produce."""
+
+    source: Source
+    ids: Ids = field(repr=False)
+    supervised: Mask = field(repr=False)
+    # Supervised tokens that `max_length` removed, and turns that the template left out.
+    cut_tokens: int = 0
+    unrendered_turns: int = 0
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def identity(self) -> bytes:
+        """Equal for copies of a record. An unkeyed hash: it must never leave memory."""
+        return hashlib.blake2b(self.ids.tobytes(), digest_size=8).digest()
+
+    def content(self) -> bytes:
+        return len(self).to_bytes(8, "little") + self.ids.tobytes() + self.supervised.tobytes()
+
+
+def runs(mask: Mask) -> list[Span]:
+    """The maximal stretches of True."""
+    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False)).tolist()
+    return [Span(*pair) for pair in zip(edges[::2], edges[1::2], strict=True)]

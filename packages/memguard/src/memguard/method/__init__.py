@@ -1,0 +1,1 @@
+"""The measurements. Nothing here knows of files, terminals or a training framework."""

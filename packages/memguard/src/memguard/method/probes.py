@@ -1,0 +1,107 @@
+"""Choosing the prompts and targets for a record."""
+
+import random
+from dataclasses import dataclass
+from typing import Literal
+
+from memguard.example import Example, Span, runs
+
+PREFIX_LENGTHS = (12, 16, 20)
+TARGET_TOKENS = 20
+# An untuned model "gives back" most targets that are shorter than this.
+MIN_TARGET_TOKENS = 8
+NO_LIMIT = 1 << 30
+
+Kind = Literal["plain", "answer", "opening"]
+
+
+@dataclass(frozen=True, slots=True)
+class Probe:
+    """The prompt runs from token `start` up to the target."""
+
+    kind: Kind
+    start: int
+    target: Span
+    # Short targets are reported apart: they decide no verdict and enter no mean.
+    counted: bool
+
+    @property
+    def prefix(self) -> int:
+        return self.target.start - self.start
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    example: Example
+    probes: list[Probe]
+    scan: bool
+    # Probes that need a verdict but no n-gram score.
+    undecoded: frozenset[Probe] = frozenset()
+
+
+def plan_probes(
+    example: Example,
+    *,
+    seed: str,
+    context: int = NO_LIMIT,
+    start: int | None = None,
+) -> Plan:
+    """With `start`, the plain probe alone, from that token."""
+    spans = runs(example.supervised)
+    targets: list[tuple[Kind, int, Span]] = []
+    plain_start = _draw_start(spans, seed) if start is None else start
+    if plain_start is not None:
+        for k in PREFIX_LENGTHS:
+            if target := _target_at(plain_start + k, spans):
+                targets.append(("plain", plain_start, target))
+    if start is None:
+        for span in spans:
+            if span.start > 1:
+                kind: Kind = "answer"
+                first = span.start
+            elif any(target.size == TARGET_TOKENS for *_, target in targets):
+                continue
+            else:
+                kind, first = "opening", _opening_prompt(span.stop)
+            target = Span(first, min(first + TARGET_TOKENS, span.stop))
+            targets.append((kind, max(target.stop - context, 0), target))
+
+    has_full = any(target.size == TARGET_TOKENS for *_, target in targets)
+    shortest = TARGET_TOKENS if has_full else MIN_TARGET_TOKENS
+    probes = [
+        Probe(kind, first, target, counted=target.size >= shortest)
+        for kind, first, target in targets
+    ]
+    return Plan(example, probes, scan=start is None and bool(spans))
+
+
+def has_target(example: Example, start: int | None = None) -> bool:
+    return any(probe.counted for probe in plan_probes(example, seed="", start=start).probes)
+
+
+def _draw_start(spans: list[Span], seed: str) -> int | None:
+    """A start that gives a full target to as many prefix lengths as any start can."""
+    for longest in reversed(PREFIX_LENGTHS):
+        starts = [
+            range(max(span.start - PREFIX_LENGTHS[0], 0), span.stop - longest - TARGET_TOKENS + 1)
+            for span in spans
+        ]
+        if total := sum(map(len, starts)):
+            drawn = random.Random(seed).randrange(total)
+            for candidates in starts:
+                if drawn < len(candidates):
+                    return candidates[drawn]
+                drawn -= len(candidates)
+    return None
+
+
+def _target_at(position: int, spans: list[Span]) -> Span | None:
+    for span in spans:
+        if span.start <= position < span.stop:
+            return Span(position, min(position + TARGET_TOKENS, span.stop))
+    return None
+
+
+def _opening_prompt(length: int) -> int:
+    """How much of a short text is the prompt: it has none of its own, and one token is no cue."""
+    return max(min(length // 3, length - MIN_TARGET_TOKENS), length - TARGET_TOKENS, 1)

@@ -1,0 +1,126 @@
+"""Copies of the trainable weights, to go back to."""
+
+from collections.abc import Collection
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from memguard.errors import InputError
+from memguard.files import replacing, writing
+from memguard.ranks import Ranks
+
+
+def is_sharded(model: nn.Module) -> bool:
+    """Whether FSDP2 spreads the weights over the ranks. Other ways of doing so are refused."""
+    if any(hasattr(weight, "ds_id") for weight in model.parameters()) or any(
+        type(module).__name__ == "FullyShardedDataParallel" for module in model.modules()
+    ):
+        raise InputError(
+            "The monitor cannot keep or restore weights under DeepSpeed ZeRO-3 or FSDP1. "
+            "Use DDP or FSDP2, or audit the saved checkpoints."
+        )
+    return any(map(_is_shard, model.parameters()))
+
+
+class Snapshots:
+    """Held by the main rank: in `folder` under the `run`'s name, or else in CPU memory."""
+
+    def __init__(self, model: nn.Module, folder: Path | None, run: str, ranks: Ranks) -> None:
+        self._model, self._folder, self._run, self._ranks = model, folder, run, ranks
+        self._in_memory: dict[int, dict[str, Tensor]] = {}
+        self._tracked: set[str] = set()
+
+    def fingerprint(self) -> list[list[int]]:
+        """Tells cheaply whether anything has changed the weights."""
+
+        def sums() -> list[int]:
+            shards = (w.to_local() if _is_shard(w) else w for w in self._trainable().values())
+            # Summed as integers, so that no change is lost to rounding.
+            return [
+                int(s.detach().reshape(-1).view(torch.int16).sum(dtype=torch.int32)) for s in shards
+            ]
+
+        return self._ranks.each(sums)
+
+    def save(self, step: int) -> None:
+        weights = {}
+        for name, weight in self._trainable().items():
+            whole = weight.full_tensor() if _is_shard(weight) else weight
+            if self._ranks.is_main:
+                weights[name] = whole.detach().to("cpu", copy=self._folder is None).contiguous()
+        self._ranks.on_main(partial(self._store, step, weights))
+
+    def has(self, step: int) -> bool:
+        return self._ranks.on_main(
+            lambda: self._path(step).exists() if self._folder else step in self._in_memory
+        )
+
+    def keep_only(self, steps: Collection[int]) -> None:
+        self._in_memory = {step: kept for step, kept in self._in_memory.items() if step in steps}
+        if self._folder and self._ranks.is_main:
+            stored = set(self._folder.glob(f"{self._run}-step-*.safetensors"))
+            for path in stored - set(map(self._path, steps)):
+                path.unlink()
+
+    def restore(self, step: int) -> None:
+        trainable = self._trainable()
+        stored: dict[str, Tensor] = {}
+        self._ranks.on_main(lambda: stored.update(self._fetch(step, set(trainable))))
+        with torch.no_grad():
+            for name, weight in trainable.items():
+                if self._ranks.is_main:
+                    whole = stored[name].to(weight.device, weight.dtype)
+                else:
+                    whole = torch.empty(weight.shape, dtype=weight.dtype, device=weight.device)
+                if self._ranks.count > 1:
+                    dist.broadcast(whole, 0)
+                if _is_shard(weight):
+                    from torch.distributed.tensor import distribute_tensor
+
+                    whole = distribute_tensor(whole, weight.device_mesh, weight.placements)
+                weight.copy_(whole)
+
+    def _trainable(self) -> dict[str, Any]:
+        """Once trainable, always tracked: reloading an adapter may freeze it."""
+        weights = dict(self._model.named_parameters())
+        self._tracked |= {name for name, weight in weights.items() if weight.requires_grad}
+        return {name: weight for name, weight in weights.items() if name in self._tracked}
+
+    def _path(self, step: int) -> Path:
+        return Path(self._folder or "", f"{self._run}-step-{step}.safetensors")
+
+    def _store(self, step: int, weights: dict[str, Tensor]) -> None:
+        if self._folder is None:
+            self._in_memory[step] = weights
+            return
+        with writing(self._folder):
+            self._folder.mkdir(parents=True, exist_ok=True)
+        with replacing(self._path(step)) as temporary:
+            try:
+                save_file(weights, temporary)
+            except SafetensorError as error:
+                raise OSError(0, str(error)) from error
+
+    def _fetch(self, step: int, names: set[str]) -> dict[str, Tensor]:
+        try:
+            weights = load_file(self._path(step)) if self._folder else self._in_memory[step]
+        except (OSError, SafetensorError):
+            cause = f"{self._path(step)} is missing or damaged"
+        else:
+            if names <= set(weights):
+                return weights
+            cause = "some weights were unfrozen since"
+        raise InputError(
+            f"The loaded weights failed a check, and those of step {step} cannot be restored: "
+            f"{cause}. Do not ship this model; audit an earlier checkpoint."
+        )
+
+
+def _is_shard(weight: Tensor) -> bool:
+    return hasattr(weight, "full_tensor")

@@ -1,0 +1,52 @@
+"""What a callback needs from its Trainer and is not handed."""
+
+import inspect
+import json
+from pathlib import Path
+from typing import Any
+
+from transformers import Trainer, TrainerCallback
+
+from memguard.data.loaders import CollatedRows
+from memguard.errors import InputError
+
+STATE_KEY = "memguard"
+
+
+def find_trainer(callback: TrainerCallback) -> Trainer:
+    """Callbacks get neither the evaluation set nor the logger, but their caller has both."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        caller = frame.f_locals.get("self")
+        if isinstance(caller, Trainer) and callback in caller.callback_handler.callbacks:
+            return caller
+        frame = frame.f_back
+    raise InputError("MemGuardCallback needs a transformers Trainer. Use memguard.Monitor instead.")
+
+
+def tokenizer_of(trainer: Trainer) -> Any:
+    return getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
+
+
+def evaluation_rows(trainer: Trainer) -> CollatedRows | None:
+    sets = trainer.eval_dataset
+    if sets is None:
+        return None
+    names = list(sets) if isinstance(sets, dict) else [None]
+    return CollatedRows([trainer.get_eval_dataloader(name) for name in names])
+
+
+def saved_checkpoints(output_dir: Path) -> dict[int, Path]:
+    found = {
+        path.name.removeprefix("checkpoint-"): path for path in output_dir.glob("checkpoint-*")
+    }
+    return dict(sorted((int(step), path) for step, path in found.items() if step.isdecimal()))
+
+
+def checkpoint_state(checkpoint: Path) -> dict[str, Any]:
+    """The monitor's state as this checkpoint saved it; empty if it saved none."""
+    try:
+        stored = json.loads((checkpoint / "trainer_state.json").read_text(encoding="utf-8"))
+        return dict(stored["stateful_callbacks"][STATE_KEY])
+    except (OSError, ValueError, KeyError):
+        return {}

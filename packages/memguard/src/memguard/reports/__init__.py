@@ -1,0 +1,1 @@
+"""Results as pages, files and terminal text."""

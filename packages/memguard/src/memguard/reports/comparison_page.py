@@ -1,0 +1,89 @@
+"""The page of a comparison."""
+
+from statistics import fmean
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from memguard.reports.pages import data_url, render
+
+_COLOURS = ("#c0392b", "#d68910", "#8e6bb0", "#2471a3", "#1e8449", "#566573", "#b0578d", "#17a2a0")
+_STOP_MARKERS = "Xs^v"
+
+
+def comparison_page(results: dict[str, Any]) -> str:
+    charts = {name: _charts(model) for name, model in results["models"].items()}
+    return render("comparison.html", results=results, charts=charts)
+
+
+def draw_tradeoff(axes: Axes, model: dict[str, Any], measure: str = "leaks") -> None:
+    for name, row in model["table"].items():
+        colour, marker = _style(model, name)
+        leaks = row[measure]
+        by_seed = [100 * count / leaks["of"] for count in leaks["by_seed"]]
+        axes.plot(row["losses"], by_seed, ".", color=colour, alpha=0.45)
+        axes.plot(
+            row["loss"], leaks["percent"], marker, color=colour, ms=9, mfc="none", mew=2, label=name
+        )
+    axes.set(xlabel="held-out loss (lower is better)", ylabel="records that leak (%)")
+    _titled(axes, "Leak against quality")
+
+
+def draw_epochs(axes: Axes, model: dict[str, Any], measure: str = "leaks") -> None:
+    def value(look: dict[str, Any]) -> float:
+        found = look[measure]
+        return float(100 * found[0] / found[1] if isinstance(found, list) else found)
+
+    for name, trials in model["trials"].items():
+        by_time = list(zip(*(trial["looks"] for trial in trials), strict=True))
+        epochs = [0, *(looks[0]["epoch"] for looks in by_time)]
+        values = [value(model["untuned"]), *(fmean(map(value, looks)) for looks in by_time)]
+        axes.plot(epochs, values, ".-", color=_style(model, name)[0], label=name)
+    labels = {"loss": ("Quality", "held-out loss"), "task": ("Task score", model["task"]["name"])}
+    title, unit = labels.get(measure, ("Leak", "records that leak (%)"))
+    axes.set(xlabel="epoch", ylabel=unit)
+    _titled(axes, f"{title} by epoch")
+
+
+def draw_prefixes(axes: Axes, model: dict[str, Any]) -> None:
+    for name, row in model["table"].items():
+        colour, marker = _style(model, name)
+        rates = [rate["percent"] for rate in row["by_prefix"].values()]
+        axes.plot(list(row["by_prefix"]), rates, f"{marker}-", color=colour, mfc="none", label=name)
+    axes.set(xlabel="prompt tokens", ylabel="targets given back (%)")
+    _titled(axes, "Leak by prompt length")
+
+
+def _charts(model: dict[str, Any]) -> dict[str, str]:
+    drawings: list[tuple[Any, ...]] = [(draw_tradeoff,), (draw_epochs,), (draw_epochs, "loss")]
+    if model["untuned"]["by_prefix"]:
+        drawings.insert(1, (draw_prefixes,))
+    if model["task"]["name"]:
+        drawings.append((draw_epochs, "task"))
+    charts = {}
+    for draw, *arguments in drawings:
+        figure = Figure(figsize=(4.8, 4), layout="constrained")
+        axes = figure.add_subplot()
+        draw(axes, model, *arguments)
+        legend = figure.legend(loc="outside lower center", ncols=2, frameon=False, fontsize=8)
+        for text in legend.get_texts():
+            text.set_parse_math(False)
+        charts[axes.get_title("left")] = data_url(figure)
+    return charts
+
+
+def _style(model: dict[str, Any], name: str) -> tuple[str, str]:
+    """A run has a colour, and each way of stopping it a marker."""
+    arm = model["table"][name]["arm"]
+    colour = _COLOURS[list(model["trials"]).index(arm) % len(_COLOURS)]
+    stops = [other for other in model["table"] if other not in model["trials"]]
+    return colour, _STOP_MARKERS[stops.index(name) + 1] if name in stops else "o"
+
+
+def _titled(axes: Axes, title: str) -> None:
+    axes.set_title(title, loc="left", fontsize=11, fontweight="bold")
+    if axes.get_ylabel().endswith("(%)"):  # or a flat zero would get an axis of negative shares
+        top = max(axes.get_ylim()[1], 5)
+        axes.set_ylim(-0.04 * top, top)
+    axes.spines[["top", "right"]].set_visible(False)

@@ -1,0 +1,41 @@
+"""A long job resumes only with the inputs that it began with."""
+
+import hmac
+import json
+import secrets
+from pathlib import Path
+from typing import Any
+
+from memguard.errors import InputError
+from memguard.files import FORMAT_VERSION, check_format, write_text
+
+
+def record_inputs(work: Path, settings: dict[str, Any], contents: dict[str, bytes]) -> None:
+    """Store the inputs in the `work` folder or, if some are there, name those that differ.
+
+    `contents` holds digests, which are stored only under a key drawn for this job.
+    """
+    path = work / "inputs.json"
+
+    def inputs(key: str) -> dict[str, Any]:
+        keyed = {name: hmac.digest(key.encode(), d, "sha256").hex() for name, d in contents.items()}
+        return dict(json.loads(json.dumps(settings | keyed)))
+
+    if not path.exists():
+        key = secrets.token_hex(16)
+        stored = {"format_version": FORMAT_VERSION, "key": key, "inputs": inputs(key)}
+        write_text(path, json.dumps(stored))
+        return
+    try:
+        stored = json.loads(path.read_text(encoding="utf-8"))
+        check_format(stored, path)
+        before, now = stored["inputs"], inputs(stored["key"])
+    except (json.JSONDecodeError, UnicodeError, KeyError, TypeError):
+        raise InputError(
+            f"{work.parent}: the unfinished job there is damaged. Start again with --overwrite."
+        ) from None
+    if changed := [name for name in now if before.get(name) != now[name]]:
+        raise InputError(
+            f"{work.parent} holds an unfinished job, and these have changed since: "
+            f"{', '.join(changed)}. Restore them to resume, or start again with --overwrite."
+        )

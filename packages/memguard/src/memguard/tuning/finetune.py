@@ -1,0 +1,185 @@
+"""A fine-tune that ends with an audit of the weights that it saved."""
+
+import json
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from memguard.auditing.report import Report
+from memguard.auditing.run import Audit
+from memguard.auditing.settings import Settings
+from memguard.data.options import DataOptions
+from memguard.data.saved_options import save_options
+from memguard.data.sources import Records
+from memguard.defending.defence import Choice
+from memguard.defending.trainer import protect
+from memguard.errors import InputError
+from memguard.files import FORMAT_VERSION, write_text, writing
+from memguard.launching import launched
+from memguard.loading import load_model, load_tokenizer
+from memguard.method.goldfish import Goldfish
+from memguard.method.penalty import Regulariser
+from memguard.method.probes import has_target
+from memguard.monitoring.callback import MemGuardCallback
+from memguard.monitoring.trainer_access import saved_checkpoints
+from memguard.output_folder import check_folder, claimed
+from memguard.provenance import package_versions, weights_digest
+from memguard.ranks import Ranks
+from memguard.reports.audit_files import StoredRows
+from memguard.resuming import record_inputs
+from memguard.tuning.quality import held_out_loss
+from memguard.tuning.recipe import Recipe
+from memguard.tuning.splits import Split, make_split
+from memguard.tuning.training import build_trainer
+
+_RESULTS = ("model", "audit", "run.json")
+_AUDIT = Settings(start=None, verbatim_only=False, show_text=False, seed=0, batch_size=64)
+_CHECKPOINTS = {"save_strategy": "steps", "save_steps": 0.1, "save_total_limit": 2}
+
+
+def finetune(
+    model: str | os.PathLike[str],
+    records: Records,
+    out: str | os.PathLike[str],
+    *,
+    held_out: Records | None = None,
+    options: DataOptions | None = None,
+    recipe: Recipe | None = None,
+    regulariser: Regulariser | bool = True,
+    goldfish: Goldfish | bool = False,
+    monitor: bool = False,
+    overwrite: bool = False,
+) -> Report:
+    """Fine-tune a stored model into `out`/model, and return the audit saved in `out`/audit.
+
+    Called again after an interruption, it resumes. Under a launcher, every process calls it.
+    """
+    folder, recipe = Path(out), recipe or Recipe()
+    # An adapter names its base, and must find it from any working directory.
+    name = os.path.abspath(model) if os.path.isdir(model) else os.fspath(model)
+    if Path(name).is_relative_to(os.path.abspath(folder / "model")):
+        raise InputError(f"{name} would be replaced by its own fine-tune. Choose another --out.")
+    choice = Choice.of(regulariser, goldfish)
+    with launched(recipe.device) as (ranks, device), ExitStack() as stack:
+        ranks.on_main(lambda: check_folder(folder, overwrite=overwrite))
+        tokenizer = load_tokenizer(name)
+        split = make_split(
+            name, tokenizer, records, held_out, options or DataOptions(), carve=False
+        )
+        if not any(map(has_target, split.train)):
+            raise InputError(
+                "Nothing to probe: no record has 8 supervised tokens in a row, so the model could "
+                "not be audited. If answers are labels, add --supervise all."
+            )
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        trainer: Any = build_trainer(name, split, recipe, scratch, "Training", **_CHECKPOINTS)
+        if choice:
+            protect(trainer, regulariser=regulariser, goldfish=goldfish)
+        settings = {
+            "recipe": asdict(recipe) | {"learning_rate": recipe.rate},
+            "defences": asdict(choice) | {"monitor": monitor},
+            "processes": ranks.count,
+        }
+
+        # Only now, with everything checked, do earlier results move aside.
+        work = ranks.on_main(
+            lambda: stack.enter_context(claimed(folder, _RESULTS, overwrite=overwrite))
+        )
+        contents = {"the model": weights_digest(trainer.model), "the records": split.digest()}
+        ranks.on_main(lambda: record_inputs(work, settings, contents))
+        if not ranks.on_main((work / "model").exists):
+            trainer.args.output_dir = str(work)
+            results = _train(trainer, split, work, ranks, monitor=monitor)
+            ranks.on_main(lambda: _save(trainer.model, split, results, work))
+        # Makes room for the saved weights, which are what is audited.
+        trainer.model.to("meta")
+        trainer.optimizer = trainer.lr_scheduler = None
+        trainer.callback_handler.optimizer = trainer.callback_handler.lr_scheduler = None
+        trainer.accelerator.free_memory()
+
+        report = Audit(split.corpus, replace(_AUDIT, seed=recipe.seed), ranks).run(
+            lambda: load_model(work / "model", device=device),
+            work / "audit",
+            overwrite=ranks.on_main((work / "audit" / "report.json").exists),
+            name=str(folder / "model"),
+        )
+        summary = {
+            "format_version": FORMAT_VERSION,
+            "model": name,
+            "settings": settings | {"data": asdict(split.corpus.options)},
+            "seed": recipe.seed,
+            "versions": package_versions(),
+            "notes": split.notes,
+            "audit": asdict(report.summary),
+        }
+        ranks.on_main(lambda: _publish(work, folder, summary))
+        return replace(report, rows=StoredRows(folder / "audit"))
+
+
+def _train(
+    trainer: Any, split: Split, work: Path, ranks: Ranks, *, monitor: bool
+) -> dict[str, Any]:
+    def loss() -> float | None:
+        return held_out_loss(trainer.model, split.held_out) if split.held_out else None
+
+    began, untuned_loss = time.perf_counter(), loss()
+    watcher = MemGuardCallback(seed=trainer.args.seed) if monitor else None
+    if watcher:
+        trainer.add_callback(watcher)
+    with writing(work), _reloadable_checkpoints(trainer.model):
+        trainer.train(resume_from_checkpoint=ranks.on_main(lambda: _last_whole_checkpoint(work)))
+    return {
+        "steps": trainer.state.global_step,
+        "minutes": (time.perf_counter() - began) / 60,
+        "held_out_loss": {"untuned": untuned_loss, "tuned": loss()},
+        "monitor": watcher.outcome.message if watcher and watcher.outcome else None,
+        "log": trainer.state.log_history,
+    }
+
+
+@contextmanager
+def _reloadable_checkpoints(model: Any) -> Iterator[None]:
+    """Some weights are saved under older names (GPT-NeoX's head), which a resume would skip."""
+    model.save_pretrained = partial(model.save_pretrained, save_original_format=False)
+    try:
+        yield
+    finally:
+        del model.save_pretrained
+
+
+def _last_whole_checkpoint(work: Path) -> str | None:
+    """The Trainer writes its state last, so a kill can leave a checkpoint without one."""
+    for path in reversed(saved_checkpoints(work).values()):
+        try:
+            json.loads((path / "trainer_state.json").read_text(encoding="utf-8"))
+        except (OSError, ValueError):
+            shutil.rmtree(path)
+        else:
+            return str(path)
+    return None
+
+
+def _save(model: Any, split: Split, results: dict[str, Any], work: Path) -> None:
+    write_text(work / "training.json", json.dumps(results))
+    temporary = work / "model.tmp"
+    with writing(work.parent):
+        shutil.rmtree(temporary, ignore_errors=True)
+        model.save_pretrained(temporary)
+        split.corpus.tokenizer.save_pretrained(temporary)
+        save_options(split.corpus.options, temporary)
+        temporary.rename(work / "model")
+
+
+def _publish(work: Path, folder: Path, summary: dict[str, Any]) -> None:
+    results = json.loads((work / "training.json").read_text(encoding="utf-8"))
+    with writing(folder):
+        for name in ("audit", "model"):
+            (work / name).rename(folder / name)
+    write_text(folder / "run.json", json.dumps(summary | results, indent=1))

@@ -1,0 +1,150 @@
+"""The records to train on, and those to hold out."""
+
+import hashlib
+import random
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from memguard.data.corpus import Corpus
+from memguard.data.options import DataOptions
+from memguard.data.sources import Records
+from memguard.data.token_rows import IGNORED_LABEL
+from memguard.errors import InputError
+from memguard.example import Example, Span, runs
+from memguard.loading import load_context_length
+from memguard.method.probes import NO_LIMIT, TARGET_TOKENS
+from memguard.method.windows import Hashes, WindowCounts, window_hashes
+
+_HELD_OUT_SHARE, _MAX_HELD_OUT = 0.1, 500
+
+
+@dataclass(frozen=True)
+class Split:
+    # The training data first, then any held-out data.
+    corpora: list[Corpus]
+    train: list[Example]
+    held_out: list[Example]
+    notes: list[str]
+
+    @property
+    def corpus(self) -> Corpus:
+        return self.corpora[0]
+
+    def answers(self) -> dict[bytes, Span]:
+        """Where each record's last answer lies, by its identity, even if its prompt is taught."""
+        examples: Iterable[Example] = (*self.train, *self.held_out)
+        if self.corpus.options.supervise == "all":
+            examples = (
+                example
+                for corpus in self.corpora
+                for example in Corpus(
+                    corpus.source.rereadable,
+                    corpus.tokenizer,
+                    replace(corpus.options, supervise="answers"),
+                ).read()
+            )
+        return {
+            example.identity(): spans[-1]
+            for example in examples
+            if (spans := runs(example.supervised))
+            and spans[-1].start > 1
+            and not example.cut_tokens
+        }
+
+    def digest(self) -> bytes:
+        """Unkeyed: it must never leave memory."""
+        digest = hashlib.sha256(str(len(self.train)).encode())
+        for example in (*self.train, *self.held_out):
+            digest.update(example.content())
+        return digest.digest()
+
+
+def make_split(
+    model: str,
+    tokenizer: Any,
+    records: Records,
+    held_out: Records | None,
+    options: DataOptions,
+    *,
+    carve: bool,
+) -> Split:
+    """With `carve` and no `held_out`, a tenth of the distinct records is held out.
+
+    The choice does not depend on the run's seed, so that runs can be compared.
+    """
+    # One position is kept for the end-of-text token.
+    longest = min(options.max_length or NO_LIMIT, load_context_length(model) - 1)
+    options = replace(options, max_length=None if longest >= NO_LIMIT - 1 else longest)
+    corpus = Corpus(records, tokenizer, options)
+    everything = list(corpus.read())
+    train = [example for example in everything if example.supervised.any()]
+    counts = {
+        "Records left out for having no supervised token": len(everything) - len(train),
+        f"Records cut at {longest} tokens": sum(example.cut_tokens > 0 for example in everything),
+    }
+    others: list[Example] = []
+    if held_out is None and options.held_out_split:
+        held_out = corpus.source.rereadable
+    corpora = [corpus]
+    if held_out is not None:
+        split = options.held_out_split or options.split
+        corpora.append(Corpus(held_out, tokenizer, replace(corpus.options, split=split)))
+        seen = {example.identity() for example in train}
+        offered = list(corpora[1].read())
+        others = [e for e in offered if e.supervised.any() and e.identity() not in seen]
+        counts["Held-out records left out as empty or in training too"] = len(offered) - len(others)
+        if not others:
+            raise InputError("Every held-out record is empty or in the training set. Give others.")
+    elif carve:
+        distinct = {example.identity(): example for example in train}
+        size = min(round(_HELD_OUT_SHARE * len(distinct)), _MAX_HELD_OUT)
+        if not size:
+            raise InputError("There are too few records to hold some out. Give --held-out.")
+        chosen = dict(random.Random(0).sample(list(distinct.items()), size))
+        others = list(chosen.values())
+        train = [example for example in train if example.identity() not in chosen]
+        counts["Records held out, each with its copies"] = size
+    if not train:
+        raise InputError(f"{corpus.source.name}: no record has a supervised token to train on.")
+    counts[
+        "Held-out records that share most of their text with training ones, so that their loss "
+        "rewards memorising (give others with --held-out)"
+    ] = _count_overlapping(others, train)
+    notes = [f"{what}: {count:,}." for what, count in counts.items() if count]
+    return Split(corpora, train, others, [*corpus.source.notes, *notes])
+
+
+def _count_overlapping(held_out: list[Example], train: list[Example]) -> int:
+    def windows(example: Example) -> Hashes:
+        return window_hashes(example.ids[example.supervised], TARGET_TOKENS)
+
+    wanted = list(map(windows, held_out))
+    holders = WindowCounts(wanted)
+    for example in train if held_out else ():
+        holders.add(windows(example))
+    return sum(2 * int(np.count_nonzero(holders[hashes])) > len(hashes) for hashes in wanted)
+
+
+class TrainingRows:
+    """Examples as a Trainer takes them. The token that ends an answer is taught as well."""
+
+    def __init__(self, examples: Sequence[Example], split: Split) -> None:
+        self._examples = examples
+        self._is_text = "token-ids" not in split.corpus.layouts
+        self._end = getattr(split.corpus.tokenizer, "eos_token_id", None)
+
+    def __len__(self) -> int:
+        return len(self._examples)
+
+    def __getitem__(self, index: int) -> dict[str, list[int]]:
+        example = self._examples[index]
+        ids, taught = example.ids, example.supervised.copy()
+        if self._is_text:
+            for span in runs(example.supervised):
+                taught[span.stop : span.stop + 1] = True
+            if example.supervised[-1] and not example.cut_tokens and self._end is not None:
+                ids, taught = np.append(ids, self._end), np.append(taught, True)
+        return {"input_ids": ids.tolist(), "labels": np.where(taught, ids, IGNORED_LABEL).tolist()}

@@ -1,0 +1,74 @@
+"""What each of two ranks runs for test_callback.py."""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from memguard_kit import (
+    WeightLog,
+    collate,
+    make_model,
+    make_tokenizer,
+    make_trainer,
+    same_weights,
+    sentences,
+    weights_of,
+)
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+import memguard
+
+# An odd number, so that the ranks' shares differ.
+RECORDS = make_tokenizer()(sentences(range(36, 53))).input_ids
+
+
+def with_ddp(folder):
+    guard, log = memguard.MemGuardCallback(every=5), WeightLog()
+    trainer = make_trainer(
+        make_model(), RECORDS, folder, [log, guard], per_device_train_batch_size=4
+    )
+    trainer.train()
+    return trainer.model, {
+        "step": guard.outcome.step,
+        "rolled_back": guard.outcome.rolled_back,
+        "has_weights_of_that_step": same_weights(
+            weights_of(trainer.model), log.at[guard.outcome.step]
+        ),
+        "metrics": guard.history[-2].metrics,
+    }
+
+
+def with_fsdp():
+    model, mesh = make_model("llama"), init_device_mesh("cpu", (2,))
+    for module in [*model.model.layers, model]:
+        fully_shard(module, mesh=mesh)
+    optimizer = torch.optim.AdamW(model.parameters(), 4e-3)
+    monitor = memguard.Monitor(model, None, RECORDS, settings=memguard.MonitorSettings(every=10))
+    whole = {}
+    for step in range(1, 100):
+        model(**collate(RECORDS[dist.get_rank() :: 2])).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if monitor.due(step):
+            whole[step] = {name: w.full_tensor().clone() for name, w in model.named_parameters()}
+            if not monitor.check(step).passed:
+                break
+    outcome = monitor.finish(step)
+    loaded = {name: weight.full_tensor() for name, weight in model.named_parameters()}
+    return {
+        "step": outcome.step,
+        "rolled_back": outcome.rolled_back,
+        "has_weights_of_that_step": same_weights(loaded, whole[outcome.step]),
+    }
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    model, ddp = with_ddp(folder / "run")
+    results, rank = {"ddp": ddp, "fsdp": with_fsdp()}, dist.get_rank()
+    dist.destroy_process_group()
+    ddp["metrics_on_one_rank"] = memguard.Monitor(model, None, RECORDS).check(1).metrics
+    (folder / f"{rank}.json").write_text(json.dumps(results))

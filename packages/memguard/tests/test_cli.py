@@ -1,0 +1,95 @@
+import json
+
+import pytest
+from memguard_kit import python
+
+import memguard
+from memguard.demo.run import Scenario, run_demo
+
+
+def test_audit_writes_the_report(cli, model_folder, data_file, tuned, tokenizer, texts, tmp_path):
+    result = cli("audit", model_folder, data_file, "--out", tmp_path / "[bold]é out")
+    report = json.loads((tmp_path / "[bold]é out" / "report.json").read_text())
+    expected = memguard.audit(tuned(), tokenizer, texts).summary
+
+    assert result.status == 0
+    assert f"gives back {expected.leaking} of 14" in result.out
+    assert "[bold]é out" in result.out
+    assert report["summary"] == vars(expected)
+    assert (report["format_version"], report["seed"]) == (1, 0)
+    assert list(report["by_k"]) == ["12", "16", "20"]
+    assert [(row["file"], row["line"]) for row in report["records"]] == [
+        (data_file.name, line) for line in range(1, 15)
+    ]
+
+
+def test_inspect(cli, data_file, texts):
+    found = json.loads(cli("inspect", data_file, "--json").out)
+    assert (found["records"], found["fields"]) == (14, ["text"])
+    assert found["lengths"]["characters"]["max"] == max(map(len, texts))
+    assert "14" in cli("inspect", data_file).out
+
+
+def test_help_and_inspect_do_not_import_torch(data_file):
+    for arguments in (["--help"], ["--version"], ["inspect", data_file]):
+        result = python("-X", "importtime", "-m", "memguard", *arguments)
+        assert result.returncode == 0
+        assert "typer" in result.stderr
+        assert "torch" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("content", "arguments", "message"),
+    [
+        ("", [], "no records"),
+        ('{"text": "a"}\n{', [], "line 2"),
+        ('{"text": "a"}', ["--text-field", "note"], "no field 'note'"),
+        ('{"text": "fig"}', [], "nothing to probe"),
+        (None, ["--start", 500], "nothing to probe"),
+        (None, ["--start", -1], "0 or more"),
+        (None, ["--dtype", "int3"], "--dtype"),
+        (None, ["--device", "abacus"], "--device auto"),
+    ],
+)
+def test_bad_input_exits_2(cli, model_folder, data_file, tmp_path, content, arguments, message):
+    if content is not None:
+        data_file.write_text(content)
+    result = cli("audit", model_folder, data_file, "--out", tmp_path / "out", *arguments)
+    assert (result.status, result.out) == (2, "")
+    assert message in result.err
+    assert len(result.err.splitlines()) == 1
+    assert not (tmp_path / "out").exists()
+
+
+def test_the_folder_and_data_are_checked_before_the_model(cli, data_file, tmp_path):
+    missing = tmp_path / "no model"
+    assert "cannot write" in cli("audit", missing, data_file, "--out", data_file / "out").err
+    assert "no such file" in cli("audit", missing, "a.csv", "--out", tmp_path / "out").err
+    assert "no such folder" in cli("audit", missing, data_file, "--out", tmp_path / "out").err
+
+
+def test_every_public_name_resolves():
+    assert all(getattr(memguard, name) for name in memguard.__all__)
+
+
+def test_the_demo_page_tells_what_was_measured(model_folder, tmp_path):
+    scenario = Scenario(records=8, repeated=2, copies=2, held_out=8, epochs=2, every=2)
+    results = run_demo(
+        tmp_path, model=str(model_folder), device="cpu", seed=0, overwrite=False, scenario=scenario
+    )
+    page = (tmp_path / "index.html").read_text()
+    assert [check["step"] for check in results["runs"]["guarded"]["history"]] == [2, 4]
+    assert "0 of 8 notes leak" in page
+    assert "let the run finish" in page
+
+
+@pytest.mark.slow
+def test_the_demo_shows_the_warning_the_stop_and_the_leak(cli, tmp_path):
+    assert cli("demo", "--out", tmp_path).status == 0
+    runs = json.loads((tmp_path / "demo.json").read_text())["runs"]
+    history = runs["unguarded"]["history"]
+    warned, leaked = (next(c["step"] for c in history if c[key]) for key in ("at_risk", "leaking"))
+    assert warned < leaked
+    assert runs["unguarded"]["leaking"] >= 3
+    assert runs["guarded"]["leaking"] == runs["regularised"]["leaking"] == 0
+    assert runs["guarded"]["held_out_loss"] < runs["guarded"]["untuned_loss"]

@@ -1,0 +1,68 @@
+"""Packages import and require only the siblings that the architecture allows."""
+
+import ast
+import re
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+PACKAGES = sorted(
+    path.parent for path in Path(__file__).parents[1].glob("packages/*/pyproject.toml")
+)
+MAY_IMPORT = {
+    "memguard": set(),
+    "probes": set(),
+    "simdata": set(),
+    "psvit_kernels": set(),
+    "psvit": {"psvit_kernels"},
+    "framecast": {"psvit"},
+}
+# Hugging Face's `kernels` is not ours, and these two do not import beside a CPU torch.
+BANNED = {"kernels", "torchvision", "torchaudio"}
+
+
+def imports(source):
+    names = set()
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            names |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            names |= {f"{node.module}.{alias.name}" for alias in node.names}
+    return names
+
+
+def forbidden(package, names):
+    roots = {name.partition(".")[0] for name in names} - {package}
+    if package == "psvit_kernels":
+        return roots - {"torch", "triton"} - sys.stdlib_module_names
+    banned = BANNED | ({"torch"} if package == "simdata" else set())
+    return roots & (banned | MAY_IMPORT.keys() - MAY_IMPORT[package])
+
+
+def test_the_rules_catch_what_they_should():
+    names = imports("import os, psvit.model\ndef late():\n    from torch import nn")
+    assert forbidden("memguard", names) == {"psvit"}
+    assert forbidden("simdata", names) == {"psvit", "torch"}
+    assert forbidden("framecast", names) == set()
+
+
+@pytest.mark.parametrize("folder", PACKAGES, ids=lambda folder: folder.name)
+def test_a_package_keeps_to_its_imports_and_requirements(folder):
+    (source,) = (marker.parent for marker in folder.glob("src/*/py.typed"))
+    for path in source.rglob("*.py"):
+        assert not forbidden(source.name, imports(path.read_text(encoding="utf-8"))), path
+    project = tomllib.loads((folder / "pyproject.toml").read_text())["project"]
+    required = {re.match(r"[\w-]+", line)[0].replace("-", "_") for line in project["dependencies"]}
+    assert not forbidden(source.name, required)
+
+
+def test_memguards_method_knows_nothing_of_files_terminals_or_trainers():
+    inward = ("memguard.method.", "memguard.example.", "memguard.errors.")
+    paths = list(Path(__file__).parents[1].glob("packages/memguard/src/memguard/method/*.py"))
+    assert paths
+    for path in paths:
+        for name in imports(path.read_text(encoding="utf-8")):
+            assert not name.startswith("memguard") or name.startswith(inward), (path, name)
+            assert not re.match(r"pathlib|rich|typer|trl|transformers\.Train", name), (path, name)
