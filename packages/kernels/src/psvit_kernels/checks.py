@@ -1,0 +1,73 @@
+"""Refusal of bad input, before any backend sees it."""
+
+import torch
+from torch import Tensor
+
+
+def check_count(name: str, value: int | None, *, least: int) -> None:
+    if value is not None and not _is_count(value, least):
+        raise ValueError(f"{name} must be None or an integer of at least {least}; got {value!r}")
+
+
+def check_grid(grid: tuple[int, int], tokens: int) -> tuple[int, int]:
+    is_pair = isinstance(grid, tuple | list) and len(grid) == 2
+    if not (is_pair and _is_count(grid[0], 1) and _is_count(grid[1], 1)):
+        raise ValueError(f"grid must be (rows, cols), two positive integers; got {grid!r}")
+    rows, cols = grid
+    if rows * cols > tokens:
+        raise ValueError(
+            f"grid ({rows}, {cols}) needs at least {rows * cols} tokens a frame; got {tokens}"
+        )
+    return rows, cols
+
+
+def check_axes(name: str, tensor: Tensor, axes: str) -> None:
+    """`axes` has one letter an axis. Only the first, the batch, may be empty."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor; got {type(tensor).__name__}")
+    if tensor.ndim != len(axes) or any(size == 0 for size in tensor.shape[1:]):
+        raise ValueError(
+            f"{name} must have shape ({', '.join(axes)}), with no empty axis but {axes[0]}; "
+            f"got {tuple(tensor.shape)}"
+        )
+    if not tensor.is_floating_point():
+        raise TypeError(f"{name} must be floating point; got {tensor.dtype}")
+
+
+def check_companion(name: str, tensor: Tensor, shape: tuple[int, ...], leader: Tensor) -> None:
+    """A further argument, whose shape, device and dtype follow from the first one."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor; got {type(tensor).__name__}")
+    if tensor.shape != shape:
+        raise ValueError(f"{name} must have shape {tuple(shape)}; got {tuple(tensor.shape)}")
+    if tensor.device != leader.device:
+        raise ValueError(f"{name} must be on {leader.device}; got {tensor.device}")
+    if tensor.dtype != leader.dtype and compute_dtype(tensor) != compute_dtype(leader):
+        raise TypeError(f"{name} must have dtype {leader.dtype}; got {tensor.dtype}")
+
+
+def check_attention(q: Tensor, k: Tensor, v: Tensor | None = None) -> None:
+    check_axes("q", q, "BTSHD")
+    check_axes("k", k, "BTSHD")
+    shape = (q.shape[0], k.shape[1], *q.shape[2:])
+    check_companion("k", k, shape, q)
+    if v is not None:
+        check_companion("v", v, shape, q)
+    if q.shape[1] > k.shape[1]:
+        raise ValueError(
+            f"q holds the last frames of k, so at most {k.shape[1]}; got {q.shape[1]} frames"
+        )
+
+
+def compute_dtype(tensor: Tensor) -> torch.dtype:
+    """The dtype in which a matrix product would take this tensor, given autocast."""
+    device = tensor.device.type
+    castable = tensor.is_floating_point() and tensor.dtype != torch.float64
+    if castable and device != "meta" and torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    return tensor.dtype
+
+
+def _is_count(value: object, least: int) -> bool:
+    is_integer = isinstance(value, int | torch.SymInt) and not isinstance(value, bool)
+    return is_integer and value >= least  # type: ignore[operator]
