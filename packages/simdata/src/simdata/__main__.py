@@ -1,0 +1,3 @@
+from simdata.cli import main
+
+main()

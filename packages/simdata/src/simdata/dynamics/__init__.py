@@ -1,0 +1,1 @@
+"""Equations of motion and their solvers. Nothing here knows of pixels or files."""

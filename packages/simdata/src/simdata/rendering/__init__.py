@@ -1,0 +1,1 @@
+"""Scenes to pixels, with the ground truth of what was drawn."""

@@ -1,0 +1,120 @@
+"""Clips as animations and contact sheets."""
+
+import io
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from simdata.arrays import Array
+from simdata.clip import Clip
+
+FPS = 25
+_SHORTEST_SIDE = 256
+_COLUMNS = 8
+_GAP, _CAPTION = 4, 30
+_MARK = (0, 255, 170)
+
+
+def viewable(clip: Clip) -> Array:
+    """(T, H, W, 3) uint8. Fields stand side by side, each from its least to its greatest value."""
+    frames = clip.frames
+    if frames.dtype == np.uint8:
+        return np.repeat(frames.transpose(0, 2, 3, 1), 3 // frames.shape[1], axis=3)
+    from matplotlib import colormaps
+
+    panels = [(field - field.min()) / (np.ptp(field) or 1) for field in frames.swapaxes(0, 1)]
+    return np.asarray(colormaps["viridis"](np.concatenate(panels, axis=2), bytes=True)[..., :3])
+
+
+def _zoom(frames: Array) -> int:
+    return max(1, _SHORTEST_SIDE // frames.shape[1])
+
+
+def _enlarged(frame: Array, zoom: int) -> Image.Image:
+    return Image.fromarray(frame.repeat(zoom, axis=0).repeat(zoom, axis=1))
+
+
+def _side_by_side(clips: Sequence[Clip]) -> Iterator[Image.Image]:
+    films = [viewable(clip) for clip in clips]
+    zoom = _zoom(films[0])
+    height, width = (zoom * side + _GAP for side in films[0].shape[1:3])
+    columns = min(len(films), max(1, 1100 // width))
+    size = (columns * width - _GAP, -(-len(films) // columns) * height - _GAP)
+    for frames in zip(*films, strict=True):
+        page = Image.new("RGB", size, "white")
+        for number, frame in enumerate(frames):
+            row, column = divmod(number, columns)
+            page.paste(_enlarged(frame, zoom), (column * width, row * height))
+        yield page
+
+
+def gif(clips: Sequence[Clip]) -> bytes:
+    pages = list(_side_by_side(clips))
+    # One palette for all frames: a palette for each would flicker.
+    sample = np.concatenate(pages[:: max(1, len(pages) // 6)])
+    palette = Image.fromarray(sample).quantize(255, Image.Quantize.MAXCOVERAGE)
+    first, *rest = (page.quantize(palette=palette, dither=Image.Dither.NONE) for page in pages)
+    file = io.BytesIO()
+    first.save(
+        file, "GIF", save_all=True, append_images=rest, duration=1000 // FPS, loop=0, optimize=False
+    )
+    return file.getvalue()
+
+
+def mp4(clips: Sequence[Clip]) -> bytes:
+    import av
+
+    file = io.BytesIO()
+    with av.open(file, "w", format="mp4") as container:
+        stream = container.add_stream("libx264", rate=FPS, options={"crf": "16"})
+        stream.pix_fmt = "yuv420p"
+        for number, page in enumerate(_side_by_side(clips)):
+            even = ((0, page.height % 2), (0, page.width % 2), (0, 0))
+            pixels = np.pad(np.asarray(page), even, mode="edge")
+            if number == 0:
+                stream.height, stream.width = pixels.shape[:2]
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
+        container.mux(stream.encode())
+    return file.getvalue()
+
+
+def contact_sheet(clips: Sequence[Clip]) -> bytes:
+    """A row a clip. A cross marks each true position, and a line the path since the last column."""
+    films = [viewable(clip) for clip in clips]
+    zoom, length = _zoom(films[0]), len(films[0])
+    height, width = (zoom * side for side in films[0].shape[1:3])
+    columns = min(length, max(2, _COLUMNS * height // width))
+    times = np.linspace(0, length - 1, columns).round().astype(int).tolist()
+    size = (columns * (width + _GAP) - _GAP, len(clips) * (height + _CAPTION + _GAP))
+    sheet, font = Image.new("RGB", size, "white"), ImageFont.load_default(18)
+    draw = ImageDraw.Draw(sheet)
+    for row, (clip, film) in enumerate(zip(clips, films, strict=True)):
+        top = row * (height + _CAPTION + _GAP)
+        caption = "    ".join(f"{name} {value:.3g}" for name, value in clip.parameters.items())
+        draw.text((2, top + 6), caption, fill="black", font=font)
+        for column, (before, now) in enumerate(zip([0, *times], times, strict=False)):
+            cell = _enlarged(film[now], zoom)
+            _mark(cell, clip.positions[before : now + 1] * zoom)
+            label = f"t = {now}"
+            ImageDraw.Draw(cell).text((6, 4), label, "white", font, stroke_width=1, stroke_fill=0)
+            sheet.paste(cell, (column * (width + _GAP), top + _CAPTION))
+    file = io.BytesIO()
+    sheet.save(file, "PNG")
+    return file.getvalue()
+
+
+def _mark(cell: Image.Image, paths: Array) -> None:
+    """Drawn large and shrunk, since Pillow's lines are jagged and snap to whole pixels."""
+    fine = 4
+    masks = [Image.new("L", (cell.width * fine, cell.height * fine)) for _ in range(2)]
+    outline, mark = (ImageDraw.Draw(mask) for mask in masks)
+    for path in paths.swapaxes(0, 1) * fine - 0.5:
+        if np.isfinite(path).all():
+            mark.line(path.ravel().tolist(), fill=150, width=fine)
+            for arm in 5 * fine * np.eye(2):
+                ends = [*(path[-1] - arm).tolist(), *(path[-1] + arm).tolist()]
+                outline.line(ends, fill=255, width=3 * fine + 1)
+                mark.line(ends, fill=255, width=fine + 1)
+    for colour, mask in zip(((0, 0, 0), _MARK), masks, strict=True):
+        cell.paste(colour, mask=mask.reduce(fine))

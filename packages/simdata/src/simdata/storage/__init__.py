@@ -1,0 +1,1 @@
+"""Data sets on disk: writing, reading and checking them."""

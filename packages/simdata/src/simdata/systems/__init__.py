@@ -1,0 +1,1 @@
+"""The nine built-in systems: each joins dynamics to a scene."""
