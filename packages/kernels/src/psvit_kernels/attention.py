@@ -9,6 +9,7 @@ from torch import Tensor
 from psvit_kernels import reference, torch_attention
 from psvit_kernels.checks import check_attention, compute_dtype
 from psvit_kernels.choice import Backend, choose_attention
+from psvit_kernels.fused import attention as fused
 from psvit_kernels.pattern import Pattern, spacetime_pattern, spatial_pattern, temporal_pattern
 
 
@@ -65,4 +66,6 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, backend: Backend)
     if unseen:
         k, v = k[:, unseen:], v[:, unseen:]
     q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
-    return torch_attention.PATHS[choice.path](q, k, v, pattern)
+    if choice.backend == "triton":
+        return fused.attention(q, k, v, pattern)
+    return torch_attention.run(choice.path, q, k, v, pattern)

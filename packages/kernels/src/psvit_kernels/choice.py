@@ -1,16 +1,29 @@
-"""Which implementation serves a call."""
+"""Which implementation serves a call, and why.
 
+The CPU rules come from `benchmarks/kernels/cpu.py`. No GPU has been timed, so its rules follow
+from the bytes that each path moves. `verdicts` is imported late: it loads torch's compiler.
+"""
+
+import operator
 from typing import Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
+from psvit_kernels.checks import compute_dtype
+from psvit_kernels.cpu.tiles import tile_sizes
+from psvit_kernels.fused import support
 from psvit_kernels.pattern import Pattern
 
 Backend = Literal["auto", "triton", "torch", "reference"]
+BACKENDS = ("auto", "triton", "torch", "reference")
+KERNEL_DEVICE = "cuda"
+ASKED = "it was asked for"
+CHECKED = "the kernel moves the fewest bytes, and it matched the torch path on this device"
 
 
 class Choice(NamedTuple):
-    """A backend, the path within it, and why."""
+    """A backend, the path within it, and the reason."""
 
     backend: str
     path: str
@@ -18,16 +31,106 @@ class Choice(NamedTuple):
 
 
 def choose_attention(q: Tensor, k: Tensor, pattern: Pattern, backend: Backend) -> Choice:
-    return _choose("sdpa", backend)
-
-
-def choose_merging(x: Tensor, operation: str, backend: Backend) -> Choice:
-    return _choose("linear", backend)
-
-
-def _choose(path: str, backend: Backend) -> Choice:
-    if backend == "reference":
-        return Choice("reference", "dense", "it was asked for")
+    if backend == "auto" and q.device.type == KERNEL_DEVICE:
+        objection = _attention_objection(q, k, pattern)
+        return (
+            Choice("torch", "sdpa", objection) if objection else Choice("triton", "fused", CHECKED)
+        )
     if backend not in ("auto", "torch"):
-        raise ValueError(f"backend must be auto, torch or reference; got {backend!r}")
-    return Choice("torch", path, "it is the only fast path")
+        return _as_asked(backend, q, support.WIDEST_HEAD)
+    if q.device.type != "cpu":
+        return Choice("torch", "sdpa", "the other torch paths are tuned for a CPU")
+    path, reason = _cpu_attention(q, pattern)
+    return Choice("torch", path, reason)
+
+
+def choose_merging(x: Tensor, operation: str, grid: tuple[int, int], backend: Backend) -> Choice:
+    """`operation` is "merge", "unmerge" or "unmerge with skip"."""
+    if backend == "auto" and x.device.type == KERNEL_DEVICE:
+        objection = _merging_objection(x, operation, grid)
+        return (
+            Choice("torch", "linear", objection)
+            if objection
+            else Choice("triton", "fused", CHECKED)
+        )
+    if backend not in ("auto", "torch"):
+        return _as_asked(backend, x, support.WIDEST_MERGE)
+    return Choice("torch", "linear", ASKED if backend == "torch" else "the kernels need a GPU")
+
+
+def _as_asked(backend: Backend, x: Tensor, widest: int) -> Choice:
+    if backend == "reference":
+        return Choice("reference", "definition", ASKED)
+    if backend != "triton":
+        raise ValueError(f"backend must be one of {', '.join(BACKENDS)}; got {backend!r}")
+    if obstacle := _obstacle(x, widest):
+        raise RuntimeError(f'backend="triton" cannot run: {obstacle}. Use backend="auto".')
+    return Choice("triton", "fused", ASKED)
+
+
+def _obstacle(x: Tensor, widest: int) -> str:
+    from psvit_kernels.fused import verdicts
+
+    obstacle: str = verdicts.device_obstacle(x.device, compute_dtype(x))
+    return obstacle or support.size_obstacle(x.shape, widest)
+
+
+def _attention_objection(q: Tensor, k: Tensor, pattern: Pattern) -> str:
+    from psvit_kernels.fused import verdicts
+
+    frames = pattern.frames_seen(q.shape[1], k.shape[1])
+    if pattern.is_global and (pattern.window == 1 or q.shape[1] == 1):
+        return "attention with no mask is what SDPA is built for"
+    if obstacle := _obstacle(k, support.WIDEST_HEAD):
+        return obstacle
+    if not pattern.is_temporal:
+        # The frame count picks no other code here, and the torch path is quadratic in it.
+        frames, window = 3, 1 if pattern.window == 1 else 2
+    else:
+        frames, window = 12 if frames <= 16 else 24 if frames <= 32 else 40, 9
+    # operator.index turns a traced size into a plain number.
+    sizes = pattern.rows, pattern.cols, pattern.radius, int(pattern.shared), window
+    numbers = tuple(operator.index(size) for size in sizes)
+    shape = frames, *(operator.index(size) for size in q.shape[2:])
+    fault: str = verdicts.attention_fault(q.device, compute_dtype(q), numbers, shape)
+    return fault
+
+
+def _merging_objection(x: Tensor, operation: str, grid: tuple[int, int]) -> str:
+    from psvit_kernels.fused import verdicts
+
+    if obstacle := _obstacle(x, support.WIDEST_MERGE):
+        return obstacle
+    if compute_dtype(x) == torch.float32:
+        return "in float32 the matrix product dominates, and torch's is tuned for it"
+    rows, cols, width = (operator.index(size) for size in (*grid, x.shape[-1]))
+    dtypes = x.dtype, compute_dtype(x)
+    fault: str = verdicts.merging_fault(x.device, dtypes, operation, (rows, cols), width)
+    return fault
+
+
+def _cpu_attention(q: Tensor, pattern: Pattern) -> tuple[str, str]:
+    batch, frames, tokens, heads, width = q.shape
+    if pattern.is_temporal:
+        if frames == 1:
+            return "one frame", "on a CPU, one query frame is fastest with the cache left in place"
+        if batch * tokens * heads >= 256 and frames <= 64:
+            return "chunked", "on a CPU, many short sequences are fastest in batched products"
+        return "sdpa", "on a CPU, SDPA is fastest on few or long sequences"
+    if pattern.is_global:
+        return "sdpa", "on a CPU, SDPA is fastest when a frame is seen whole"
+    is_training = torch.is_grad_enabled() and q.requires_grad
+    if pattern.window == 1:
+        path, (count, queries, keys) = "tiles 4x4", tile_sizes(pattern, tokens, (4, 4))[0]
+        is_large = tokens >= 100 or (is_training and width <= 32)
+        pays = is_large and 2 * count * queries * keys <= tokens * tokens
+    elif frames == 1:
+        path, (count, queries, keys) = "tiles 2x2", tile_sizes(pattern, tokens, (2, 2))[0]
+        pays = 5 * keys <= tokens
+    else:
+        path = "tiles 1x2" if pattern.patches >= 64 and pattern.radius == 1 else "tiles 2x2"
+        count, queries, keys = tile_sizes(pattern, tokens, (2, 2))[0]
+        pays = 3 * keys <= 2 * tokens
+    if pays:
+        return path, "on a CPU, tiles skip enough masked scores to pay for copying their halos"
+    return "sdpa", "on a CPU, masked SDPA is fastest when the neighbourhood is much of the grid"

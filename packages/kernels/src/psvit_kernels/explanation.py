@@ -7,7 +7,7 @@ from typing import ParamSpec
 from torch import Tensor
 
 from psvit_kernels.attention import spacetime_attention, spatial_attention, temporal_attention
-from psvit_kernels.checks import check_attention, check_axes
+from psvit_kernels.checks import check_attention, check_axes, check_grid
 from psvit_kernels.choice import Choice, choose_attention, choose_merging
 from psvit_kernels.merging import patch_merge, patch_unmerge
 from psvit_kernels.pattern import spacetime_pattern, spatial_pattern, temporal_pattern
@@ -35,8 +35,11 @@ def explain(
     given = call.arguments
     if function in (patch_merge, patch_unmerge):
         check_axes("x", given["x"], "BTSC")
+        grid = check_grid(given["grid"], given["x"].shape[2])
         name = "merge" if function is patch_merge else "unmerge"
-        return choose_merging(given["x"], name, given["backend"])
+        if given.get("skip") is not None:
+            name += " with skip"
+        return choose_merging(given["x"], name, grid, given["backend"])
     q, k = given["q"], given["k"]
     check_attention(q, k, given["v"])
     if function is temporal_attention:

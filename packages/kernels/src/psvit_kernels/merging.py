@@ -9,6 +9,7 @@ from torch import Tensor
 from psvit_kernels import reference, torch_merging
 from psvit_kernels.checks import check_axes, check_companion, check_grid
 from psvit_kernels.choice import Backend, choose_merging
+from psvit_kernels.fused import merging as fused
 
 
 def patch_merge(
@@ -37,10 +38,9 @@ def patch_merge(
     _check_vector("bias", bias, width, x)
     _check_vector("norm_weight", norm_weight, 4 * width, x)
     _check_vector("norm_bias", norm_bias, 4 * width, x)
-    choice = choose_merging(x, "merge", backend)
-    if choice.backend == "reference":
-        return reference.merge(x, weight, bias, (rows, cols), norm_weight, norm_bias, eps)
-    return torch_merging.merge(x, weight, bias, (rows, cols), norm_weight, norm_bias, eps)
+    chosen = choose_merging(x, "merge", (rows, cols), backend).backend
+    run = {"reference": reference.merge, "torch": torch_merging.merge, "triton": fused.merge}
+    return run[chosen](x, weight, bias, (rows, cols), norm_weight, norm_bias, eps)
 
 
 def patch_unmerge(
@@ -69,10 +69,10 @@ def patch_unmerge(
         raise ValueError(f"skip and blend go together; got only {given}")
     if skip is not None:
         check_companion("skip", skip, (batch, frames, tokens + 3 * rows * cols, width), x)
-    choice = choose_merging(x, "unmerge", backend)
-    if choice.backend == "reference":
-        return reference.unmerge(x, weight, bias, (rows, cols), skip, blend)
-    return torch_merging.unmerge(x, weight, bias, (rows, cols), skip, blend)
+    operation = "unmerge" if skip is None else "unmerge with skip"
+    chosen = choose_merging(x, operation, (rows, cols), backend).backend
+    run = {"reference": reference.unmerge, "torch": torch_merging.unmerge, "triton": fused.unmerge}
+    return run[chosen](x, weight, bias, (rows, cols), skip, blend)
 
 
 def _check_vector(name: str, vector: Tensor | None, size: int, x: Tensor) -> None:

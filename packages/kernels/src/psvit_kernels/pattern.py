@@ -1,5 +1,6 @@
 """Which keys a query sees. One description serves all three attentions and every backend."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -33,6 +34,15 @@ class Pattern(NamedTuple):
     @property
     def is_global(self) -> bool:
         return self.patches == 0 and self.shared
+
+    def encode(self) -> list[int]:
+        """As the plain integers that a registered operator can take."""
+        return [self.rows, self.cols, self.radius, int(self.shared), self.window or 0]
+
+    @classmethod
+    def decode(cls, numbers: Sequence[int]) -> "Pattern":
+        rows, cols, radius, shared, window = (int(number) for number in numbers)
+        return cls(rows, cols, radius, bool(shared), window or None)
 
     def frames_seen(self, q_frames: int, k_frames: int) -> int:
         """How many of the last key frames any query sees."""

@@ -1,0 +1,237 @@
+# mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
+"""Attention kernels. Triton reads annotations as types of its own, so only constants have them.
+
+A program owns one tile of one head: a run of frames of one token in temporal attention, and
+otherwise a block of patches, or of registers, in one frame. It walks over the others that the tile
+meets. Sight within a frame is mutual, so the same walk gives a key's queries as a query's keys.
+
+G is a `Geometry`. A tensor comes as (pointer, strides of B, T, S, H). Frames are numbered as in k,
+and q starts at frame `first`. Scores are in base 2.
+"""
+
+import triton
+import triton.language as tl
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+# A running maximum starts finite, so that a row with nothing in sight yet gives 0 and not NaN.
+FLOOR = tl.constexpr(-1e38)
+
+
+@triton.jit(do_not_specialize=["first", "frames", "window"])
+def attention_forward(q, k, v, out, log_sums, first, frames, window, G: tl.constexpr):
+    clip, start, tile, head = _locate(first, frames, G)
+    frame, token, valid = _own(start, tile, frames, G)
+    queries = _load(q, clip, frame - first, token, head, valid, G)
+    top = tl.full([G.block_m], FLOOR, tl.float32)
+    total = tl.zeros([G.block_m], tl.float32)
+    result = tl.zeros([G.block_m, G.block_d], tl.float32)
+    low, high = tl.maximum(start - window + 1, 0), tl.minimum(start + G.span, frames)
+    for step in range(_steps(tile, low, high, G)):
+        k_frame, k_token, k_valid = _other(tile, step, low, high, G)
+        keys = _load(k, clip, k_frame, k_token, head, k_valid, G)
+        values = _load(v, clip, k_frame, k_token, head, k_valid, G)
+        seen = _sees(frame[:, None] - k_frame[None, :], token, k_token, window, G)
+        scores = _scores(queries, keys, seen & k_valid[None, :], G)
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        weights, shrink = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+        total = total * shrink + tl.sum(weights, 1)
+        result = _dot(weights.to(values.dtype), values, result * shrink[:, None])
+        top = new_top
+    total = tl.where(valid, total, 1.0)
+    _store(out, clip, frame - first, token, head, valid, result / total[:, None], G)
+    tl.store(_rows(log_sums, clip, frame - first, token, head), top + tl.log2(total), valid)
+
+
+@triton.jit(do_not_specialize=["first", "frames", "window"])
+def attention_backward(
+    q, k, v, out, log_sums, grad, dq, dk, dv, first, frames, window, G: tl.constexpr
+):
+    """The tile as queries, then as keys. Each gradient is written once, with no atomics."""
+    clip, start, tile, head = _locate(0, frames, G)
+    frame, token, valid = _own(start, tile, frames, G)
+
+    asks = valid & (frame >= first)
+    queries = _load(q, clip, frame - first, token, head, asks, G)
+    douts, log_sum, mean = _upstream(grad, out, log_sums, clip, frame - first, token, head, asks, G)
+    dqueries = tl.zeros([G.block_m, G.block_d], tl.float32)
+    low, high = tl.maximum(start - window + 1, 0), tl.minimum(start + G.span, frames)
+    for step in range(tl.where(high > first, _steps(tile, low, high, G), 0)):
+        k_frame, k_token, k_valid = _other(tile, step, low, high, G)
+        keys = _load(k, clip, k_frame, k_token, head, k_valid, G)
+        values = _load(v, clip, k_frame, k_token, head, k_valid, G)
+        seen = _sees(frame[:, None] - k_frame[None, :], token, k_token, window, G)
+        scores = _scores(queries, keys, seen & asks[:, None] & k_valid[None, :], G)
+        weights = tl.exp2(scores - log_sum[:, None])
+        dscores = weights * (_dot(douts, tl.trans(values), None) - mean[:, None])
+        dqueries = _dot(dscores.to(keys.dtype), keys, dqueries)
+    _store(dq, clip, frame - first, token, head, asks, dqueries * G.scale, G)
+
+    keys = _load(k, clip, frame, token, head, valid, G)
+    values = _load(v, clip, frame, token, head, valid, G)
+    dkeys = tl.zeros([G.block_m, G.block_d], tl.float32)
+    dvalues = tl.zeros([G.block_m, G.block_d], tl.float32)
+    low, high = tl.maximum(start, first), tl.minimum(start + G.span + window - 1, frames)
+    for step in range(_steps(tile, low, high, G)):
+        q_frame, q_token, q_valid = _other(tile, step, low, high, G)
+        their_queries = _load(q, clip, q_frame - first, q_token, head, q_valid, G)
+        their_douts, their_log_sum, their_mean = _upstream(
+            grad, out, log_sums, clip, q_frame - first, q_token, head, q_valid, G
+        )
+        seen = _sees(q_frame[None, :] - frame[:, None], token, q_token, window, G)
+        scores = _scores(keys, their_queries, seen & valid[:, None] & q_valid[None, :], G)
+        weights = tl.exp2(scores - their_log_sum[None, :])
+        dvalues = _dot(weights.to(keys.dtype), their_douts, dvalues)
+        dscores = weights * (_dot(values, tl.trans(their_douts), None) - their_mean[None, :])
+        dkeys = _dot(dscores.to(keys.dtype), their_queries, dkeys)
+    _store(dk, clip, frame, token, head, valid, dkeys * G.scale, G)
+    _store(dv, clip, frame, token, head, valid, dvalues, G)
+
+
+@triton.jit(do_not_specialize=["first", "frames", "window"])
+def short_temporal_backward(q, k, v, grad, dq, dk, dv, first, frames, window, G: tl.constexpr):
+    """All frames fit in one tile: four reads, three writes, and nothing kept from the forward."""
+    clip, start, tile, head = _locate(0, frames, G)
+    frame, token, valid = _own(start, tile, frames, G)
+    asks = valid & (frame >= first)
+    queries = _load(q, clip, frame - first, token, head, asks, G)
+    keys = _load(k, clip, frame, token, head, valid, G)
+    values = _load(v, clip, frame, token, head, valid, G)
+    douts = _load(grad, clip, frame - first, token, head, asks, G)
+    seen = _sees(frame[:, None] - frame[None, :], token, token, window, G)
+    scores = _scores(queries, keys, seen & asks[:, None], G)
+    weights = tl.exp2(scores - tl.maximum(tl.max(scores, 1), FLOOR)[:, None])
+    weights /= tl.where(asks, tl.sum(weights, 1), 1.0)[:, None]
+    dweights = _dot(douts, tl.trans(values), None)
+    dscores = (weights * (dweights - tl.sum(weights * dweights, 1)[:, None])).to(keys.dtype)
+    dvalues = _dot(tl.trans(weights.to(keys.dtype)), douts, None)
+    _store(dv, clip, frame, token, head, valid, dvalues, G)
+    _store(dq, clip, frame - first, token, head, asks, _dot(dscores, keys, None) * G.scale, G)
+    _store(dk, clip, frame, token, head, valid, _dot(tl.trans(dscores), queries, None) * G.scale, G)
+
+
+@triton.jit
+def _locate(first, frames, G: tl.constexpr):
+    """The grid has one axis, as the others end at 65,535. Neighbours in it read adjacent memory."""
+    program = tl.program_id(0)
+    rest = program // (G.heads * G.tiles)
+    spans = tl.cdiv(frames - first, G.span)
+    start = first + rest % spans * G.span
+    return rest // spans, start, program // G.heads % G.tiles, program % G.heads
+
+
+@triton.jit
+def _own(start, tile, frames, G: tl.constexpr):
+    """Frame, token and validity of each of the tile's slots."""
+    slot = tl.arange(0, G.block_m)
+    if G.temporal:
+        frame, token = start + slot, tile + tl.zeros_like(slot)
+        valid = frame < frames
+    else:
+        frame = start + tl.zeros_like(slot)
+        token = G.patches + (tile - G.patch_tiles) * G.block_m + slot
+        valid = token < G.tokens
+        if G.patches > 0:
+            row = tile // G.tiles_across * G.tile_rows + slot // G.tile_cols
+            col = tile % G.tiles_across * G.tile_cols + slot % G.tile_cols
+            token = tl.where(tile < G.patch_tiles, row * G.cols + col, token)
+            valid = tl.where(tile < G.patch_tiles, (row < G.rows) & (col < G.cols), valid)
+    return frame, token, valid
+
+
+@triton.jit
+def _steps(tile, low, high, G: tl.constexpr):
+    """How many blocks the tile meets in frames `low` to `high`."""
+    if G.temporal:  # noqa: SIM108 - only a statement keeps the other branch from being compiled
+        steps = tl.cdiv(high - low, G.block_n)
+    else:
+        steps = (high - low) * _steps_a_frame(tile, G)
+    return tl.maximum(steps, 0)
+
+
+@triton.jit
+def _steps_a_frame(tile, G: tl.constexpr):
+    return tl.where(tile < G.patch_tiles, G.patch_steps, G.register_steps)
+
+
+@triton.jit
+def _other(tile, step, low, high, G: tl.constexpr):
+    """Like `_own`, for one block that the tile meets: its halo, then any shared registers."""
+    slot = tl.arange(0, G.block_n)
+    if G.temporal:
+        frame, token = low + step * G.block_n + slot, tile + tl.zeros_like(slot)
+        valid = frame < high
+    else:
+        per_frame = _steps_a_frame(tile, G)
+        frame = low + step // per_frame + tl.zeros_like(slot)
+        slot += step % per_frame * G.block_n
+        token = G.registers_see_from + slot
+        valid = token < G.tokens
+        if G.patches > 0:
+            # The halo slides to stay inside the grid, and `_sees` hides what that brings in.
+            top = tile // G.tiles_across * G.tile_rows - G.radius
+            left = tile % G.tiles_across * G.tile_cols - G.radius
+            row = tl.minimum(tl.maximum(top, 0), G.rows - G.halo_rows) + slot // G.halo_cols
+            col = tl.minimum(tl.maximum(left, 0), G.cols - G.halo_cols) + slot % G.halo_cols
+            past = slot - G.halo_rows * G.halo_cols
+            nearby = tl.where(past < 0, row * G.cols + col, G.patches + past)
+            token = tl.where(tile < G.patch_tiles, nearby, token)
+            valid = tl.where(tile < G.patch_tiles, slot < G.patch_keys, valid)
+    return frame, token, valid
+
+
+@triton.jit
+def _sees(age, own, other, window, G: tl.constexpr):
+    """Outside temporal attention the walk visits only frames in sight, so `age` is not needed."""
+    own, other = own[:, None], other[None, :]
+    if G.temporal:
+        seen = (age >= 0) & (age < window)
+    elif G.patches > 0:
+        near = tl.abs(own // G.cols - other // G.cols) <= G.radius
+        near &= tl.abs(own % G.cols - other % G.cols) <= G.radius
+        if G.shared:
+            seen = near | (own >= G.patches) | (other >= G.patches)
+        else:
+            seen = (near & (own < G.patches) & (other < G.patches)) | (own == other)
+    else:
+        seen = tl.full(age.shape, 1, tl.int1)
+    return seen
+
+
+@triton.jit
+def _scores(own, other, seen, G: tl.constexpr):
+    return tl.where(seen, _dot(own, tl.trans(other), None) * (G.scale * LOG2_E), float("-inf"))
+
+
+@triton.jit
+def _upstream(grad, out, log_sums, clip, frame, token, head, valid, G: tl.constexpr):
+    """Of some queries: the output's gradient, the log normaliser and the weights' mean gradient."""
+    douts = _load(grad, clip, frame, token, head, valid, G)
+    outs = _load(out, clip, frame, token, head, valid, G)
+    log_sum = tl.load(_rows(log_sums, clip, frame, token, head), valid, 0.0)
+    return douts, log_sum, tl.sum(douts.to(tl.float32) * outs.to(tl.float32), 1)
+
+
+@triton.jit
+def _dot(a, b, total):
+    # The default would round float32 inputs to 10 bits.
+    return tl.dot(a, b, total, input_precision="ieee")
+
+
+@triton.jit
+def _rows(tensor, clip, frame, token, head):
+    base = tensor[0] + clip.to(tl.int64) * tensor[1] + head.to(tl.int64) * tensor[4]
+    return base + (frame.to(tl.int64) * tensor[2] + token.to(tl.int64) * tensor[3])
+
+
+@triton.jit
+def _load(tensor, clip, frame, token, head, valid, G: tl.constexpr):
+    channel = tl.arange(0, G.block_d)[None, :]
+    pointers = _rows(tensor, clip, frame, token, head)[:, None] + channel
+    return tl.load(pointers, valid[:, None] & (channel < G.width), 0.0)
+
+
+@triton.jit
+def _store(tensor, clip, frame, token, head, valid, values, G: tl.constexpr):
+    channel = tl.arange(0, G.block_d)[None, :]
+    pointers = _rows(tensor, clip, frame, token, head)[:, None] + channel
+    tl.store(pointers, values, valid[:, None] & (channel < G.width))
