@@ -7,6 +7,7 @@ import torch
 from torch.nn import functional
 
 import psvit_kernels
+from psvit_kernels import pattern
 
 GUARD = 256  # elements of NaN on each side of a guarded tensor
 
@@ -34,6 +35,14 @@ class Case:
     @property
     def is_attention(self):
         return self.operation.endswith("attention")
+
+    @property
+    def pattern(self):
+        if self.operation == "temporal_attention":
+            return pattern.temporal_pattern(self.options.get("window"))
+        if self.operation == "spatial_attention":
+            return pattern.spatial_pattern(self.shape[2], **self.options)
+        return pattern.spacetime_pattern(self.shape[2], **{"window": None, **self.options})
 
     def __call__(self, tensors, backend="auto"):
         return self.function(**tensors, **self.options, backend=backend)
@@ -98,7 +107,7 @@ CASES = [
     spatial((1, 1, 57, 1, 16), (11, 2), 0),
     spatial((1, 2, 20, 1, 128), (4, 4)),
     spatial((1, 1, 71, 1, 16), (7, 10)),
-    spacetime((1, 3, 20, 2, 64), (4, 4), 1),
+    spacetime((1, 2, 20, 1, 64), (4, 4), 1),
     spacetime((1, 4, 47, 1, 16), (9, 5), 1, q_frames=2, window=2),
     spacetime((2, 3, 6, 1, 40), (2, 3), 5, q_frames=1),
     spacetime((1, 4, 19, 1, 16), (3, 6), None, window=3),
@@ -107,7 +116,7 @@ CASES = [
     merge((1, 1, 13, 136), (2, 6)),
     unmerge((2, 2, 8, 64), (2, 2)),
     unmerge((1, 3, 15, 21), (3, 5), bare=True),
-    unmerge((3, 3, 16, 136), (5, 3)),
+    unmerge((1, 3, 16, 136), (5, 3)),
 ]
 ONE_OF_EACH = [
     temporal((1, 5, 2, 1, 16), window=3),

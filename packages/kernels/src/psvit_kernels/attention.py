@@ -60,12 +60,13 @@ def spacetime_attention(
 def _attend(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, backend: Backend) -> Tensor:
     choice = choose_attention(q, k, pattern, backend)
     dtype = compute_dtype(q)
+    if not dtype == q.dtype == k.dtype == v.dtype:
+        q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
     if choice.backend == "reference":
-        return reference.attention(q.to(dtype), k.to(dtype), v.to(dtype), pattern)
+        return reference.attention(q, k, v, pattern)
     unseen = k.shape[1] - pattern.frames_seen(q.shape[1], k.shape[1])
     if unseen:
         k, v = k[:, unseen:], v[:, unseen:]
-    q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
     if choice.backend == "triton":
         return fused.attention(q, k, v, pattern)
     return torch_attention.run(choice.path, q, k, v, pattern)

@@ -25,7 +25,7 @@ def check_axes(name: str, tensor: Tensor, axes: str) -> None:
     """`axes` has one letter an axis. Only the first, the batch, may be empty."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor; got {type(tensor).__name__}")
-    if tensor.ndim != len(axes) or any(size == 0 for size in tensor.shape[1:]):
+    if tensor.ndim != len(axes) or 0 in tensor.shape[1:]:
         raise ValueError(
             f"{name} must have shape ({', '.join(axes)}), with no empty axis but {axes[0]}; "
             f"got {tuple(tensor.shape)}"
@@ -46,26 +46,27 @@ def check_companion(name: str, tensor: Tensor, shape: tuple[int, ...], leader: T
         raise TypeError(f"{name} must have dtype {leader.dtype}; got {tensor.dtype}")
 
 
-def check_attention(q: Tensor, k: Tensor, v: Tensor | None = None) -> None:
+def check_attention(q: Tensor, k: Tensor, *values: Tensor) -> None:
     check_axes("q", q, "BTSHD")
     check_axes("k", k, "BTSHD")
-    shape = (q.shape[0], k.shape[1], *q.shape[2:])
+    batch, frames, tokens, heads, width = q.shape
+    shape = batch, k.shape[1], tokens, heads, width
     check_companion("k", k, shape, q)
-    if v is not None:
+    for v in values:
         check_companion("v", v, shape, q)
-    if q.shape[1] > k.shape[1]:
+    if frames > shape[1]:
         raise ValueError(
-            f"q holds the last frames of k, so at most {k.shape[1]}; got {q.shape[1]} frames"
+            f"q holds the last frames of k, so at most {shape[1]}; got {frames} frames"
         )
 
 
 def compute_dtype(tensor: Tensor) -> torch.dtype:
     """The dtype in which a matrix product would take this tensor, given autocast."""
-    device = tensor.device.type
-    castable = tensor.is_floating_point() and tensor.dtype != torch.float64
-    if castable and device != "meta" and torch.is_autocast_enabled(device):
-        return torch.get_autocast_dtype(device)
-    return tensor.dtype
+    device = "cpu" if tensor.is_cpu else tensor.device.type
+    if device == "meta" or not torch.is_autocast_enabled(device):
+        return tensor.dtype
+    is_cast = tensor.is_floating_point() and tensor.dtype != torch.float64
+    return torch.get_autocast_dtype(device) if is_cast else tensor.dtype
 
 
 def _is_count(value: object, least: int) -> bool:

@@ -110,27 +110,31 @@ def _merging_objection(x: Tensor, operation: str, grid: tuple[int, int]) -> str:
 
 
 def _cpu_attention(q: Tensor, pattern: Pattern) -> tuple[str, str]:
-    batch, frames, tokens, heads, width = q.shape
+    batch, frames, tokens, heads, _ = q.shape
     if pattern.is_temporal:
         if frames == 1:
             return "one frame", "on a CPU, one query frame is fastest with the cache left in place"
-        if batch * tokens * heads >= 256 and frames <= 64:
+        if batch * tokens * heads >= 512 and frames <= 64:
             return "chunked", "on a CPU, many short sequences are fastest in batched products"
         return "sdpa", "on a CPU, SDPA is fastest on few or long sequences"
     if pattern.is_global:
         return "sdpa", "on a CPU, SDPA is fastest when a frame is seen whole"
-    is_training = torch.is_grad_enabled() and q.requires_grad
-    if pattern.window == 1:
-        path, (count, queries, keys) = "tiles 4x4", tile_sizes(pattern, tokens, (4, 4))[0]
-        is_large = tokens >= 100 or (is_training and width <= 32)
-        pays = is_large and 2 * count * queries * keys <= tokens * tokens
-    elif frames == 1:
-        path, (count, queries, keys) = "tiles 2x2", tile_sizes(pattern, tokens, (2, 2))[0]
-        pays = 5 * keys <= tokens
-    else:
-        path = "tiles 1x2" if pattern.patches >= 64 and pattern.radius == 1 else "tiles 2x2"
-        count, queries, keys = tile_sizes(pattern, tokens, (2, 2))[0]
-        pays = 3 * keys <= 2 * tokens
-    if pays:
-        return path, "on a CPU, tiles skip enough masked scores to pay for copying their halos"
+    tile = _paying_tile(pattern, frames, tokens)
+    if tile:
+        return tile, "on a CPU, tiles skip enough masked scores to pay for copying their halos"
     return "sdpa", "on a CPU, masked SDPA is fastest when the neighbourhood is much of the grid"
+
+
+def _paying_tile(pattern: Pattern, frames: int, tokens: int) -> str:
+    """Tiles need a frame with several times more tokens than a halo. More frames share the cost."""
+    if tokens < 100 and (pattern.window == 1 or frames == 1):
+        return ""
+    if pattern.window == 1:
+        count, queries, keys = tile_sizes(pattern, tokens, (4, 4))[0]
+        return "tiles 4x4" if 2 * count * queries * keys <= tokens * tokens else ""
+    keys = tile_sizes(pattern, tokens, (2, 2))[0][2]
+    if frames == 1:
+        return "tiles 2x2" if 5 * keys <= tokens else ""
+    if pattern.patches >= 64 and pattern.radius == 1:
+        return "tiles 1x2"
+    return "tiles 2x2" if 3 * keys <= 2 * tokens else ""

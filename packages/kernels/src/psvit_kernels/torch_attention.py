@@ -1,5 +1,8 @@
 """Attention in plain torch. Every path expects k and v cut to the frames that q sees."""
 
+import functools
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
@@ -8,6 +11,7 @@ from psvit_kernels.cpu import attention as chunked
 from psvit_kernels.pattern import Pattern
 
 TILES = {"chunked": (), "tiles 1x2": (1, 2), "tiles 2x2": (2, 2), "tiles 4x4": (4, 4)}
+LARGEST_KEPT_MASK = 2**20  # elements; beyond that, building it is a small share of the work
 MOST_PROGRAMS = 65_535  # SDPA's GPU kernels put batch and heads on grid axes that end here
 
 
@@ -20,30 +24,25 @@ def run(path: str, q: Tensor, k: Tensor, v: Tensor, pattern: Pattern) -> Tensor:
 
 
 def sdpa(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern) -> Tensor:
-    shape, q_frames, k_frames = q.shape, q.shape[1], k.shape[1]
-    in_time = None if q_frames == 1 else pattern.frame_mask(q_frames, k_frames, q.device)
-    if pattern.is_temporal:
-        axes, mask = (2, 3), in_time
-    elif pattern.window == 1:
-        axes, mask = (0, 1), None if pattern.is_global else pattern.token_mask(shape[2], q.device)
-    elif pattern.is_global and in_time is None:
-        axes, mask = (1, 2), None
-    else:
-        axes, mask = (1, 2), pattern.token_mask(shape[2], q.device).repeat(q_frames, k_frames)
-        if in_time is not None:
-            mask &= in_time.repeat_interleave(shape[2], 0).repeat_interleave(shape[2], 1)
-    q, k, v = (x.flatten(*axes).transpose(1, 2) for x in (q, k, v))
-    return _in_pieces(q, k, v, mask).transpose(1, 2).reshape(shape)
+    shape, axis = q.shape, 2 if pattern.is_temporal else 0 if pattern.window == 1 else 1
+    sizes = shape[1], k.shape[1], shape[2]
+    # A mask made during tracing or CUDA graph capture must not outlive it.
+    is_plain = q.is_cpu and not torch.compiler.is_compiling() and type(q) is Tensor
+    q, k, v = (x.flatten(axis, axis + 1).transpose(1, 2) for x in (q, k, v))
+    is_kept = is_plain and q.shape[2] * k.shape[2] <= LARGEST_KEPT_MASK
+    bias = (_kept_bias if is_kept else _bias)(pattern, *sizes, q.dtype, q.device)
+    return _in_pieces(q, k, v, bias).transpose(1, 2).reshape(shape)
 
 
 def one_frame(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Temporal attention for one query frame, by broadcasting, so that the cache is not moved."""
-    dtype, width = q.dtype, q.shape[-1]
-    with torch.autocast(q.device.type, enabled=False):
-        q, k, v = (x.to(torch.promote_types(dtype, torch.float32)) for x in (q, k, v))
-        # A matrix-vector product sums short rows several times faster than sum() does.
-        scores = (q * k) @ q.new_full((width,), width**-0.5)
-        return (scores.softmax(1)[..., None] * v).sum(1, keepdim=True).to(dtype)
+    if q.element_size() < 4:
+        with torch.autocast(q.device.type, enabled=False):
+            return one_frame(q.float(), k.float(), v.float()).to(q.dtype)
+    # Matrix products take both sums faster than sum() does.
+    scores = (q * k) @ q.new_full(q.shape[-1:], q.shape[-1] ** -0.5)
+    weighted = (scores.softmax(1).unsqueeze(-1) * v).flatten(2)
+    return torch.bmm(q.new_ones(k.shape[0], 1, k.shape[1]), weighted).view(q.shape)
 
 
 def _in_pieces(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
@@ -52,3 +51,32 @@ def _in_pieces(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
             pieces = zip(*(x.split(MOST_PROGRAMS, axis) for x in (q, k, v)), strict=True)
             return torch.cat([_in_pieces(a, b, c, mask) for a, b, c in pieces], axis)
     return scaled_dot_product_attention(q, k, v, mask)
+
+
+def _bias(
+    pattern: Pattern,
+    q_frames: int,
+    k_frames: int,
+    tokens: int,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> Tensor | None:
+    """The mask as SDPA would convert it, 0 or -inf; None if it hides nothing."""
+    in_one_frame = pattern.window == 1 and not pattern.is_temporal
+    if not pattern.patches and (q_frames == 1 or in_one_frame):
+        return None
+    if in_one_frame:
+        mask = pattern.token_mask(tokens, device)
+    else:
+        mask = pattern.frame_mask(q_frames, k_frames, device)
+        if not pattern.is_temporal:
+            mask = mask[:, None, :, None] & pattern.token_mask(tokens, device)[:, None]
+            mask = mask.reshape(q_frames * tokens, k_frames * tokens)
+    return torch.zeros_like(mask, dtype=dtype).masked_fill(~mask, -torch.inf)
+
+
+@functools.lru_cache(maxsize=32)
+def _kept_bias(*arguments: Any) -> Tensor | None:
+    # A backward pass may need it later, and cannot save a tensor made in inference mode.
+    with torch.inference_mode(False):
+        return _bias(*arguments)

@@ -19,8 +19,12 @@ def merge(
     patches, registers = split_registers(x, rows * cols)
     blocks = patches.reshape(batch, frames, rows // 2, 2, cols // 2, 2 * width).transpose(3, 4)
     blocks = blocks.reshape(batch, frames, rows * cols // 4, 4 * width)
-    norm = [None if p is None else p.to(x.dtype) for p in (norm_weight, norm_bias)]
-    normed = functional.layer_norm(blocks, (4 * width,), norm[0], norm[1], eps)
+    # On a CPU, layer_norm would sum its parameters' gradients in half precision.
+    dtype = torch.promote_types(x.dtype, torch.float32) if x.is_cpu else x.dtype
+    norm = [None if p is None else p.to(dtype) for p in (norm_weight, norm_bias)]
+    normed = functional.layer_norm(blocks.to(dtype), (4 * width,), norm[0], norm[1], eps).to(
+        x.dtype
+    )
     return join_registers(functional.linear(normed, weight, bias).to(x.dtype), registers)
 
 

@@ -29,19 +29,19 @@ def backward_op(
     k: Tensor,
     v: Tensor,
     out: Tensor,
-    log_sums: Tensor,
+    norms: Tensor,
     grad: Tensor,
     pattern: Sequence[int],
 ) -> tuple[Tensor, Tensor, Tensor]:
     from psvit_kernels.fused import attention_launches
 
     gradients, sight = backward_outputs(q, k, v), Pattern.decode(pattern)
-    attention_launches.backward((q, k, v), (out, log_sums), grad, gradients, sight).run()
+    attention_launches.backward((q, k, v), (out, norms), grad, gradients, sight).run()
     return gradients
 
 
 def forward_outputs(q: Tensor, *_: object) -> tuple[Tensor, Tensor]:
-    return q.new_empty(q.shape), q.new_empty(q.shape[:-1], dtype=torch.float32)
+    return q.new_empty(q.shape), q.new_empty(*q.shape[:-1], 2, dtype=torch.float32)
 
 
 def backward_outputs(q: Tensor, k: Tensor, v: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:

@@ -18,7 +18,7 @@ FLOOR = tl.constexpr(-1e38)
 
 
 @triton.jit(do_not_specialize=["first", "frames", "window"])
-def attention_forward(q, k, v, out, log_sums, first, frames, window, G: tl.constexpr):
+def attention_forward(q, k, v, out, norms, first, frames, window, G: tl.constexpr):
     clip, start, tile, head = _locate(first, frames, G)
     frame, token, valid = _own(start, tile, frames, G)
     queries = _load(q, clip, frame - first, token, head, valid, G)
@@ -37,14 +37,17 @@ def attention_forward(q, k, v, out, log_sums, first, frames, window, G: tl.const
         total = total * shrink + tl.sum(weights, 1)
         result = _dot(weights.to(values.dtype), values, result * shrink[:, None])
         top = new_top
-    total = tl.where(valid, total, 1.0)
-    _store(out, clip, frame - first, token, head, valid, result / total[:, None], G)
-    tl.store(_rows(log_sums, clip, frame - first, token, head), top + tl.log2(total), valid)
+    share = 1.0 / tl.where(valid, total, 1.0)
+    _store(out, clip, frame - first, token, head, valid, result * share[:, None], G)
+    # Two numbers and not one log-sum, whose rounding would grow with the scores.
+    kept = _rows(norms, clip, frame - first, token, head)
+    tl.store(kept, top, valid)
+    tl.store(kept + 1, share, valid)
 
 
 @triton.jit(do_not_specialize=["first", "frames", "window"])
 def attention_backward(
-    q, k, v, out, log_sums, grad, dq, dk, dv, first, frames, window, G: tl.constexpr
+    q, k, v, out, norms, grad, dq, dk, dv, first, frames, window, G: tl.constexpr
 ):
     """The tile as queries, then as keys. Each gradient is written once, with no atomics."""
     clip, start, tile, head = _locate(0, frames, G)
@@ -52,7 +55,7 @@ def attention_backward(
 
     asks = valid & (frame >= first)
     queries = _load(q, clip, frame - first, token, head, asks, G)
-    douts, log_sum, mean = _upstream(grad, out, log_sums, clip, frame - first, token, head, asks, G)
+    douts, top, share, mean = _upstream(grad, out, norms, clip, frame - first, token, head, asks, G)
     dqueries = tl.zeros([G.block_m, G.block_d], tl.float32)
     low, high = tl.maximum(start - window + 1, 0), tl.minimum(start + G.span, frames)
     for step in range(tl.where(high > first, _steps(tile, low, high, G), 0)):
@@ -61,7 +64,7 @@ def attention_backward(
         values = _load(v, clip, k_frame, k_token, head, k_valid, G)
         seen = _sees(frame[:, None] - k_frame[None, :], token, k_token, window, G)
         scores = _scores(queries, keys, seen & asks[:, None] & k_valid[None, :], G)
-        weights = tl.exp2(scores - log_sum[:, None])
+        weights = tl.exp2(scores - top[:, None]) * share[:, None]
         dscores = weights * (_dot(douts, tl.trans(values), None) - mean[:, None])
         dqueries = _dot(dscores.to(keys.dtype), keys, dqueries)
     _store(dq, clip, frame - first, token, head, asks, dqueries * G.scale, G)
@@ -74,12 +77,12 @@ def attention_backward(
     for step in range(_steps(tile, low, high, G)):
         q_frame, q_token, q_valid = _other(tile, step, low, high, G)
         their_queries = _load(q, clip, q_frame - first, q_token, head, q_valid, G)
-        their_douts, their_log_sum, their_mean = _upstream(
-            grad, out, log_sums, clip, q_frame - first, q_token, head, q_valid, G
+        their_douts, their_top, their_share, their_mean = _upstream(
+            grad, out, norms, clip, q_frame - first, q_token, head, q_valid, G
         )
         seen = _sees(q_frame[None, :] - frame[:, None], token, q_token, window, G)
         scores = _scores(keys, their_queries, seen & valid[:, None] & q_valid[None, :], G)
-        weights = tl.exp2(scores - their_log_sum[None, :])
+        weights = tl.exp2(scores - their_top[None, :]) * their_share[None, :]
         dvalues = _dot(weights.to(keys.dtype), their_douts, dvalues)
         dscores = weights * (_dot(values, tl.trans(their_douts), None) - their_mean[None, :])
         dkeys = _dot(dscores.to(keys.dtype), their_queries, dkeys)
@@ -203,12 +206,13 @@ def _scores(own, other, seen, G: tl.constexpr):
 
 
 @triton.jit
-def _upstream(grad, out, log_sums, clip, frame, token, head, valid, G: tl.constexpr):
-    """Of some queries: the output's gradient, the log normaliser and the weights' mean gradient."""
+def _upstream(grad, out, norms, clip, frame, token, head, valid, G: tl.constexpr):
+    """Of some queries: the output's gradient, the softmax's norms, the weights' mean gradient."""
     douts = _load(grad, clip, frame, token, head, valid, G)
     outs = _load(out, clip, frame, token, head, valid, G)
-    log_sum = tl.load(_rows(log_sums, clip, frame, token, head), valid, 0.0)
-    return douts, log_sum, tl.sum(douts.to(tl.float32) * outs.to(tl.float32), 1)
+    kept = _rows(norms, clip, frame, token, head)
+    top, share = tl.load(kept, valid, 0.0), tl.load(kept + 1, valid, 0.0)
+    return douts, top, share, tl.sum(douts.to(tl.float32) * outs.to(tl.float32), 1)
 
 
 @triton.jit

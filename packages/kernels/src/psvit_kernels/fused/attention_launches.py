@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from psvit_kernels.fused import attention_kernels as kernels
-from psvit_kernels.fused.launch import Config, Launch, ceil_div, padded, strided
+from psvit_kernels.fused.launch import Config, Launch, ceil_div, constants, padded, strided
 from psvit_kernels.pattern import Pattern
 
 
@@ -90,7 +90,7 @@ def default_config(pattern: Pattern, q: Tensor, frames: int, *, is_backward: boo
     width = padded(q.shape[-1])
     if q.element_size() == 4:
         # Exact float32 products run outside the tensor cores, with their operands in registers.
-        return Config(16, 16, 4 if width <= 32 else 8)
+        return Config(16, 16, 4 if width <= 64 else 8)
     wide = 2 if width > 64 else 1
     if pattern.is_temporal:
         return Config(16, 16, wide) if frames <= 16 else Config(32, 32, 2 * wide)
@@ -105,7 +105,7 @@ def forward(
     pattern: Pattern,
     config: Config | None = None,
 ) -> Launch:
-    """From q, k and v, to the result and the log normalisers, (B, Tq, S, H)."""
+    """From q, k and v, to the result and each softmax's top score and 1 / sum."""
     q, k, _ = inputs
     config = config or default_config(pattern, q, k.shape[1], is_backward=False)
     return _launch(kernels.attention_forward, (*inputs, *outputs), q.shape[1], pattern, config)
@@ -135,5 +135,5 @@ def _launch(
     shape = geometry(pattern, q, config)
     programs = q.shape[0] * ceil_div(owned_frames, shape.span) * shape.tiles * shape.heads
     times = frames - q.shape[1], frames, min(pattern.window or frames, frames)
-    arguments = *(strided(tensor, 4) for tensor in tensors), *times, shape
+    arguments = *(strided(tensor, 4) for tensor in tensors), *times, constants(shape)
     return Launch(kernel, programs, arguments, config, q.device)

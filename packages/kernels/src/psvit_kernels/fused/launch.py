@@ -1,5 +1,6 @@
 """A kernel call as a value, so that what is run, compiled offline and tuned is one thing."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -37,6 +38,14 @@ def strided(tensor: Tensor, axes: int) -> tuple[Any, ...]:
     if tensor.ndim > axes and tensor.stride(-1) != 1:
         tensor = tensor.contiguous()
     return tensor, *tensor.stride()[:axes]
+
+
+@functools.lru_cache(maxsize=256)
+def constants(geometry: Any) -> Any:
+    """A named tuple as a kernel's constant. Triton 3.6 needs each field marked as well."""
+    from triton.language import constexpr
+
+    return geometry._make(map(constexpr, geometry))
 
 
 def ceil_div(size: int, step: int) -> int:

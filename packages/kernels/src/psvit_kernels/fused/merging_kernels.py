@@ -23,8 +23,9 @@ def merge_forward(x, weight, bias, out, count, frames, eps, G: tl.constexpr):
     sums = tl.zeros([G.block_m, G.block_k], tl.float32)
     squares = tl.zeros([G.block_m, G.block_k], tl.float32)
     for step in range(4 * G.k_steps):
-        at = step % G.k_steps * G.block_k + channel
-        values = tl.load(blocks + _corner(x, step // G.k_steps, G) + at, at < G.width, 0.0)
+        corner = step // G.k_steps
+        at = (step - corner * G.k_steps) * G.block_k + channel
+        values = tl.load(blocks + _corner(x, corner, G) + at, at < G.width, 0.0)
         centred = tl.where(at < G.width, values.to(tl.float32) - pivot[:, None], 0.0)
         sums += centred
         squares += centred * centred
@@ -34,7 +35,8 @@ def merge_forward(x, weight, bias, out, count, frames, eps, G: tl.constexpr):
 
     total = tl.zeros([G.block_m, G.block_n], tl.float32)
     for step in range(4 * G.k_steps):
-        corner, at = step // G.k_steps, step % G.k_steps * G.block_k + channel
+        corner = step // G.k_steps
+        at = (step - corner * G.k_steps) * G.block_k + channel
         values = tl.load(blocks + _corner(x, corner, G) + at, at < G.width, 0.0)
         places = column[:, None] * (4 * G.width) + corner * G.width + at
         weights = tl.load(weight + places, (column[:, None] < G.width) & (at < G.width), 0.0)
@@ -56,6 +58,8 @@ def merge_backward(x, dnormed, normed, dx, frames, eps, G: tl.constexpr):
     upstream = tl.load(dnormed + places, inside, 0.0).to(tl.float32)
     values = values.to(tl.float32)
     centred = tl.where(inside, values - _mean(values, G), 0.0)
+    # Once more, for the rounding of a large mean.
+    centred = tl.where(inside, centred - _mean(centred, G), 0.0)
     scale = 1.0 / tl.sqrt_rn(_mean(centred * centred, G) + eps)
     unit = centred * scale
     tl.store(normed + places, unit, inside)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from psvit_kernels.fused import merging_kernels as kernels
-from psvit_kernels.fused.launch import Config, Launch, ceil_div, padded, strided
+from psvit_kernels.fused.launch import Config, Launch, ceil_div, constants, padded, strided
 
 SUMMED_ROWS = 32  # in one part of the unmerge's sums
 
@@ -97,4 +97,4 @@ def _tiling(
     n_blocks, k_steps = ceil_div(width, config.block_n), ceil_div(width, config.block_k or width)
     count = x.shape[0] * x.shape[1] * rows * cols
     shape = Geometry(rows, cols, width, blends, *blocks, n_blocks, k_steps)
-    return shape, count, ceil_div(count, config.block_m) * n_blocks
+    return constants(shape), count, ceil_div(count, config.block_m) * n_blocks
