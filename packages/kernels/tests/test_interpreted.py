@@ -86,9 +86,9 @@ def test_few_tokens_with_very_negative_scores_give_no_nan_in_half_precision(case
 
 @interpreted
 def test_rows_that_see_nothing_in_a_block_give_no_nan():
-    """Frame 63 sees no key in its tile's first block, and the slots past frame 70 none at all."""
-    case = kit.temporal((1, 70, 1, 1, 16), window=2)
-    assert kit.check(case, "triton", torch.float16) <= 2
+    """The last row of patches sees no key in its tile's first block, and spare slots none ever."""
+    assert kit.check(kit.spatial((1, 1, 24, 1, 16), (6, 4), 1), "triton") <= 2
+    assert kit.check(kit.temporal((1, 70, 1, 1, 16), window=2), "triton", torch.float16) <= 2
 
 
 @interpreted

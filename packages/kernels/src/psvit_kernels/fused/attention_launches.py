@@ -90,13 +90,17 @@ def default_config(pattern: Pattern, q: Tensor, frames: int, *, is_backward: boo
     width = padded(q.shape[-1])
     if q.element_size() == 4:
         # Exact float32 products run outside the tensor cores, with their operands in registers.
-        return Config(16, 16, 4 if width <= 64 else 8)
+        return Config(16, 16, 2 if width == 16 else 4 if width <= 64 else 8)
     wide = 2 if width > 64 else 1
+    # Narrow heads get fewer warps, so that each thread still has 16 bytes to load.
+    most = width // 8
     if pattern.is_temporal:
-        return Config(16, 16, wide) if frames <= 16 else Config(32, 32, 2 * wide)
+        if frames <= 16 or (frames > 32 and width == 16):
+            return Config(16, 16, wide)
+        return Config(32, 32, min(2 * wide, most // 2))
     if pattern.is_global:
         return Config(64, 32, 4 * wide, 2) if is_backward else Config(64, 64 // wide, 4, 2)
-    return Config(32, 32, 4, 1) if is_backward else Config(32, 64 // wide, 2 * wide, 2)
+    return Config(32, 32, min(4, most)) if is_backward else Config(32, 64 // wide, 2 * wide, 2)
 
 
 def forward(
