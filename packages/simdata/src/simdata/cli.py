@@ -64,7 +64,9 @@ def generate(
     ranges: Ranges = None,
     ood_ranges: OodRanges = None,
     settings: Settings = None,
-    workers: Annotated[int | None, typer.Option(help="Processes.", show_default="all cores")] = None,
+    workers: Annotated[
+        int | None, typer.Option(help="Processes.", show_default="all cores")
+    ] = None,
     shard: Annotated[str | None, typer.Option(help="I/N: be job I of N, from 0.")] = None,
     shard_clips: Annotated[int | None, typer.Option(help="Clips a file.")] = None,
     overwrite: Overwrite = False,
@@ -142,7 +144,9 @@ def systems(system: Annotated[str | None, typer.Argument(help="Only this one.")]
 
 
 @app.command()
-def demo(out: Out, seed: Seed = None, overwrite: Overwrite = False, device: Device = "auto") -> None:
+def demo(
+    out: Out, seed: Seed = None, overwrite: Overwrite = False, device: Device = "auto"
+) -> None:
     """Generate, check and show a small set of every system."""
     print(f"Open {run_demo(out, seed=seed or 0, overwrite=overwrite)}")
 

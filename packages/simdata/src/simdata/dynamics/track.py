@@ -10,6 +10,8 @@ from simdata.dynamics.runge_kutta import Value, step
 
 # Bounces shrink without end. One that would rise less than this ends the flight.
 _LOWEST_BOUNCE = 1e-5
+_LONGEST_STEP = 0.045
+_MOST_SUBSTEPS = 1000
 
 
 def height(x: Value) -> Value:
@@ -40,6 +42,11 @@ class Rider:
         if self.flight:
             return self.x, self.flight[0], self.vx, self.flight[1], 1.0
         return self.x, height(self.x), self.vx, slope(self.x) * self.vx, 0.0
+
+    def substeps(self, interval: float) -> int:
+        """Enough for the fastest that it can go. The valleys lie above 0.5."""
+        fastest = math.sqrt(2 * self.gravity * (height(self.x) - 0.5) + self.vx**2)
+        return min(1 + int(fastest * interval / _LONGEST_STEP), _MOST_SUBSTEPS)
 
     def advance(self, dt: float) -> None:
         while dt > 0:

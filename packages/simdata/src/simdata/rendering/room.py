@@ -152,7 +152,9 @@ def _walls(size: int) -> tuple[Array, Array, Array]:
     facing = np.take_along_axis(-np.sign(rays) * _TO_LIGHT, wall[..., None], axis=-1)[..., 0]
     tiles = np.floor((points[..., 0] + 0.5) * 4) + np.floor((points[..., 2] - _DISTANCE) * 4)
     floor = (wall == 1) & (rays[..., 1] > 0)
-    albedo = np.where(floor & (tiles % 2 == 0), 0.8, 1.0) * (1 - 0.15 * (points[..., 2] - _DISTANCE))
+    albedo = np.where(floor & (tiles % 2 == 0), 0.8, 1.0) * (
+        1 - 0.15 * (points[..., 2] - _DISTANCE)
+    )
     ambient = np.array([0.13, 0.1, 0.12])[wall] * albedo
     across = np.moveaxis(points @ _ACROSS_LIGHT, -1, 0)
     planes = [ambient, 0.24 * np.maximum(facing, 0) * albedo, *across]

@@ -105,8 +105,11 @@ class Polygon(Disc):
     def coverage(self, x: Array, y: Array) -> Array:
         dx, dy = offsets(x, y, self.centre)
         apothem = float(self.radius) * math.cos(math.pi / self.sides)
-        sides = [ramp(apothem - dx * math.cos(a) - dy * math.sin(a)) for a in self._normals()]
-        return np.asarray(np.prod(sides, axis=0))
+        # Quarter pixels keep the corners from pulling the centroid.
+        quarters = np.array([-0.25, 0.25], np.float32)
+        dx, dy = dx + quarters.reshape(2, 1, 1, 1), dy + quarters.reshape(2, 1, 1, 1, 1)
+        depths = (apothem - dx * math.cos(a) - dy * math.sin(a) for a in self._normals())
+        return np.mean(math.prod(ramp(2 * depth) for depth in depths), axis=(0, 1))  # type: ignore[no-any-return]
 
     def _normals(self) -> Array:
         return math.pi / 2 + 2 * math.pi * np.arange(self.sides) / self.sides

@@ -79,7 +79,9 @@ def check(folder: str | Path) -> CheckReport:
         f"{a} and {b}": len(splits[a].digests & splits[b].digests)
         for a, b in itertools.combinations(splits, 2)
     }
-    findings = [f"{pair} share {count:,} of their clips." for pair, count in overlaps.items() if count]
+    findings = [
+        f"{pair} share {count:,} of their clips." for pair, count in overlaps.items() if count
+    ]
     findings += [
         f"The worst {law} error is {error['worst']:.2g}, over {facts['tolerance']:g}."
         for law, error in errors.items()
@@ -117,7 +119,9 @@ def _histogram(by_split: Mapping[str, Array]) -> Histogram:
     return Histogram(edges.tolist(), counts)
 
 
-def _strays(parameters: Mapping[str, Mapping[str, Array]], facts: Mapping[str, Any]) -> Iterator[str]:
+def _strays(
+    parameters: Mapping[str, Mapping[str, Array]], facts: Mapping[str, Any]
+) -> Iterator[str]:
     for name, by_split in parameters.items():
         for split, values in by_split.items():
             ranges = facts["ranges"] | (facts["ood_ranges"] if split == "ood" else {})

@@ -142,7 +142,9 @@ class ShardReader:
         self.folder, self.shard, self.path = folder, shard, folder / shard.file
         self.file = file = open_shard(folder, shard, fingerprint)
         with reading(self.path):
-            names = [name for name in ("frames", *TRACKS, "state") if name == "frames" or name in file]
+            names = [
+                name for name in ("frames", *TRACKS, "state") if name == "frames" or name in file
+            ]
             self._by_frame = {name: file[name] for name in names}
             self._static = file["static"][:]
             self.groups = {

@@ -32,7 +32,9 @@ class GrayScott(System):
 
     def simulate(self, trial: Trial) -> Motion:
         grid = basis(self.modes, 3 * self.modes // 2)
-        places = trial.rng.uniform((0.1, 0.1, 0.04), (0.9, 0.9, 0.07), (int(trial.parameters["seeds"]), 3))
+        places = trial.rng.uniform(
+            (0.1, 0.1, 0.04), (0.9, 0.9, 0.07), (int(trial.parameters["seeds"]), 3)
+        )
         seeded = 1 - np.prod([1 - grid.bump(x, y, r, power=2) for x, y, r in places], axis=0)
         return self.react(transform(grid.to_cos, np.array([1 - seeded / 2, seeded / 4])), trial)
 

@@ -27,7 +27,7 @@ class Roller(System):
     state_names = ("x", "y", "vx", "vy", "in_flight")
 
     frame_interval: float = 0.025
-    substeps: int = 12
+    substeps: int | None = None
     restitution: float = 0.8
 
     def __post_init__(self) -> None:
@@ -37,7 +37,8 @@ class Roller(System):
     def simulate(self, trial: Trial) -> Motion:
         gravity = trial.parameters["gravity"]
         rider = Rider(gravity, self.restitution, trial.parameters["start"])
-        state, lost, landed = ride(rider, trial.frames, self.frame_interval, self.substeps)
+        substeps = self.substeps or rider.substeps(self.frame_interval)
+        state, lost, landed = ride(rider, trial.frames, self.frame_interval, substeps)
         energy = (state[:, 2:4] ** 2).sum(axis=1) / 2 + gravity * state[:, 1] + lost
         return Motion(state, {"energy": drift(energy, energy[0])}, landed[:, None])
 

@@ -10,7 +10,13 @@ from simdata.ranges import POSITIVE, Range
 from simdata.rendering.fields import FieldScene, colour_mapped
 from simdata.system import Motion, Parameters, System, Trial
 
-_COLOURS = ((0.02, 0.19, 0.42), (0.3, 0.6, 0.8), (0.97, 0.97, 0.96), (0.9, 0.45, 0.3), (0.45, 0, 0.1))
+_COLOURS = (
+    (0.02, 0.19, 0.42),
+    (0.3, 0.6, 0.8),
+    (0.97, 0.97, 0.96),
+    (0.9, 0.45, 0.3),
+    (0.45, 0, 0.1),
+)
 _CONTRAST = 3.0
 
 
