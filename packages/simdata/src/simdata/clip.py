@@ -41,11 +41,11 @@ class Clip:
     @classmethod
     def empty(cls, frames: Array, bodies: int = 0) -> Self:
         """A clip whose bodies are all absent, to be filled in."""
-        tracks = {
+        tracks: dict[str, Any] = {
             name: np.full((len(frames), bodies, *axes), absent, dtype)
             for name, (axes, dtype, absent) in TRACKS.items()
         }
-        return cls(frames, **tracks, static=np.zeros(bodies, bool))  # type: ignore[arg-type]
+        return cls(frames, **tracks, static=np.zeros(bodies, bool))
 
     def with_room_for(self, bodies: int) -> Self:
         present = len(self.static)

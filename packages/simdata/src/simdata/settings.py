@@ -32,7 +32,7 @@ def configured(system: System, settings: Mapping[str, object]) -> System:
     system = dataclasses.replace(system, **changes)
     for name, (least, most) in _LIMITS.items():
         value = getattr(system, name, None)
-        if value is not None and not least <= value <= most:  # type: ignore[operator]
+        if value is not None and not least <= value <= most:
             raise InputError(f"{name} must lie within {least:g}:{most:g}, not {value}.")
     return system
 

@@ -55,4 +55,4 @@ def damped_step(rate: Callable[[Array], Array], decay: Array, y: Array, dt: floa
     k2 = rate(halfway + dt / 2 * k1)
     k3 = rate(halfway + dt / 2 * k2)
     k4 = rate(decay * (halfway + dt * k3))
-    return decay * (halfway + dt / 6 * (k1 + 2 * (k2 + k3))) + dt / 6 * k4
+    return np.asarray(decay * (halfway + dt / 6 * (k1 + 2 * (k2 + k3))) + dt / 6 * k4)

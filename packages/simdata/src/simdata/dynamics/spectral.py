@@ -22,19 +22,19 @@ class Basis:
 
     @functools.cached_property
     def laplacian(self) -> Array:
-        return -np.add.outer(self.wavenumbers**2, self.wavenumbers**2)
+        return np.asarray(-np.add.outer(self.wavenumbers**2, self.wavenumbers**2))
 
     @functools.cached_property
     def sin_slope(self) -> Array:
-        return self.cos * self.wavenumbers
+        return np.asarray(self.cos * self.wavenumbers)
 
     @functools.cached_property
     def cos_slope(self) -> Array:
-        return -self.sin * self.wavenumbers
+        return np.asarray(-self.sin * self.wavenumbers)
 
     @functools.cached_property
     def to_sin(self) -> Array:
-        return np.ascontiguousarray(self.sin.T) * 2 / len(self.centres)
+        return np.ascontiguousarray(self.sin.T * 2 / len(self.centres))
 
     @functools.cached_property
     def to_cos(self) -> Array:
@@ -49,7 +49,7 @@ class Basis:
 
 def transform(rows: Array, values: Array, columns: Array | None = None) -> Array:
     """Apply one matrix along y and another, or the same, along x."""
-    return rows @ values @ (rows if columns is None else columns).T
+    return np.asarray(rows @ values @ (rows if columns is None else columns).T)
 
 
 @functools.lru_cache(maxsize=8)

@@ -81,7 +81,7 @@ def ground_truth(frames: Array, film: Film, bodies: Sequence[Body], depths: Arra
         x, y = body.shape.window()
         whole = body.shape.coverage(x, y)
         seen = whole * _inside(x, y, film.size)
-        for other in np.flatnonzero(hiding.any(axis=0)):
+        for other in np.flatnonzero(hiding.any(axis=0)).tolist():
             seen = seen * (1 - bodies[other].shape.coverage(x, y) * hiding[:, other, None, None])
         clip.visible[:, k] = seen.sum(axis=(1, 2)) / np.maximum(whole.sum(axis=(1, 2)), 1e-9)
     attributes = {

@@ -27,7 +27,7 @@ class Camera:
         return self.vectors(np.asarray(world, float) - (self.left, self.top))
 
     def vectors(self, world: ArrayLike) -> Array:
-        return np.atleast_2d(np.asarray(world, float)) * (self.scale, -self.scale)
+        return np.asarray(np.atleast_2d(np.asarray(world, float)) * (self.scale, -self.scale))
 
 
 class Shape(ABC):

@@ -52,7 +52,7 @@ def _side_by_side(clips: Sequence[Clip]) -> Iterator[Image.Image]:
 def gif(clips: Sequence[Clip]) -> bytes:
     pages = list(_side_by_side(clips))
     # One palette for all frames: a palette for each would flicker.
-    sample = np.concatenate(pages[:: max(1, len(pages) // 6)])
+    sample = np.vstack([np.asarray(page) for page in pages[:: max(1, len(pages) // 6)]])
     palette = Image.fromarray(sample).quantize(255, Image.Quantize.MAXCOVERAGE)
     first, *rest = (page.quantize(palette=palette, dither=Image.Dither.NONE) for page in pages)
     file = io.BytesIO()

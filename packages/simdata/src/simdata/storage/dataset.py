@@ -34,7 +34,7 @@ class ClipDataset:
         self.folder, self.split = Path(folder).absolute(), split
         manifest = Manifest.read(Path(folder))
         self.info = manifest.facts
-        frames = self.info["frames"]
+        frames: int = self.info["frames"]
         self.window, self.stride = frames if window is None else window, stride
         check_at_least(1, window=self.window, stride=stride)
         if self.window > frames:

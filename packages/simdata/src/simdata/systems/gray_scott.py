@@ -47,7 +47,7 @@ class GrayScott(System):
         def reaction(state: Array) -> Array:
             u, v = transform(grid.cos, state)
             converted = transform(grid.to_cos, u * v * v)
-            rate = -removal[:, None, None] * state
+            rate: Array = -removal[:, None, None] * state
             rate[0] -= converted
             rate[1] += converted
             rate[0, 0, 0] += feed

@@ -1,0 +1,3 @@
+from psvit.cli import main
+
+main()

@@ -1,0 +1,198 @@
+"""The command line. Anything that imports torch is imported late, to keep --help quick."""
+
+import ctypes
+import logging
+import os
+import sys
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+import psvit
+from psvit import train_options
+from psvit.reports import tables
+
+app = typer.Typer(
+    help="Predict video in pixel space.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+_DATA_HELP = "A simdata set, videos, folders of frames, .npy, HDF5, TFRecords or MNIST's idx file."
+Model = Annotated[str, typer.Argument(metavar="RUN", help="A run, an export or a hub name.")]
+Out = Annotated[Path, typer.Option(help="The folder to write to.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Move earlier results aside.")]
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:1, ...")]
+Fps = Annotated[float | None, typer.Option(help="Resample videos to this rate.")]
+Axes = Annotated[str | None, typer.Option(help="An array's axes, such as NTHWC, if misread.")]
+Grey = Annotated[bool, typer.Option("--grey", "--gray", help="Drop the data's colour.")]
+UnusedSeed = Annotated[int, typer.Option("--seed", help="A rollout draws no random numbers.")]
+
+
+@app.command()
+def train(
+    invocation: typer.Context,
+    data: Annotated[str | None, typer.Argument(help=f"{_DATA_HELP} Or a TOML file.")] = None,
+    out: Annotated[str | None, typer.Option(help="The run's folder.")] = None,
+    config: Annotated[Path | None, typer.Option(help="A TOML file of these options.")] = None,
+    preset: Annotated[
+        str | None, typer.Option(help="tiny, small, medium or thesis.", show_default="tiny")
+    ] = None,
+    steps: Annotated[int | None, typer.Option(help="The budget in steps.")] = None,
+    minutes: Annotated[float | None, typer.Option(help="The budget in minutes.")] = None,
+    init: Annotated[
+        str | None, typer.Option(help="Start from this run, export or hub name.")
+    ] = None,
+    validation: Annotated[str | None, typer.Option(help="Held-out data of your choice.")] = None,
+    size: Annotated[str | None, typer.Option(help="PX or HxW.", show_default="the data's")] = None,
+    fps: Fps = None,
+    context: Annotated[
+        int | None, typer.Option(help="Frames that attention sees.", show_default="12")
+    ] = None,
+    axes: Axes = None,
+    grey: Grey = False,
+    loss: Annotated[
+        str | None, typer.Option(help="cross-entropy, mse, l1, ssim or ms-ssim.")
+    ] = None,
+    batch_size: Annotated[int | None, typer.Option(help="Over all processes.")] = None,
+    learning_rate: Annotated[float | None, typer.Option("--learning-rate", "--lr")] = None,
+    precision: Annotated[str | None, typer.Option(help="auto, fp32, bf16 or fp16.")] = None,
+    accumulation: Annotated[int | None, typer.Option(help="Parts to cut a batch into.")] = None,
+    activation_checkpointing: Annotated[
+        bool, typer.Option("--activation-checkpointing", help="Recompute, to save memory.")
+    ] = False,
+    compile: Annotated[bool, typer.Option("--compile", help="Use torch.compile.")] = False,
+    workers: Annotated[int | None, typer.Option(help="Processes that load data.")] = None,
+    assignments: Annotated[
+        list[str] | None, typer.Option("--set", help="NAME=VALUE, for any model or recipe setting.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(show_default="0")] = None,
+    device: Annotated[str | None, typer.Option(show_default="auto")] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Train a model. Run the same command again to resume it."""
+    given = {k: v for k, v in invocation.params.items() if v is not None and v is not False}
+    given = {k: v for k, v in given.items() if k not in ("config", "assignments")}
+    if config is None and data and data.lower().endswith(".toml"):
+        config = Path(given.pop("data"))
+    given |= train_options.from_assignments(assignments or ())
+    run = psvit.train(
+        **train_options.merged(train_options.from_toml(config) if config else {}, given)
+    )
+    if _is_main():
+        print(
+            f"Trained {run.parameters:,} parameters for {run.steps:,} steps "
+            f"in {run.minutes:.1f} minutes."
+        )
+        print(
+            f"{run.folder} keeps step {run.best_step:,}, of validation score {run.best_score:.4g}."
+        )
+
+
+@app.command()
+def evaluate(
+    invocation: typer.Context,
+    model: Model,
+    data: Annotated[str, typer.Argument(help=_DATA_HELP)],
+    out: Out,
+    steps: Annotated[int | None, typer.Option(help="Of a rollout.", show_default="50")] = None,
+    context: Annotated[
+        int | None, typer.Option(help="True frames before it.", show_default="the model's")
+    ] = None,
+    split: Annotated[str, typer.Option(help="test, val, ood, train or all.")] = "test",
+    clips: Annotated[int | None, typer.Option(help="At most this many a split.")] = None,
+    protocol: Literal["default", "openstl"] = "default",
+    i3d: Annotated[Path | None, typer.Option("--i3d", help="A TorchScript I3D, for FVD.")] = None,
+    fps: Fps = None,
+    axes: Axes = None,
+    grey: Grey = False,
+    seed: UnusedSeed = 0,
+    device: Device = "auto",
+    overwrite: Overwrite = False,
+) -> None:
+    """Score free rollouts on held-out clips, beside their baselines."""
+    metrics = psvit.evaluate(**{k: v for k, v in invocation.params.items() if k != "seed"})
+    print(*tables.as_text(metrics), f"Open {out / 'index.html'}", sep="\n")
+
+
+@app.command()
+def predict(
+    invocation: typer.Context,
+    model: Model,
+    video: Annotated[str, typer.Argument(help="A video, or any data that `train` takes.")],
+    out: Annotated[Path, typer.Option(help="A .gif, .mp4 or .npy file.")],
+    steps: Annotated[int, typer.Option(help="New frames.")] = 50,
+    clip: Annotated[int, typer.Option(help="Which, where there are several.")] = 0,
+    start: Annotated[
+        int | None, typer.Option(help="The context's first frame.", show_default="the end")
+    ] = None,
+    fps: Fps = None,
+    axes: Axes = None,
+    grey: Grey = False,
+    seed: UnusedSeed = 0,
+    device: Device = "auto",
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file.")] = False,
+) -> None:
+    """Continue a video."""
+    psvit.predict(**{k: v for k, v in invocation.params.items() if k != "seed"})
+    print(out)
+
+
+@app.command()
+def export(model: Model, out: Out, overwrite: Overwrite = False) -> None:
+    """Write the best model, with a model card, to a folder that can be moved."""
+    print(psvit.export(model, out, overwrite=overwrite))
+
+
+@app.command()
+def demo(
+    out: Out,
+    minutes: Annotated[float, typer.Option(help="Of training.")] = 3.0,
+    seed: int = 0,
+    device: Device = "auto",
+    overwrite: Overwrite = False,
+) -> None:
+    """Train on a bouncing ball, and show the rollouts."""
+    from psvit.demo import run_demo
+
+    metrics = run_demo(out, minutes=minutes, seed=seed, device=device, overwrite=overwrite)
+    print(*tables.as_text(metrics), f"Open {out / 'index.html'}", sep="\n")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"psvit {psvit.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None: ...
+
+
+def _is_main() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands each step's tensors back to the system, and faults them in again on the next."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        trim_threshold, mmap_threshold = -1, -3
+        libc.mallopt(trim_threshold, 2**30)
+        libc.mallopt(mmap_threshold, 2**25)
+
+
+def main() -> None:
+    _keep_freed_memory()
+    logging.getLogger("psvit").disabled = not _is_main()
+    try:
+        app(prog_name="psvit")
+    except psvit.InputError as error:
+        print(f"psvit: {error}", file=sys.stderr)
+        sys.exit(2)

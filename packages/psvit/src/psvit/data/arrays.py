@@ -1,0 +1,141 @@
+"""Arrays of clips: .npy files, and the like within HDF5."""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from psvit.data.clips import Clip, reading
+from psvit.data.images import over_black
+from psvit.errors import InputError
+from psvit.notes import note
+from psvit.scoring.tracking import Array
+
+_ORDER = "NTCHW"
+_BLOCK = 32
+# No frame is this narrow, so an axis that is must be channels.
+_MOST_CHANNELS = 7
+
+
+@dataclass(frozen=True)
+class Stack:
+    """An array that stays on disk. `axes` names its axes with letters of NTCHW."""
+
+    opened: Callable[[], Any]
+    axes: str
+    name: str
+    full: float | None = None  # the value of white; None for fields
+
+    def read(self, row: int, start: int, stop: int) -> Array:
+        picks = {"N": row, "T": slice(start, stop)}
+        with reading(self.name):
+            values = np.asarray(self.opened()[tuple(picks.get(a, slice(None)) for a in self.axes)])
+        axes = self.axes.replace("N", "")
+        values, axes = (values, axes) if "C" in axes else (values[..., None], axes + "C")
+        return values.transpose([axes.index(axis) for axis in _ORDER[1:]])
+
+    def blocks(self, row: int, start: int, stop: int) -> Iterator[Array]:
+        for first in range(start, stop, _BLOCK):
+            values = self.read(row, first, min(first + _BLOCK, stop))
+            if self.full is None:
+                yield values.astype(np.float32)
+            elif values.dtype == np.uint8 and self.full == 255:
+                yield over_black(values)
+            else:
+                yield over_black((values / self.full).astype(np.float32).clip(0, 1))
+
+
+def array_clips(
+    opened: Callable[[], Any], path: Path, axes: str | None, *, floats_are_fields: bool
+) -> list[Clip]:
+    with reading(path):
+        array = opened()
+        if array.dtype.kind not in "buif" or not 3 <= array.ndim <= 5 or 0 in array.shape:
+            raise InputError(
+                f"{path} holds {array.dtype} of shape {array.shape}. "
+                "Clips are numbers on three to five axes, such as (clips, frames, height, width)."
+            )
+        axes = _checked_axes(axes, array.shape, path) if axes else _guessed_axes(array, path)
+    sizes = {"N": 1, "C": 1} | dict(zip(axes, array.shape, strict=True))
+    stack, channels = Stack(opened, axes, str(path)), sizes["C"]
+    is_float = array.dtype.kind == "f"
+    if not (is_float and (floats_are_fields or channels not in (1, 3))):
+        stack = Stack(opened, axes, str(path), _white(stack, sizes, array.dtype))
+    if stack.full is not None:
+        if channels > 4:
+            raise InputError(f"{path} has {channels} channels of pixels. Give --axes, or floats.")
+        channels -= channels in (2, 4)
+    return [
+        Clip(
+            f"{path}[{row}]" if "N" in axes else str(path),
+            (channels, sizes["H"], sizes["W"]),
+            sizes["T"],
+            functools.partial(stack.blocks, row),
+            (path,),
+            row,
+            is_fields=stack.full is None,
+        )
+        for row in range(sizes["N"])
+    ]
+
+
+def npy_clips(path: Path, axes: str | None) -> list[Clip]:
+    opened = functools.partial(_mapped, path, path.stat().st_mtime_ns)
+    return array_clips(opened, path, axes, floats_are_fields=False)
+
+
+@functools.lru_cache(maxsize=64)
+def _mapped(path: Path, modified: int) -> Any:
+    return np.lib.format.open_memmap(path, mode="r")
+
+
+def _white(stack: Stack, sizes: dict[str, int], dtype: np.dtype[Any]) -> float | None:
+    if dtype.kind == "b" or dtype == np.uint16:
+        return 1 if dtype.kind == "b" else 65535
+    rows = np.unique(np.linspace(0, sizes["N"] - 1, 16).astype(int)).tolist()
+    times = np.unique(np.linspace(0, sizes["T"] - 1, 8).astype(int)).tolist()
+    sample = np.concatenate([stack.read(row, t, t + 1) for row in rows for t in times])
+    low, high = sample.min(), sample.max()
+    if low >= 0 and high <= 1:
+        return 1 if dtype.kind == "f" or high == 1 else 255
+    return 255 if low >= 0 and high <= 255 and (sample == sample.round()).all() else None
+
+
+def _checked_axes(axes: str, shape: tuple[int, ...], path: Path) -> str:
+    letters = set(axes := axes.upper())
+    if not (len(letters) == len(axes) == len(shape) and set("THW") <= letters <= set(_ORDER)):
+        raise InputError(
+            f"--axes {axes} does not name the axes of {path}, of shape {shape}. Give a letter "
+            "for each: T, H and W, with N for clips and C for channels if there are any."
+        )
+    return axes
+
+
+def _guessed_axes(array: Any, path: Path) -> str:
+    if array.ndim == 3:
+        return "THW"
+    if array.shape[-1] <= _MOST_CHANNELS:
+        axes = "NTHWC"[-array.ndim :]
+    elif array.ndim == 5:
+        axes = "NCTHW" if array.shape[1] <= 4 < array.shape[2] else "NTCHW"
+    else:
+        axes = "TCHW" if array.shape[1] <= 4 else "NTHW"
+    if axes.startswith("NT") and _is_time_first(array):
+        axes = "TN" + axes[2:]
+        note(f"{path}: time comes first in {array.shape}, so it is read as {axes}. See --axes.")
+    return axes
+
+
+def _is_time_first(array: Any) -> bool:
+    """Neighbours in time are more alike than distant frames are. Clips have no such order."""
+    corner = np.asarray(array[:12, :12], np.float32) if min(array.shape[:2]) >= 6 else None
+    if corner is None:
+        return False
+    smoothness = []
+    for series in (corner, corner.swapaxes(0, 1)):
+        near, far = (np.square(series[gap:] - series[:-gap]).mean() for gap in (1, 5))
+        smoothness.append(near / far if far else 1)
+    return bool(smoothness[0] < 0.93 < smoothness[1])

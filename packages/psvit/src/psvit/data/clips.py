@@ -1,0 +1,57 @@
+"""A clip, wherever it is stored. Frames are (T, C, H, W): uint8 pixels, or floats."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from psvit.errors import InputError, first_line
+from psvit.scoring.tracking import Array, Tracks
+
+UNSPLIT = "all"
+
+
+@dataclass(frozen=True)
+class Clip:
+    name: str
+    shape: tuple[int, int, int]  # C, H, W
+    length: int
+    # The frames from a start to a stop, in blocks, so that large ones shrink as they come.
+    blocks: Callable[[int, int], Iterable[Array]]
+    files: tuple[Path, ...] = ()
+    row: int = 0  # within its file
+    start: int = 0  # of this part of a longer clip
+    digest: str | None = None  # of the frames, where there are no files
+    is_fields: bool = False
+    is_decoded: bool = False  # slow to read, and so worth keeping in memory
+    fps: float | None = None
+    tracks: Callable[[], Tracks] | None = None
+
+
+@dataclass
+class Data:
+    """Clips by split. Where the data has no splits, they are all under UNSPLIT."""
+
+    splits: dict[str, list[Clip]] = field(default_factory=dict)
+    # Makes training example n, of so many frames, for data without end.
+    endless: Callable[[int, int], Array] | None = None
+    is_sequential: bool = False  # `endless` must be called in order
+    is_square: bool = False  # by the custom of its benchmark
+    name: str = "clips"
+
+    def clips(self) -> list[Clip]:
+        return [clip for clips in self.splits.values() for clip in clips]
+
+
+@contextmanager
+def reading(place: object, *others: type[Exception]) -> Iterator[None]:
+    faults: tuple[type[Exception], ...] = (OSError, ValueError, KeyError, EOFError, *others)
+    try:
+        yield
+    except InputError:
+        raise
+    except faults as error:
+        cause = getattr(error, "strerror", None) or first_line(error)
+        raise InputError(
+            f"{place} is corrupt or cannot be read ({cause}). Replace it or take it out."
+        ) from error

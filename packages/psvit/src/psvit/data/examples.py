@@ -1,0 +1,45 @@
+"""Training examples. Example n depends on the seed and n alone, which makes a resume exact."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from torch import Tensor
+
+from psvit.data.clips import Clip
+from psvit.data.framing import Framing
+from psvit.progress import progress_bar
+from psvit.scoring.tracking import Array
+
+_MOST_KEPT_BYTES = 2**30
+
+
+class Windows:
+    """Runs of `length` frames, drawn evenly from all that the clips hold."""
+
+    def __init__(self, clips: Sequence[Clip], framing: Framing, length: int, seed: int) -> None:
+        self._clips, self._framing, self._length, self._seed = clips, framing, length, seed
+        self._ends = np.cumsum([clip.length - length + 1 for clip in clips])
+        self._kept: dict[int, Tensor] = {}
+        slow = [index for index, clip in enumerate(clips) if clip.is_decoded]
+        frame_bytes = framing.channels * framing.size[0] * framing.size[1]
+        self.is_slow = frame_bytes * sum(clips[i].length for i in slow) > _MOST_KEPT_BYTES
+        if slow and not self.is_slow:
+            with progress_bar("Decoding", len(slow)) as advance:
+                for index in slow:
+                    self._kept[index] = framing.read(clips[index], 0, clips[index].length)
+                    advance(1)
+
+    def __call__(self, number: int) -> Tensor:
+        rng = np.random.default_rng([self._seed, number])
+        place = int(rng.integers(self._ends[-1]))
+        index = int(np.searchsorted(self._ends, place, side="right"))
+        start = place - (int(self._ends[index - 1]) if index else 0)
+        if index in self._kept:
+            return self._kept[index][start : start + self._length]
+        return self._framing.read(self._clips[index], start, start + self._length)
+
+
+def endless(
+    make: Callable[[int, int], Array], framing: Framing, length: int, seed: int, n: int
+) -> Tensor:
+    return framing.fitted(make((seed << 40) + n, length))

@@ -1,0 +1,94 @@
+"""From a path to clips: which files are data, of what kind, and in which split."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from psvit.data import bair, bouncing, hdf5, images, videos
+from psvit.data.arrays import npy_clips
+from psvit.data.clips import UNSPLIT, Clip, Data
+from psvit.errors import InputError
+from psvit.files import is_clutter
+from psvit.notes import note
+
+_SPLIT_NAME = re.compile(r"(?:videos?[_-])?(train|val|test|ood)(?:ing|id|idation)?")
+_CLEVRER_NAME = re.compile(r"video_\d{5}\.mp4")
+_CLIP_SUFFIXES = videos.SUFFIXES | hdf5.SUFFIXES | bair.SUFFIXES | {".npy"}
+_KINDS = "videos, GIFs, folders of frames, .npy, HDF5, TFRecords, MNIST's idx or a simdata set"
+
+
+def find_clips(path: Path, *, fps: float | None = None, axes: str | None = None) -> Data:
+    if fps is not None and not 0 < fps <= 1000:
+        raise InputError(f"fps must be above 0 and at most 1000, not {fps}.")
+    if not path.exists():
+        raise InputError(f"{path}: there is no such file or folder.")
+    hdf5.close_files()
+    if path.is_file() and bouncing.is_idx(path):
+        return bouncing.moving_mnist(path)
+    if (path / hdf5.MANIFEST).is_file() and any(path.glob("*-00000.h5")):
+        return hdf5.simdata_set(path)
+    groups = list(_groups(path)) if path.is_dir() else [[path]]
+    opened = {
+        g[0]: videos.open_video(g[0]) for g in groups if g[0].suffix.lower() in videos.SUFFIXES
+    }
+    rates = Counter(video.fps for video in opened.values())
+    if fps is None and rates:
+        fps = rates.most_common(1)[0][0]
+        if max(rates) > 1.01 * min(rates):
+            note(f"Frame rates run from {min(rates):g} to {max(rates):g}; all are read at {fps:g}.")
+    data = Data(is_square=bool(opened) and all(_CLEVRER_NAME.fullmatch(p.name) for p in opened))
+    for group in groups:
+        clips = [opened[group[0]].clip(fps)] if fps and group[0] in opened else _clips(group, axes)
+        data.splits.setdefault(_split_of(group[0], path), []).extend(clips)
+    if not data.clips():
+        raise InputError(f"{path} holds no clips. psvit reads {_KINDS}.")
+    if len(data.splits) > 1 and (outside := data.splits.pop(UNSPLIT, None)):
+        note(f"{len(outside):,} clips outside the split folders are left out: {outside[0].name}")
+    return data
+
+
+def _groups(folder: Path) -> Iterator[list[Path]]:
+    """The files of each source: a file of clips alone, or a folder's frames together."""
+    ignored, visited, found = 0, set(), []
+    for place, folders, names in os.walk(folder, followlinks=True, onerror=_unreadable):
+        if (real := os.path.realpath(place)) in visited:
+            folders.clear()
+            continue
+        visited.add(real)
+        folders[:] = sorted(name for name in folders if not is_clutter(name))
+        paths = sorted((Path(place, n) for n in names if not is_clutter(n)), key=images.natural)
+        whole = [[path] for path in paths if path.suffix.lower() in _CLIP_SUFFIXES]
+        frames = [path for path in paths if path.suffix.lower() in images.SUFFIXES]
+        # Beside videos, a stray picture is a thumbnail; beside frames, a stray array is labels.
+        kept = [frames] if len(frames) > max(len(whole), 1) else whole
+        ignored += len(paths) - sum(map(len, kept))
+        found += kept
+    if ignored:
+        note(f"{ignored:,} files in {folder} are not clips or frames, and are ignored.")
+    yield from sorted(found, key=lambda group: images.natural(group[0]))
+
+
+def _unreadable(error: OSError) -> None:
+    raise InputError(f"{error.filename}: cannot read it ({error.strerror}).")
+
+
+def _clips(group: Sequence[Path], axes: str | None) -> list[Clip]:
+    suffix = group[0].suffix.lower()
+    if suffix in images.SUFFIXES:
+        return [images.frame_folder(group)]
+    if suffix in hdf5.SUFFIXES:
+        return hdf5.hdf5_clips(group[0], axes)
+    if suffix in bair.SUFFIXES:
+        return bair.tfrecord_clips(group[0])
+    if suffix == ".npy":
+        return npy_clips(group[0], axes)
+    raise InputError(f"{group[0]} is of no kind that psvit reads: {_KINDS}.")
+
+
+def _split_of(file: Path, root: Path) -> str:
+    """From a folder such as train/ or video_validation/, or a file such as val.npy."""
+    names = file.relative_to(root).with_suffix("").parts if file != root else ()
+    matches = (_SPLIT_NAME.fullmatch(name.lower()) for name in names)
+    return next((match[1] for match in matches if match), UNSPLIT)

@@ -1,0 +1,119 @@
+"""What the user may give as data: a path, an array, a `Dataset` or an iterable of clips."""
+
+import functools
+import hashlib
+import itertools
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import IterableDataset
+
+from psvit.data.clips import UNSPLIT, Clip, Data
+from psvit.data.finding import find_clips
+from psvit.errors import InputError
+from psvit.progress import progress_bar
+from psvit.scoring.tracking import Array
+
+Source = Any
+_STREAM_HELD_OUT = 32
+
+
+def open_source(source: Source, *, fps: float | None = None, axes: str | None = None) -> Data:
+    if isinstance(source, Data):
+        return replace(source)
+    if isinstance(source, str | Path):
+        return find_clips(Path(source).expanduser(), fps=fps, axes=axes)
+    if hasattr(source, "__len__") and not isinstance(source, IterableDataset):
+        return Data({UNSPLIT: dataset_clips(source, "data set")})
+    if not isinstance(source, Iterable):
+        raise InputError(
+            f"Data must be a path, or hold or yield clips; got {type(source).__name__}."
+        )
+    return Stream(source).data()
+
+
+def source_name(source: Source) -> str:
+    """Without its folders, which would go wherever a report or an export goes."""
+    if isinstance(source, str | Path):
+        return Path(source).absolute().name
+    return source.name if isinstance(source, Data) else type(source).__name__
+
+
+def frames_of(item: Any, label: str) -> Array:
+    """The clip in an item of the user's: itself, its `frames`, or the first of a tuple."""
+    if isinstance(item, Mapping):
+        item = item.get("frames")
+    item = item[0] if isinstance(item, tuple) and item else getattr(item, "frames", item)
+    frames = item.detach().cpu().numpy() if isinstance(item, Tensor) else np.asarray(item)
+    if frames.ndim != 4 or not (frames.dtype == np.uint8 or frames.dtype.kind == "f"):
+        raise InputError(
+            f"{label} must be (T, C, H, W) of uint8 or floats, or hold that as `frames`; "
+            f"got {frames.dtype} of shape {frames.shape}."
+        )
+    return frames if frames.dtype == np.uint8 else frames.astype(np.float32)
+
+
+def _item_blocks(items: Any, index: int, label: str, start: int, stop: int) -> list[Array]:
+    return [frames_of(items[index], label)[start:stop]]
+
+
+def dataset_clips(items: Any, label: str) -> list[Clip]:
+    """Each item is read once here, for its length, its hash and whether it holds pixels."""
+    if not len(items):
+        raise InputError(f"The {label} is empty.")
+    facts = []
+    with progress_bar("Reading", len(items)) as advance:
+        for index in range(len(items)):
+            frames = frames_of(items[index], f"Item {index} of the {label}")
+            is_pixels = frames.dtype == np.uint8 or 0 <= frames.min() <= frames.max() <= 1
+            digest = hashlib.sha256(frames.tobytes()).hexdigest()[:16]
+            facts.append((frames.shape, is_pixels and frames.shape[1] in (1, 3), digest))
+            advance(1)
+    is_fields = not all(is_pixels for _, is_pixels, _ in facts)
+    clips = []
+    for index, ((length, channels, height, width), _, digest) in enumerate(facts):
+        name = f"Item {index} of the {label}"
+        blocks = functools.partial(_item_blocks, items, index, name)
+        clips.append(
+            Clip(
+                name, (channels, height, width), length, blocks, digest=digest, is_fields=is_fields
+            )
+        )
+    return clips
+
+
+class Stream:
+    """An iterable read in order. Its first items validate, and a resume reads it from the start."""
+
+    def __init__(self, items: Iterable[Any]) -> None:
+        self._items, self._iterator = items, iter(items)
+        self._first = list(itertools.islice(self._iterator, _STREAM_HELD_OUT))
+        self._item, self._read = None, 0
+
+    def data(self) -> Data:
+        clips = dataset_clips(self._first, "stream")
+        return Data({"train": clips, "val": clips}, self._example, is_sequential=True)
+
+    def _example(self, number: int, length: int) -> Array:
+        wanted = number % 2**40
+        while self._read <= wanted:
+            self._item, self._read = self._next(), self._read + 1
+        frames = frames_of(self._item, f"Item {wanted} of the stream")
+        if len(frames) < length:
+            raise InputError(f"Item {wanted} of the stream has {len(frames)} of {length} frames.")
+        start = int(np.random.default_rng(number).integers(len(frames) - length + 1))
+        return frames[start : start + length]
+
+    def _next(self) -> Any:
+        for _ in range(2):
+            if (item := next(self._iterator, None)) is not None:
+                return item
+            self._iterator = itertools.islice(self._items, _STREAM_HELD_OUT, None)
+        raise InputError(
+            f"The stream ran out after {self._read + len(self._first):,} clips. Give an endless "
+            f"one, or one of over {_STREAM_HELD_OUT} that can be read again."
+        )

@@ -1,0 +1,152 @@
+"""Splitting data that comes without splits, and remembering the split by content."""
+
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from psvit.data.clips import UNSPLIT, Clip, Data, reading
+from psvit.errors import InputError, unknown
+from psvit.notes import note
+
+# With fewer clips than this, each is cut into blocks of time.
+_FEW_CLIPS = 5
+_MOST_CARVED = 256
+_PIECE, _PIECES = 2**20, 64
+
+
+class Digests:
+    """Names clips by what their files hold. A large file is sampled at 64 places."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[Path, ...], str] = {}
+
+    def of_files(self, clip: Clip) -> str:
+        if clip.digest:
+            return clip.digest
+        if clip.files not in self._known:
+            digest = hashlib.sha256()
+            for path in clip.files:
+                with reading(path), path.open("rb") as file:
+                    size = path.stat().st_size
+                    digest.update(str(size).encode())
+                    for offset in range(0, size, max(_PIECE, size // _PIECES)):
+                        file.seek(offset)
+                        digest.update(file.read(_PIECE))
+            self._known[clip.files] = digest.hexdigest()[:16]
+        return self._known[clip.files]
+
+    def of_clip(self, clip: Clip) -> str:
+        return f"{self.of_files(clip)}/{clip.row}"
+
+    def of_data(self, data: Data) -> str:
+        listed = [(name, self.of_clip(clip)) for name, part in data.splits.items() for clip in part]
+        return hashlib.sha256(repr(listed).encode()).hexdigest()
+
+
+def long_enough(clips: Sequence[Clip], least: int, label: str) -> list[Clip]:
+    kept = [clip for clip in clips if clip.length >= least]
+    if not kept:
+        longest = max(clips, key=lambda clip: clip.length)
+        raise InputError(
+            f"The {label} are shorter than the context: {least} frames are needed, and the "
+            f"longest, {longest.name}, has {longest.length}. Lower --context, or raise --fps."
+        )
+    if len(kept) < len(clips):
+        note(f"{len(clips) - len(kept):,} {label} of under {least} frames are left out.")
+    return kept
+
+
+def for_training(data: Data, least: int, digests: Digests) -> dict[str, list[Clip]]:
+    """Splits with a train and a val, whose clips have at least `least` frames."""
+    splits = dict(data.splits)
+    if UNSPLIT in splits:
+        clips = long_enough(splits.pop(UNSPLIT), least, "clips")
+        splits = _divided(clips, ("val", "test"), least, digests)
+    elif "train" not in splits:
+        raise InputError(f"The data has no train split, only {', '.join(splits)}.")
+    elif "val" not in splits:
+        splits |= _divided(long_enough(splits["train"], least, "clips"), ("val",), least, digests)
+    return splits | {s: long_enough(splits[s], least, f"{s} clips") for s in ("train", "val")}
+
+
+def record(splits: Mapping[str, Sequence[Clip]], digests: Digests) -> dict[str, Any]:
+    """What `for_evaluation` needs to keep away from the frames that trained a model."""
+    trained = {digests.of_files(clip) for name in ("train", "val") for clip in splits[name]}
+    held_out = {
+        name: {
+            digests.of_clip(clip): [
+                _seconds(clip, clip.start),
+                _seconds(clip, clip.start + clip.length),
+            ]
+            for clip in splits.get(name, ())
+            if digests.of_files(clip) in trained
+        }
+        for name in ("val", "test")
+    }
+    return {"trained": sorted(trained), "held_out": held_out}
+
+
+def for_evaluation(data: Data, split: str, recorded: Mapping[str, Any]) -> list[Clip]:
+    if split == UNSPLIT:
+        return data.clips()
+    if split in data.splits:
+        return data.splits[split]
+    if split not in ("val", "test") or (UNSPLIT not in data.splits and split == "test"):
+        raise unknown("split", split, [*data.splits.keys() - {UNSPLIT}, UNSPLIT])
+    digests, trained = Digests(), set(recorded.get("trained", ()))
+    held_out, clips = recorded.get("held_out", {}).get(split, {}), []
+    for clip in data.clips():
+        if span := held_out.get(digests.of_clip(clip)):
+            start, stop = (min(round(end * (clip.fps or 1)), clip.length) for end in span)
+            clips.append(replace(clip, start=start, length=stop - start))
+        elif digests.of_files(clip) not in trained and UNSPLIT in data.splits:
+            clips.append(clip)
+    if not clips:
+        raise InputError("All of this data trained the model. Give other data, or --split all.")
+    if sum(clip.length for clip in clips) < sum(clip.length for clip in data.clips()):
+        note(f"Some of this data trained the model: only what was held out for {split} is scored.")
+    return clips
+
+
+def _seconds(clip: Clip, frame: int) -> float:
+    return frame / (clip.fps or 1)
+
+
+def _divided(
+    clips: Sequence[Clip], held_out: Sequence[str], least: int, digests: Digests
+) -> dict[str, list[Clip]]:
+    """By content, so that copies of a clip fall on one side and names and seeds change nothing."""
+    keys = sorted({digests.of_clip(clip) for clip in clips}, key=_shuffled)
+    if len(keys) < _FEW_CLIPS:
+        return _by_time(clips, held_out, least)
+    count = max(1, round(len(keys) / 10))
+    count = count if "test" in held_out else min(count, _MOST_CARVED)
+    homes = {key: name for i, name in enumerate(held_out) for key in keys[i * count :][:count]}
+    splits: dict[str, list[Clip]] = {name: [] for name in ("train", *held_out)}
+    for clip in clips:
+        splits[homes.get(digests.of_clip(clip), "train")].append(clip)
+    note("Split by clip: " + ", ".join(f"{len(v):,} {name}" for name, v in splits.items()) + ".")
+    return splits
+
+
+def _by_time(clips: Iterable[Clip], held_out: Sequence[str], least: int) -> dict[str, list[Clip]]:
+    splits: dict[str, list[Clip]] = {name: [] for name in ("train", *held_out)}
+    for clip in clips:
+        block = max(least, round(0.15 * clip.length))
+        kept = clip.length - len(held_out) * block
+        splits["train"].append(clip if kept < least else replace(clip, length=kept))
+        for i, name in enumerate(held_out if kept >= least else ()):
+            splits[name].append(replace(clip, start=kept + i * block, length=block))
+    if not splits["val"]:
+        raise InputError(
+            f"There is too little data to hold any out: give {_FEW_CLIPS} clips, or one of "
+            f"{least * len(splits)} frames. A lower --context needs fewer."
+        )
+    note(f"With so few clips, the end of each is held out for {' and '.join(held_out)}.")
+    return splits
+
+
+def _shuffled(key: str) -> bytes:
+    return hashlib.sha256(key.encode()).digest()

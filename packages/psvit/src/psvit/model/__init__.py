@@ -1,0 +1,1 @@
+"""The network. It knows nothing of files, losses or trainers."""

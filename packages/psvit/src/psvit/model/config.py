@@ -1,0 +1,99 @@
+"""The shape of a model, and the named presets."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+from psvit.errors import InputError, check_fields, check_names, unknown
+
+Positions = Literal["learned", "sinusoidal", "rotary"]
+
+_PRESETS: Mapping[str, Mapping[str, Any]] = {
+    "tiny": {
+        "width": 64,
+        "heads": 4,
+        "head_dim": 16,
+        "ffn_dim": 128,
+        "merges": 0,
+        "local_layers": 1,
+        "global_layers": 3,
+        "registers": 0,
+        "stem_frames": 3,
+        "stem_overlap": 2,
+    },
+    "small": {},
+    "medium": {"global_layers": 12, "head_dim": 128},
+    "thesis": {"time_positions": "learned"},
+}
+PRESETS = tuple(_PRESETS)
+_MAY_BE_ZERO = ("local_layers", "registers", "stem_overlap", "radius")
+_LIMITS = dict.fromkeys(_MAY_BE_ZERO, (0, math.inf)) | {"dropout": (0, 0.99), "merges": (0, 8)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class PSViTConfig:
+    """The defaults are the `small` preset."""
+
+    image_size: int | tuple[int, int] = 128  # a side, or (height, width)
+    channels: int = 3
+    output: Literal["sigmoid", "linear"] = "sigmoid"  # linear for float fields
+    context: int = 12  # the frames that temporal attention sees
+    patch_size: int = 8
+    width: int = 512
+    heads: int = 12
+    head_dim: int = 64
+    ffn_dim: int = 2048
+    merges: int = 2
+    local_layers: int = 2  # before each merge, and after each unmerge
+    global_layers: int = 8
+    radius: int = 1  # of "local": 1 is 3x3 patches
+    registers: int = 4
+    layout: Literal["GS+T", "GS+LT", "LS+LT"] = "GS+T"
+    order: Literal["space-first", "time-first", "joint"] = "space-first"
+    ffns: Literal[1, 2] = 2
+    space_positions: Positions = "learned"
+    time_positions: Positions = "rotary"
+    # The embedding of a patch sees this many frames, and this many pixels beyond its edges.
+    stem_frames: int = 1
+    stem_overlap: int = 0
+    pixel_skip: bool = False
+    dropout: float = 0.0
+    backend: Literal["auto", "triton", "torch", "reference"] = "auto"
+
+    def __post_init__(self) -> None:
+        size = self.image_size
+        if isinstance(size, int | list):
+            object.__setattr__(
+                self, "image_size", (size, size) if isinstance(size, int) else (*size,)
+            )
+        check_fields(self, _LIMITS)
+        if any(side % self.size_step for side in self.size):
+            raise InputError(
+                f"Frames of {self.size[0]}x{self.size[1]} do not divide into patches of "
+                f"{self.patch_size} merged {self.merges} times. Use multiples of {self.size_step}."
+            )
+        if self.head_dim % 2 or self.head_dim < 8 or self.width % 4:
+            raise InputError("head_dim must be even and at least 8, and width a multiple of 4.")
+
+    @classmethod
+    def preset(cls, name: str, **changes: Any) -> Self:
+        if name not in _PRESETS:
+            raise unknown("preset", name, _PRESETS)
+        check_names(cls, changes, "model setting")
+        return cls(**{**_PRESETS[name], **changes})
+
+    @property
+    def size(self) -> tuple[int, int]:
+        size = self.image_size
+        return (size, size) if isinstance(size, int) else size
+
+    @property
+    def size_step(self) -> int:
+        """What each side of a frame must be a multiple of."""
+        return self.patch_size << self.merges
+
+    def grid(self, level: int = 0) -> tuple[int, int]:
+        """Rows and columns of patches after `level` merges."""
+        side = self.patch_size << level
+        return self.size[0] // side, self.size[1] // side

@@ -1,0 +1,185 @@
+"""PSViT: a causal transformer from frames 1..T to frames 2..T+1.
+
+B batch    T frames    C channels    H, W pixels    S tokens of a frame
+"""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from psvit.errors import InputError
+from psvit.model.cache import Cache
+from psvit.model.config import PSViTConfig
+from psvit.model.layers import Layer, Merge, Pass, Unmerge
+from psvit.model.positions import AddedPositions, Rotations
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A pass with its insides, by module name, in the order that they ran."""
+
+    prediction: Tensor
+    activations: dict[str, Tensor]  # (B, T, S, width): the embedding, then each layer's output
+    attention: dict[str, Tensor]  # in the shapes of psvit_kernels' weight functions
+
+
+class PSViT(nn.Module):
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, config: PSViTConfig) -> None:
+        super().__init__()
+        self.config, self.checkpointing = config, False
+        levels, reach = range(config.merges), config.patch_size + 2 * config.stem_overlap
+        self.register_buffer("mean", torch.zeros(config.channels, 1, 1))
+        self.register_buffer("std", torch.ones(config.channels, 1, 1))
+        self.embed = nn.Linear(config.stem_frames * config.channels * reach**2, config.width)
+        self.positions = AddedPositions(config)
+        registers = 0.3 * torch.randn(config.registers, config.width)
+        self.registers = nn.Parameter(registers) if config.registers else None
+        self.down = nn.ModuleList(self._block(level, config.local_layers) for level in levels)
+        self.merges = nn.ModuleList(Merge(config, level) for level in levels)
+        self.middle = self._block(config.merges, config.global_layers)
+        self.unmerges = nn.ModuleList(Unmerge(config, level) for level in levels)
+        self.up = nn.ModuleList(self._block(level, config.local_layers) for level in levels)
+        self.norm = nn.LayerNorm(config.width)
+        self.head = nn.Linear(config.width, config.channels * config.patch_size**2)
+        gains = torch.zeros(config.channels, 1, 1)
+        self.skip_gain = nn.Parameter(gains) if config.pixel_skip else None
+
+    def forward(self, frames: Tensor, *, logits: bool = False) -> Tensor:
+        """(B, T, C, H, W) to the next frame at each step. `logits` leaves out the sigmoid."""
+        frames, context = self._checked(frames), self.config.context
+        if self._fits(frames.shape[1]):
+            raw = self._run(frames, self._pass(frames))
+        else:
+            windows = [
+                frames[:, end - context : end] for end in range(context, frames.shape[1] + 1)
+            ]
+            first, *rest = (self._run(window, self._pass(window)) for window in windows)
+            raw = torch.cat([first, *(later[:, -1:] for later in rest)], dim=1)
+        return raw if logits else self.activate(raw)
+
+    @torch.no_grad()
+    def rollout(self, context: Tensor, steps: int, *, cache: bool = True) -> Tensor:
+        """Continue (B, T, C, H, W) by `steps` frames, feeding each back in. Returns the new ones.
+
+        `cache=False` gives the same frames by running the whole history at each step.
+        """
+        if steps < 0:
+            raise InputError(f"steps must be 0 or more, not {steps}.")
+        context = self._checked(context)
+        given = context.shape[1]
+        history = torch.cat(
+            [context, context.new_empty(len(context), steps, *context.shape[2:])], 1
+        )
+        memory = Cache() if cache else None
+        for length in range(given, given + steps):
+            if not self._fits(length):
+                frames, memory = history[:, length - self.config.context : length], None
+            else:
+                frames = history[:, memory.frames if memory else 0 : length]
+            raw = self._run(frames, self._pass(frames, memory))
+            history[:, length] = self.activate(raw[:, -1])
+        return history[:, given:]
+
+    def trace(self, frames: Tensor, *, attention: bool = True) -> Trace:
+        frames = self._checked(frames)
+        if not self._fits(frames.shape[1]):
+            raise InputError(f"This model's time positions cover {self.config.context} frames.")
+        activations: dict[nn.Module, Tensor] = {}
+        weights: dict[nn.Module, Tensor] = {}
+        shared = replace(self._pass(frames), activations=activations)
+        raw = self._run(frames, replace(shared, weights=weights if attention else None))
+        names = {module: name.replace(".parts", "") for name, module in self.named_modules()}
+        return Trace(
+            self.activate(raw),
+            {names[module]: value for module, value in activations.items()},
+            {names[module]: value for module, value in weights.items()},
+        )
+
+    def activate(self, logits: Tensor) -> Tensor:
+        return logits.sigmoid() if self.config.output == "sigmoid" else logits
+
+    @torch.no_grad()
+    def adapt_to(self, frames: Tensor) -> None:
+        """Before training: scale the inputs by a sample's, and start the output at its mean."""
+        values = frames.movedim(-3, 0).flatten(1).double()
+        mean, std = values.mean(dim=1), values.std(dim=1)
+        is_pixels = self.config.output == "sigmoid"
+        self.mean[:, 0, 0] = mean
+        self.std[:, 0, 0] = std.clamp(min=0.25) if is_pixels else std.where(std > 0, 1)
+        start = mean.logit(eps=1e-3) if is_pixels else torch.zeros_like(mean)
+        self.head.bias.copy_(start.repeat_interleave(self.config.patch_size**2))
+
+    def _block(self, level: int, layers: int) -> nn.ModuleList:
+        return nn.ModuleList(Layer(self.config, level) for _ in range(layers))
+
+    def _fits(self, frames: int) -> bool:
+        """Added time positions end where the trained window does."""
+        return self.config.time_positions == "rotary" or frames <= self.config.context
+
+    def _pass(self, frames: Tensor, cache: Cache | None = None) -> Pass:
+        start = cache.frames if cache else 0
+        return Pass(Rotations(self.config, start, frames.shape[1], frames.device), cache)
+
+    def _run(self, frames: Tensor, shared: Pass) -> Tensor:
+        scaled = (frames - self.mean) / self.std
+        x = self.embed(self._patches(scaled, shared.cache)).to(frames.dtype)
+        x = self.positions(x, shared.cache.frames if shared.cache else 0)
+        patches = x.shape[2]
+        if self.registers is not None:
+            x = torch.cat([x, self.registers.expand(*x.shape[:2], -1, -1)], dim=2)
+        if shared.activations is not None:
+            shared.activations[self.embed] = x
+        skips = []
+        for block, merge in zip(self.down, self.merges, strict=True):
+            skips.append(self._through(block, x, shared))
+            x = merge(skips[-1])
+        x = self._through(self.middle, x, shared)
+        for level in reversed(range(self.config.merges)):
+            x = self._through(self.up[level], self.unmerges[level](x, skips[level]), shared)
+        if shared.cache:
+            shared.cache.frames += frames.shape[1]
+        raw = self._frames(self.head(self.norm(x[:, :, :patches]))).to(frames.dtype)
+        if self.skip_gain is not None:
+            base = frames.logit(eps=0.02) if self.config.output == "sigmoid" else scaled
+            raw = raw + self.skip_gain * base
+        return raw if self.config.output == "sigmoid" else raw * self.std + self.mean
+
+    def _through(self, block: nn.Module, x: Tensor, shared: Pass) -> Tensor:
+        saving = self.checkpointing and torch.is_grad_enabled() and shared.cache is None
+        for layer in block.children():
+            x = checkpoint(layer, x, shared, use_reentrant=False) if saving else layer(x, shared)
+        return x
+
+    def _patches(self, frames: Tensor, cache: Cache | None) -> Tensor:
+        """(B, T, S, values). The first frame stands in for those before it."""
+        config, count = self.config, frames.shape[1]
+        past, overlap = config.stem_frames - 1, config.stem_overlap
+        if cache and past:
+            frames = cache.extended("pixels", frames, past)
+        if missing := count + past - frames.shape[1]:
+            frames = torch.cat([frames[:, :1].expand(-1, missing, -1, -1, -1), frames], dim=1)
+        frames = nn.functional.pad(frames, [overlap] * 4) if overlap else frames
+        reach, step = config.patch_size + 2 * overlap, config.patch_size
+        patches = frames.unfold(1, past + 1, 1).unfold(3, reach, step).unfold(4, reach, step)
+        return patches.permute(0, 1, 3, 4, 5, 2, 6, 7).flatten(4).flatten(2, 3)
+
+    def _frames(self, patches: Tensor) -> Tensor:
+        config, side = self.config, self.config.patch_size
+        tiles = patches.reshape(*patches.shape[:2], *config.grid(), config.channels, side, side)
+        return tiles.permute(0, 1, 4, 2, 5, 3, 6).reshape(*tiles.shape[:2], -1, *config.size)
+
+    def _checked(self, frames: Tensor) -> Tensor:
+        expected = (self.config.channels, *self.config.size)
+        if frames.ndim != 5 or frames.shape[2:] != expected or 0 in frames.shape:
+            raise InputError(
+                f"Expected frames of shape (B, T, {', '.join(map(str, expected))}), "
+                f"got {tuple(frames.shape)}."
+            )
+        if not frames.is_floating_point():
+            raise InputError(f"Expected floats, got {frames.dtype}. Divide pixels by 255.")
+        return frames.to(self.mean.dtype)

@@ -1,0 +1,80 @@
+"""`predict`: continue a video."""
+
+import io
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from psvit import files, storage
+from psvit.data.framing import Framing, as_floats
+from psvit.data.sources import Source, open_source
+from psvit.errors import InputError
+from psvit.notes import note
+from psvit.reports import pictures
+
+_ENCODERS = {".gif": pictures.gif, ".mp4": pictures.mp4}
+_USUAL_FPS = 25.0
+_MOST_STEPS = 5000
+
+
+def predict(
+    model: str | Path,
+    video: Source,
+    out: str | Path | None = None,
+    *,
+    steps: int = 50,
+    clip: int = 0,
+    start: int | None = None,
+    fps: float | None = None,
+    axes: str | None = None,
+    grey: bool = False,
+    device: str | torch.device = "auto",
+    overwrite: bool = False,
+) -> Tensor:
+    """Returns the new frames, (steps, C, H, W). The context ends the video, or begins at `start`.
+
+    A .gif or .mp4 `out` shows the context and then the prediction; a .npy holds the new frames.
+    """
+    if not 1 <= steps <= _MOST_STEPS:
+        raise InputError(f"steps must be from 1 to {_MOST_STEPS:,}, not {steps}.")
+    if out is not None:
+        _check_target(Path(out), overwrite)
+    folder = storage.model_folder(model)
+    network = storage.load(folder, device=device)
+    fps = fps or storage.read_run(folder).get("inputs", {}).get("fps")
+    found = open_source(video, fps=fps, axes=axes)
+    clips = found.splits.get("test") or found.clips()
+    if not 0 <= clip < len(clips):
+        raise InputError(f"There is no clip {clip}: they run from 0 to {len(clips) - 1}.")
+    chosen, framing, context = clips[clip], Framing.of(network.config), network.config.context
+    framing.check([chosen], may_drop_colour=grey)
+    start = max(0, chosen.length - context) if start is None else start
+    if not 0 <= start < chosen.length:
+        raise InputError(f"{chosen.name} has {chosen.length} frames, so cannot start at {start}.")
+    given = as_floats(framing.read(chosen, start, min(start + context, chosen.length)))
+    if len(given) < context:
+        note(f"The clip gives {len(given)} of the model's {context} frames of context.")
+    predicted = network.rollout(given[None].to(network.mean.device), steps)[0].cpu()
+    if out is not None:
+        files.claim(Path(out).parent, (), overwrite=True)
+        rate = chosen.fps or fps or _USUAL_FPS
+        files.write_bytes(Path(out), _encoded(Path(out), given, predicted, framing.is_fields, rate))
+    return predicted
+
+
+def _check_target(out: Path, overwrite: bool) -> None:
+    if out.suffix.lower() not in (*_ENCODERS, ".npy"):
+        raise InputError(f"{out} must end in .gif, .mp4 or .npy.")
+    if out.exists() and not overwrite:
+        raise InputError(f"{out} exists. Choose another --out, or pass --overwrite.")
+    files.check_folder(out.parent, overwrite=True)
+
+
+def _encoded(out: Path, given: Tensor, predicted: Tensor, is_fields: bool, fps: float) -> bytes:
+    if encoder := _ENCODERS.get(out.suffix.lower()):
+        return encoder(pictures.continued(given, predicted, is_fields), fps)
+    file = io.BytesIO()
+    np.save(file, predicted.numpy())
+    return file.getvalue()

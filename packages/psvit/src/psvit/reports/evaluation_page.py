@@ -1,0 +1,118 @@
+"""An evaluation as one self-contained page."""
+
+import base64
+import io
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jinja2
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+from torch import Tensor
+
+from psvit.reports import pictures, tables
+
+_STYLES: dict[str, dict[str, Any]] = {
+    "model": {"color": "#2471a3", "linewidth": 2.4, "zorder": 3},
+    "copy_last": {"color": "#7f8c8d", "linestyle": "--"},
+    "constant_velocity": {"color": "#d68910", "linestyle": "--"},
+    "tracker_floor": {"color": "#1e8449", "linestyle": ":"},
+    "blank": {"color": "#c0392b", "linestyle": ":"},
+}
+_IMAGE_SCORES = {"vrmse": "VRMSE", "ssim": "SSIM", "psnr": "PSNR, dB", "l1": "L1"}
+_FPS = 12.5
+
+
+@dataclass(frozen=True)
+class Example:
+    rank: str
+    name: str
+    error: float
+    truth: Tensor  # with the context
+    predicted: Tensor
+
+
+def page(metrics: Mapping[str, Any], examples: Sequence[Example]) -> str:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("psvit.reports"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters.update(number="{:,}".format, data_url=_data_url)
+    is_fields = metrics["model"]["output"] == "linear"
+    sections = [
+        {
+            "title": title,
+            "clips": scores["clips"],
+            "tables": tables.tables(scores),
+            "remarks": list(tables.remarks(scores)),
+            "charts": _charts(scores),
+        }
+        for title, scores in tables.splits(metrics).items()
+    ]
+    shown = []
+    for example in examples:
+        strips = pictures.film_strips(example.truth[None], example.predicted[None], is_fields)
+        film = pictures.side_by_side(example.truth, example.predicted, is_fields)
+        shown.append((example, pictures.png(strips), pictures.gif(film, _FPS)))
+    return templates.get_template("evaluation.html").render(
+        metrics=metrics,
+        verdict=_verdict(metrics),
+        sections=sections,
+        examples=shown,
+        steps=pictures.shown_steps(metrics["steps"]),
+        error_name="divergence" if "divergence" in metrics else "VRMSE" if is_fields else "MSE",
+    )
+
+
+def _verdict(metrics: Mapping[str, Any]) -> tuple[bool, str]:
+    """Whether the model beats its baselines, and by how much."""
+    if "divergence" in metrics:
+        ours, copied, coasting = (
+            metrics["divergence"][name][-1] for name in ("model", "copy_last", "constant_velocity")
+        )
+        return ours < min(copied, coasting), (
+            f"Over {metrics['steps']} steps objects stray {ours:.1f} px, against {copied:.1f} for "
+            f"copying the last frame and {coasting:.1f} for constant velocity"
+        )
+    name = "vrmse" if "vrmse" in metrics else "mse"
+    curves = metrics[name], metrics["baselines"]["copy_last"][name]
+    ours, copied = (sum(curve) / len(curve) for curve in curves)
+    return ours < copied, (
+        f"Over {metrics['steps']} steps the {name.upper()} is {ours:.3g}, "
+        f"against {copied:.3g} for copying the last frame"
+    )
+
+
+def _charts(scores: Mapping[str, Any]) -> dict[str, bytes]:
+    curves = {}
+    if "divergence" in scores:
+        found = scores["divergence"].items()
+        curves["Median divergence, px"] = {name: curve for name, curve in found if name != "blank"}
+    guessers = {"model": scores, **scores["baselines"]}
+    for name, title in _IMAGE_SCORES.items():
+        if name in scores:
+            curves[title] = {guesser: found[name] for guesser, found in guessers.items()}
+    return {title: _chart(title, lines) for title, lines in curves.items()}
+
+
+def _chart(title: str, lines: Mapping[str, Sequence[float]]) -> bytes:
+    figure = Figure(figsize=(4.8, 3.3), layout="constrained")
+    axes = figure.add_subplot(xlabel="step")
+    axes.set_title(title, loc="left", fontsize=11, fontweight="bold")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    for name, curve in lines.items():
+        style: dict[str, Any] = {"marker": "o" if len(curve) == 1 else None, **_STYLES[name]}
+        axes.plot(range(1, len(curve) + 1), curve, label=tables.LABELS[name], **style)
+    figure.legend(frameon=False, fontsize=9, ncols=2, loc="outside lower center")
+    image = io.BytesIO()
+    figure.savefig(image, format="svg", metadata={"Date": None, "Creator": None})
+    return image.getvalue()
+
+
+def _data_url(data: bytes, kind: str) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(data).decode()}"

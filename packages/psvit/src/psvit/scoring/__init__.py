@@ -1,0 +1,1 @@
+"""Scores of predicted frames. Nothing here reads or writes a file."""

@@ -1,0 +1,102 @@
+"""A model's folder: config.json and model.safetensors. A run is one, and so is an export."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from psvit import files
+from psvit.errors import InputError, check_names, first_line
+from psvit.model.config import PSViTConfig
+from psvit.model.network import PSViT
+
+CONFIG, WEIGHTS, RUN, HISTORY = "config.json", "model.safetensors", "run.json", "history.json"
+_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], facts: Mapping[str, object]) -> None:
+    stored = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    files.write_bytes(path, safetensors.torch.save(stored, {k: str(v) for k, v in facts.items()}))
+
+
+def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            names = file.keys()
+            return {name: file.get_tensor(name) for name in names}, file.metadata() or {}
+    except (OSError, safetensors.SafetensorError) as error:
+        raise InputError(
+            f"{path} is truncated or damaged ({first_line(error)}). Copy it again."
+        ) from error
+
+
+def write_config(folder: Path, config: PSViTConfig) -> None:
+    files.write_json(folder / CONFIG, {"model": dataclasses.asdict(config)})
+
+
+def model_folder(source: str | Path) -> Path:
+    """A path, or a hub name, which is downloaded."""
+    folder = Path(source)
+    folder = folder.parent if folder.name == WEIGHTS else folder
+    if not folder.exists() and _HUB_NAME.fullmatch(str(source)) and not folder.parent.exists():
+        import huggingface_hub
+
+        try:
+            wanted = [CONFIG, WEIGHTS, RUN, HISTORY]
+            folder = Path(huggingface_hub.snapshot_download(str(source), allow_patterns=wanted))
+        except Exception as error:  # the hub's errors share no base class
+            raise InputError(
+                f"{source} is not a folder, and the hub did not give it: {first_line(error)}"
+            ) from error
+    if not (folder / CONFIG).is_file():
+        raise InputError(f"{source} is not a psvit run or export: it has no {CONFIG}.")
+    if not (folder / WEIGHTS).is_file():
+        raise InputError(f"{source} has no {WEIGHTS} yet. Run the same `psvit train` to go on.")
+    return folder
+
+
+def read_run(folder: Path) -> dict[str, Any]:
+    """A run's settings, with its history under `progress` once it has finished."""
+    run = files.read_json(folder / RUN) if (folder / RUN).exists() else {}
+    if (folder / HISTORY).exists():
+        run["progress"] = files.read_json(folder / HISTORY, "step", "seconds")
+    return run
+
+
+def chosen_device(name: str | torch.device) -> torch.device:
+    if name == "auto":
+        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError) as error:
+        raise InputError(f"Cannot use the device {name}: {first_line(error)}") from error
+
+
+def load(source: str | Path, *, device: str | torch.device = "cpu") -> PSViT:
+    """The best model of a run, an export or a hub name, ready to predict."""
+    folder, place = model_folder(source), chosen_device(device)
+    settings = files.read_json(folder / CONFIG, "model")["model"]
+    check_names(PSViTConfig, settings, f"setting in {folder / CONFIG} called")
+    with torch.random.fork_rng(devices=[]):
+        model = PSViT(PSViTConfig(**settings))
+    weights, _ = read_tensors(folder / WEIGHTS)
+    check_weights(model, weights, folder / WEIGHTS)
+    model.load_state_dict(weights)
+    return model.to(place).eval()
+
+
+def check_weights(model: PSViT, weights: Mapping[str, Tensor], source: object) -> None:
+    wanted = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
+    given = {name: tuple(tensor.shape) for name, tensor in weights.items()}
+    for name in wanted | given:
+        if wanted.get(name) != given.get(name):
+            raise InputError(
+                f"{source} does not fit the model: its {name} is {given.get(name, 'missing')}, "
+                f"and should be {wanted.get(name, 'absent')}."
+            )

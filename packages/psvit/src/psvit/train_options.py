@@ -1,0 +1,74 @@
+"""The options of `psvit train` as text: a TOML file, `--set`, and `--size`."""
+
+import re
+import tomllib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from psvit.errors import InputError
+
+_PATHS = ("data", "out", "validation", "init")
+_BUDGETS = ("steps", "minutes", "epochs")
+_KINDS: dict[str, tuple[type, ...]] = {"fps": (int, float), "grey": (bool,), "overwrite": (bool,)}
+_KINDS |= dict.fromkeys((*_PATHS, "preset", "axes", "device"), (str,))
+
+
+def from_toml(path: Path) -> dict[str, Any]:
+    """Keys stand at the top, or in tables of any name. Paths start from the file's folder."""
+    try:
+        stored = path.read_bytes()
+        is_wide = stored.startswith((b"\xff\xfe", b"\xfe\xff"))
+        table = tomllib.loads(stored.decode("utf-16" if is_wide else "utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"{path}: cannot read it ({error.strerror}).") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid TOML in UTF-8: {error}") from error
+    groups = [value if isinstance(value, dict) else {key: value} for key, value in table.items()]
+    options = _named((pair for group in groups for pair in group.items()), path)
+    for name in options.keys() & _PATHS:
+        place = path.parent / Path(options[name]).expanduser()
+        if name != "init" or place.exists():  # or else a name on the hub
+            options[name] = str(place)
+    return options
+
+
+def from_assignments(items: Iterable[str]) -> dict[str, Any]:
+    pairs = []
+    for item in items:
+        name, equals, text = (part.strip() for part in item.partition("="))
+        if not equals:
+            raise InputError(f"--set takes NAME=VALUE, not {item!r}.")
+        try:
+            pairs.append((name, tomllib.loads(f"value = {text.lower()}")["value"]))
+        except (tomllib.TOMLDecodeError, RecursionError):
+            pairs.append((name, text))
+    return _named(pairs, "--set")
+
+
+def merged(stored: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """What is given on the command line wins, and its budget replaces the file's."""
+    if given.keys() & _BUDGETS:
+        stored = {name: value for name, value in stored.items() if name not in _BUDGETS}
+    options = stored | given
+    if isinstance(size := options.get("size"), str):
+        if not (sides := re.fullmatch(r"\s*(\d{1,5})\s*(?:[xX\u00d7]\s*(\d{1,5})\s*)?", size)):
+            raise InputError(f"size takes PX or HxW, not {size!r}.")
+        options["size"] = int(sides[1]), int(sides[2] or sides[1])
+    for name, flag in (("data", "DATA"), ("out", "--out")):
+        if name not in options:
+            raise InputError(f"Give {flag}, on the command line or as `{name}` in a TOML file.")
+    return options
+
+
+def _named(pairs: Iterable[tuple[str, Any]], place: object) -> dict[str, Any]:
+    options = {}
+    for key, value in pairs:
+        if (name := key.lower().replace("-", "_")) in options:
+            raise InputError(f"{place} gives {name} twice.")
+        if not isinstance(value, _KINDS.get(name, object)):
+            raise InputError(
+                f"{place}: {name} must be a {_KINDS[name][-1].__name__}, not {value!r}."
+            )
+        options[name] = value
+    return options

@@ -1,0 +1,1 @@
+"""Training: the recipe, the objective, the loop and its checkpoints."""

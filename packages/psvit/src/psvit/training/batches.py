@@ -1,0 +1,73 @@
+"""Examples to batches, in this process or in workers."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from psvit.data.framing import as_floats
+from psvit.errors import InputError
+
+Examples = Callable[[int], Tensor | Mapping[str, Tensor]]
+
+
+class _Batches(Dataset[Any]):
+    def __init__(self, examples: Examples) -> None:
+        self._examples = examples
+
+    def __getitem__(self, numbers: Sequence[int]) -> dict[str, Tensor] | InputError:
+        try:
+            return _collated([self._examples(number) for number in numbers])
+        except InputError as error:
+            return error  # raised, it would come back from a worker wrapped in a traceback
+
+
+def _collated(examples: Sequence[Tensor | Mapping[str, Tensor]]) -> dict[str, Tensor]:
+    """Shorter examples are padded at the end, which no earlier frame can see, and masked there."""
+    items = [item if isinstance(item, Mapping) else {"frames": item} for item in examples]
+    clips = [torch.as_tensor(item["frames"]) for item in items]
+    masks = [
+        torch.as_tensor(item.get("loss_mask", torch.ones(len(clip))))
+        for item, clip in zip(items, clips, strict=True)
+    ]
+    for clip, mask in zip(clips, masks, strict=True):
+        if (
+            clip.ndim != 4
+            or len(clip) < 2
+            or clip.shape[1:] != clips[0].shape[1:]
+            or mask.shape != clip.shape[:1]
+        ):
+            raise InputError(
+                "An example needs frames (T, C, H, W) of one size, with T of 2 or more, and any "
+                f"loss_mask as (T,); got {tuple(clip.shape)} and {tuple(mask.shape)}."
+            )
+    if len({clip.dtype for clip in clips}) > 1:
+        clips = [as_floats(clip) for clip in clips]
+    if not any("loss_mask" in item for item in items):
+        for mask in masks:
+            # One frame shows no motion, so the first prediction is a guess that only adds noise.
+            mask[1] = len(mask) == 2
+    pad = torch.nn.utils.rnn.pad_sequence
+    return {
+        "frames": pad(clips, batch_first=True),
+        "loss_mask": pad([mask.float() for mask in masks], batch_first=True),
+    }
+
+
+def batches(
+    examples: Examples, numbers: Iterable[Sequence[int]], workers: int, device: torch.device
+) -> Iterator[dict[str, Tensor]]:
+    loader = DataLoader(
+        _Batches(examples),
+        batch_size=None,
+        sampler=numbers,
+        num_workers=workers,
+        pin_memory=device.type == "cuda",
+        generator=torch.Generator(),
+    )
+    for batch in loader:
+        if isinstance(batch, InputError):
+            raise batch
+        yield batch

@@ -1,0 +1,211 @@
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import av
+import huggingface_hub
+import numpy as np
+import psvit_kit as kit
+import pytest
+import torch
+from PIL import Image
+from skimage.metrics import structural_similarity
+
+import psvit
+from psvit.cli import main
+from psvit.data.bouncing import bouncing_ball
+from psvit.storage import read_tensors, write_tensors
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained")
+    np.save(folder / "<b>[red] clips.npy", kit.drifting(12, 20))
+    psvit.train(folder / "<b>[red] clips.npy", folder / "run", **kit.QUICK, steps=10)
+    shutil.copy(folder / "<b>[red] clips.npy", folder / "clips.npy")
+    return folder
+
+
+@pytest.fixture
+def run(trained, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(trained, tmp_path / "work"))
+
+    def run(command):
+        monkeypatch.setattr(sys, "argv", ["psvit", *shlex.split(command)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_without_true_positions_the_rest_stands(run):
+    code, out, _ = run("evaluate run '<b>[red] clips.npy' --out report")
+    metrics = json.loads(Path("report/metrics.json").read_text())
+    assert (code, "no true positions" in out, "divergence" in metrics) == (0, True, False)
+    assert [len(metrics[name]) for name in ("ssim", "psnr", "l1")] == [17] * 3
+    assert (metrics["clips"], metrics["training"]["steps"]) == (1, 10)
+    assert "&lt;b&gt;[red]" in Path("report/index.html").read_text()
+    assert "not empty" in run("evaluate run clips.npy --out report")[2]
+
+
+def test_with_true_positions_the_page_shows_the_worst_clip_too(trained, tmp_path):
+    metrics = psvit.evaluate(trained / "run", bouncing_ball(), tmp_path, clips=3)
+    curves = metrics["divergence"]
+    assert {
+        len(curves[n]) for n in ("model", "copy_last", "constant_velocity", "tracker_floor")
+    } == {50}
+    assert curves["tracker_floor"][-1] < 0.5 < curves["copy_last"][0]
+    assert all(
+        f"{rank} clip" in (tmp_path / "index.html").read_text()
+        for rank in ("Median", "Worst", "Best")
+    )
+
+
+def test_the_openstl_protocol(trained):
+    model, clips = psvit.load(trained / "run"), kit.drifting(2, 20)
+    scores = psvit.evaluate(model, clips, protocol="openstl")["openstl"]
+    truth = clips[:, 10:] / 255
+    predicted = model.rollout(torch.tensor(clips[:, :10]) / 255, 10).double().numpy()
+    pairs = zip(predicted.reshape(-1, 16, 16), truth.reshape(-1, 16, 16), strict=True)
+    assert scores["ssim"] == pytest.approx(
+        np.mean([structural_similarity(*p, data_range=2) for p in pairs]), abs=1e-4
+    )
+    assert scores["mse"] == pytest.approx(
+        np.square(predicted - truth).mean(axis=(0, 1)).sum(), rel=1e-4
+    )
+    assert scores["mae"] == pytest.approx(
+        np.abs(predicted - truth).mean(axis=(0, 1)).sum(), rel=1e-4
+    )
+
+
+class MeanLevel(torch.nn.Module):
+    """Has the signature of the published I3D."""
+
+    def forward(self, x, rescale: bool = True, resize: bool = True, return_features: bool = False):
+        assert x.shape[1] == 3 and x.shape[3] == 224 and return_features and not rescale  # noqa: PT018
+        return x.mean(dim=[1, 2, 3, 4])[:, None]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_fvd_goes_through_the_given_network(trained, tmp_path):
+    torch.jit.script(MeanLevel()).save(str(tmp_path / "i3d.pt"))
+    model, clips = psvit.load(trained / "run"), kit.drifting(3, 12)
+    levels = [
+        2 * x.mean(axis=(1, 2, 3, 4)) - 1
+        for x in (clips[:, 3:] / 255, model.rollout(torch.tensor(clips[:, :3]) / 255, 9).numpy())
+    ]
+    expected = (levels[0].mean() - levels[1].mean()) ** 2 + (
+        levels[0].std(ddof=1) - levels[1].std(ddof=1)
+    ) ** 2
+    assert psvit.evaluate(model, clips, i3d=tmp_path / "i3d.pt")["fvd"] == pytest.approx(
+        expected, rel=0.01
+    )
+
+
+def test_predict_continues_the_end_of_a_video(run):
+    for name in ("new.npy", "new.gif", "films/new.mp4"):
+        assert run(f"predict run clips.npy --clip 2 --steps 4 --out {name}")[0] == 0
+    context = torch.tensor(np.load("clips.npy")[2:3, -3:]) / 255
+    np.testing.assert_allclose(np.load("new.npy"), psvit.load("run").rollout(context, 4)[0])
+    assert Image.open("new.gif").size == (256, 256)
+    with av.open("films/new.mp4") as film:
+        assert sum(1 for _ in film.decode(video=0)) == 7
+
+
+def test_an_export_moves_loads_by_hub_name_and_fine_tunes_at_another_size(run, monkeypatch):
+    original = psvit.load("run").state_dict()
+    assert run("export run --out exported")[0] == 0
+    shutil.rmtree("run")
+    os.rename("exported", "moved")
+    assert r"\<b\>\[red\] clips.npy" in Path("moved/README.md").read_text()
+    monkeypatch.setattr(
+        huggingface_hub, "snapshot_download", lambda name, **_: {"team/model": "moved"}[name]
+    )
+    torch.testing.assert_close(psvit.load("team/model").state_dict(), original)
+    assert (
+        run("train clips.npy --init team/model --size 32x24 --steps 1 --lr 1e-9 --out tuned")[0]
+        == 0
+    )
+    tuned = psvit.load("tuned")
+    assert tuned.config.size == (32, 24)
+    torch.testing.assert_close(tuned.head.weight, original["head.weight"])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_toml_file_with_flags_on_top(run, encoding):
+    Path("setups").mkdir()
+    model = "\r\n".join(f"{name} = {value}" for name, value in kit.SMALL.items())
+    text = (
+        f'data = "../clips.npy"\r\nout = "é"\r\nminutes = 9\r\nBatch-Size = 2\r\n[model]\r\n{model}'
+    )
+    Path("setups/run.toml").write_bytes(text.encode(encoding))
+    assert run("train setups/run.toml --steps 2 --set layout=LS+LT")[0] == 0
+    stored = json.loads(Path("setups/é/run.json").read_text())
+    assert (stored["steps"], stored["recipe"]["batch_size"]) == (2, 2)
+    assert (stored["model"]["width"], stored["model"]["layout"]) == (16, "LS+LT")
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("train clips.npy --context 40", "shorter than the context"),
+        ("train clips.npy --size 20x20", "Use multiples of 8"),
+        ("train clips.npy --size large", "PX or HxW"),
+        ("train clips.npy --loss perceptual", "loss must be one of"),
+        ("train clips.npy --preset huge", "no preset 'huge'"),
+        ("train clips.npy --steps 2 --minutes 1", "one of steps, minutes"),
+        ("train clips.npy --steps 0", "steps must be above 0"),
+        ("train clips.npy --set widht=3", "Did you mean width"),
+        ("train clips.npy --set merges=-1", "merges must be from 0"),
+        ("train clips.npy --accumulation 3", "multiple of 3"),
+        ("train clips.npy --device abacus", "Cannot use the device"),
+        ("train clips.npy --init run --set width=32", "does not fit"),
+        ("train broken.mp4", "broken.mp4 is corrupt"),
+        ("train nowhere", "no such file"),
+        ("train run", "holds no clips"),
+        ("train nan.npy --context 3", "holds NaN"),
+        ("evaluate run colour.mp4", "has 3 channels, and the model takes 1"),
+        ("evaluate run nan.npy", "float fields"),
+        ("evaluate run clips.npy --split ood", "no split 'ood'"),
+        ("evaluate run clips.npy --i3d clips.npy", "not a TorchScript I3D"),
+        ("evaluate . clips.npy", "not a psvit run"),
+        ("predict run clips.npy", "must end in .gif"),
+    ],
+)
+def test_bad_input_gets_one_message_and_leaves_nothing(run, command, message):
+    Path("broken.mp4").write_bytes(b"not a film" * 99)
+    kit.write_video(Path("colour.mp4"), kit.numbered(9))
+    np.save("nan.npy", np.full((6, 8, 16, 16), np.nan))
+    code, out, errors = run(f"{command} --out out")
+    assert (code, out, errors.count("psvit:")) == (2, "", 1)
+    assert message in errors
+    assert not Path("out").exists()
+
+
+def test_missing_weights_and_newer_formats_are_refused(run):
+    weights, _ = read_tensors(Path("run/model.safetensors"))
+    del weights["head.bias"]
+    write_tensors(Path("run/model.safetensors"), weights, {})
+    assert "head.bias is missing" in run("export run --out out")[2]
+    Path("run/config.json").write_text('{"format_version": 2}')
+    assert "format_version 2" in run("export run --out out")[2]
+
+
+def test_help_does_not_load_torch():
+    code = "import sys, psvit.cli; print('torch' in sys.modules)"
+    assert (
+        subprocess.check_output([sys.executable, "-c", code], env=kit.ENVIRONMENT).strip()
+        == b"False"
+    )
+
+
+@pytest.mark.slow
+def test_the_demo_beats_its_baselines(run):
+    assert run("demo --out demo")[0] == 0
+    curves = json.loads(Path("demo/metrics.json").read_text())["divergence"]
+    assert curves["model"][-1] < min(curves["copy_last"][-1], curves["constant_velocity"][-1])

@@ -1,0 +1,145 @@
+from dataclasses import replace
+
+import psvit_kit as kit
+import pytest
+import torch
+
+from psvit import InputError, PSViT, PSViTConfig
+from psvit.model.adapting import adapted_weights
+from psvit.model.positions import Rotations
+
+VARIANTS = [
+    {},
+    {"layout": "GS+LT"},
+    {"layout": "LS+LT", "space_positions": "rotary"},
+    {"order": "joint", "space_positions": "rotary"},
+    {"order": "joint", "layout": "LS+LT"},
+    {"order": "time-first", "ffns": 1},
+    {"time_positions": "learned"},
+    {"time_positions": "sinusoidal", "space_positions": "sinusoidal", "stem_frames": 2},
+    {"merges": 2, "registers": 0},
+    {"merges": 0, "stem_frames": 3, "stem_overlap": 1, "output": "linear"},
+]
+variants = pytest.mark.parametrize("changes", VARIANTS, ids=str)
+
+
+@variants
+def test_no_output_depends_on_a_later_frame(changes):
+    model = kit.model(**changes)
+    frames = kit.frames(model, 6)
+    altered = frames.clone()
+    altered[:, 4:] = 1 - altered[:, 4:]
+    with torch.no_grad():
+        before, after = model(frames), model(altered)
+    assert before.shape == frames.shape
+    assert torch.equal(before[:, :4], after[:, :4])
+    assert (before[:, 4] - after[:, 4]).abs().max() > 1e-3
+
+
+@variants
+def test_a_cached_rollout_equals_one_pass_over_its_history(changes):
+    model = kit.model(**changes)
+    context = kit.frames(model, 2)
+    cached = model.rollout(context, 9)
+    torch.testing.assert_close(cached, model.rollout(context, 9, cache=False))
+    with torch.no_grad():
+        torch.testing.assert_close(cached, model(torch.cat([context, cached], 1))[:, 1:-1])
+
+
+@variants
+def test_it_equals_the_dense_reference_and_every_weight_has_a_gradient(changes):
+    model, reference = kit.model(**changes), kit.model(**changes, backend="reference")
+    frames = kit.frames(model, 3, batch=1)
+    torch.testing.assert_close(model(frames), reference(frames))
+    model(frames).square().sum().backward()
+    idle = [name for name, weight in model.named_parameters() if not weight.grad.any()]
+    # In local space-time attention a register sees only itself.
+    assert idle == ["registers"] * (changes == {"order": "joint", "layout": "LS+LT"})
+
+
+def test_deeper_keys_remember_frames_that_the_window_has_dropped():
+    model = kit.model()
+    context = kit.frames(model, 7)
+    assert (model.rollout(context, 1) - model.rollout(context[:, -3:], 1)).abs().max() > 1e-4
+    shallow = kit.model(merges=0)
+    torch.testing.assert_close(shallow.rollout(context, 1), shallow.rollout(context[:, -3:], 1))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_rotary_scores_depend_on_the_gap_alone_even_after_a_million_frames(dtype):
+    config = kit.model().config
+    x = torch.randn(1, 1, 1, 2, 8, dtype=dtype).expand(-1, 3, -1, -1, -1)
+    early, late = (
+        Rotations(config, t, 3, x.device).apply(x, grid=None, time=True) for t in (0, 10**6)
+    )
+    scores = [torch.einsum("btshd,bushd->htu", turned, turned) for turned in (early, late)]
+    torch.testing.assert_close(*scores, atol=1e-5, rtol=0)
+    assert (scores[0][:, 0, 0] - scores[0][:, 0, 2]).min() > 0.1
+
+
+@pytest.mark.parametrize(("layout", "is_local"), [("LS+LT", True), ("GS+T", False)])
+def test_a_local_layout_cannot_see_the_far_corner(layout, is_local):
+    model = kit.model(layout=layout, merges=0, registers=0)
+    frames = kit.frames(model, 2).requires_grad_()
+    model(frames)[..., 0, 0].sum().backward()
+    assert frames.grad[..., 3, 3].any()
+    assert frames.grad[..., -1, -1].any() != is_local
+
+
+def test_a_trace_holds_each_layer_and_weights_that_sum_to_one():
+    model = kit.model()
+    frames = kit.frames(model, 5)
+    trace = model.trace(frames)
+    torch.testing.assert_close(trace.prediction, model(frames))
+    tokens = {name: value.shape[2] for name, value in trace.activations.items()}
+    assert tokens == {"embed": 98, "down.0.0": 98, "middle.0": 26, "up.0.0": 98}
+    in_time = trace.attention["middle.0.time"]
+    assert trace.attention["middle.0.space"].shape == (2, 5, 2, 26, 26)
+    assert (in_time[0, 0, 0, 4] > 0).tolist() == [False, False, True, True, True]
+    torch.testing.assert_close(in_time.sum(-1), torch.ones(2, 26, 2, 5))
+
+
+def test_grey_weights_give_the_same_frames_in_colour_and_positions_stretch():
+    grey = kit.model(channels=1, stem_frames=2)
+    colour = PSViT(replace(grey.config, channels=3))
+    colour.load_state_dict(adapted_weights(grey, colour.config))
+    frames = kit.frames(grey, 3)
+    torch.testing.assert_close(
+        colour(frames.repeat(1, 1, 3, 1, 1)), grey(frames).repeat(1, 1, 3, 1, 1)
+    )
+    table = adapted_weights(grey, replace(grey.config, image_size=(32, 48)))["positions.space"]
+    torch.testing.assert_close(table[[0, 23, -1]], grey.positions.space[[0, 11, -1]])
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"image_size": 30}, "multiples of 8"),
+        ({"layout": "GS"}, "layout must be one of GS"),
+        ({"width": 0, "heads": "2"}, "width must be above 0.*heads must be a whole number"),
+        ({"widht": 8}, "Did you mean width"),
+    ],
+)
+def test_bad_settings(changes, message):
+    with pytest.raises(InputError, match=message):
+        PSViTConfig.preset("tiny", **changes)
+
+
+def test_bad_frames():
+    model = kit.model()
+    with pytest.raises(InputError, match=r"\(B, T, 2, 16, 24\), got \(1, 2, 3, 16, 24\)"):
+        model(torch.zeros(1, 2, 3, 16, 24))
+    with pytest.raises(InputError, match="255"):
+        model.rollout(torch.zeros(1, 2, 2, 16, 24, dtype=torch.uint8), 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("preset", ["small", "medium", "thesis"])
+def test_the_large_presets_take_a_step_at_full_size(preset):
+    model = PSViT(PSViTConfig.preset(preset, image_size=128, channels=3))
+    frames, optimiser = kit.frames(model, 3, batch=1) / 2, torch.optim.SGD(model.parameters(), 0.1)
+    before = (model(frames[:, :-1]) - frames[:, 1:]).square().mean()
+    before.backward()
+    optimiser.step()
+    with torch.no_grad():
+        assert (model(frames[:, :-1]) - frames[:, 1:]).square().mean() < before

@@ -1,0 +1,232 @@
+import itertools
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import psvit_kit as kit
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import psvit
+from psvit import InputError, Recipe
+from psvit.training.optimiser import Optimiser
+
+CLIPS = kit.drifting()
+
+
+def weights_after(folder, **settings):
+    psvit.train(CLIPS, folder, **kit.QUICK | {"steps": 4} | settings)
+    return kit.last_weights(folder)
+
+
+def test_it_learns_a_drift_that_copying_cannot_follow(tmp_path):
+    clips = kit.drifting(40)
+    run = psvit.train(clips, tmp_path, **kit.QUICK | {"width": 32}, steps=200, validations=2)
+    scores = psvit.evaluate(tmp_path, clips, steps=5)
+    assert scores["clips"] == 4
+    assert np.mean(scores["mse"]) < np.mean(scores["baselines"]["copy_last"]["mse"]) / 5
+    assert run.best_score == min(row["score"] for row in run.history)
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    assert [event.step for event in events.Images("rollouts")] == [100, 200]
+    assert events.Scalars("train/loss")[-1].value < events.Scalars("train/loss")[0].value
+
+
+def test_muon_follows_torchs_own():
+    ours = torch.nn.Sequential(torch.nn.Linear(24, 16, bias=False), torch.nn.LayerNorm(16))
+    start = ours[0].weight.detach().clone()
+    theirs = torch.nn.Parameter(start.clone())
+    options = {"weight_decay": 0.05, "momentum": 0.9, "adjust_lr_fn": "match_rms_adamw"}
+    optimiser, reference = (
+        Optimiser(ours, Recipe(steps=1)),
+        torch.optim.Muon([theirs], 0.01, **options),
+    )
+    for _ in range(3):
+        ours[0].weight.grad = torch.randn(16, 24)
+        theirs.grad = ours[0].weight.grad.clone()
+        optimiser.step(0.01)
+        reference.step()
+    assert (ours[0].weight - theirs).norm() < 0.03 * (theirs - start).norm()
+
+
+@pytest.mark.parametrize(
+    "setting", [{"accumulation": 2}, {"activation_checkpointing": True}, {"workers": 1}]
+)
+def test_ways_of_saving_memory_or_time_change_nothing(tmp_path, setting):
+    plain = weights_after(tmp_path / "plain", self_feeding=0.5)
+    torch.testing.assert_close(
+        weights_after(tmp_path / "other", self_feeding=0.5, **setting), plain, atol=2e-4, rtol=0
+    )
+    with pytest.raises(AssertionError):
+        torch.testing.assert_close(
+            weights_after(tmp_path / "seed", seed=1), plain, atol=2e-4, rtol=0
+        )
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"precision": "bf16", "self_feeding": 1.0},
+        {"precision": "fp16"},
+        {"loss": "ssim", "noise": "patches", "optimiser": "adam", "time_positions": "learned"},
+        {"optimiser": "adamw", "merges": 1, "registers": 2, "dropout": 0.1},
+    ],
+    ids=str,
+)
+def test_other_recipes_lower_their_loss(tmp_path, settings):
+    run = psvit.train(CLIPS, tmp_path, **kit.QUICK | settings, steps=30, validations=3)
+    assert run.history[-1]["loss"] < run.history[0]["loss"]
+
+
+@pytest.mark.slow
+def test_a_compiled_model_trains_alike(tmp_path):
+    compiled = weights_after(tmp_path / "compiled", compile=True, activation_checkpointing=True)
+    torch.testing.assert_close(compiled, weights_after(tmp_path / "plain"), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("sharded", [False, True], ids=["DDP", "FSDP"])
+def test_two_ranks_equal_one(tmp_path, sharded):
+    np.save(tmp_path / "clips.npy", CLIPS)
+    settings = kit.QUICK | {"steps": 4, "merges": 1, "registers": 2, "self_feeding": 0.5}
+    psvit.train(tmp_path / "clips.npy", tmp_path / "one", **settings)
+    kit.launch(
+        *("torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"),
+        *("-m", "psvit", "train", tmp_path / "clips.npy", "--out", tmp_path / "two"),
+        *("--device", "cpu", *kit.flags(settings | {"accumulation": 2})),
+        environment={"ACCELERATE_USE_FSDP": str(sharded)},
+    )
+    one, two = (kit.last_weights(tmp_path / name) for name in ("one", "two"))
+    torch.testing.assert_close(two, one, atol=2e-4, rtol=0)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs kill -9")
+def test_a_killed_run_resumes_to_the_same_weights(tmp_path):
+    np.save(tmp_path / "clips.npy", CLIPS)
+    settings = kit.QUICK | {"steps": 120, "validations": 12, "dropout": 0.1, "self_feeding": 0.5}
+    command = [sys.executable, "-m", "psvit", "train", tmp_path / "clips.npy", *kit.flags(settings)]
+    process = subprocess.Popen([*command, "--out", tmp_path / "killed"], env=kit.ENVIRONMENT)
+    while not (tmp_path / "killed/resume-before.safetensors").exists() and process.poll() is None:
+        time.sleep(0.005)
+    process.send_signal(signal.SIGKILL)
+    process.wait()
+    assert not (tmp_path / "killed/history.json").exists()
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        runs = [
+            psvit.train(tmp_path / "clips.npy", tmp_path / n, **settings)
+            for n in ("killed", "whole")
+        ]
+    finally:
+        torch.set_num_threads(threads)
+    assert runs[0].history == runs[1].history
+    torch.testing.assert_close(*(kit.last_weights(run.folder) for run in runs), atol=0, rtol=0)
+
+
+def test_minutes_become_steps_once_and_calibration_leaves_no_trace(tmp_path):
+    run = psvit.train(CLIPS, tmp_path / "timed", **kit.QUICK, minutes=0.02)
+    assert json.loads((run.folder / "run.json").read_text())["steps"] == run.steps
+    assert psvit.train(CLIPS, run.folder, **kit.QUICK, minutes=0.02).steps == run.steps
+    torch.testing.assert_close(
+        kit.last_weights(run.folder), weights_after(tmp_path / "counted", steps=run.steps)
+    )
+
+
+def test_a_resume_names_what_changed_and_overwriting_keeps_the_old_run(tmp_path):
+    old = weights_after(tmp_path)
+    with pytest.raises(InputError, match="width was 16, now 32; seed was 0, now 1"):
+        weights_after(tmp_path, width=32, seed=1)
+    with pytest.raises(InputError, match="the data changed"):
+        psvit.train(255 - CLIPS, tmp_path, **kit.QUICK, steps=4)
+    weights_after(tmp_path, seed=1, overwrite=True)
+    torch.testing.assert_close(kit.last_weights(tmp_path / "earlier/1"), old)
+
+
+def fit(folder, example, validate=lambda model: 0.0, **settings):
+    model = kit.model(image_size=16, channels=1, merges=0, patch_size=8)
+    recipe = Recipe(**{"steps": 8, "batch_size": 2, "validations": 4} | settings)
+    return model, psvit.fit(model, example, folder, recipe=recipe, validate=validate)
+
+
+def example(number):
+    return torch.tensor(CLIPS[number % len(CLIPS)])
+
+
+def poisoned(number):
+    return example(number) / (255 if number < 13 else float("nan"))
+
+
+def test_a_nan_stops_the_run_and_the_last_good_checkpoint_survives(tmp_path):
+    with pytest.raises(InputError, match=r"NaN or infinite at step 7.*keeps the model of step 6"):
+        fit(tmp_path, poisoned)
+    assert all(weight.isfinite().all() for weight in psvit.load(tmp_path).parameters())
+
+
+def test_a_truncated_state_falls_back_to_the_one_before(tmp_path, caplog):
+    with pytest.raises(InputError):
+        fit(tmp_path / "hurt", poisoned)
+    os.truncate(tmp_path / "hurt/resume.safetensors", 500)
+    runs = [fit(tmp_path / name, example)[1] for name in ("hurt", "whole")]
+    assert "goes on from step 4" in caplog.text
+    torch.testing.assert_close(*(kit.last_weights(run.folder) for run in runs))
+    os.truncate(tmp_path / "hurt/model.safetensors", 5000)
+    with pytest.raises(InputError, match=r"model\.safetensors is truncated"):
+        psvit.load(tmp_path / "hurt")
+
+
+def test_the_best_checkpoint_is_by_the_callers_score(tmp_path):
+    scores, seen = iter([3, 1, float("nan"), 2]), []
+
+    def validate(model):
+        seen.append(model.head.weight.clone())
+        return next(scores)
+
+    model, run = fit(tmp_path, example, validate)
+    assert (run.best_step, run.best_score) == (4, 1)
+    assert torch.equal(psvit.load(tmp_path).head.weight, seen[1])
+    assert torch.equal(model.head.weight, seen[1])
+
+
+def test_a_masked_frame_and_padding_teach_nothing(tmp_path):
+    def masked(last, weight):
+        def make(number):
+            frames = example(number)[: 4 + number % 2]
+            frames[-1] = last
+            return {
+                "frames": frames,
+                "loss_mask": torch.tensor([1.0] * (len(frames) - 1) + [weight]),
+            }
+
+        return kit.last_weights(fit(tmp_path / f"{last} {weight}", make, noise="none")[1].folder)
+
+    torch.testing.assert_close(masked(0, 0), masked(255, 0))
+    with pytest.raises(AssertionError):
+        torch.testing.assert_close(masked(0, 1), masked(255, 1))
+
+
+def test_a_dataset_of_uneven_clips_a_stream_and_fields(tmp_path, caplog):
+    class Uneven(torch.utils.data.Dataset):
+        def __len__(self):
+            return 10
+
+        def __getitem__(self, index):
+            clip = kit.drifting(10, 2 + index, (16, 16) if index % 3 else (30, 41))[index]
+            return {"frames": torch.tensor(clip).expand(-1, 1 + index % 2 * 2, -1, -1) / 255}
+
+    psvit.train(Uneven(), tmp_path / "uneven", **kit.QUICK, steps=2)
+    config = psvit.load(tmp_path / "uneven").config
+    assert (config.size, config.channels) == ((16, 16), 3)
+    assert "2 clips of under 4 frames are left out" in caplog.text
+    assert "4 clips of 30x41 are centre-cropped and resized to 16x16" in caplog.text
+    assert psvit.train(itertools.cycle(CLIPS), tmp_path / "stream", **kit.QUICK, steps=3).steps == 3
+
+    pressure = 1e5 + CLIPS.astype(np.float32)
+    psvit.train(pressure, tmp_path / "fields", **kit.QUICK, steps=20)
+    rollout = psvit.load(tmp_path / "fields").rollout(torch.tensor(pressure[:1]), 2)
+    assert (rollout - 1e5).abs().max() < 1000
+    with pytest.raises(InputError, match="For fields use mse or l1"):
+        psvit.train(pressure, tmp_path / "ssim", **kit.QUICK, steps=1, loss="ssim")
