@@ -1,0 +1,3 @@
+from probes.cli.app import main
+
+main()

@@ -1,0 +1,1 @@
+"""The command line. Anything that imports torch is imported late, to keep --help quick."""

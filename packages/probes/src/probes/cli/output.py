@@ -1,0 +1,28 @@
+"""Printing what a command found."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from probes.reports.terminal import printable, table_lines
+
+if TYPE_CHECKING:
+    from probes.results import Result
+
+
+def show(lines: Iterable[str]) -> None:
+    print(printable("\n".join(lines)))
+
+
+def show_result(result: "Result", out: Path) -> None:
+    from probes.reports import tables
+
+    notes = [f"Note: {note}" for note in result.notes]
+    ending = f"Took {result.minutes:.1f} minutes. Open {Path(out, 'index.html')}"
+    show([*table_lines(tables.summary(result)), *notes, ending])
+
+
+def show_sweep(results: "list[Result]", out: Path) -> None:
+    from probes.reports import tables
+
+    show([*table_lines(tables.across_models(results)), f"Open {Path(out, 'index.html')}"])

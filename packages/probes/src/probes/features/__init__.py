@@ -1,0 +1,1 @@
+"""Models and sentences to vectors, through the cache."""

@@ -1,0 +1,172 @@
+"""Features on disk: a folder for each model and split, and in it a raw array for each layer."""
+
+import contextlib
+import hashlib
+import json
+import logging
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+import torch
+from torch import Tensor
+
+from probes.errors import InputError
+from probes.files import read_json, write_json, writing
+from probes.progress import progress_bar
+
+COMMIT_SECONDS = 30.0
+_MANIFEST = "manifest.json"
+log = logging.getLogger("probes")
+
+
+class Entry:
+    """The folder's name is a digest of `content`, so other content never finds it."""
+
+    def __init__(self, root: Path, content: Mapping[str, Any], origin: Mapping[str, str]) -> None:
+        key = hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:20]
+        self.folder = root / key
+        self.content, self.origin = dict(content), dict(origin)
+        self.dtype: torch.dtype = getattr(torch, content["dtype"])
+        self._row_bytes: int = content["width"] * self.dtype.itemsize
+        self.layer_bytes: int = content["rows"] * self._row_bytes
+        self.done: dict[int, int] = {}  # by layer, the batches that are safely on disk
+        self.is_new = not self.folder.exists()
+
+    def path(self, layer: int) -> Path:
+        return self.folder / f"layer-{layer}.bin"
+
+    def layer(self, layer: int) -> Tensor:
+        """[rows, width], mapped: it leaves memory when the tensor is dropped."""
+        mapped = torch.from_numpy(np.memmap(self.path(layer), np.uint8, mode="c"))
+        return mapped.view(self.dtype).view(self.content["rows"], -1)
+
+    def fill(
+        self,
+        layers: Sequence[int],
+        sizes: Sequence[int],
+        extract: Callable[[int, Sequence[int]], None],
+        label: str,
+    ) -> None:
+        """Have `extract(batch, layers)` write what is lacking, from where any run stopped."""
+        with self._locked():
+            lacking = [layer for layer in layers if self.done.get(layer, 0) < len(sizes)]
+            if not lacking:
+                return
+            self._allocate(lacking)
+            finished, committed = min(self.done[layer] for layer in lacking), time.monotonic()
+            with progress_bar(label, sum(sizes), done=sum(sizes[:finished])) as advance:
+                try:
+                    for size in sizes[finished:]:
+                        extract(finished, lacking)
+                        finished += 1
+                        advance(size)
+                        if time.monotonic() - committed > COMMIT_SECONDS:
+                            self._commit(lacking, finished)
+                            committed = time.monotonic()
+                finally:
+                    self._commit(lacking, finished)
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        """A second process that wants the same features waits, then finds them done."""
+        with writing(self.folder.parent):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            lock = filelock.FileLock(self.folder / ".lock")
+            try:
+                lock.acquire(blocking=False)
+            except filelock.Timeout:
+                log.warning("Waiting for another process that is filling %s.", self.folder)
+                lock.acquire()
+        try:
+            self.refresh()
+            yield
+        finally:
+            lock.release()
+
+    def refresh(self) -> None:
+        manifest = self.folder / _MANIFEST
+        remedy = f"Delete {self.folder}, and the features will be extracted again."
+        if not manifest.exists():
+            self.done = {}
+            return
+        try:
+            stored = read_json(manifest, "content", "done")
+        except InputError as error:
+            raise InputError(f"{error} {remedy}") from error
+        if stored["content"] != self.content:
+            raise InputError(f"{manifest} is stale: it describes other features. {remedy}")
+        self.done = {int(layer): count for layer, count in stored["done"].items()}
+        self.done = {layer: n for layer, n in self.done.items() if self.path(layer).exists()}
+        for layer in self.done:
+            if (size := self.path(layer).stat().st_size) != self.layer_bytes:
+                raise InputError(
+                    f"{self.path(layer)} has {size:,} bytes, not {self.layer_bytes:,}. {remedy}"
+                )
+
+    def warn_of_stale(self) -> None:
+        """Of entries from the same model name and data file, when either has changed."""
+        for manifest in self.folder.parent.glob(f"*/{_MANIFEST}") if self.is_new else ():
+            try:
+                stored = read_json(manifest, "content", "origin")
+            except InputError:
+                continue  # its own users will hear of it
+            if stored["origin"] == self.origin and stored["content"] != self.content:
+                is_model = stored["content"].get("model") != self.content["model"]
+                log.warning(
+                    "The cache in %s is stale and is not used: %s has changed since.",
+                    manifest.parent,
+                    self.origin["model" if is_model else "data"],
+                )
+
+    def _allocate(self, layers: Sequence[int]) -> None:
+        fresh = [layer for layer in layers if layer not in self.done]
+        with writing(self.folder):
+            for layer in fresh:
+                with self.path(layer).open("wb") as file:
+                    file.truncate(self.layer_bytes)
+        self._commit(fresh, 0)
+
+    def write(self, layer: int, starts: Sequence[int], blocks: Sequence[Tensor]) -> None:
+        """Through the file and not a map, where a full disk would be a crash, not an error."""
+        with writing(self.folder), self.path(layer).open("r+b") as file:
+            for start, block in zip(starts, blocks, strict=True):
+                file.seek(start * self._row_bytes)
+                file.write(block.view(torch.uint8).numpy().data)
+
+    def _commit(self, layers: Sequence[int], batches: int) -> None:
+        for layer in layers:
+            with writing(self.folder), self.path(layer).open("r+b") as file:
+                os.fsync(file.fileno())
+            self.done[layer] = max(self.done.get(layer, 0), batches)
+        stored = {"content": self.content, "origin": self.origin, "done": self.done}
+        write_json(self.folder / _MANIFEST, stored)
+
+
+def reserve(entries: Sequence[Entry], layers: Sequence[int], name: str) -> None:
+    """Say how much the missing layers will take, and refuse if it will not fit."""
+    root = entries[0].folder.parent
+    for entry in entries:
+        entry.refresh()
+        entry.warn_of_stale()
+    needed = sum(e.layer_bytes for e in entries for layer in layers if layer not in e.done)
+    if not needed:
+        return
+    with writing(root):
+        root.mkdir(parents=True, exist_ok=True)
+        free = shutil.disk_usage(root).free
+    if needed > free:
+        raise InputError(
+            f"The features of {name} need {_size(needed)}, and {root} has {_size(free)} free. "
+            "Choose fewer --layers, a 16-bit --dtype, or another --cache."
+        )
+    log.info("Caching %s of features of %s in %s.", _size(needed), name, root)
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"

@@ -1,0 +1,1 @@
+"""The probes and their scores. Nothing here knows of files or terminals."""

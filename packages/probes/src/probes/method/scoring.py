@@ -1,0 +1,80 @@
+"""Scores as sums over sentences, so that an interval can resample whole sentences."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from probes.method.targets import UNSCORED
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
+RESAMPLES = 1000
+
+
+@dataclass(frozen=True)
+class Tally:
+    """By sentence: the credit earned, and the credit that could have been."""
+
+    earned: Floats
+    possible: Floats
+
+    @property
+    def value(self) -> float | None:
+        total = self.possible.sum()
+        return float(self.earned.sum() / total) if total else None
+
+    def __sub__(self, other: "Tally") -> "Tally":
+        """The paired difference, on the same sentences."""
+        return Tally(self.earned - other.earned, self.possible)
+
+
+class Bootstrap:
+    """The same resamples for every score over one set of sentences."""
+
+    def __init__(self, sentences: int, seed: int) -> None:
+        random = np.random.default_rng(seed)
+        self._counts = np.empty((RESAMPLES, sentences), np.float32)
+        for row in self._counts:
+            row[:] = np.bincount(random.integers(sentences, size=sentences), minlength=sentences)
+
+    def interval(self, tally: Tally) -> tuple[float, float] | tuple[None, None]:
+        """The central 95%."""
+        earned, possible = (
+            self._counts @ np.stack([tally.earned, tally.possible], 1, dtype="f4")
+        ).T
+        if not possible.any():
+            return None, None
+        low, high = np.percentile(earned[possible > 0] / possible[possible > 0], [2.5, 97.5])
+        return float(low), float(high)
+
+
+def accuracy(predicted: Ints, labels: Ints, group: Ints) -> Tally:
+    """`predicted` is [seeds, rows], and seeds are averaged. `group` is each row's sentence."""
+    correct = (predicted == labels).mean(0)
+    scored = (labels != UNSCORED).astype(float)
+    return Tally(
+        np.bincount(group, correct).astype(float), np.bincount(group, scored).astype(float)
+    )
+
+
+def class_scores(predicted: Ints, labels: Ints, classes: int) -> dict[str, Floats]:
+    """Support, precision, recall and F1 by class, from one seed's predictions."""
+    predicted, labels = predicted[labels != UNSCORED], labels[labels != UNSCORED]
+    hits, claimed, support = (
+        np.bincount(values, minlength=classes).astype(float)
+        for values in (labels[predicted == labels], predicted, labels)
+    )
+    return {
+        "support": support,
+        "claimed": claimed,
+        "precision": hits / claimed.clip(min=1),
+        "recall": hits / support.clip(min=1),
+        "f1": 2 * hits / (claimed + support).clip(min=1),
+    }
+
+
+def macro_f1(predicted: Ints, labels: Ints, classes: int) -> float:
+    """Over the classes that the labels hold, so that every probe is averaged over the same."""
+    scores = class_scores(predicted, labels, classes)
+    return float(scores["f1"][scores["support"] > 0].mean())

@@ -1,0 +1,24 @@
+"""Progress bars on stderr, silent unless it is a terminal."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.markup import escape
+from rich.progress import MofNCompleteColumn, Progress
+
+
+@contextmanager
+def progress_bar(label: str, total: int, *, done: int = 0) -> Iterator[Callable[[int], None]]:
+    """Yield a function that advances the bar."""
+    with Progress(
+        *Progress.get_default_columns(),
+        MofNCompleteColumn(),
+        console=Console(stderr=True),
+        disable=not sys.stderr.isatty(),
+        transient=True,
+        speed_estimate_period=600,
+    ) as progress:
+        task = progress.add_task(escape(label), total=total, completed=done)
+        yield lambda steps: progress.advance(task, steps)

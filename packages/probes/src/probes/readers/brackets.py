@@ -1,0 +1,138 @@
+"""Bracketed trees: the Penn Treebank's family, and the Stanford Sentiment Treebank."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from probes.corpus import Corpus, Sentence, joined
+from probes.errors import InputError, at_line
+
+MAX_DEPTH = 400
+COMMENTS = ("#", "%", ";", "*", "<")
+# Only ASCII space separates: SST has words with a no-break space inside.
+_TOKEN = re.compile(r"\(([^() \t]+)[ \t]([()])\)|[()]|[^() \t]+")
+_WRAPPERS = {"", "ROOT", "TOP", "VROOT"}
+_ESCAPES = {"-LRB-": "(", "-RRB-": ")", "-LSB-": "[", "-RSB-": "]", "-LCB-": "{", "-RCB-": "}"}
+_ESCAPES |= {"\\/": "/", "\\*": "*"}
+_ESCAPE = re.compile("|".join(map(re.escape, _ESCAPES)))
+
+
+@dataclass(slots=True)
+class _Node:
+    line: int
+    atoms: list[str] = field(default_factory=list)  # the label, then a leaf's word
+    children: list["_Node"] = field(default_factory=list)
+
+    @property
+    def label(self) -> str:
+        return self.atoms[0] if self.atoms else ""
+
+
+def read_brackets(path: Path, lines: list[str], *, function_tags: bool = False) -> Corpus:
+    dropped: Counter[str] = Counter()
+    sentences = []
+    for tree in _trees(path, lines):
+        line = tree.line
+        if not _prune(tree, dropped):
+            dropped["trees without a word"] += 1
+            continue
+        while tree.label.upper() in _WRAPPERS and len(tree.children) == 1:
+            tree = tree.children[0]
+        sentences.append(_flatten(tree, line, function_tags))
+    labels = {label for sentence in sentences for label in sentence.labels}
+    is_sentiment = labels <= set("01234")
+    return Corpus(
+        path, "sentiment" if is_sentiment else "brackets", tuple(sentences), dict(dropped)
+    )
+
+
+def _trees(path: Path, lines: list[str]) -> Iterator[_Node]:
+    whole = sum(line[:1] == "(" and line.count("(") == line.count(")") for line in lines)
+    is_one_a_line = 2 * whole > sum(bool(line.strip()) for line in lines)
+    stack: list[_Node] = []
+    for number, line in enumerate(lines, 1):
+        if not stack and line.lstrip().startswith(COMMENTS):
+            continue
+        if stack and is_one_a_line and line[:1] == "(":
+            raise _unclosed(path, stack)
+        for match in _TOKEN.finditer(line):
+            token = match[0]
+            if token == "(":
+                stack.append(_Node(number))
+                if len(stack) > MAX_DEPTH:
+                    raise at_line(
+                        path, stack[0].line, f"brackets nest over {MAX_DEPTH} deep. Is a ) missing?"
+                    )
+            elif token == ")" and not stack:
+                raise at_line(path, number, "unbalanced brackets: a ) closes nothing. Remove it.")
+            elif token == ")" or match[1]:
+                # The second form is a bracket as a word, left unescaped: (-LRB- ().
+                node = _Node(number, [match[1], match[2]]) if match[1] else stack.pop()
+                if node.children and len(node.atoms) > 1:
+                    raise _untagged(path, node.line, node.atoms[1])
+                if stack:
+                    stack[-1].children.append(node)
+                else:
+                    yield node
+            elif not stack:
+                if token.strip():
+                    raise at_line(path, number, f"{token[:40]!r} stands outside any brackets.")
+            elif stack[-1].children:
+                raise _untagged(path, number, token)
+            else:
+                stack[-1].atoms.append(token)
+    if stack:
+        raise _unclosed(path, stack)
+
+
+def _unclosed(path: Path, stack: list[_Node]) -> InputError:
+    problem = f"unbalanced brackets: the tree that starts here lacks {len(stack)} closing )."
+    return at_line(path, stack[0].line, problem)
+
+
+def _untagged(path: Path, line: int, word: str) -> InputError:
+    problem = f"the word {word[:40]!r} has no brackets of its own. Write (LABEL word), or add a )."
+    return at_line(path, line, problem)
+
+
+def _prune(node: _Node, dropped: Counter[str]) -> bool:
+    """Remove traces and the nodes that they leave empty. False if nothing is left."""
+    if node.label == "-NONE-":
+        dropped["traces"] += 1
+        return False
+    if len(node.atoms) == 1 and not node.children:
+        dropped["nodes with a label and no word"] += 1
+    kept = []
+    for child in node.children:
+        if _prune(child, dropped):
+            kept.append(child)
+    node.children = kept
+    return bool(kept) or len(node.atoms) > 1
+
+
+def _flatten(tree: _Node, line: int, function_tags: bool) -> Sentence:
+    in_order: list[tuple[_Node, _Node | None]] = []
+    waiting: list[tuple[_Node, _Node | None]] = [(tree, None)]
+    while waiting:
+        in_order.append(waiting.pop())
+        node = in_order[-1][0]
+        waiting += [(child, node) for child in reversed(node.children)]
+    in_order.sort(key=lambda pair: bool(pair[0].children))
+    index = {id(node): place for place, (node, _) in enumerate(in_order)}
+    words = tuple(
+        _ESCAPE.sub(lambda found: _ESCAPES[found[0]], " ".join(node.atoms[1:]))
+        for node, _ in in_order
+        if not node.children
+    )
+    parents = tuple(index.get(id(parent), -1) for _, parent in in_order)
+    labels = tuple(_plain(node.label, function_tags) for node, _ in in_order)
+    return Sentence(line, words, *joined(words), parents, labels, label=labels[index[id(tree)]])
+
+
+def _plain(label: str, function_tags: bool) -> str:
+    """NP-SBJ-1 becomes NP, or NP-SBJ. -LRB- stays."""
+    if label.startswith("-"):
+        return label
+    return re.sub(r"[-=]\d+" if function_tags else r"(?<=.)[-=].*", "", label) or "ROOT"

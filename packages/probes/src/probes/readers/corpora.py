@@ -1,0 +1,97 @@
+"""Any file of sentences, told apart by content, and the checks between splits."""
+
+import itertools
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from probes.corpus import Corpus, Splits
+from probes.errors import InputError, at_line
+from probes.files import PathLike
+from probes.readers.brackets import COMMENTS, read_brackets
+from probes.readers.dependencies import read_conllu
+from probes.readers.tables import read_table
+from probes.readers.text import read_lines
+
+_CONLLU_ROW = re.compile(r"\s*(1(-\d+)?|0\.1)([ \t]+[^ \t]+){5}")
+
+
+def read_corpus(
+    file: PathLike,
+    *,
+    label: str | None = None,
+    text_column: str | None = None,
+    function_tags: bool = False,
+) -> Corpus:
+    path = Path(file)
+    lines = read_lines(path)
+    first = next((s for line in lines if (s := line.strip()) and not s.startswith(COMMENTS)), "")
+    suffixes = {suffix.lower() for suffix in path.suffixes[-2:]}
+    is_table = bool(suffixes & {".csv", ".tsv"})
+    if not first:
+        corpus = None
+    elif first.startswith("(") and not is_table:
+        corpus = read_brackets(path, lines, function_tags=function_tags)
+    elif ".conllu" in suffixes or (_CONLLU_ROW.match(first) and not is_table):
+        corpus = read_conllu(path, lines)
+    else:
+        corpus = read_table(path, lines, label, text_column)
+    if corpus is None or not corpus.sentences:
+        raise InputError(f"{path} holds no sentence.")
+    return corpus
+
+
+def check_splits(corpora: Mapping[str, Corpus]) -> list[str]:
+    """Refuse splits that cannot be used together. Returns notes on what a reader should know."""
+    notes = [
+        f"{corpus.path.name}: {count:,} {what} left out."
+        for corpus in corpora.values()
+        for what, count in corpus.dropped.items()
+    ]
+    for (name, one), (later, other) in itertools.combinations(corpora.items(), 2):
+        if one.format != other.format:
+            raise InputError(
+                f"{one.path} is in the {one.format} format and {other.path} in the {other.format} "
+                "format. Give splits of one data set."
+            )
+        seen = {sentence.words for sentence in one.sentences}
+        shared = [sentence for sentence in other.sentences if sentence.words in seen]
+        if len(shared) == len(other.sentences):
+            raise InputError(
+                f"All {len(shared):,} sentences of {later} ({other.path}) are also in {name} "
+                f"({one.path}), so its scores would not be held out. Give separate splits."
+            )
+        if shared:
+            notes.append(
+                f"{len(shared):,} of {len(other.sentences):,} {later} sentences are also in {name} "
+                f"(the first: {other.path.name}, line {shared[0].line}). They are kept."
+            )
+    return notes
+
+
+def read_splits(
+    files: Splits[PathLike],
+    *,
+    label: str | None = None,
+    text_column: str | None = None,
+    function_tags: bool = False,
+) -> tuple[Splits[Corpus], list[str]]:
+    corpora = files.map(
+        lambda f: read_corpus(f, label=label, text_column=text_column, function_tags=function_tags)
+    )
+    return corpora, check_splits(corpora._asdict())
+
+
+def require_trees(*corpora: Corpus, dependencies: bool = False) -> None:
+    for corpus in corpora:
+        if corpus.format == "table" or (dependencies and corpus.format != "conllu"):
+            wanted = "CoNLL-U" if dependencies else "bracketed trees or CoNLL-U"
+            remedy = "classify" if corpus.format == "table" else "ancestors"
+            raise InputError(
+                f"{corpus.path} is in the {corpus.format} format, and this needs {wanted}. "
+                f"`probes {remedy}` takes this file."
+            )
+        for sentence in corpus.sentences:
+            if not sentence.parents:
+                problem = "this sentence has no heads. `probes classify` takes such a file."
+                raise at_line(corpus.path, sentence.line, problem)

@@ -1,0 +1,1 @@
+"""Results to pages, figures and terminal text."""

@@ -1,0 +1,152 @@
+"""Writing a result's folder: JSON, CSV, figures and a page that stands alone."""
+
+import base64
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from probes.files import PathLike, move_aside, slug, write_bytes, write_json
+from probes.reports import drawings, label_pages, pages
+from probes.reports.parts import Section
+from probes.results import RESULT_FILES, Result, write_csv, write_result
+from probes.version import __version__
+
+SWEEP_FILES = RESULT_FILES | {"sweep.json", "runs"}
+_IN_DEMO = {"Every layer against every level", "One sentence", "By layer", "What they attend to"}
+_PAGES: Mapping[str, tuple[str, Callable[[Result], Iterable[Section]]]] = {
+    "ancestors": ("What each word knows of its ancestors", label_pages.probe_sections),
+    "classify": ("Which layers hold the label", label_pages.probe_sections),
+    "finetune": ("Fine-tuning on sentence labels", label_pages.tuning_sections),
+    "structure": ("The tree in each layer's geometry", pages.structure_sections),
+    "heads": ("Attention heads as dependency classifiers", pages.head_sections),
+    "vision": ("What a vision transformer sees", pages.vision_sections),
+    "compare": ("What changed", pages.comparison_sections),
+}
+
+
+def publish(result: Result, out: PathLike | None) -> Result:
+    if out is not None:
+        folder = Path(out)
+        move_aside(folder, RESULT_FILES)
+        write_result(result, folder)  # first, so that no fault in a figure can lose it
+        write_page(result, folder)
+    return result
+
+
+def write_page(result: Result, folder: Path) -> None:
+    title, sections = _PAGES[result.command]
+    facts = _facts(result) | {"minutes": f"{result.minutes:.1f}"}
+    render(folder, title, result.model, sections(result), result.notes, facts)
+
+
+def publish_sweep(
+    results: Sequence[Result],
+    steps: Sequence[int | None],
+    places: Sequence[str],
+    notes: Sequence[str],
+    folder: Path,
+) -> None:
+    runs = [
+        {"model": result.model, "step": step, "folder": place}
+        for result, step, place in zip(results, steps, places, strict=True)
+    ]
+    rows = [
+        {"model": result.model, "step": step, **vars(score)}
+        for result, step in zip(results, steps, strict=True)
+        for score in result.scores
+    ]
+    write_csv(folder / "scores.csv", rows)
+    write_json(folder / "sweep.json", {"command": results[0].command, "runs": runs, "notes": notes})
+    facts = {k: v for k, v in _facts(results[0]).items() if k not in ("weights", "source")}
+    facts["minutes"] = f"{sum(result.minutes for result in results):.1f}"
+    links = {
+        f"{place}/index.html": result.model for result, place in zip(results, places, strict=True)
+    }
+    title, sections = _PAGES[results[0].command][0], pages.sweep_sections(results, steps)
+    render(folder, title, f"{len(results)} models", sections, notes, facts, links)
+
+
+def publish_parse(found: Mapping[str, Any], probe: Result, folder: Path) -> None:
+    words, heads, depths = found["words"], found["heads"], found["depths"]
+    move_aside(folder, {"parse.json", "parse.csv", "index.html", "figures"})
+    write_json(folder / "parse.json", {"model": probe.model, **found})
+    rows = [
+        {"id": index + 1, "word": word, "head": heads[index], "depth": depths[index]}
+        for index, word in enumerate(words)
+    ]
+    write_csv(folder / "parse.csv", rows)
+    edges = [(word, head - 1) for word, head in enumerate(heads) if head]
+    best, chain = probe.best("distance"), probe.best("distance", condition="chain")
+    text = (
+        f"The minimum spanning tree of the probe's distances at layer {best.layer}, without "
+        f"punctuation. On its test set this probe found {best.value:.1%} of the gold edges, "
+        f"where a left-to-right chain finds {chain.value:.1%}."
+    )
+    section = Section(" ".join(words), text, [drawings.arcs("tree", words, edges, depths)])
+    render(folder, "The tree that the probe finds", probe.model, [section], [], _facts(probe))
+
+
+def publish_demo(results: Sequence[Result], folder: Path) -> None:
+    """Each study's table and two of its figures."""
+    sections, links = [], {}
+    for result in results:
+        title, build = _PAGES[result.command]
+        parts = list(build(result))
+        pictures = [part.pictures[0] for part in parts if part.pictures and part.title in _IN_DEMO]
+        sections.append(Section(title, parts[0].text, pictures, parts[0].table))
+        links[f"{result.command}/index.html"] = title
+    note = (
+        "The sentences come from a small grammar written for this project, and are "
+        "model-labelled. They are far more regular than real text, so scores here run high."
+    )
+    facts = {"minutes": f"{sum(result.minutes for result in results):.1f}"}
+    render(folder, "probes demo", results[0].model, sections, [note], facts, links)
+
+
+def _facts(result: Result) -> dict[str, str]:
+    facts = {}
+    for split, own in result.data.items():
+        sizes = (
+            f"{own[unit]:,} {unit}" for unit in ("sentences", "words", "images") if unit in own
+        )
+        facts[split] = f"{own['path']} ({', '.join(sizes)})"
+    for name, value in result.settings.items():
+        if value is not None and value != []:
+            facts[name] = ", ".join(map(str, value)) if isinstance(value, list) else str(value)
+    return facts
+
+
+def render(
+    folder: Path,
+    title: str,
+    subject: str,
+    sections: Iterable[Section],
+    notes: Sequence[str],
+    facts: Mapping[str, str],
+    links: Mapping[str, str] | None = None,
+) -> None:
+    sections, names = list(sections), set[str]()
+    for picture in (picture for section in sections for picture in section.pictures):
+        name = slug(picture.name).lower()
+        name += f"-{len(names)}" * (not name or name in names)
+        names.add(name)
+        write_bytes(folder / "figures" / f"{name}.svg", picture.svg)
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("probes.reports"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+    )
+    environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
+    page = environment.get_template("page.html").render(
+        title=title,
+        subject=subject,
+        sections=sections,
+        notes=notes,
+        facts=facts,
+        links=links or {},
+        version=__version__,
+    )
+    write_bytes(folder / "index.html", page.encode(errors="replace"))

@@ -1,0 +1,108 @@
+"""What differs between runs, sentence by sentence."""
+
+import os
+from collections.abc import Sequence
+
+from probes.errors import InputError, check_at_least
+from probes.files import PathLike, check_out
+from probes.method.scoring import Tally
+from probes.reports.publishing import publish
+from probes.results import MODEL, Result, Score, load_result
+from probes.studies.ledger import Ledger
+
+_TASK = ("binary", "label", "function_tags")
+_INCIDENTAL = {"weights", "source", "layers", "controls", "vectors", "causal"}
+
+
+def compare(
+    runs: Sequence[PathLike | Result],
+    *,
+    out: PathLike | None = None,
+    seed: int = 0,
+    overwrite: bool = False,
+) -> Result:
+    """Each later run minus the first: at their selected layers, and at each layer that both have.
+
+    A score's value is the difference, and its condition is the later run's name.
+    """
+    if isinstance(runs, str) or len(runs) < 2:
+        raise InputError(
+            "Give two runs or more: the --out folders of one command on the same data."
+        )
+    check_at_least(0, seed=seed)
+    check_out(out, overwrite=overwrite)
+    ledger = Ledger(seed)
+    first, *others = results = [
+        run if isinstance(run, Result) else load_result(run) for run in runs
+    ]
+    names = [result.model for result in results]
+    if len(set(names)) < len(names):
+        names = [
+            f"run {n}" if isinstance(r, Result) else os.fspath(r) for n, r in enumerate(runs, 1)
+        ]
+    if len(set(names)) < len(names):
+        raise InputError("One run is named twice. Give different runs.")
+    ledger.details["pairs"] = []
+    for name, other in zip(names[1:], others, strict=True):
+        _check(ledger, first, other, names[0], name)
+        pairs = [(a, b) for a in _scored(first) for b in _scored(other) if _are_alike(a, b)]
+        if not pairs:
+            raise InputError(f"{names[0]} and {name} have no score in common.")
+        for before, after in pairs:
+            change = Tally(*other.arrays[after.key]) - Tally(*first.arrays[before.key])
+            if before.selected and after.selected:
+                ledger.add(before.target, before.metric, name, change)
+                ledger.details["pairs"].append(
+                    {"name": name, "before": vars(before), "after": vars(after)}
+                )
+            is_same_rank = first.command == "heads" or before.variant == after.variant
+            is_sweep = (
+                before.variant == first.best(before.target).variant or first.command == "heads"
+            )
+            if before.layer == after.layer is not None and is_same_rank and is_sweep:
+                ledger.add(
+                    before.target, before.metric, name, change, layer=before.layer, selected=False
+                )
+    settings = {"of": first.command, "runs": names}
+    return publish(ledger.result("compare", names[0], {"test": first.data["test"]}, settings), out)
+
+
+def _scored(result: Result) -> list[Score]:
+    """Not the scores whose denominator depends on the model, which cannot be paired."""
+    return [
+        score
+        for score in result.rows(condition=MODEL)
+        if score.key in result.arrays
+        and score.metric not in ("own loss", "accuracy on visible arcs")
+    ]
+
+
+def _are_alike(one: Score, other: Score) -> bool:
+    return (one.target, one.metric) == (other.target, other.metric)
+
+
+def _check(ledger: Ledger, first: Result, other: Result, first_name: str, name: str) -> None:
+    both = f"{first_name} and {name}"
+    if first.command != other.command:
+        raise InputError(
+            f"{both} come from different commands: {first.command} and {other.command}."
+        )
+    if first.data["test"]["digest"] != other.data["test"]["digest"]:
+        raise InputError(
+            f"{both} were scored on different test data ({first.data['test']['path']} and "
+            f"{other.data['test']['path']}), so they cannot be paired. If the files are the same, "
+            "one run skipped long sentences or drew another split."
+        )
+    shared = sorted(first.settings.keys() & other.settings.keys() - _INCIDENTAL)
+    changed = [key for key in shared if first.settings[key] != other.settings[key]]
+    if tasks := [key for key in changed if key in _TASK]:
+        raise InputError(f"{both} predict different labels: they differ in {tasks[0]}.")
+    changed += [
+        f"{split} data"
+        for split, own in first.data.items()
+        if own["digest"] != other.data[split]["digest"]
+    ]
+    if changed:
+        ledger.notes.append(f"{both} also differ in: {', '.join(changed)}.")
+    if first.settings.get("weights", 0) == other.settings.get("weights", 1):
+        ledger.notes.append(f"{both} have identical weights.")

@@ -1,0 +1,70 @@
+"""Three studies of a small model, on a small treebank."""
+
+import tempfile
+from pathlib import Path
+
+from probes.corpus import Splits
+from probes.errors import check_at_least
+from probes.features.network import Network
+from probes.features.sources import require_network
+from probes.files import PathLike, check_out, move_aside
+from probes.reports.publishing import publish_demo
+from probes.results import Result
+from probes.studies.ancestors import ancestors
+from probes.studies.demo_treebank import write_treebank
+from probes.studies.heads import heads
+from probes.studies.structure import structure
+
+
+def demo(
+    out: PathLike,
+    *,
+    model: PathLike = "distilbert/distilbert-base-uncased",
+    seed: int = 0,
+    device: str = "auto",
+    overwrite: bool = False,
+) -> list[Result]:
+    """Write the treebank to `out/treebank`, and run `ancestors`, `structure` and `heads` on it."""
+    check_at_least(0, seed=seed)
+    check_out(out, overwrite=overwrite)
+    Network(require_network(model, "demo"), "auto", device)  # a wrong name leaves `out` untouched
+    folder = Path(out)
+    move_aside(folder, {"treebank", "ancestors", "structure", "heads", "index.html", "figures"})
+    write_treebank(folder / "treebank", seed)
+    sentiment, trees = (
+        Splits(*(folder / "treebank" / f"{split}.{suffix}" for split in Splits._fields))
+        for suffix in ("txt", "conllu")
+    )
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".cache") as cache:
+        results = [
+            ancestors(
+                model,
+                *sentiment,
+                out=folder / "ancestors",
+                controls=["random-weights"],
+                seeds=1,
+                seed=seed,
+                cache=cache,
+                device=device,
+            ),
+            structure(
+                model,
+                *trees,
+                out=folder / "structure",
+                ranks=(4, 32),
+                seed=seed,
+                cache=cache,
+                device=device,
+            ),
+            heads(
+                model,
+                trees.dev,
+                trees.test,
+                out=folder / "heads",
+                min_arcs=20,
+                seed=seed,
+                device=device,
+            ),
+        ]
+    publish_demo(results, folder)
+    return results

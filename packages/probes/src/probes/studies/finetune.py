@@ -1,0 +1,121 @@
+"""Tune a model on sentence labels, so that probes can show what tuning changes."""
+
+import copy
+import shutil
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from probes.corpus import Splits
+from probes.errors import InputError, check_at_least
+from probes.features import loading, pieces
+from probes.features.network import Network
+from probes.features.options import Dtype, Extraction
+from probes.features.sources import require_network, settled
+from probes.files import PathLike, check_out
+from probes.method import baselines
+from probes.method.targets import Target
+from probes.method.tuning import Recipe, Tuner
+from probes.readers.corpora import read_splits
+from probes.reports.publishing import publish
+from probes.results import MODEL, Result
+from probes.studies.classify import check_sentence_labels, sentence_labels
+from probes.studies.ledger import Ledger, described
+from probes.studies.probing import Scorer
+from probes.studies.tuning_run import TuningRun
+
+
+def finetune(
+    model: PathLike,
+    train: PathLike,
+    dev: PathLike,
+    test: PathLike,
+    *,
+    out: PathLike,
+    label: str | None = None,
+    text_column: str | None = None,
+    epochs: int = 3,
+    batch_size: int = 32,
+    learning_rate: float = 3e-5,
+    checkpoints: int = 0,
+    dtype: Dtype = "auto",
+    skip_long: bool = False,
+    seed: int = 0,
+    device: str = "auto",
+    overwrite: bool = False,
+) -> Result:
+    """Save the epoch that is best on dev in `out`, as a Hugging Face classifier.
+
+    `checkpoints` evenly spaced ones, and the start, go to `out/checkpoints` for a sweep.
+    """
+    options = Extraction.of({"dtype": dtype, "skip_long": skip_long}, whole_sentences=True)
+    check_at_least(1, epochs=epochs, batch_size=batch_size)
+    check_at_least(0, checkpoints=checkpoints, seed=seed)
+    if not 0 < learning_rate < 1:
+        raise InputError(f"learning_rate must be between 0 and 1, not {learning_rate}.")
+    if dtype == "float16" or isinstance(model, tuple):
+        raise InputError("Tuning takes a model's name or folder, and float32 or bfloat16.")
+    check_out(out, overwrite=overwrite)
+    ledger, folder = Ledger(seed), Path(out)
+    corpora, ledger.notes = read_splits(
+        Splits(train, dev, test), label=label, text_column=text_column
+    )
+    check_sentence_labels(corpora.train, label)
+    network = Network(require_network(model, "finetune"), dtype, device)
+    options = settled(network, corpora.train, options)
+    admitted = corpora.map(lambda corpus: pieces.admit(network, corpus, options))
+    corpora = admitted.map(lambda pair: pair[0])
+    ledger.notes += [note for _, notes in admitted for note in notes]
+    ids = corpora.map(
+        lambda c: [torch.tensor(p.ids) for p in pieces.encode(network, c.sentences, options)]
+    )
+    target = Target.of(label or "label", corpora.map(sentence_labels))
+    recipe = Recipe(epochs, batch_size, learning_rate, seed)
+    tuner = Tuner(
+        _classifier(network, target, seed), ids.train, target.labels.train, recipe, network.dtype
+    )
+    data = described(corpora._asdict())
+    settings = vars(recipe) | {
+        "checkpoints": checkpoints,
+        "dtype": loading.dtype_name(network.dtype),
+    }
+    settings |= {"weights": loading.weights_digest(tuner.model.base_model)}
+    run = TuningRun(folder / ".unfinished", tuner, network.tokenizer)
+    run.begin(settings | {split: own["digest"] for split, own in data.items()}, overwrite=overwrite)
+    run.train(epochs, checkpoints, ids.dev, target.labels.dev)
+
+    scorer = Scorer(ledger, np.arange(len(ids.test)), selects_on_test=False)
+    texts = corpora.map(lambda corpus: [sentence.words for sentence in corpus.sentences])
+    scorer.baseline(target, MODEL, tuner.predict(ids.test))
+    scorer.baseline(target, "majority", baselines.majority(len(ids.test)))
+    scorer.baseline(target, "word lookup", baselines.bag_of_words(target, texts.train, texts.test))
+    ledger.details |= {"losses": run.losses, "dev accuracy": run.accuracies}
+    run.deliver(folder)
+    settings |= {"steps": tuner.steps, "best_epoch": int(np.argmax(run.accuracies)) + 1}
+    result = publish(ledger.result("finetune", network.name, data, settings), out)
+    shutil.rmtree(run.folder)
+    return result
+
+
+def _classifier(network: Network, target: Target, seed: int) -> Any:
+    config, tokenizer = copy.deepcopy(network.config), network.tokenizer
+    if config.model_type == "reformer":
+        raise InputError(
+            f"{network.name}: Reformer trains at fixed lengths only, not on sentences."
+        )
+    config.id2label = dict(enumerate(target.classes[: target.known]))
+    config.label2id = {name: index for index, name in config.id2label.items()}
+    config.problem_type = "single_label_classification"
+    if getattr(config.get_text_config(), "pad_token_id", None) is None:
+        choices = (tokenizer.pad_token_id, tokenizer.eos_token_id, 0)
+        config.get_text_config().pad_token_id = next(own for own in choices if own is not None)
+    with torch.random.fork_rng([]):
+        torch.manual_seed(seed)
+        kind = transformers.AutoModelForSequenceClassification
+        model = loading.load_weights(
+            kind, network.name, new_head=True, config=config, dtype=torch.float32
+        )
+    return model.to(network.device)

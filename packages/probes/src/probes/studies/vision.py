@@ -1,0 +1,152 @@
+"""Where does a vision transformer look, and which layers group images by class?"""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from probes.errors import InputError, check_at_least
+from probes.features import loading
+from probes.features.options import Dtype, Extraction
+from probes.features.viewer import Viewer
+from probes.files import PathLike, check_out
+from probes.method import scoring
+from probes.method.neighbours import mass_mask, soft_neighbours
+from probes.readers.images import Images, find_images, read_image
+from probes.reports.publishing import publish
+from probes.results import MODEL, Result
+from probes.studies.ledger import Ledger
+
+DRAWS = 5  # of the labelled images
+_SHARE = 0.2  # of each class for drawing labelled images from, and as much again for dev
+_PIXEL_SIZE = 32
+
+
+def vision(
+    model: PathLike,
+    images: PathLike,
+    *,
+    out: PathLike | None = None,
+    shots: Sequence[int] = (1, 5, 10),
+    show: int = 6,
+    layer: int | None = None,
+    mass: float = 0.6,
+    size: int | None = None,
+    dtype: Dtype = "auto",
+    cache: PathLike | None = None,
+    seed: int = 0,
+    device: str = "auto",
+    overwrite: bool = False,
+) -> Result:
+    """Draw each head's map at `layer`, the last by default, over `show` images.
+
+    With a folder for each class, also score every layer with `shots` labelled images a class.
+    """
+    options = Extraction.of({"dtype": dtype, "cache": cache, "device": device})
+    check_at_least(1, shots=min(shots, default=0), show=show, size=1 if size is None else size)
+    check_at_least(0, seed=seed)
+    if not 0 < mass <= 1:
+        raise InputError(f"mass must be above 0 and at most 1, not {mass}.")
+    check_out(out, overwrite=overwrite)
+    ledger, found = Ledger(seed), find_images(Path(images))
+    digest = found.digest()
+    usable = _usable_shots(ledger, found, shots)
+    viewer = Viewer(model, size, options)
+    layer = viewer.depth if layer is None else layer
+    if not 1 <= layer <= viewer.depth:
+        raise InputError(f"{viewer.name} has attention in layers 1 to {viewer.depth}, not {layer}.")
+    shown = [found.paths[i * len(found.paths) // show] for i in range(show)]
+    shown = list(dict.fromkeys(shown))
+    maps = torch.stack([viewer.maps(path, layer) for path in shown])
+    ledger.arrays["maps"], ledger.arrays["masks"] = maps.numpy(), mass_mask(maps, mass).numpy()
+    ledger.arrays["images"] = np.stack([read_image(path, viewer.size) for path in shown])
+    ledger.details["shown"] = [path.relative_to(found.root).as_posix() for path in shown]
+    if usable:
+        entry = viewer.class_tokens(found, digest)
+        layers = {number: entry.layer(number) for number in range(1, viewer.depth + 1)}
+        _score(ledger, found, layers, usable)
+    ledger.notes += viewer.notes
+    if found.ignored:
+        ledger.notes.append(f"{found.ignored:,} files are not images, and are left out.")
+    settings = {
+        "shots": usable,
+        "layer": layer,
+        "mass": mass,
+        "size": viewer.size,
+        "weights": loading.weights_digest(viewer.module),
+        "dtype": loading.dtype_name(viewer.dtype),
+    }
+    # The seed and the shots decide which of the images are test's.
+    split = f"{digest}-{seed}-{max(usable, default=0)}"
+    data = {"test": {"path": str(images), "images": len(found.paths), "digest": split}}
+    return publish(ledger.result("vision", viewer.name, data, settings), out)
+
+
+def _usable_shots(ledger: Ledger, images: Images, shots: Sequence[int]) -> list[int]:
+    counts = Counter(images.labels or ())
+    if len(counts) < 2:
+        ledger.notes.append("Only maps are drawn. For accuracy, put each class in its own folder.")
+        return []
+    name, smallest = counts.most_common()[-1]
+    usable = sorted({count for count in shots if count + 2 <= smallest})
+    if too_many := sorted(set(shots) - set(usable)):
+        problem = (
+            f"{images.root / name} has {smallest} images, too few for {too_many[0]} labelled, "
+            "one for dev and one for test."
+        )
+        if not usable:
+            raise InputError(f"{problem} Add images, or lower --shots.")
+        ledger.notes.append(f"{problem} Left out: {', '.join(map(str, too_many))} shots.")
+    return usable
+
+
+def _score(ledger: Ledger, images: Images, layers: dict[int, Tensor], shots: list[int]) -> None:
+    labels = torch.from_numpy(np.unique(np.array(images.labels), return_inverse=True)[1])
+    random = np.random.default_rng(ledger.seed)
+    pools, held_out = [], []
+    for label in labels.unique():
+        members = random.permutation(np.flatnonzero(labels == label))
+        pool, rest = np.split(members, [max(max(shots), int(_SHARE * len(members)))])
+        pools.append(pool)
+        held_out.append(np.split(rest, [max(1, min(len(rest) // 2, int(_SHARE * len(members))))]))
+    dev, test = (torch.from_numpy(np.concatenate(parts)) for parts in zip(*held_out, strict=True))
+    ledger.notes.append(
+        f"{len(dev):,} images choose the layer, and {len(test):,} others are scored."
+    )
+    pixels = torch.from_numpy(np.stack([read_image(path, _PIXEL_SIZE) for path in images.paths]))
+    pixels = (pixels.flatten(1).short() - 128).to(torch.int8)
+    gold, each = labels[test].numpy(), np.arange(len(test))
+    for count in shots:
+        name = f"{count}-shot"
+        draws = (
+            np.concatenate([random.permutation(p)[:count] for p in pools]) for _ in range(DRAWS)
+        )
+        supports = [torch.from_numpy(draw) for draw in draws]
+        on_dev = {
+            n: _predict(rows, labels, supports, dev) == labels[dev].numpy()
+            for n, rows in layers.items()
+        }
+        best = max(layers, key=lambda number: on_dev[number].mean())
+        for number, rows in layers.items():
+            predicted = _predict(rows, labels, supports, test)
+            ledger.add(
+                name,
+                "accuracy",
+                MODEL,
+                scoring.accuracy(predicted, gold, each),
+                layer=number,
+                spread=float((predicted == gold).mean(1).std(ddof=1)),
+                dev=float(on_dev[number].mean()),
+                selected=number == best,
+            )
+        commonest = np.full((1, len(test)), int(labels[dev].bincount().argmax()))
+        by_pixels = _predict(pixels, labels, supports, test)
+        for condition, predicted in (("majority", commonest), ("pixels", by_pixels)):
+            ledger.add(name, "accuracy", condition, scoring.accuracy(predicted, gold, each))
+
+
+def _predict(rows: Tensor, labels: Tensor, supports: list[Tensor], queries: Tensor) -> scoring.Ints:
+    return torch.stack([soft_neighbours(rows, labels, own, queries) for own in supports]).numpy()

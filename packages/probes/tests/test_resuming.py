@@ -1,0 +1,221 @@
+"""The cache, sweeps and tuning stop at any point and resume to the same result."""
+
+import csv
+import json
+import logging
+import shutil
+import subprocess
+import sys
+
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from probes_kit import SPLITS, save, splits, tiny, write
+
+import probes
+from probes.corpus import Splits
+from probes.features import extraction
+from probes.features.options import Extraction
+from probes.features.sources import load_features
+from probes.method.tuning import Tuner
+from probes.readers.corpora import read_corpus
+
+
+@pytest.fixture(scope="module")
+def corpora(sst):
+    return Splits(read_corpus(sst.dev), read_corpus(sst.dev), read_corpus(sst.test))
+
+
+class Calls:
+    """Counts the calls of a real function, and can interrupt one."""
+
+    def __init__(self, monkeypatch, owner, name):
+        self.count, self.stop_at, real = 0, None, getattr(owner, name)
+
+        def counted(*arguments):
+            self.count += 1
+            if self.count == self.stop_at:
+                raise KeyboardInterrupt
+            return real(*arguments)
+
+        monkeypatch.setattr(owner, name, counted)
+
+
+def test_extraction_resumes_and_is_then_shared(bert, corpora, tmp_path, monkeypatch, caplog):
+    calls = Calls(monkeypatch, extraction, "word_vectors")
+    whole, total = load_features(bert, corpora, Extraction(cache=tmp_path)), calls.count
+    calls.count, calls.stop_at = 0, 5
+    with pytest.raises(KeyboardInterrupt), caplog.at_level(logging.INFO, "probes"):
+        load_features(bert, corpora, Extraction())
+    assert "MB of features" in caplog.text
+    resumed = load_features(bert, corpora, Extraction())
+    assert calls.count == total + 1
+    assert all(torch.equal(a, b) for a, b in zip(whole.layer(3), resumed.layer(3), strict=True))
+    copy = shutil.copytree(bert, tmp_path / "moved")
+    load_features(copy, corpora, Extraction(layers=[1, 2]))
+    assert calls.count == total + 1
+
+
+@pytest.mark.slow
+def test_extraction_survives_kill_9(bert, sst, corpora, cache, tmp_path):
+    script = f"""
+import os, sys
+sys.path[:0] = {sys.path!r}
+import probes
+from probes.features import cache
+cache.COMMIT_SECONDS, write, calls = 0, cache.Entry.write, iter(range(10**6))
+cache.Entry.write = lambda *given: os.kill(os.getpid(), 9) if next(calls) == 18 else write(*given)
+probes.ancestors({str(bert)!r}, {str(sst.dev)!r}, {str(sst.train)!r}, {str(sst.test)!r})
+"""
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == -9
+    (manifest,) = cache.glob("*/manifest.json")
+    assert json.loads(manifest.read_text())["done"]["3"] == 4
+    resumed, whole = (
+        load_features(bert, corpora, Extraction(cache=own)) for own in (cache, tmp_path)
+    )
+    assert torch.equal(resumed.layer(3).train, whole.layer(3).train)
+
+
+def test_new_weights_or_data_under_an_old_name_never_get_old_features(corpora, tmp_path, caplog):
+    options, file = Extraction(layers=[1]), tmp_path / "data.txt"
+
+    def vectors(text):
+        corpus = read_corpus(write(file, text))
+        return load_features(tmp_path / "model", Splits(*[corpus] * 3), options).layer(1).test
+
+    save(tiny(), tmp_path / "model")
+    first = vectors("(2 (2 the) (2 film))")
+    assert not caplog.text
+    assert not torch.equal(first, vectors("(2 (2 the) (2 story))"))
+    assert f"is stale and is not used: {file} has changed" in caplog.text
+    save(tiny(seed=1), tmp_path / "model")
+    assert not torch.equal(first, vectors("(2 (2 the) (2 film))"))
+    assert f"{tmp_path / 'model'} has changed" in caplog.text
+
+
+def test_a_damaged_newer_or_oversized_cache_is_refused(bert, corpora, cache, monkeypatch):
+    options, one = Extraction(layers=[1]), Splits(*[corpora.dev] * 3)
+    load_features(bert, one, options)
+    (manifest,) = cache.glob("*/manifest.json")
+    stored = json.loads(manifest.read_text())
+    for change, message in (
+        ({"format_version": 9}, "format_version 9"),
+        ({"content": {}}, "is stale"),
+    ):
+        manifest.write_text(json.dumps(stored | change))
+        with pytest.raises(probes.InputError, match=rf"manifest.json.*{message}.*Delete"):
+            load_features(bert, one, options)
+    manifest.write_text(json.dumps(stored))
+    (manifest.parent / "layer-1.bin").write_bytes(b"short")
+    with pytest.raises(probes.InputError, match=r"layer-1.bin has 5 bytes"):
+        load_features(bert, one, options)
+    usage = shutil.disk_usage(cache)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=100))
+    with pytest.raises(probes.InputError, match="fewer --layers"):
+        load_features(bert, one, Extraction(pooling="last"))
+
+
+def test_a_sweep_orders_by_step_warns_of_twins_holds_one_model_and_resumes(
+    sst, cache, tmp_path, monkeypatch
+):
+    models = [
+        save(tiny(seed=seed), tmp_path / f"step{n}") for n, seed in ((1000, 1), (0, 0), (200, 1))
+    ]
+    out, held, load = tmp_path / "out", [], load_features
+
+    def watched(model, *rest):
+        held.append(len(list(cache.rglob("manifest.json"))))
+        if len(held) == 2:
+            raise KeyboardInterrupt
+        return load(model, *rest)
+
+    monkeypatch.setattr("probes.studies.ancestors.load_features", watched)
+    monkeypatch.setattr("probes.reports.publishing.write_page", lambda *_: None)  # for speed
+    options = sst._asdict() | {
+        "levels": ["leaf"],
+        "layers": [0, 3],
+        "seeds": 1,
+        "protocol": "thesis",
+    }
+    with pytest.raises(KeyboardInterrupt):
+        probes.sweep(probes.ancestors, models, out=out, **options)
+    with pytest.raises(probes.InputError, match="differs in: dev, seeds, test"):
+        probes.sweep(
+            probes.ancestors,
+            models,
+            out=out,
+            **options | {"seeds": 2, "dev": sst.test, "test": sst.dev},
+        )
+    results = probes.sweep(probes.ancestors, models, out=out, **options)
+    assert held == [0, 0, 0, 0]
+    assert not list(cache.rglob("*.bin"))
+    assert [result.model for result in results] == [str(models[i]) for i in (1, 2, 0)]
+    assert json.loads((out / "sweep.json").read_text())["notes"] == [
+        f"{models[0]} has the same weights as {models[2]}."
+    ]
+    with (out / "scores.csv").open() as file:
+        rows = [row for row in csv.DictReader(file) if row["layer"] and row["metric"] == "accuracy"]
+    assert [(row["step"], row["layer"]) for row in rows] == [
+        (s, n) for s in ("0", "200", "1000") for n in "03"
+    ]
+    assert "1,000" in (out / "figures/leaf.svg").read_text()
+
+
+@pytest.fixture(scope="module")
+def reviews(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("reviews")
+    for split, count in zip(SPLITS, (48, 12, 12), strict=True):
+        lines = (
+            f"{'the ' * (n % 5)}{split[-1]} {['good', 'dull'][n % 2]},{['yes', 'no'][n % 2]}\n"
+            for n in range(count)
+        )
+        write(folder / f"{split}.csv", "text,label\n" + "".join(lines))
+    return splits(folder, "csv")
+
+
+TUNING = {"epochs": 6, "batch_size": 8, "learning_rate": 1e-2, "dtype": "float32"}
+
+
+@pytest.mark.parametrize("name", ["gpt2", "xlnet", "t5"])
+def test_tuning_learns_and_its_model_can_be_probed(name, reviews, tmp_path, monkeypatch):
+    monkeypatch.setattr("probes.reports.publishing.write_page", lambda *_: None)  # for speed
+    changes = {
+        "t5": {"decoder_start_token_id": 1, "num_decoder_layers": 1},
+        "gpt2": {"pad_token_id": None},
+    }
+    base = save(tiny(name, **changes.get(name, {})), tmp_path / "base")
+    result = probes.finetune(base, *reviews, out=tmp_path / "tuned", **TUNING)
+    assert result.best("label").value > 0.9 > result.best("label", condition="majority").value
+    corpora = reviews.map(read_corpus)
+    before, after = (
+        load_features(own, corpora, Extraction()) for own in (base, tmp_path / "tuned")
+    )
+    assert not torch.equal(before.layer(3).test, after.layer(3).test)
+
+
+def test_tuning_resumes_exactly_and_saves_an_ordinary_classifier(
+    bert, reviews, tmp_path, monkeypatch
+):
+    options = TUNING | {"checkpoints": 2}
+    whole = probes.finetune(bert, *reviews, out=tmp_path / "whole", **options)
+    monkeypatch.setattr("probes.studies.tuning_run.SAVE_SECONDS", 0)
+    calls, out = Calls(monkeypatch, Tuner, "step"), tmp_path / "stopped"
+    calls.stop_at = 9
+    with pytest.raises(KeyboardInterrupt):
+        probes.finetune(bert, *reviews, out=out, **options)
+    with pytest.raises(probes.InputError, match="differs in: learning_rate"):
+        probes.finetune(bert, *reviews, out=out, **options | {"learning_rate": 0.5})
+    monkeypatch.setattr("probes.studies.tuning_run.SAVE_SECONDS", 300)
+    resumed = probes.finetune(bert, *reviews, out=out, **options)
+    assert calls.count == 36 + 1
+    assert resumed.details == whole.details
+    for name in (".", "checkpoints/step-0", "checkpoints/step-18", "checkpoints/step-36"):
+        one, other = (
+            safetensors.torch.load_file(own / name / "model.safetensors")
+            for own in (out, tmp_path / "whole")
+        )
+        assert all(torch.equal(one[key], other[key]) for key in one)
+    assert not (out / ".unfinished").exists()
+    classifier = transformers.pipeline("text-classification", str(out))
+    assert [own["label"] for own in classifier(["the n good", "the n dull"])] == ["yes", "no"]
