@@ -24,6 +24,10 @@ def run(path: str, q: Tensor, k: Tensor, v: Tensor, pattern: Pattern) -> Tensor:
 
 
 def sdpa(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern) -> Tensor:
+    if q.is_cpu and q.element_size() < 4:
+        # In half precision, its backward pass on a CPU is up to ten times slower at these sizes.
+        with torch.autocast("cpu", enabled=False):
+            return sdpa(q.float(), k.float(), v.float(), pattern).to(q.dtype)
     shape, axis = q.shape, 2 if pattern.is_temporal else 0 if pattern.window == 1 else 1
     sizes = shape[1], k.shape[1], shape[2]
     # A mask made during tracing or CUDA graph capture must not outlive it.
