@@ -20,6 +20,7 @@ from typing import NamedTuple
 
 PACKAGES = Path(__file__).resolve().parents[2] / "packages"
 sys.path += [*map(str, PACKAGES.glob("*/src")), str(PACKAGES / "kernels" / "tests")]
+sys.path.append(str(PACKAGES.parent / "benchmarks" / "psvit"))
 
 import torch
 
@@ -40,6 +41,7 @@ class Stage(NamedTuple):
 
 def stages():
     import kernels_stages as kernels
+    import psvit_stages
 
     return [
         Stage("correctness", kernels.correctness, 2.0, workers=12),
@@ -47,6 +49,8 @@ def stages():
         Stage("warm-up", kernels.warm_up, 2.0, workers=6),
         Stage("timings", kernels.timings, 2.5),
         Stage("tuning", kernels.tuning, 1.5),
+        Stage("psvit step", psvit_stages.training_step, 1.0),
+        Stage("psvit run", psvit_stages.training_run, 2.5),
     ]
 
 

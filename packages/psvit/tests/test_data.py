@@ -12,7 +12,7 @@ import torch
 from hypothesis import given, settings, strategies
 from PIL import Image
 
-from psvit import InputError
+from psvit import Footage, InputError
 from psvit.data import splitting
 from psvit.data.examples import Windows
 from psvit.data.finding import find_clips
@@ -285,3 +285,19 @@ def test_real_videos_read_the_same_from_any_start(name):
     assert torch.equal(
         framing.read(clip, middle, middle + 9), framing.read(clip, 0, clip.length)[middle:][:9]
     )
+
+
+@pytest.mark.parametrize("name", ["clip.mp4", "frames"])
+def test_footage_gives_the_frames_asked_for(tmp_path, name):
+    video = kit.numbered(30)
+    if name == "frames":
+        (tmp_path / name).mkdir()
+        for number, frame in enumerate(video):
+            Image.fromarray(frame).save(tmp_path / name / f"{number}.png")
+    else:
+        kit.write_video(tmp_path / name, video)
+    footage, wanted = Footage(tmp_path / name), [2, 2, 11, 29]
+    assert (len(footage), footage.size) == (30, (16, 24))
+    assert [round(frame[1, -1, -1] / 5) for frame in footage.frames(wanted)] == wanted
+    with pytest.raises(InputError, match="in order"):
+        list(footage.frames([3, 2]))

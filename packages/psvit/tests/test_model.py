@@ -143,3 +143,16 @@ def test_the_large_presets_take_a_step_at_full_size(preset):
     optimiser.step()
     with torch.no_grad():
         assert (model(frames[:, :-1]) - frames[:, 1:]).square().mean() < before
+
+
+@pytest.mark.parametrize("positions", ["rotary", "learned"])
+def test_feedback_changes_what_is_fed_and_start_only_leaves_steps_out(positions):
+    network = kit.model(time_positions=positions, pixel_skip=True)
+    given = history = kit.frames(network, 3)
+    rolled = network.rollout(given, 3, feedback=torch.round)
+    for step in range(3):
+        following = network(history)[:, -1:]
+        torch.testing.assert_close(rolled[:, step : step + 1], following)
+        history = torch.cat([history, following.round()], dim=1)
+    assert not torch.allclose(rolled, network.rollout(given, 3))
+    torch.testing.assert_close(network(history, start=4), network(history)[:, 4:])

@@ -7,17 +7,20 @@ from psvit.errors import InputError
 from psvit.version import __version__
 
 if TYPE_CHECKING:
+    from psvit.data.footage import Footage
     from psvit.evaluation import evaluate
     from psvit.exporting import export
     from psvit.model.config import PSViTConfig
     from psvit.model.network import PSViT, Trace
     from psvit.prediction import predict
-    from psvit.storage import load
+    from psvit.scoring.similarity import psnr, ssim
+    from psvit.storage import load, read_run
     from psvit.training.recipe import Recipe
     from psvit.training.trainer import Run, Validation, fit
     from psvit.training.video import train
 
 __all__ = [
+    "Footage",
     "InputError",
     "PSViT",
     "PSViTConfig",
@@ -31,11 +34,15 @@ __all__ = [
     "fit",
     "load",
     "predict",
+    "psnr",
+    "read_run",
+    "ssim",
     "train",
 ]
 
 # Imported on first use: torch takes seconds, and `psvit --help` must not.
 _HOMES = {
+    "Footage": "data.footage",
     "PSViT": "model.network",
     "PSViTConfig": "model.config",
     "Recipe": "training.recipe",
@@ -47,6 +54,9 @@ _HOMES = {
     "fit": "training.trainer",
     "load": "storage",
     "predict": "prediction",
+    "psnr": "scoring.similarity",
+    "read_run": "storage",
+    "ssim": "scoring.similarity",
     "train": "training.video",
 }
 

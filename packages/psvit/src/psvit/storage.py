@@ -13,6 +13,7 @@ from torch import Tensor
 
 from psvit import files
 from psvit.errors import InputError, check_names, first_line
+from psvit.model.adapting import adapted_weights
 from psvit.model.config import PSViTConfig
 from psvit.model.network import PSViT
 
@@ -61,8 +62,9 @@ def model_folder(source: str | Path) -> Path:
     return folder
 
 
-def read_run(folder: Path) -> dict[str, Any]:
-    """A run's settings, with its history under `progress` once it has finished."""
+def read_run(source: str | Path) -> dict[str, Any]:
+    """A run's settings and facts, with its history under `progress` once it has finished."""
+    folder = model_folder(source)
     run = files.read_json(folder / RUN) if (folder / RUN).exists() else {}
     if (folder / HISTORY).exists():
         run["progress"] = files.read_json(folder / HISTORY, "step", "seconds")
@@ -78,8 +80,11 @@ def chosen_device(name: str | torch.device) -> torch.device:
         raise InputError(f"Cannot use the device {name}: {first_line(error)}") from error
 
 
-def load(source: str | Path, *, device: str | torch.device = "cpu") -> PSViT:
-    """The best model of a run, an export or a hub name, ready to predict."""
+def load(source: str | Path, *, device: str | torch.device = "cpu", **changes: Any) -> PSViT:
+    """The best model of a run, an export or a hub name, ready to predict.
+
+    `changes` to its config, such as `image_size`, `context` or `channels=3`, carry it over.
+    """
     folder, place = model_folder(source), chosen_device(device)
     settings = files.read_json(folder / CONFIG, "model")["model"]
     check_names(PSViTConfig, settings, f"setting in {folder / CONFIG} called")
@@ -88,7 +93,19 @@ def load(source: str | Path, *, device: str | torch.device = "cpu") -> PSViT:
     weights, _ = read_tensors(folder / WEIGHTS)
     check_weights(model, weights, folder / WEIGHTS)
     model.load_state_dict(weights)
+    if changes:
+        check_names(PSViTConfig, changes, "model setting")
+        model = adapted(model, dataclasses.replace(model.config, **changes), source)
     return model.to(place).eval()
+
+
+def adapted(trained: PSViT, config: PSViTConfig, source: object) -> PSViT:
+    with torch.random.fork_rng(devices=[]):
+        model = PSViT(config)
+    weights = adapted_weights(trained, config)
+    check_weights(model, weights, source)
+    model.load_state_dict(weights)
+    return model
 
 
 def check_weights(model: PSViT, weights: Mapping[str, Tensor], source: object) -> None:

@@ -63,8 +63,11 @@ class Video:
         return Clip(str(self.path), shape, length, blocks, (self.path,), is_decoded=True, fps=fps)
 
     def _blocks(self, fps: float, start: int, stop: int) -> Iterator[Array]:
+        return self.sampled(fps, np.arange(start, stop))
+
+    def sampled(self, fps: float, indices: Array) -> Iterator[Array]:
         """Each sample takes the frame on show just after it starts, to allow for rounding."""
-        seconds = np.arange(start, stop) / fps + 0.25 / max(fps, self.fps)
+        seconds = indices / fps + 0.25 / max(fps, self.fps)
         moments = self.stamps[0] + seconds / self.tick
         return self._decoded(np.searchsorted(self.stamps, moments, side="right") - 1)
 

@@ -57,7 +57,7 @@ class PSViTConfig:
     # The embedding of a patch sees this many frames, and this many pixels beyond its edges.
     stem_frames: int = 1
     stem_overlap: int = 0
-    pixel_skip: bool = False
+    pixel_skip: bool = False  # add the last frame to the output, as detailed video needs
     dropout: float = 0.0
     backend: Literal["auto", "triton", "torch", "reference"] = "auto"
 

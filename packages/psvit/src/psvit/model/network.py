@@ -3,6 +3,7 @@
 B batch    T frames    C channels    H, W pixels    S tokens of a frame
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -49,24 +50,35 @@ class PSViT(nn.Module):
         gains = torch.zeros(config.channels, 1, 1)
         self.skip_gain = nn.Parameter(gains) if config.pixel_skip else None
 
-    def forward(self, frames: Tensor, *, logits: bool = False) -> Tensor:
-        """(B, T, C, H, W) to the next frame at each step. `logits` leaves out the sigmoid."""
+    def forward(self, frames: Tensor, *, logits: bool = False, start: int = 0) -> Tensor:
+        """(B, T, C, H, W) to the next frame at each step.
+
+        `logits` leaves out the sigmoid, and `start` the steps before it, which saves their cost.
+        """
         frames, context = self._checked(frames), self.config.context
         if self._fits(frames.shape[1]):
-            raw = self._run(frames, self._pass(frames))
+            raw = self._run(frames, self._pass(frames), start)
         else:
             windows = [
                 frames[:, end - context : end] for end in range(context, frames.shape[1] + 1)
             ]
             first, *rest = (self._run(window, self._pass(window)) for window in windows)
-            raw = torch.cat([first, *(later[:, -1:] for later in rest)], dim=1)
+            raw = torch.cat([first, *(later[:, -1:] for later in rest)], dim=1)[:, start:]
         return raw if logits else self.activate(raw)
 
     @torch.no_grad()
-    def rollout(self, context: Tensor, steps: int, *, cache: bool = True) -> Tensor:
+    def rollout(
+        self,
+        context: Tensor,
+        steps: int,
+        *,
+        cache: bool = True,
+        feedback: Callable[[Tensor], Tensor] | None = None,
+    ) -> Tensor:
         """Continue (B, T, C, H, W) by `steps` frames, feeding each back in. Returns the new ones.
 
-        `cache=False` gives the same frames by running the whole history at each step.
+        `cache=False` gives the same frames by running the whole history at each step. `feedback`
+        maps each new (B, C, H, W) to what is fed in; the frames returned are the model's own.
         """
         if steps < 0:
             raise InputError(f"steps must be 0 or more, not {steps}.")
@@ -75,15 +87,18 @@ class PSViT(nn.Module):
         history = torch.cat(
             [context, context.new_empty(len(context), steps, *context.shape[2:])], 1
         )
+        predicted = history[:, given:] if feedback is None else history[:, given:].clone()
         memory = Cache() if cache else None
         for length in range(given, given + steps):
             if not self._fits(length):
                 frames, memory = history[:, length - self.config.context : length], None
             else:
                 frames = history[:, memory.frames if memory else 0 : length]
-            raw = self._run(frames, self._pass(frames, memory))
-            history[:, length] = self.activate(raw[:, -1])
-        return history[:, given:]
+            frame = self.activate(self._run(frames, self._pass(frames, memory), -1)[:, 0])
+            predicted[:, length - given] = frame
+            if feedback is not None and length + 1 < given + steps:
+                history[:, length] = feedback(frame)
+        return predicted
 
     def trace(self, frames: Tensor, *, attention: bool = True) -> Trace:
         frames = self._checked(frames)
@@ -105,7 +120,13 @@ class PSViT(nn.Module):
 
     @torch.no_grad()
     def adapt_to(self, frames: Tensor) -> None:
-        """Before training: scale the inputs by a sample's, and start the output at its mean."""
+        """Before training: scale the inputs by a sample's, and start the output at its mean.
+
+        Each layer also starts as the identity, from which short runs learn faster.
+        """
+        for name, weight in self.named_parameters():
+            if name.endswith("proj.weight"):
+                weight.zero_()
         values = frames.movedim(-3, 0).flatten(1).double()
         mean, std = values.mean(dim=1), values.std(dim=1)
         is_pixels = self.config.output == "sigmoid"
@@ -125,7 +146,7 @@ class PSViT(nn.Module):
         start = cache.frames if cache else 0
         return Pass(Rotations(self.config, start, frames.shape[1], frames.device), cache)
 
-    def _run(self, frames: Tensor, shared: Pass) -> Tensor:
+    def _run(self, frames: Tensor, shared: Pass, start: int = 0) -> Tensor:
         scaled = (frames - self.mean) / self.std
         x = self.embed(self._patches(scaled, shared.cache)).to(frames.dtype)
         x = self.positions(x, shared.cache.frames if shared.cache else 0)
@@ -143,9 +164,10 @@ class PSViT(nn.Module):
             x = self._through(self.up[level], self.unmerges[level](x, skips[level]), shared)
         if shared.cache:
             shared.cache.frames += frames.shape[1]
-        raw = self._frames(self.head(self.norm(x[:, :, :patches]))).to(frames.dtype)
+        raw = self._frames(self.head(self.norm(x[:, start:, :patches]))).to(frames.dtype)
         if self.skip_gain is not None:
-            base = frames.logit(eps=0.02) if self.config.output == "sigmoid" else scaled
+            is_pixels = self.config.output == "sigmoid"
+            base = frames[:, start:].logit(eps=0.02) if is_pixels else scaled[:, start:]
             raw = raw + self.skip_gain * base
         return raw if self.config.output == "sigmoid" else raw * self.std + self.mean
 

@@ -71,10 +71,10 @@ class Rotations:
         if (grid, time) not in self._tables:
             self._tables[grid, time] = self._table(grid, time)
         turn, pairs = self._tables[grid, time], x.unflatten(-1, (-1, 2))
-        if x.dtype == torch.float32 and not torch.compiler.is_compiling():
-            # One pass over memory, but complex numbers have no half precision and do not compile.
-            turned = torch.view_as_complex(pairs) * torch.view_as_complex(turn)
-            return torch.view_as_real(turned).flatten(-2)
+        if x.element_size() <= 4 and not torch.compiler.is_compiling():
+            # Few passes over memory, but complex numbers do not compile.
+            turned = torch.view_as_complex(pairs.float()) * torch.view_as_complex(turn)
+            return torch.view_as_real(turned).flatten(-2).to(x.dtype)
         (a, b), (cos, sin) = pairs.unbind(-1), turn.unbind(-1)
         return torch.stack([a * cos - b * sin, a * sin + b * cos], dim=-1).flatten(-2).to(x.dtype)
 

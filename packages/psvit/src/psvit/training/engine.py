@@ -46,10 +46,9 @@ class Engine:
             for layer in self._model.modules():
                 if isinstance(layer, Layer):
                     layer.compile(dynamic=False)
-        spread = self._model.std if model.config.output == "linear" else None
-        self._objective = Objective(model.config, recipe, spread)
+        self._objective = Objective(self._model, recipe)
         self._runner: Any = processes.spread(self._model)
-        self._optimiser = Optimiser(self._model, recipe)
+        self._optimiser = Optimiser(self._model, recipe, is_bf16=self._dtype == torch.bfloat16)
 
     def examples_of(self, step: int) -> range:
         """This process's share of a step's examples."""
@@ -86,7 +85,10 @@ class Engine:
         if not math.isfinite(length):
             self._scale /= 2
             return self._scale >= 1
-        if (factor := min(1, _LONGEST_GRADIENT / (length + 1e-12)) / self._scale) != 1:
+        factor = _LONGEST_GRADIENT / (length + 1e-12)
+        # Muon ignores a gradient's size, but its momentum would be ruled by the self-fed steps.
+        factor = factor if self._recipe.optimiser == "muon" else min(1, factor)
+        if (factor := factor / self._scale) != 1:
             for gradient in gradients:
                 gradient.mul_(factor)
         self._optimiser.step(rate)
@@ -122,5 +124,12 @@ def _precision(recipe: Recipe, device: torch.device) -> torch.dtype | None:
         return _DTYPES[recipe.precision]
     if (launched := os.environ.get("ACCELERATE_MIXED_PRECISION")) in ("bf16", "fp16"):
         return _DTYPES[launched]
-    is_fast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.bfloat16 if is_fast else None
+    return torch.bfloat16 if _has_bf16(device) else None
+
+
+def _has_bf16(device: torch.device) -> bool:
+    """In hardware. Emulated, it is slower than float32."""
+    if device.type == "cuda":
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    features: Mapping[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+    return device.type == "cpu" and bool(features.get("avx512_bf16"))

@@ -1,6 +1,6 @@
 """Muon for the matrices, beside Adam for the rest.
 
-torch's own Muon works in bfloat16, which most CPUs emulate slowly, and on one matrix at a time.
+torch's own Muon always works in bfloat16, which many CPUs emulate slowly, one matrix at a time.
 """
 
 from collections import defaultdict
@@ -18,12 +18,11 @@ _ITERATIONS = 5
 _MOMENTUM = 0.9
 
 
-def orthogonalised(matrices: Tensor) -> Tensor:
+def orthogonalised(matrices: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """Newton-Schulz steps take the singular values of (N, rows, columns) to about 1."""
     is_tall = matrices.shape[1] > matrices.shape[2]
     x = matrices.mT if is_tall else matrices
-    x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-12)
-    x = x.bfloat16() if x.is_cuda and torch.cuda.is_bf16_supported() else x
+    x = (x / (x.norm(dim=(1, 2), keepdim=True) + 1e-12)).to(dtype)
     a, b, c = _QUINTIC
     for _ in range(_ITERATIONS):
         gram = x @ x.mT
@@ -34,7 +33,8 @@ def orthogonalised(matrices: Tensor) -> Tensor:
 class Optimiser:
     """Its state is named by parameter, so that it resumes under any number of processes."""
 
-    def __init__(self, model: nn.Module, recipe: Recipe) -> None:
+    def __init__(self, model: nn.Module, recipe: Recipe, *, is_bf16: bool = False) -> None:
+        self._dtype = torch.bfloat16 if is_bf16 else torch.float32
         self._weights, self._decay = dict(model.named_parameters()), recipe.weight_decay
         matrices = {
             name for name, w in self._weights.items() if w.ndim > 1 and name.endswith(".weight")
@@ -69,7 +69,8 @@ class Optimiser:
                     (weight, whole(weight.grad.lerp(momentum, _MOMENTUM)))
                 )
         for shape, pairs in by_shape.items():
-            updates = orthogonalised(torch.stack([update.flatten(1) for _, update in pairs]))
+            stacked = torch.stack([update.flatten(1) for _, update in pairs])
+            updates = orthogonalised(stacked, self._dtype)
             # This scale gives an update the size of Adam's, so that the two share a rate.
             scale = 0.2 * max(updates.shape[1:]) ** 0.5
             for (weight, _), update in zip(pairs, updates, strict=True):

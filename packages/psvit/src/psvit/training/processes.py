@@ -30,11 +30,12 @@ class Processes:
         """accelerate's own FSDP wrapping runs on GPUs alone, so it could not be tested."""
         if self.shards:
             from torch.distributed.device_mesh import init_device_mesh
-            from torch.distributed.fsdp import fully_shard
+            from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 
             mesh = init_device_mesh(self.device.type, (self.count,))
             for part in [*(m for m in model.modules() if isinstance(m, Layer)), model]:
                 fully_shard(part, mesh=mesh, reshard_after_forward=True)
+            register_fsdp_forward_method(model, "rollout")
         elif self.count > 1:
             return nn.parallel.DistributedDataParallel(model, broadcast_buffers=False)
         return model

@@ -17,6 +17,7 @@ _PRESETS: Mapping[str, Mapping[str, Any]] = {
     "thesis": {
         "epochs": 500,
         "loss": "ssim",
+        "loss_power": 1.0,
         "optimiser": "adam",
         "learning_rate": 3e-5,
         "weight_decay": 1e-4,
@@ -29,7 +30,8 @@ _PRESETS: Mapping[str, Mapping[str, Any]] = {
     },
 }
 BUDGETS = ("steps", "minutes", "epochs")
-_LIMITS = dict.fromkeys(("weight_decay", "extra_frames", "workers"), (0, math.inf))
+_LIMITS: dict[str, tuple[float, float]] = {"loss_power": (0.05, 1)}
+_LIMITS |= dict.fromkeys(("weight_decay", "extra_frames", "workers"), (0, math.inf))
 _LIMITS |= {"noise_share": (0, 1), "self_feeding": (0, 1), "seed": (0, 2**32 - 1)}
 # These change how fast a run goes, not where it ends, so a resume may change them.
 INCIDENTAL = ("accumulation", "activation_checkpointing", "compile", "workers")
@@ -43,6 +45,7 @@ class Recipe:
     epochs: float | None = None
     seed: int = 0
     loss: Loss | None = None  # cross-entropy for pixels, mse for fields
+    loss_power: float = 0.35  # of each frame's loss; under 1, easy frames are made exact too
     optimiser: Literal["muon", "adamw", "adam"] = "muon"
     learning_rate: float = 1e-2
     weight_decay: float = 0.05
@@ -51,7 +54,7 @@ class Recipe:
     extra_frames: int = 4  # beyond the context, so that a full window is trained at several places
     noise: Literal["wear", "patches", "none"] = "wear"
     noise_share: float = 0.5  # of the clips for wear, and of the patches for patches
-    self_feeding: float = 0.0  # the share of later steps whose inputs are the model's own outputs
+    self_feeding: float = 0.25  # the share of later steps that train on the model's own rollout
     validations: int | None = None  # by default one for each 500 steps, and ten at most
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     accumulation: int = 1

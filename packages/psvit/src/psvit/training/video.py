@@ -17,7 +17,6 @@ from psvit.data.clips import Clip, Data
 from psvit.data.framing import Framing, as_floats, usual_size
 from psvit.data.sources import Source, open_source, source_name
 from psvit.errors import unknown
-from psvit.model.adapting import adapted_weights
 from psvit.model.config import PSViTConfig
 from psvit.model.network import PSViT
 from psvit.reports.pictures import film_strips
@@ -160,15 +159,12 @@ def _validated(trials: Trials, model: PSViT) -> Validation:
 def _new_model(
     config: PSViTConfig, seed: int, sample: torch.Tensor, trained: PSViT | None, init: object
 ) -> PSViT:
+    if trained is not None:
+        return storage.adapted(trained, config, init)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         model = PSViT(config)
-    if trained is None:
-        model.adapt_to(sample)
-    else:
-        weights = adapted_weights(trained, config)
-        storage.check_weights(model, weights, init)
-        model.load_state_dict(weights)
+    model.adapt_to(sample)
     return model
 
 

@@ -1,0 +1,61 @@
+"""Generate, train and evaluate, with the commands that a user would type. It resumes.
+
+python benchmarks/psvit/learning.py --out DIR [--data MEDIA] [NAME ...]
+
+MEDIA holds mnist/t10k-images-idx3-ubyte.gz and video/car-detection.mp4.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+SCENE = "--size 32 --clips 2000"
+# The data, as simdata's arguments or a path under MEDIA; then train's and evaluate's arguments.
+RUNS = {
+    "pendulum": (f"pendulum {SCENE}", "--steps 3000", ""),
+    "moon": (f"moon {SCENE}", "--steps 5000", ""),
+    "roller": (f"roller {SCENE}", "--steps 9000", ""),
+    "balls2d": (f"balls2d {SCENE}", "--steps 3000", ""),
+    "balls3d": ("balls3d --size 32 --clips 500 --frames 64", "--steps 1000", ""),
+    "fluid": ("fluid --size 32 --clips 200 --frames 64 --set modes=32", "--steps 1000", ""),
+    "wave-fields": ("wave --fields --size 32 --clips 500 --frames 64", "--steps 1000", ""),
+    "moving-mnist": (
+        Path("mnist/t10k-images-idx3-ubyte.gz"),
+        "--steps 600 --context 10",
+        "--protocol openstl --clips 300",
+    ),
+    "car": (
+        Path("video/car-detection.mp4"),
+        "--steps 300 --context 4 --set pixel_skip=true",
+        "--steps 10",
+    ),
+}
+
+
+def command(*parts):
+    subprocess.run([sys.executable, "-m", *map(str, parts)], check=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--data", type=Path, default=Path())
+    parser.add_argument("names", nargs="*", default=list(RUNS))
+    arguments = parser.parse_args()
+    for name in arguments.names:
+        source, training, scoring = RUNS[name]
+        data, run, report = (arguments.out / name / part for part in ("data", "run", "report"))
+        if isinstance(source, Path):
+            data = arguments.data / source
+        else:
+            command("simdata", "generate", *source.split(), "--out", data)
+        command("psvit", "train", data, "--out", run, *training.split())
+        if not (report / "metrics.json").exists():
+            command("psvit", "evaluate", run, data, "--out", report, *scoring.split())
+        print(name, json.loads((report / "metrics.json").read_text())["training"], flush=True)
+
+
+if __name__ == "__main__":
+    main()
