@@ -1,4 +1,4 @@
-"""memguard installs alone, outside the checkout, and audits there."""
+"""The packages install outside the checkout, with no sibling that they don't name, and work there."""
 
 import json
 import os
@@ -11,8 +11,9 @@ from pathlib import Path
 import pytest
 from memguard_kit import fit, make_model, make_tokenizer, sentences
 
+pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[1]
-SIBLINGS = {"probes", "simdata", "psvit", "psvit-kernels", "framecast", "transformer-hierarchy"}
+OURS = {"memguard", "probes", "simdata", "psvit", "psvit-kernels", "framecast"}
 
 
 def run(*command, cwd):
@@ -24,47 +25,65 @@ def run(*command, cwd):
     return result.stdout
 
 
-def from_wheel(folder):
-    run(sys.executable, "-m", "build", "-o", folder, ROOT / "packages/memguard", cwd=folder)
-    return next(folder.glob("memguard-*.whl"))
+def from_wheel(folder, packages):
+    for package in packages:
+        run(sys.executable, "-m", "build", "-o", folder, ROOT / "packages" / package, cwd=folder)
+    return list(folder.glob("*.whl"))
 
 
-def from_git(folder):
+def from_git(folder, packages):
     """A repository of the working tree, so that uncommitted changes are tested too."""
     clone = folder / "repository"
     shutil.copytree(ROOT / "packages", clone / "packages", ignore=shutil.ignore_patterns("__pyc*"))
-    run("git", "init", cwd=clone)
-    run("git", "add", ".", cwd=clone)
-    run(
-        "git",
-        "-c",
-        "user.name=test",
-        "-c",
-        "user.email=test@test.invalid",
-        "commit",
-        "-m.",
-        cwd=clone,
-    )
-    return f"git+{clone.as_uri()}#subdirectory=packages/memguard"
+    author = ["-c", "user.name=test", "-c", "user.email=test@test.invalid"]
+    for command in (["init"], ["add", "."], [*author, "commit", "-m."]):
+        run("git", *command, cwd=clone)
+    return [f"git+{clone.as_uri()}#subdirectory=packages/{package}" for package in packages]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("source", [from_wheel, from_git])
-def test_a_clean_install_runs_the_audit(tmp_path, source):
-    venv.create(tmp_path / "env", with_pip=True)
+@pytest.fixture(params=[from_wheel, from_git])
+def install(request, tmp_path):
+    """Gives a function that runs a line in the new environment, and the names installed there."""
     programs = tmp_path / "env" / ("Scripts" if os.name == "nt" else "bin")
-    install = ["install", "--no-compile", "-c", ROOT / "constraints.txt", source(tmp_path)]
-    run(programs / "pip", *install, cwd=tmp_path)
-    listed = json.loads(run(programs / "pip", "list", "--format=json", cwd=tmp_path))
-    assert not {package["name"] for package in listed} & (SIBLINGS | {"trl", "peft", "datasets"})
 
+    def command(line):
+        program, *arguments = line.split()
+        return run(programs / program, *arguments, cwd=tmp_path)
+
+    def installed(*packages):
+        venv.create(tmp_path / "env", with_pip=True)
+        options = ["install", "--no-compile", "-c", ROOT / "constraints.txt"]
+        run(programs / "pip", *options, *request.param(tmp_path, packages), cwd=tmp_path)
+        return command, {one["name"] for one in json.loads(command("pip list --format=json"))}
+
+    yield installed
+    shutil.rmtree(tmp_path / "env", ignore_errors=True)
+
+
+def test_memguard_audits(install, tmp_path):
+    command, names = install("memguard")
+    assert names & (OURS | {"trl", "peft", "datasets"}) == {"memguard"}
     tokenizer, texts = make_tokenizer(), sentences([45] * 4)
     fit(make_model(), tokenizer(texts[:2]).input_ids).save_pretrained(tmp_path / "model")
     tokenizer.save_pretrained(tmp_path / "model")
     (tmp_path / "data.txt").write_text("\n".join(texts))
-    run(programs / "memguard", "audit", "model", "data.txt", "--out", "out", cwd=tmp_path)
-
+    command("memguard audit model data.txt --out out")
     report = json.loads((tmp_path / "out" / "report.json").read_text())
     assert [row["verbatim"] for row in report["records"]] == [True, True, False, False]
     assert "gives back 2 of 4" in (tmp_path / "out" / "report.html").read_text()
-    shutil.rmtree(tmp_path / "env")
+
+
+def test_simdata_generates_without_torch(install, tmp_path):
+    command, names = install("simdata")
+    assert names & (OURS | {"torch"}) == {"simdata"}
+    command("simdata generate moon --out data --clips 10 --size 16 --frames 8")
+    command("simdata check data --out check")
+    assert json.loads((tmp_path / "check" / "check.json").read_text())["ok"]
+
+
+def test_psvit_and_framecast_run_their_demos(install, tmp_path):
+    command, names = install("kernels", "psvit", "framecast")
+    assert names & (OURS | {"kernels"}) == {"psvit-kernels", "psvit", "framecast"}
+    for package in ("psvit", "framecast"):
+        command(f"{package} demo --out {package} --minutes 0.05")
+        assert "against" in "".join(p.read_text() for p in (tmp_path / package).rglob("*.html"))

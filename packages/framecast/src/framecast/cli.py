@@ -1,0 +1,226 @@
+"""The command line. Anything that imports torch is imported late, to keep --help quick."""
+
+import ctypes
+import logging
+import os
+import sys
+import tempfile
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+import framecast
+from framecast import arguments as given
+from framecast.errors import InputError
+from framecast.reports import words
+
+app = typer.Typer(
+    help="Text, image, audio and video tasks as next-frame prediction.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+@app.command()
+def preview(
+    task: Annotated[str, typer.Argument(help=given.TASK_HELP)],
+    data: Annotated[str, typer.Argument(help=given.DATA_HELP)],
+    out: Annotated[Path | None, typer.Option(show_default="a temporary folder")] = None,
+    preset: given.Preset = "tiny",
+    reader: given.Reader = "templates",
+    columns: given.Columns = None,
+    group_by: given.GroupBy = None,
+    media: given.Media = None,
+    assignments: given.Assignments = None,
+    seed: int = 0,
+    device: Annotated[str, typer.Option(help="A preview runs no model.")] = "auto",
+    overwrite: given.Overwrite = False,
+) -> None:
+    """Show what the model will see, what is truncated, and the most that it could score."""
+    out = out or Path(tempfile.mkdtemp(prefix="framecast-"))
+    results = framecast.preview(
+        task,
+        data,
+        out,
+        preset=preset,
+        reader=reader,
+        columns=given.named("--column", columns),
+        group_by=group_by,
+        media=media,
+        overwrite=overwrite,
+        **given.settings(assignments, seed=seed),
+    )
+    print(*words.preview_lines(results), f"Open {out / 'index.html'}", sep="\n")
+
+
+@app.command()
+def train(
+    out: given.Out,
+    task: Annotated[str | None, typer.Argument(help=given.TASK_HELP)] = None,
+    data: Annotated[str | None, typer.Argument(help=given.DATA_HELP)] = None,
+    more: Annotated[
+        list[str] | None, typer.Option("--task", help="NAME=DATA. Repeat it for several tasks.")
+    ] = None,
+    preset: given.Preset = "tiny",
+    steps: Annotated[int | None, typer.Option(help="The budget in steps, for all tasks.")] = None,
+    minutes: Annotated[float | None, typer.Option(help="The budget in minutes.")] = None,
+    init: Annotated[str | None, typer.Option(help="Start from a psvit or framecast model.")] = None,
+    columns: given.Columns = None,
+    group_by: given.GroupBy = None,
+    media: given.Media = None,
+    assignments: given.Assignments = None,
+    seed: int = 0,
+    device: given.Device = "auto",
+    overwrite: given.Overwrite = False,
+) -> None:
+    """Train a model. Run the same command again to resume it."""
+    if (task is None) != (data is None) or not (task or more):
+        raise InputError("Give TASK and DATA, or --task NAME=DATA.")
+    pairs = [*([(task, data)] if task else []), *given.named("--task", more).items()]
+    run = framecast.train(
+        [name for name, _ in pairs],
+        [source for _, source in pairs],
+        out,
+        preset=preset,
+        init=init,
+        columns=given.named("--column", columns),
+        group_by=group_by,
+        media=media,
+        device=device,
+        overwrite=overwrite,
+        **given.settings(assignments, steps=steps, minutes=minutes, seed=seed),
+    )
+    if _is_main():
+        print(*words.training_lines(run), sep="\n")
+
+
+@app.command()
+def evaluate(
+    model: given.Model,
+    data: Annotated[str, typer.Argument(help=given.DATA_HELP)],
+    out: given.Out,
+    task: given.WhichTask = None,
+    split: Literal["test", "val"] = "test",
+    examples: Annotated[int | None, typer.Option(help="At most this many.")] = None,
+    reader: given.Reader = "templates",
+    columns: given.Columns = None,
+    media: given.Media = None,
+    seed: given.UnusedSeed = 0,
+    device: given.Device = "auto",
+    overwrite: given.Overwrite = False,
+) -> None:
+    """Score held-out examples by free generation, beside the baseline."""
+    metrics = framecast.evaluate(
+        model,
+        data,
+        out,
+        task=task,
+        split=split,
+        examples=examples,
+        reader=reader,
+        columns=given.named("--column", columns),
+        media=media,
+        device=device,
+        overwrite=overwrite,
+    )
+    print(*words.evaluation_lines(metrics), f"Open {out / 'index.html'}", sep="\n")
+
+
+@app.command()
+def predict(
+    model: given.Model,
+    inputs: given.Inputs,
+    out: Annotated[Path | None, typer.Option(help="A .json file, or a .gif for frames.")] = None,
+    task: given.WhichTask = None,
+    reader: given.Reader = "templates",
+    seed: given.UnusedSeed = 0,
+    device: given.Device = "auto",
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file.")] = False,
+) -> None:
+    """Answer for sentences, pictures, recordings or videos."""
+    from framecast.reports import answers
+
+    if out:
+        answers.check_target(out, overwrite=overwrite)
+    found = framecast.predict(model, *inputs, task=task, reader=reader, device=device)
+    if out:
+        answers.save(found, out)
+    print(*([out] if out else answers.lines(found)), sep="\n")
+
+
+@app.command()
+def attention(
+    model: given.Model,
+    inputs: given.Inputs,
+    out: given.Out,
+    task: given.WhichTask = None,
+    seed: given.UnusedSeed = 0,
+    device: given.Device = "auto",
+    overwrite: given.Overwrite = False,
+) -> None:
+    """Overlay spatial attention on the input, and chart temporal attention."""
+    framecast.attention(model, *inputs, out=out, task=task, device=device, overwrite=overwrite)
+    print(f"Open {out / 'index.html'}")
+
+
+@app.command()
+def export(model: given.Model, out: given.Out, overwrite: given.Overwrite = False) -> None:
+    """Write the best model, with its tasks and vocabularies, to a folder that can be moved."""
+    print(framecast.export(model, out, overwrite=overwrite))
+
+
+@app.command()
+def demo(
+    out: given.Out,
+    minutes: Annotated[float, typer.Option(help="Of training.")] = 1.5,
+    seed: int = 0,
+    device: given.Device = "auto",
+    overwrite: given.Overwrite = False,
+) -> None:
+    """Train one model on made-up sentences, pictures and sounds."""
+    from framecast.demo import run_demo
+
+    for metrics in run_demo(out, minutes=minutes, seed=seed, device=device, overwrite=overwrite):
+        print(*words.evaluation_lines(metrics), "", sep="\n")
+    print(f"Open {out / 'index.html'}")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"framecast {framecast.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None: ...
+
+
+def _is_main() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands each step's tensors back to the system, and faults them in again on the next."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        trim_threshold, mmap_threshold = -1, -3
+        libc.mallopt(trim_threshold, 2**30)
+        libc.mallopt(mmap_threshold, 2**25)
+
+
+def main() -> None:
+    _keep_freed_memory()
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
+    for name in ("framecast", "psvit"):
+        logging.getLogger(name).disabled = not _is_main()
+    try:
+        app(prog_name="framecast")
+    except InputError as error:
+        print(f"framecast: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,1 @@
+"""Each modality to frames, and answers back from frames."""

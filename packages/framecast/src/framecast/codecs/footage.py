@@ -1,0 +1,96 @@
+"""The places that a video's frames come from."""
+
+import functools
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import h5py
+import numpy as np
+import PIL.Image
+
+import psvit
+from framecast.codecs.base import SIDE, Array, Frames
+from framecast.codecs.image import as_bytes, resized
+from framecast.errors import InputError
+
+
+class Source(Protocol):
+    size: tuple[int, int]  # height, width
+
+    def __len__(self) -> int: ...
+
+    def frames(self, indices: Sequence[int]) -> Iterable[Array]:
+        """Each as (1 or 3, H, W) bytes."""
+
+
+@dataclass(frozen=True)
+class ShardClip:
+    """A clip of a simdata shard."""
+
+    path: Path
+    row: int
+
+
+@dataclass(frozen=True, eq=False)
+class Excerpt:
+    """A video from frame `start` on. `boxes` are (T, 4) for all of it: x, y, w, h, or NaN."""
+
+    video: Any  # a path, a ShardClip or an array
+    start: int = 0
+    boxes: Array | None = None
+
+    def opened(self) -> Source:
+        place = self.video.path if isinstance(self.video, ShardClip) else self.video
+        if not isinstance(place, Path):
+            return _InMemory(self.video)
+        try:
+            return _opened(self.video, os.getpid(), place.stat().st_mtime_ns)
+        except (OSError, KeyError) as error:
+            raise InputError(f"{place} is missing or corrupt ({error}).") from error
+
+    def read(self, indices: Array) -> Frames:
+        """Frames past the end repeat the last."""
+        source = self.opened()
+        wanted = np.minimum(self.start + indices, len(source) - 1).tolist()
+        return np.array([_fitted(frame) for frame in source.frames(wanted)])
+
+
+def _fitted(frame: Array) -> Array:
+    frame = np.broadcast_to(frame, (3, *frame.shape[1:]))
+    if frame.shape[1:] == (SIDE, SIDE):
+        return frame
+    return resized(PIL.Image.fromarray(np.ascontiguousarray(frame.transpose(1, 2, 0))))
+
+
+@functools.lru_cache(maxsize=4)
+def _opened(video: Path | ShardClip, process: int, modified: int) -> Source:
+    if isinstance(video, Path):
+        return psvit.Footage(video)
+    return _InMemory(_shard_frames(video.path, process, modified)[video.row])
+
+
+@functools.lru_cache(maxsize=4)
+def _shard_frames(path: Path, process: int, modified: int) -> Any:
+    return h5py.File(path, "r", locking=False)["frames"]
+
+
+class _InMemory:
+    """(T, C, H, W), (T, H, W, C) or (T, H, W)."""
+
+    def __init__(self, video: Any) -> None:
+        pixels = np.asarray(video)
+        pixels = pixels[:, None] if pixels.ndim == 3 else pixels
+        if pixels.ndim == 4 and pixels.shape[1] not in (1, 3):
+            pixels = pixels.transpose(0, 3, 1, 2)
+        if pixels.ndim != 4 or pixels.shape[1] not in (1, 3) or not pixels.size:
+            raise InputError(f"a video must be a path, or (T, H, W, 3); got {np.shape(video)}.")
+        self._pixels, self.size = as_bytes(pixels), (pixels.shape[2], pixels.shape[3])
+
+    def __len__(self) -> int:
+        return len(self._pixels)
+
+    def frames(self, indices: Sequence[int]) -> Iterable[Array]:
+        return self._pixels[list(indices)]

@@ -1,0 +1,47 @@
+"""Bad input, and what is said of data that was changed."""
+
+import difflib
+import logging
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from psvit import InputError
+
+__all__ = ["InputError", "Problems", "note", "unknown"]
+_MOST_LISTED = 10
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
+    choices = list(known)
+    close = difflib.get_close_matches(str(name), choices, n=1)
+    hint = f" Did you mean {close[0]}?" if close else ""
+    return InputError(f"There is no {kind} {name!r}.{hint} Choose from: {', '.join(choices)}.")
+
+
+def note(message: str) -> None:
+    logging.getLogger("framecast").warning(message)
+
+
+class Problems:
+    """Bad records, gathered so that one message names them together."""
+
+    def __init__(self) -> None:
+        self._listed: list[str] = []
+        self._count = 0
+
+    @contextmanager
+    def at(self, place: str) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            self._count += 1
+            if self._count <= _MOST_LISTED:
+                self._listed.append(str(error) if place in str(error) else f"{place}: {error}")
+
+    def raise_any(self) -> None:
+        if self._count == 1:
+            raise InputError(self._listed[0])
+        if self._count:
+            rest = [f"and {self._count - _MOST_LISTED:,} more."] * (self._count > _MOST_LISTED)
+            lines = [f"{self._count:,} records cannot be used:", *self._listed, *rest]
+            raise InputError("\n  ".join(lines))

@@ -1,0 +1,111 @@
+"""`evaluate`: a task's scores on held-out data, beside its baseline and its ceiling."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import psvit
+from framecast import answering, files, runs, splitting
+from framecast.clips import Clips
+from framecast.errors import InputError
+from framecast.identity import Identities
+from framecast.preparing import options_of, spread
+from framecast.progress import progress_bar
+from framecast.readers.finding import Data, name_of, read_examples
+from framecast.reports.pages import Strip, page, strip_of
+
+_SHOWN = 6
+
+
+def evaluate(
+    run: str | Path,
+    data: Data,
+    out: str | Path | None = None,
+    *,
+    task: runs.TaskName | None = None,
+    split: str = "test",
+    examples: int | None = None,
+    reader: str = "templates",
+    columns: Mapping[str, str] | None = None,
+    media: str | Path | None = None,
+    device: str | torch.device = "auto",
+    overwrite: bool = False,
+) -> dict[str, Any]:
+    """Returns the metrics. With `out`, also writes them as metrics.json, and a page.
+
+    Whatever trained or validated the model is left out, wherever it now lies.
+    """
+    if examples is not None and examples < 1:
+        raise InputError(f"examples must be 1 or more, not {examples}.")
+    if out is not None:
+        files.check_folder(Path(out), overwrite=overwrite)
+    trained = runs.Trained.read(run)
+    chosen = trained.task(task or _task_of(trained, data), reader)
+    facts, identities = trained.tasks[chosen.name], Identities()
+    options = options_of(columns or facts["columns"], facts["group_by"], media)
+    found = read_examples(chosen, data, replace(options, is_lenient=True))
+    named = splitting.named(chosen, found, identities)
+    items, overlap = splitting.for_evaluation(named, split, facts["split"])
+    kept = [item.example for item in spread(items, examples or len(items))]
+    clips, model = Clips(chosen, kept, identities), psvit.load(run, device=device)
+    scores, merits = _scored(model, clips, facts["baseline"])
+    metrics = {
+        "task": chosen.name,
+        "main": chosen.metrics.main,
+        **scores,
+        "examples": len(clips),
+        "overlap": overlap,
+        "changes": dict(clips.changes),
+        "training": trained.budget(),
+        "settings": {"data": name_of(data), "split": split, "reader": reader},
+    }
+    if out is not None:
+        html = page("evaluation.html", metrics=metrics, sections=_sections(model, clips, merits))
+        files.write_report(Path(out), "metrics", metrics, html)
+    return metrics
+
+
+def _task_of(trained: runs.Trained, data: Data) -> str | None:
+    """Of several tasks, the one that was trained on data of this name."""
+    names = [name for name, facts in trained.tasks.items() if facts["data"] == name_of(data)]
+    return names[0] if len(names) == 1 else None
+
+
+def _scored(model: psvit.PSViT, clips: Clips, learnt: Any) -> tuple[dict[str, Any], list[float]]:
+    task, every = clips.task, range(len(clips))
+    judged, guessed, unreadable, merits = [], [], 0, [0.0] * len(clips)
+    with progress_bar("Answering", len(clips)) as advance:
+        for outcome in answering.outcomes(model, clips, every):
+            guess = task.baseline.guess(learnt, clips.examples[outcome.index], outcome.truth)
+            guessed.append(task.metrics.judge(guess, outcome.truth))
+            judged.append(outcome.judged)
+            merits[outcome.index] = outcome.judged.merit
+            unreadable += outcome.answer is None
+            advance(1)
+    best = [outcome.judged for outcome in answering.ceiling(clips, every)]
+    return {
+        **task.metrics.summary(judged),
+        "unreadable": unreadable / len(clips),
+        "baseline": {"name": task.baseline.name, **task.metrics.summary(guessed)},
+        "ceiling": task.metrics.summary(best),
+    }, merits
+
+
+def _sections(model: psvit.PSViT, clips: Clips, merits: Sequence[float]) -> dict[str, list[Strip]]:
+    ranked = sorted(range(len(clips)), key=merits.__getitem__)
+    if clips.task.metrics.is_right_or_wrong:
+        right = [index for index in ranked if merits[index] == 1]
+        wrong = ranked[: len(ranked) - len(right)]
+        picks = {"Right": spread(right, _SHOWN), "Wrong": spread(wrong, _SHOWN)}
+    else:
+        picks = {"Median": ranked[len(ranked) // 2 :][:2], "Worst": ranked[:2], "Best": ranked[-2:]}
+    return {title: [_strip(model, clips, i) for i in part] for title, part in picks.items() if part}
+
+
+def _strip(model: psvit.PSViT, clips: Clips, index: int) -> Strip:
+    frames = answering.generated(model, clips.task.answer, np.array([clips.prompt(index)]))
+    return strip_of(clips, index, frames[0], next(answering.judged(clips, [index], frames)))

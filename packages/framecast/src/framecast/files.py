@@ -1,0 +1,80 @@
+"""Writing results so that a crash leaves the old file or the new one."""
+
+import itertools
+import json
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import psvit
+from framecast.errors import InputError
+from framecast.version import __version__
+
+FORMAT_VERSION = 1
+_EARLIER = "earlier"
+_CLUTTER = {"Thumbs.db", "desktop.ini", "lost+found", "__MACOSX"}
+
+
+def is_clutter(name: str) -> bool:
+    return name.startswith(".") or name in _CLUTTER
+
+
+@contextmanager
+def writing(place: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"{place}: cannot write there ({error.strerror}). "
+            "Choose a folder that you may write to and that has space."
+        ) from error
+
+
+def check_folder(folder: Path, *, overwrite: bool) -> None:
+    """Raise now whatever would go wrong after the work."""
+    with writing(folder):
+        nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+        tempfile.TemporaryFile(dir=nearest).close()
+        names = os.listdir(folder) if folder.exists() else []
+    if not overwrite and any(not is_clutter(name) and name != _EARLIER for name in names):
+        raise InputError(
+            f"{folder} is not empty. Choose another --out, or pass --overwrite, "
+            f"which moves earlier results to {folder / _EARLIER}."
+        )
+
+
+def move_aside(folder: Path, names: list[str]) -> None:
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        if earlier := [name for name in names if (folder / name).exists()]:
+            places = (folder / _EARLIER / str(number) for number in itertools.count(1))
+            place = next(place for place in places if not place.exists())
+            place.mkdir(parents=True)
+            for name in earlier:
+                (folder / name).rename(place / name)
+
+
+def write_bytes(path: Path, data: bytes) -> None:
+    temporary = path.with_name(f".{path.name}.tmp")
+    with writing(path.parent):
+        try:
+            temporary.write_bytes(data)
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
+
+
+def write_report(folder: Path, name: str, results: Mapping[str, Any], page: str) -> None:
+    """`name`.json and index.html. Earlier ones move aside: nothing is deleted."""
+    versions = {"framecast": __version__, "psvit": psvit.__version__}
+    header = {"format_version": FORMAT_VERSION, "versions": versions}
+    versions["torch"] = metadata.version("torch")
+    move_aside(folder, [f"{name}.json", "index.html"])
+    write_bytes(
+        folder / f"{name}.json", (json.dumps({**header, **results}, indent=1) + "\n").encode()
+    )
+    write_bytes(folder / "index.html", page.encode(errors="backslashreplace"))

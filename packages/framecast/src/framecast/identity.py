@@ -1,0 +1,67 @@
+"""Naming examples by what they hold, so that a moved or renamed copy is the same example."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import PIL.Image
+
+from framecast.codecs.footage import Excerpt, ShardClip
+from framecast.codecs.text import words_of
+from framecast.errors import InputError
+from framecast.readers.places import listed
+
+KEY_BYTES = 8
+_PIECE, _PIECES = 2**20, 16
+
+
+def hashed(*parts: Any) -> bytes:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part.encode(errors="backslashreplace") if isinstance(part, str) else part)
+        digest.update(b"\0")
+    return digest.digest()[:KEY_BYTES]
+
+
+class Identities:
+    def __init__(self) -> None:
+        self._known: dict[Path | ShardClip, bytes] = {}
+
+    def of(self, value: Any) -> bytes:
+        if isinstance(value, str):
+            return hashed(" ".join(words_of(value)))
+        if isinstance(value, Path | ShardClip):
+            if value not in self._known:
+                self._known[value] = self._stored(value)
+            return self._known[value]
+        if isinstance(value, Excerpt):
+            boxes = b"" if value.boxes is None else value.boxes[value.start :].tobytes()
+            return hashed(self.of(value.video), str(value.start), boxes)
+        if isinstance(value, bytes | memoryview):
+            return hashed(value)
+        if isinstance(value, tuple | list):
+            return hashed(*map(self.of, value))
+        if isinstance(value, PIL.Image.Image) or hasattr(value, "__array__"):
+            return hashed(str(np.shape(value)), np.asarray(value).tobytes())
+        return hashed(repr(value))
+
+    def _stored(self, place: Path | ShardClip) -> bytes:
+        """A large file is sampled at 16 places, and a folder at 16 frames."""
+        if isinstance(place, ShardClip):
+            clip = Excerpt(place).opened()
+            return hashed(*(frame.tobytes() for frame in clip.frames([0, len(clip) - 1])))
+        if place.is_dir():
+            frames = listed(place)
+            return hashed(
+                str(len(frames)), *map(self._stored, frames[:: 1 + len(frames) // _PIECES])
+            )
+        try:
+            with place.open("rb") as file:
+                size, pieces = place.stat().st_size, []
+                for offset in range(0, size, max(_PIECE, size // _PIECES)):
+                    file.seek(offset)
+                    pieces.append(file.read(_PIECE))
+        except OSError as error:
+            raise InputError(f"{place}: cannot read it ({error.strerror}).") from error
+        return hashed(b"".join(pieces))

@@ -1,0 +1,77 @@
+"""From a task and its data to checked clips, split three ways."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from framecast import splitting
+from framecast.clips import Clips
+from framecast.identity import Identities
+from framecast.readers.finding import Data, name_of, read_examples
+from framecast.readers.options import Options
+from framecast.tasks.catalogue import TASKS
+from framecast.tasks.task import Task
+
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class Prepared:
+    task: Task  # with its vocabulary
+    clips: dict[str, Clips]
+    facts: dict[str, Any]  # what a run keeps of the task
+    digest: str
+
+    def changes(self) -> dict[str, dict[str, int]]:
+        """For each kind of change, the examples of each split that it touches."""
+        kinds = sum((clips.changes for clips in self.clips.values()), Counter[str]())
+        return {kind: {name: c.changes[kind] for name, c in self.clips.items()} for kind in kinds}
+
+
+def prepared(task: Task, data: Data, options: Options, seed: int) -> Prepared:
+    identities, is_built_in = Identities(), _is_built_in(task)
+    items = splitting.named(task, read_examples(task, data, options), identities)
+    splits, record = splitting.for_training(task, items, seed)
+    examples = {name: [item.example for item in part] for name, part in splits.items()}
+    task = task.fitted(examples["train"])
+    clips = {name: Clips(task, part, identities) for name, part in examples.items()}
+    facts = {
+        "is_built_in": is_built_in,
+        "data": name_of(data),
+        "examples": {name: len(part) for name, part in examples.items()},
+        "codecs": task.stored(),
+        "columns": dict(options.columns),
+        "group_by": options.group_by,
+        "baseline": task.baseline.learn(task.answer, examples["train"]),
+        "split": record,
+    }
+    contents = [
+        part
+        for name in ("train", "val")
+        for item in splits[name]
+        for part in (name.encode(), item.key, identities.of(item.example.fields[task.answer.field]))
+    ]
+    return Prepared(task, clips, facts, hashlib.sha256(b"".join(contents)).hexdigest())
+
+
+def options_of(
+    columns: Mapping[str, str] | None, group_by: str | None, media: str | Path | None
+) -> Options:
+    return Options(columns or {}, group_by, None if media is None else Path(media).expanduser())
+
+
+def spread(items: Sequence[Item], count: int) -> list[Item]:
+    """At most `count`, evenly."""
+    count = min(count, len(items))
+    return [items[i * len(items) // count] for i in range(count)]
+
+
+def _is_built_in(task: Task) -> bool:
+    usual = TASKS.get(task.name)
+    kinds = [
+        [type(part) for part in (*t.codecs, t.metrics, t.baseline)] for t in (task, usual or task)
+    ]
+    return usual is not None and kinds[0] == kinds[1]

@@ -1,0 +1,59 @@
+"""`preview`: what the model will see, what is cut, and the most that it could score."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from framecast import answering, files, runs
+from framecast.preparing import options_of, prepared, spread
+from framecast.presets import settings_for
+from framecast.readers.finding import Data
+from framecast.reports.pages import page, strip_of
+from framecast.tasks.catalogue import find_task
+
+_SHOWN, _MOST_READ = 12, 1000
+
+
+def preview(
+    task: runs.TaskName,
+    data: Data,
+    out: str | Path | None = None,
+    *,
+    preset: str = "tiny",
+    reader: str = "templates",
+    columns: Mapping[str, str] | None = None,
+    group_by: str | None = None,
+    media: str | Path | None = None,
+    overwrite: bool = False,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Reads, splits and checks the data as `train` would. `out` gets preview.json and a page."""
+    found = find_task(task)
+    chosen = settings_for(preset, [found], settings, is_new=True)
+    found = runs.with_reader(found.configured(chosen.codecs), reader)
+    if out is not None:
+        files.check_folder(Path(out), overwrite=overwrite)
+    ready = prepared(found, data, options_of(columns, group_by, media), chosen.recipe.seed)
+    clips, answer = ready.clips["train"], ready.task.answer
+    with_label = {
+        label: index
+        for index, example in enumerate(clips.examples)
+        for label in answer.classes(example.fields[answer.field])
+    }
+    read = sorted({*spread(range(len(clips)), _MOST_READ), *with_label.values()})
+    judged = [outcome.judged for outcome in answering.ceiling(clips, read)]
+    results = {
+        "task": found.name,
+        "data": ready.facts["data"],
+        "examples": ready.facts["examples"],
+        "frames": dict(zip(("input", "answer"), clips.lengths.max(axis=0).tolist(), strict=True)),
+        "vocabulary": list(getattr(answer, "vocabulary", ())),
+        "changes": ready.changes(),
+        "ceiling": found.metrics.summary(judged),
+        "settings": {"seed": chosen.recipe.seed, "reader": reader, **chosen.codecs},
+    }
+    if out is not None:
+        strips = [strip_of(clips, index) for index in spread(range(len(clips)), _SHOWN)]
+        html = page("preview.html", results=results, strips=strips)
+        files.write_report(Path(out), "preview", results, html)
+    return results

@@ -1,0 +1,24 @@
+"""Progress bars on stderr, silent unless it is a terminal."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+
+@contextmanager
+def progress_bar(
+    label: str, total: int | None, *, done: int = 0, shown: bool = True
+) -> Iterator[Callable[[int], None]]:
+    """Yield a function that advances the bar."""
+    with Progress(
+        *Progress.get_default_columns(),
+        MofNCompleteColumn(),
+        console=Console(stderr=True),
+        disable=not (shown and sys.stderr.isatty()),
+        transient=True,
+    ) as progress:
+        task = progress.add_task(label, total=total, completed=done)
+        yield lambda steps: progress.advance(task, steps)

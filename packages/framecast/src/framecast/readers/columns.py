@@ -1,0 +1,89 @@
+"""Which of a table's columns are the task's. No other column is ever an input."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from framecast.errors import InputError, unknown
+from framecast.example import Example
+from framecast.readers.options import Options
+from framecast.readers.places import split_named
+
+_FILE = ("path", "file", "file_name", "filename", "file_path", "filepath")
+_LABEL = ("label", "labels", "class", "category", "target", "sentiment")
+_ALIASES: Mapping[str, Sequence[str]] = {
+    "text": ("sentence", "review", "content", "message", "tweet", "phrase"),
+    "label": _LABEL,
+    "labels": (*_LABEL, "tags"),
+    "answer": ("label",),
+    "image": ("img", "image_path", "picture", *_FILE),
+    "audio": ("audio_path", "wav", "recording", *_FILE),
+    "video": ("video_path", "video_filename", "gif_name", "clip", *_FILE),
+    "boxes": ("box", "bbox", "bboxes", "groundtruth"),
+}
+_SPLIT = ("split", "subset")
+
+
+def plain(name: object) -> str:
+    return re.sub(r"[\s_-]+", "_", str(name).strip(' \t"\ufeff').lower())
+
+
+def matched(wanted: Sequence[str], names: Iterable[Any], options: Options) -> dict[str, Any]:
+    """Those of the wanted columns that are among `names`."""
+    present, found = {plain(name): name for name in names}, {}
+    for column in wanted:
+        usual = (column, *_ALIASES.get(column, ()))
+        given = [options.columns[column]] if column in options.columns else []
+        choices = [*given, *usual] if options.is_lenient or not given else given
+        if hits := [present[plain(name)] for name in choices if plain(name) in present]:
+            found[column] = hits[0]
+    return found
+
+
+def examples_of(
+    rows: Iterable[tuple[str, Mapping[Any, Any]]],
+    wanted: Sequence[str],
+    options: Options,
+    split: str | None,
+) -> Iterator[Example]:
+    """Rows with their places. A held-out table without the answer's column gives nothing."""
+    known: dict[tuple[Any, ...], dict[str, Any]] = {}
+    for place, row in rows:
+        if not isinstance(row, Mapping):
+            raise InputError(f"{place}: a record must have named fields, not be {row!r:.40}.")
+        if (names := tuple(row)) not in known:
+            found = matched(wanted, names, options)
+            if not known and split == "test" and list(found) == wanted[:-1]:
+                return
+            known[names] = _complete(found, wanted, names, options, place)
+        columns = known[names]
+        own = str(row[columns[" split"]] or "") if " split" in columns else ""
+        if own.strip() and not split_named(own):
+            raise InputError(f"{place}: the split must be train, val or test, not {own!r}.")
+        group = row[columns[" group"]] if " group" in columns else None
+        fields = {name: row[columns[name]] for name in wanted}
+        yield Example(fields, place, split_named(own) or split, _group(group))
+
+
+def _complete(
+    found: dict[str, Any], wanted: Sequence[str], names: Sequence[Any], options: Options, place: str
+) -> dict[str, Any]:
+    for column in wanted:
+        if column not in found:
+            raise InputError(
+                f"{place}: there is no {options.columns.get(column, column)} among "
+                f"{', '.join(map(str, names))[:300]}. Name it with --column {column}=NAME."
+            )
+    present = {plain(name): name for name in names}
+    # The space keeps these two apart from a task's own columns.
+    if named := [present[name] for name in _SPLIT if name in present]:
+        found[" split"] = named[0]
+    if options.group_by and plain(options.group_by) in present:
+        found[" group"] = present[plain(options.group_by)]
+    elif options.group_by and not options.is_lenient:
+        raise unknown(f"column in {place} called", options.group_by, map(str, names))
+    return found
+
+
+def _group(cell: object) -> str | None:
+    return None if cell is None else str(cell).strip() or None

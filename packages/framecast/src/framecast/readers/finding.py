@@ -1,0 +1,155 @@
+"""From what the user gives as DATA to examples with parsed fields."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from framecast.codecs.base import Find
+from framecast.errors import InputError, Problems, note, unknown
+from framecast.example import Example
+from framecast.readers import folders, hub, published, scenes, tables
+from framecast.readers.columns import examples_of
+from framecast.readers.options import Options
+from framecast.readers.places import Finder, listed, split_named, split_within
+from framecast.tasks.task import Task, parsed
+
+Data = Any
+_ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".7z", ".rar")
+_MANIFEST_NAMES = ("metadata", "manifest", "labels", "annotations", "data")
+Batch = tuple[Iterable[Example], Find]
+
+
+def read_examples(task: Task, data: Data, options: Options) -> list[Example]:
+    for name in options.columns:
+        if name not in task.columns:
+            raise unknown(f"{task.name} column", name, task.columns)
+    examples, problems, unlabelled = [], Problems(), 0
+    for raw, find in _batches(task, data, options):
+        records = list(raw)
+        # Benchmarks publish their test sets with the answers blanked.
+        if blank := _without_answers(records, task):
+            records, unlabelled = [e for e in records if e.split != "test"], unlabelled + blank
+        for number, example in enumerate(records, 1):
+            place = example.place or f"Example {number}"
+            with problems.at(place):
+                examples += _pieces(task, replace(example, place=place), find)
+    problems.raise_any()
+    if unlabelled:
+        note(f"{unlabelled:,} test records have no answers, and are left out.")
+    if not examples:
+        raise InputError(f"{name_of(data)} holds no examples of {task.name}.")
+    if options.group_by and not options.is_lenient and not any(e.group for e in examples):
+        raise InputError(f"{name_of(data)} has no {options.group_by} to group by.")
+    return examples
+
+
+def name_of(data: Data) -> str:
+    """Without its folders, which would go wherever a report or an export goes."""
+    return Path(data).absolute().name if isinstance(data, str | Path) else "the data"
+
+
+def _without_answers(records: list[Example], task: Task) -> int:
+    answers = [e.fields.get(task.columns[-1]) for e in records if e.split == "test"]
+    is_blank = all(x is None or (isinstance(x, str) and not x.strip()) for x in answers)
+    return len(answers) if is_blank else 0
+
+
+def _pieces(task: Task, example: Example, find: Find) -> list[Example]:
+    fields, name = parsed(task.codecs, example.fields, find), task.answer.field
+    split = example.split and split_named(example.split)
+    if example.split and not split:
+        raise InputError(f"the split must be train, val or test, not {example.split!r}.")
+    pieces = task.answer.pieces(fields[name])
+    return [replace(example, fields=fields | {name: piece}, split=split) for piece in pieces]
+
+
+def _batches(task: Task, data: Data, options: Options) -> Iterator[Batch]:
+    suffixes = frozenset().union(*(codec.suffixes for codec in task.codecs))
+    finders: dict[Path, Finder] = {}
+
+    def finder(folder: Path) -> Finder:
+        folder = options.media or folder
+        return finders.setdefault(folder, Finder(folder, suffixes, searches=True))
+
+    here = finder(Path()) if options.media else Finder(Path())
+    if task.reader is None and hub.is_dataset(data):
+        yield hub.dataset_examples(data, task.columns, options), here
+    elif not isinstance(data, str | Path):
+        yield _given(data, task, options), here
+    elif not (path := Path(data).expanduser()).exists():
+        raise InputError(f"{path}: there is no such file or folder.")
+    elif task.reader is not None:
+        yield task.reader(path), finder(path if path.is_dir() else path.parent)
+    elif found := _tables(path):
+        for table, split in found:
+            rows = tables.rows_of(table, task.columns, options)
+            examples = list(examples_of(rows, task.columns, options, split))
+            if not examples:
+                note(f"{table} has no answers, and is left out.")
+            yield _by_source_video(examples), finder(table.parent)
+    else:
+        yield _laid_out(path, task, options), here
+
+
+def _given(data: Data, task: Task, options: Options) -> Iterator[Example]:
+    if not isinstance(data, Iterable):
+        raise InputError(f"Data must be a path, or hold examples; got {type(data).__name__}.")
+    for part, items in (data if isinstance(data, Mapping) else {"": data}).items():
+        if part and not split_named(str(part)):
+            raise unknown("split", part, ("train", "val", "test"))
+        for number, item in enumerate(items, 1):
+            place = f"{part} example {number}".strip().capitalize()
+            if isinstance(item, Example):
+                yield replace(item, place=item.place or place, split=item.split or part or None)
+            else:
+                yield from examples_of([(place, item)], task.columns, options, part or None)
+
+
+def _tables(path: Path) -> list[tuple[Path, str | None]]:
+    """A table; or a folder's tables that are named for splits, or else its manifests."""
+    if path.is_file():
+        return [(path, None)] if tables.is_table(path) or path.suffix == ".txt" else []
+    if scenes.is_scenes(path):
+        return []
+    beside = [entry for entry in listed(path) if entry.is_file() and tables.is_table(entry)]
+    named = [(table, split) for table in beside if (split := split_within(table.name))]
+    within = [
+        (table, split)
+        for folder in listed(path)
+        if folder.is_dir() and (split := split_named(folder.name))
+        for table in listed(folder)
+        if table.is_file() and tables.is_table(table)
+    ]
+    usual = [table for table in beside if table.name.lower().startswith(_MANIFEST_NAMES)]
+    if len(beside) == 1 and not any(entry.is_dir() for entry in listed(path)):
+        usual = beside
+    return [*named] or [*within] or [(table, None) for table in usual[:1]]
+
+
+def _by_source_video(examples: list[Example]) -> Iterator[Example]:
+    """TinyVIRAT's clips of one camera recording share a folder, named for its date."""
+    for example in examples:
+        folder = str(example.fields.get("video", "")).rpartition("/")[0]
+        is_virat = folder.startswith(("VIRAT_", "2018-")) and example.group is None
+        yield replace(example, group=folder) if is_virat else example
+
+
+def _laid_out(path: Path, task: Task, options: Options) -> Iterable[Example]:
+    if path.name.lower().endswith(_ARCHIVES) and path.is_file():
+        raise InputError(f"{path} is an archive. Unpack it, and give the folder.")
+    if scenes.is_scenes(path):
+        return scenes.scene_examples(path, task)
+    if idx := list(filter(published.is_idx_images, listed(path) if path.is_dir() else [path])):
+        return (example for images in idx for example in published.idx_examples(images))
+    if path.is_file():
+        if len(task.columns) > 1:
+            raise InputError(f"{path} has no answers. Give a folder, or a CSV, TSV or JSONL file.")
+        return [Example({task.columns[0]: path}, str(path))]
+    if "boxes" in task.columns:
+        return published.tracked_sequences(path)
+    if len(task.columns) > 2:
+        raise InputError(
+            f"{task.name} needs a table with {', '.join(task.columns)}: give its path."
+        )
+    return folders.media_examples(path, task, options)

@@ -1,0 +1,90 @@
+"""Walking folders, and finding the file that a record names."""
+
+import functools
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+from framecast.errors import InputError
+from framecast.files import is_clutter
+
+_SPLIT_NAMES = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+_SPLIT_NAMES |= dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "val")
+_SPLIT_NAMES |= {"t10k": "test"}
+
+
+def split_named(name: str) -> str | None:
+    return _SPLIT_NAMES.get(name.strip().lower())
+
+
+def split_within(name: str) -> str | None:
+    """From a name such as Train_frameqa_question.csv."""
+    return next(filter(None, map(split_named, re.split(r"[\W_]+", name))), None)
+
+
+def natural(path: Path) -> list[tuple[int, str]]:
+    """A sort key that puts 2.png before 10.png."""
+    parts = re.split(r"(\d+)", str(path).casefold())
+    return [(int(part), "") if part.isdecimal() else (-1, part) for part in parts]
+
+
+def listed(folder: Path) -> list[Path]:
+    try:
+        return sorted((p for p in folder.iterdir() if not is_clutter(p.name)), key=natural)
+    except OSError as error:
+        raise InputError(f"{folder}: cannot read it ({error.strerror}).") from error
+
+
+def walk(root: Path) -> Iterator[tuple[Path, list[Path]]]:
+    """Each folder with its files, through links, and once."""
+    waiting, visited = [root], set()
+    while waiting:
+        folder = waiting.pop()
+        if (real := os.path.realpath(folder)) not in visited:
+            visited.add(real)
+            entries = {path: path.is_dir() for path in listed(folder)}
+            waiting += [path for path in reversed(entries) if entries[path]]
+            yield folder, [path for path in entries if not entries[path]]
+
+
+class Finder:
+    """A path is taken from `folder`. With `searches`, a file may lie deeper or lack its ending."""
+
+    def __init__(
+        self, folder: Path, suffixes: frozenset[str] = frozenset(), *, searches: bool = False
+    ) -> None:
+        self._folder, self._suffixes, self._searches = folder, suffixes, searches
+
+    def __call__(self, name: str) -> Path:
+        if not name.strip():
+            raise InputError("the path is empty. Fill it in, or take the record out.")
+        forms = dict.fromkeys((name, name.strip(), name.strip().replace("\\", "/")))
+        for form in forms:
+            if os.path.exists(path := self._folder / os.path.expanduser(form)):
+                return path
+        if found := self._searched(Path(list(forms)[-1]).parts) if self._searches else None:
+            return found
+        remedy = "Correct the path, or give its folder with --media." * self._searches
+        raise InputError(f"{self._folder / name.strip()} is missing. {remedy}".strip())
+
+    def _searched(self, parts: tuple[str, ...]) -> Path | None:
+        found = [
+            path
+            for path in self._by_name.get(parts[-1], ())
+            if path.parent.parts[len(path.parent.parts) + 1 - len(parts) :] == parts[:-1]
+        ]
+        if len(found) > 1:
+            raise InputError(f"{parts[-1]} could be {found[0]} or {found[1]}. Give its whole path.")
+        return found[0] if found else None
+
+    @functools.cached_property
+    def _by_name(self) -> dict[str, list[Path]]:
+        index = defaultdict(list)
+        for _, paths in walk(self._folder):
+            for path in paths:
+                if path.suffix.lower() in self._suffixes:
+                    index[path.name].append(path)
+                    index[path.stem].append(path)
+        return index

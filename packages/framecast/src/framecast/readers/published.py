@@ -1,0 +1,95 @@
+"""The layouts of the thesis's data sets: CLEVRER, TinyVIRAT, LaSOT and OTB, and MNIST's idx."""
+
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from framecast.errors import InputError, note
+from framecast.example import Example
+from framecast.readers.places import split_named, split_within, walk
+from framecast.text_files import read_bytes, read_text
+
+_BOX_FILES = ("groundtruth.txt", "groundtruth_rect.txt")
+_HIDDEN_FILES = ("out_of_view.txt", "full_occlusion.txt")
+
+
+def json_rows(stored: Any, path: Path) -> Iterator[tuple[str, Mapping[Any, Any]]]:
+    """A list of records, which may be the one list in an object, as TinyVIRAT's `tubes` is."""
+    if isinstance(stored, dict):
+        lists = [x for x in stored.values() if isinstance(x, list) and x and isinstance(x[0], dict)]
+        stored = lists[0] if len(lists) == 1 and "questions" not in stored else [stored]
+    if not isinstance(stored, list):
+        raise InputError(f"{path} must hold a list of records.")
+    skipped = 0
+    for number, record in enumerate(stored, 1):
+        place = f"{path}, record {number}"
+        if isinstance(record, dict) and isinstance(record.get("questions"), list):
+            scene = {key: value for key, value in record.items() if key != "questions"}
+            for count, asked in enumerate(record["questions"], 1):
+                if isinstance(asked, dict) and "choices" in asked:
+                    skipped += 1
+                else:
+                    yield (
+                        f"{place}, question {count}",
+                        scene | asked if isinstance(asked, dict) else asked,
+                    )
+        elif (
+            isinstance(record, dict) and "path" in record and isinstance(record.get("label"), list)
+        ):
+            # TinyVIRAT writes one label in several cases.
+            yield place, record | {"label": [str(label).lower() for label in record["label"]]}
+        else:
+            yield place, record
+    if skipped:
+        note(f"{path}: {skipped:,} multiple-choice questions are left out, as in the thesis.")
+
+
+def tracked_sequences(root: Path) -> Iterator[Example]:
+    """Folders with img/ and a file of boxes. LaSOT's testing_set.txt names the test sequences."""
+    tested = root / "testing_set.txt"
+    held_out = set(read_text(tested).split()) if tested.exists() else None
+    for folder, paths in walk(root):
+        if found := [path for path in paths if path.name.lower() in _BOX_FILES]:
+            lines = [line for line in read_text(found[0]).split("\n") if line.strip()]
+            for flags in (path for path in paths if path.name in _HIDDEN_FILES):
+                hidden = [flag == "1" for flag in re.findall(r"\d+", read_text(flags))]
+                if len(hidden) != len(lines):
+                    raise InputError(f"{flags} has {len(hidden)} flags for {len(lines)} boxes.")
+                lines = [
+                    "0,0,0,0" if gone else line for line, gone in zip(lines, hidden, strict=True)
+                ]
+            split = next(filter(None, map(split_named, folder.relative_to(root).parts)), None)
+            if held_out is not None:
+                split = "test" if folder.name in held_out else "train"
+            video = folder / "img" if (folder / "img").is_dir() else folder
+            yield Example({"video": video, "boxes": "\n".join(lines)}, str(found[0]), split)
+
+
+def is_idx_images(path: Path) -> bool:
+    return "idx3" in path.name.lower() and path.is_file()
+
+
+def idx_examples(images: Path) -> Iterator[Example]:
+    labels = images.with_name(images.name.replace("images", "labels").replace("idx3", "idx1"))
+    if not labels.exists():
+        raise InputError(f"{images} has no labels beside it: {labels.name} is missing.")
+    pixels, classes = _idx(images, 3), _idx(labels, 1)
+    if len(pixels) != len(classes):
+        raise InputError(f"{labels} has {len(classes):,} labels for {len(pixels):,} images.")
+    for index, (image, label) in enumerate(zip(pixels, classes.tolist(), strict=True)):
+        place = f"{images}, image {index}"
+        yield Example({"image": image, "label": label}, place, split_within(images.name))
+
+
+def _idx(path: Path, axes: int) -> np.ndarray[Any, Any]:
+    stored, offset = read_bytes(path), 4 * (1 + axes)
+    try:
+        magic, *shape = np.frombuffer(stored[:offset], ">u4").tolist()
+        if magic != 0x800 + axes:
+            raise ValueError("it does not start as one")
+        return np.frombuffer(stored, np.uint8, offset=offset).reshape(shape)
+    except ValueError as error:
+        raise InputError(f"{path} is not a whole idx file ({error}).") from error

@@ -1,0 +1,71 @@
+"""Self-contained HTML pages."""
+
+import base64
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from framecast.answering import Outcome
+from framecast.clips import Clips
+from framecast.codecs.base import AnswerCodec, Floats
+from framecast.reports import words
+from framecast.reports.figures import frame_pictures
+
+_LONGEST_CAPTION = 300
+
+
+@dataclass(frozen=True)
+class Strip:
+    place: str
+    caption: str
+    rows: dict[str, tuple[list[bytes], str]]  # by title: frames, and what they say
+    is_short: bool
+
+
+def page(template: str, **values: Any) -> str:
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader("framecast.reports"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    pages.filters.update(number="{:,}".format, data_url=_data_url)
+    return pages.get_template(template).render(values, words=words)
+
+
+def described(codec: AnswerCodec, answer: Any) -> str:
+    if answer is None:
+        return "unreadable"
+    return "" if isinstance(answer, np.ndarray) else codec.describe(answer)
+
+
+def strip_of(
+    clips: Clips, index: int, predicted: Floats | None = None, outcome: Outcome | None = None
+) -> Strip:
+    task, example, answer = clips.task, clips.examples[index], clips.answer(index)
+    truth = described(task.answer, task.answer.truth(example.fields[task.answer.field]))
+    rows = {
+        "Input": (frame_pictures(clips.prompt(index)), ""),
+        "Truth": (frame_pictures(answer), truth),
+    }
+    if predicted is not None and outcome is not None:
+        said = described(task.answer, outcome.answer)
+        if not task.metrics.is_right_or_wrong:
+            said = f"{said} {words.scored(task.metrics.main, outcome.judged.merit)}"
+        # What follows an answer's end is never read.
+        is_set = isinstance(outcome.answer, tuple)
+        shown = predicted[: max(1, 2 * len(outcome.answer))] if is_set else predicted
+        rows["Model"] = frame_pictures(shown), said
+    texts = (example.fields[codec.field] for codec in task.inputs)
+    caption = " ".join(text for text in texts if isinstance(text, str))[-_LONGEST_CAPTION:]
+    # The last folder may be the class; those above it are the user's own affair.
+    place = "/".join(Path(example.place).parts[-2:])
+    return Strip(place, caption, rows, len(answer) == 1)
+
+
+def _data_url(data: bytes, kind: str) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(data).decode()}"

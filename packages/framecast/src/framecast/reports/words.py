@@ -1,0 +1,80 @@
+"""Results in words, for the terminal and the pages."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+NAMES = {
+    "accuracy": "Accuracy, %",
+    "macro_f1": "Macro F1, %",
+    "iou": "IoU",
+    "psnr": "PSNR, dB",
+    "ssim": "SSIM",
+    "colourfulness": "Colourfulness",
+    "cdc": "CDC",
+}
+
+
+def figure(value: float) -> str:
+    return f"{value:.1f}" if abs(value) >= 10 else f"{value:.3f}" if value else "0"
+
+
+def scored(name: str, value: float) -> str:
+    title, _, unit = NAMES.get(name, name).partition(", ")
+    return f"{title} {figure(value)}{unit if unit == '%' else f' {unit}'}".strip()
+
+
+def score_rows(metrics: Mapping[str, Any]) -> list[list[str]]:
+    baseline = metrics["baseline"]
+    scorers = metrics, baseline, metrics["ceiling"]
+    rows = [[NAMES.get(n, n), *(figure(s[n]) for s in scorers)] for n in metrics["ceiling"]]
+    return [["", "Model", "Baseline", "True frames"], *rows]
+
+
+def remarks(metrics: Mapping[str, Any]) -> Iterator[str]:
+    overlap, training = metrics["overlap"], metrics["training"]
+    yield f"The baseline is {metrics['baseline']['name']}."
+    yield f"{metrics['unreadable']:.1%} of {metrics['examples']:,} answers are unreadable."
+    for kind, count in metrics["changes"].items():
+        yield f"{count:,} examples have {kind}."
+    if overlap["left_out"]:
+        yield f"{overlap['left_out']:,} examples were seen in training, and are left out."
+    if overlap["sharing_a_group"]:
+        yield f"{overlap['sharing_a_group']:,} share a video or a group with a training example."
+    if training["steps"]:
+        yield (
+            f"{training['parameters']:,} parameters, trained for {training['steps']:,} steps in "
+            f"{training['minutes']:.1f} minutes."
+        )
+
+
+def evaluation_lines(metrics: Mapping[str, Any]) -> Iterator[str]:
+    yield f"{metrics['task']} on {metrics['settings']['data']}"
+    for name, *cells in score_rows(metrics):
+        yield f"{name:<16}" + "".join(f"{cell:>13}" for cell in cells)
+    yield from remarks(metrics)
+
+
+def preview_lines(results: Mapping[str, Any]) -> Iterator[str]:
+    examples, frames, words = results["examples"], results["frames"], results["vocabulary"]
+    yield "Examples: " + ", ".join(f"{count:,} {name}" for name, count in examples.items()) + "."
+    yield f"Frames, at most: {frames['input']} in, with the separator, and {frames['answer']} out."
+    if words:
+        yield f"{len(words):,} answers: {', '.join(words[:20])}{', ...' if words[20:] else '.'}"
+    for kind, counts in results["changes"].items():
+        shares = [f"{n:,} {name} ({n / examples[name]:.0%})" for name, n in counts.items()]
+        yield f"With {kind}: {', '.join(shares)}."
+    if not results["changes"]:
+        yield "Nothing is truncated."
+    scores = (scored(name, value) for name, value in results["ceiling"].items())
+    yield f"Ceiling, from reading the true frames: {'; '.join(scores)}."
+
+
+def training_lines(run: Any) -> Iterator[str]:
+    budget = f"{run.steps:,} steps in {run.minutes:.1f} minutes"
+    yield f"Trained {run.parameters:,} parameters for {budget}."
+    yield f"{run.folder} keeps step {run.best_step:,}. On validation:"
+    best = next(row for row in run.history if row["step"] == run.best_step)
+    for key, value in best.items():
+        task, _, name = key.rpartition("/")
+        if task:
+            yield f"  {task}: {scored(name, value)}"

@@ -1,0 +1,74 @@
+"""What a run knows of its tasks. It lies among psvit's facts, so that an export carries it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import psvit
+from framecast.codecs import tesseract
+from framecast.codecs.labels import Label
+from framecast.errors import InputError, unknown
+from framecast.files import FORMAT_VERSION
+from framecast.tasks.catalogue import TASKS, find_task
+from framecast.tasks.task import Task
+
+KEY = "framecast"
+TaskName = str | Path | Task
+
+
+@dataclass(frozen=True)
+class Trained:
+    source: str | Path
+    run: Mapping[str, Any]
+    tasks: Mapping[str, Mapping[str, Any]]
+
+    @classmethod
+    def read(cls, source: str | Path) -> "Trained":
+        run = psvit.read_run(source)
+        if KEY not in run:
+            raise InputError(f"{source} has no tasks: train it with `framecast train --init`.")
+        if (version := run[KEY]["format_version"]) > FORMAT_VERSION:
+            raise InputError(
+                f"{source} has format_version {version}, and this framecast reads up to "
+                f"{FORMAT_VERSION}. Upgrade framecast."
+            )
+        return cls(source, run, run[KEY]["tasks"])
+
+    def task(self, given: TaskName | None, reader: str = "templates") -> Task:
+        """With its vocabulary. A model's folder never says which file to run, so the user must."""
+        if given is None and len(self.tasks) > 1:
+            raise InputError(
+                f"{self.source} has several tasks. Give --task: {', '.join(self.tasks)}."
+            )
+        given = next(iter(self.tasks)) if given is None else given
+        if isinstance(given, str) and given in self.tasks and not self.is_built_in(given):
+            raise InputError(f"{given} is not built in. Give the file that defines it with --task.")
+        task = find_task(given)
+        if task.name not in self.tasks:
+            raise unknown(f"task in {self.source} called", task.name, self.tasks)
+        return with_reader(task.restored(self.tasks[task.name]["codecs"]), reader)
+
+    def is_built_in(self, name: str) -> bool:
+        return name in TASKS and bool(self.tasks[name]["is_built_in"])
+
+    def budget(self) -> dict[str, Any]:
+        progress = self.run.get("progress", {})
+        return {
+            "parameters": self.run["parameters"],
+            "steps": progress.get("step"),
+            "minutes": progress["seconds"] / 60 if progress else None,
+            "seed": self.run["recipe"]["seed"],
+            "tasks": list(self.tasks),
+        }
+
+
+def with_reader(task: Task, reader: str) -> Task:
+    if reader not in ("templates", "tesseract"):
+        raise unknown("reader", reader, ("templates", "tesseract"))
+    if reader == "templates":
+        return task
+    if not isinstance(task.answer, Label):
+        raise InputError(f"{task.name} does not answer in words, so Tesseract has nothing to read.")
+    tesseract.program()
+    return replace(task, answer=replace(task.answer, reader="tesseract"))

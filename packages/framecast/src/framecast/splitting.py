@@ -1,0 +1,179 @@
+"""Dividing examples by group, and recording by content which of them a model has seen."""
+
+import base64
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from framecast import phrases
+from framecast.codecs.footage import Excerpt
+from framecast.errors import InputError, Problems, note, unknown
+from framecast.example import Example
+from framecast.identity import KEY_BYTES, Identities, hashed
+from framecast.progress import progress_bar
+from framecast.tasks.task import Task
+
+_MOST_CARVED, _FEW_GROUPS = 500, 5
+
+
+@dataclass(frozen=True)
+class Named:
+    example: Example
+    key: bytes  # of its inputs
+    group: bytes
+
+
+Splits = dict[str, list[Named]]
+
+
+def named(task: Task, examples: Sequence[Example], identities: Identities) -> list[Named]:
+    """Without a group of its own, an example stands with those of the same first input."""
+    problems, found = Problems(), []
+    with progress_bar("Reading", len(examples)) as advance:
+        for example in examples:
+            with problems.at(example.place):
+                values = [example.fields[codec.field] for codec in task.inputs]
+                source = values[0].video if isinstance(values[0], Excerpt) else values[0]
+                keys = [identities.of(value) for value in values]
+                own = keys[0] if source is values[0] else identities.of(source)
+                group = own if example.group is None else hashed("group", example.group)
+                found.append(Named(example, hashed(*keys), group))
+            advance(1)
+    problems.raise_any()
+    return found
+
+
+def for_training(task: Task, items: Sequence[Named], seed: int) -> tuple[Splits, dict[str, str]]:
+    """train, val and test, and the record that `for_evaluation` needs."""
+    splits = _as_given(items)
+    train, spent, by_group = splits.pop("train", []), list[Named](), True
+    if not train:
+        raise InputError(f"The data has no train split, only {' and '.join(splits)}.")
+    held_out = {item.key for part in splits.values() for item in part}
+    if overlap := sum(item.key in held_out for item in train):
+        note(f"{overlap:,} training examples are also held out, and are left out of training.")
+        train = [item for item in train if item.key not in held_out]
+    if wanted := [name for name in ("val", "test") if name not in splits]:
+        by_group = len({item.group for item in train}) >= _FEW_GROUPS or not _are_runs(train)
+        carved = _by_group(task, train, wanted, seed) if by_group else _by_time(train, wanted)
+        train, spent = carved.pop("train"), carved.pop("spent", [])
+        splits |= carved
+    splits = {"train": train, "val": splits["val"], "test": splits["test"]}
+    if not all(splits.values()):
+        raise InputError(
+            f"{len(items):,} examples are too few to hold any out, with some of each label left "
+            "to train on. Give more, or give a train, a val and a test split."
+        )
+    seen = [*train, *splits["val"], *spent]
+    groups = [item.group for item in [*train, *splits["val"]] if by_group]
+    record = {"seen": [item.key for item in seen], "val": [item.key for item in splits["val"]]}
+    return splits, {name: _packed(keys) for name, keys in (record | {"groups": groups}).items()}
+
+
+def for_evaluation(
+    items: Sequence[Named], split: str, record: Mapping[str, str]
+) -> tuple[list[Named], dict[str, int]]:
+    """The examples to score, and counts of their overlap with training."""
+    seen, val, groups = (_unpacked(record[name]) for name in ("seen", "val", "groups"))
+    given = _as_given(items)
+    if split == "val":
+        pool = kept = [item for item in items if item.key in val]
+    elif split != "test":
+        raise unknown("split", split, ("test", "val"))
+    elif "test" in given:
+        pool = given["test"]
+        kept = [item for item in pool if item.key not in seen]
+    else:
+        pool = list(items)
+        kept = [item for item in pool if item.key not in seen and item.group not in groups]
+    if not kept:
+        raise InputError(
+            "All of this data trained the model. Give other data."
+            if split == "test"
+            else "None of this data validated the model. Give the data that trained it."
+        )
+    sharing = sum(item.group in groups for item in kept) if split == "test" else 0
+    return kept, {"left_out": len(pool) - len(kept), "sharing_a_group": sharing}
+
+
+def _as_given(items: Sequence[Named]) -> Splits:
+    """A lone split is no split. Without a test split, the validation split is kept for that."""
+    splits: Splits = defaultdict(list)
+    for item in items:
+        splits[item.example.split or "train"].append(item)
+    if len(splits) == 1:
+        return {"train": list(items)}
+    if "test" not in splits:
+        splits["test"] = splits.pop("val")
+    return dict(splits)
+
+
+def _by_group(task: Task, items: Sequence[Named], wanted: Sequence[str], seed: int) -> Splits:
+    groups, is_whole = _groups(task, items)
+    order = sorted(set(filter(None, groups)), key=lambda group: hashed(str(seed), group))
+    count = max(1, round(len(order) / 10))
+    count = count if "test" in wanted else min(count, _MOST_CARVED)
+    # The last group in the order that holds a label stays, so that none is unseen.
+    rank, keeper = {group: place for place, group in enumerate(order)}, dict[str, int]()
+    for item, group in zip(items, groups, strict=True):
+        for label in task.answer.classes(item.example.fields[task.answer.field]):
+            keeper[label] = max(keeper.get(label, 0), rank[group] if group else len(order))
+    kept = {*keeper.values(), len(order) - 1}
+    free = [group for place, group in enumerate(order) if place not in kept]
+    homes = {group: name for i, name in enumerate(wanted) for group in free[i * count :][:count]}
+    splits: Splits = {name: [] for name in ("train", "spent", *wanted)}
+    for item, group, whole in zip(items, groups, is_whole, strict=True):
+        home = homes.get(group or b"", "train")
+        splits[home if whole or home == "train" else "spent"].append(item)
+    if splits["spent"]:
+        note(f"{len(splits['spent']):,} phrases of held-out sentences are left out of training.")
+    return splits
+
+
+def _groups(task: Task, items: Sequence[Named]) -> tuple[list[bytes | None], list[bool]]:
+    """Each item's group, or None if it must train; and whether it is fit to be scored."""
+    texts = [item.example.fields[task.inputs[0].field] for item in items]
+    is_text = len(task.inputs) == 1 and all(isinstance(text, str) for text in texts)
+    owners = phrases.owners(texts) if is_text and items and not items[0].example.group else None
+    if owners is None:
+        return _joined(items), [True] * len(items)
+    groups = [None if owner == phrases.SHARED else items[owner].group for owner in owners]
+    return groups, [group == item.group for group, item in zip(groups, items, strict=True)]
+
+
+def _joined(items: Sequence[Named]) -> list[bytes | None]:
+    """An input that stands in two groups would leak, so it stays in training."""
+    homes = defaultdict(set)
+    for item in items:
+        homes[item.key].add(item.group)
+    is_shared = [len(homes[item.key]) > 1 for item in items]
+    return [None if shared else item.group for item, shared in zip(items, is_shared, strict=True)]
+
+
+def _are_runs(items: Sequence[Named]) -> bool:
+    values = (value for item in items for value in item.example.fields.values())
+    return any(isinstance(value, Excerpt) and value.start for value in values)
+
+
+def _by_time(items: Sequence[Named], wanted: Sequence[str]) -> Splits:
+    by_video = defaultdict(list)
+    for item in items:
+        by_video[item.group].append(item)
+    splits: Splits = {name: [] for name in ("train", *wanted)}
+    for runs in by_video.values():
+        block = max(1, round(0.15 * len(runs))) if len(runs) > len(wanted) else 0
+        for name in reversed(wanted):
+            splits[name] += runs[len(runs) - block :]
+            del runs[len(runs) - block :]
+        splits["train"] += runs
+    note(f"With so few videos, the end of each is held out for {' and '.join(wanted)}.")
+    return splits
+
+
+def _packed(keys: Iterable[bytes]) -> str:
+    return base64.b64encode(b"".join(sorted(set(keys)))).decode()
+
+
+def _unpacked(text: str) -> set[bytes]:
+    keys = base64.b64decode(text)
+    return {keys[start : start + KEY_BYTES] for start in range(0, len(keys), KEY_BYTES)}

@@ -1,0 +1,1 @@
+"""Tasks, their metrics and their baselines."""

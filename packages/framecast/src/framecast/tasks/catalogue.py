@@ -1,0 +1,68 @@
+"""The seven tasks, and finding one in the user's file."""
+
+import importlib.util
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from types import MappingProxyType
+
+from framecast.codecs.audio import Audio
+from framecast.codecs.boxes import Boxes
+from framecast.codecs.image import Image
+from framecast.codecs.labels import Label, Labels
+from framecast.codecs.text import Text
+from framecast.codecs.video import Run, Video
+from framecast.errors import InputError, unknown
+from framecast.tasks.baselines import EveryLabel, GreyInput, QuestionAlone, StillBox
+from framecast.tasks.metrics import Colour, MultiLabel, Overlap
+from framecast.tasks.task import Task
+
+_BUILT_IN = (
+    Task("text-classification", [Text("text")], Label("label")),
+    Task("image-classification", [Image("image")], Label("label")),
+    Task("audio-classification", [Audio("audio")], Label("label")),
+    Task("video-classification", [Video("video")], Labels("labels"), MultiLabel(), EveryLabel()),
+    Task(
+        "video-qa",
+        [Video("video", frames=4), Text("question", words=16)],
+        Label("answer", is_open=True),
+        baseline=QuestionAlone(),
+    ),
+    Task("tracking", [Boxes("video", first_only=True)], Boxes("video"), Overlap(), StillBox()),
+    Task("colorization", [Run("video", grey=True)], Run("video"), Colour(), GreyInput()),
+)
+TASKS: Mapping[str, Task] = MappingProxyType({task.name: task for task in _BUILT_IN})
+
+
+def find_task(task: str | Path | Task) -> Task:
+    """Takes a name, or FILE.py that defines one `Task`."""
+    if isinstance(task, Task):
+        return task
+    if str(task).endswith(".py"):
+        return _defined_in(Path(task).expanduser().resolve())
+    name = (
+        str(task).lower().replace("_", "-").replace("colour", "color").replace("isation", "ization")
+    )
+    if name not in TASKS:
+        raise unknown("task", task, [*TASKS, "or your own FILE.py"])
+    return TASKS[name]
+
+
+def _defined_in(path: Path) -> Task:
+    """Through `sys.path`, which worker processes inherit and need to unpickle its codecs."""
+    if not path.is_file():
+        raise InputError(f"{path}: there is no such file.")
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    importlib.invalidate_caches()
+    spec = None if "." in path.stem else importlib.util.find_spec(path.stem)
+    if spec is None or Path(spec.origin or "").resolve() != path:
+        raise InputError(f"{path}: the name {path.stem} is taken or cannot be imported. Rename it.")
+    try:
+        module = importlib.import_module(path.stem)
+    except (SyntaxError, ImportError) as error:
+        raise InputError(f"{path}: cannot import it: {error}") from error
+    found = [value for value in vars(module).values() if isinstance(value, Task)]
+    if len(found) != 1:
+        raise InputError(f"{path} defines {len(found)} instances of framecast.Task. Define one.")
+    return found[0]

@@ -1,0 +1,223 @@
+import csv
+import gzip
+import json
+import struct
+
+import numpy as np
+import pytest
+from framecast_kit import (
+    chirp,
+    class_folders,
+    moving_square,
+    picture,
+    read,
+    sentences,
+    write_jsonl,
+    write_video,
+    write_wav,
+)
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import framecast
+from framecast import InputError
+
+TEXT = "text-classification"
+ROWS = [("Très bon, vraiment", "yes"), ('"Bad" film; dull', "no")]
+CLEAN = 'text,label\n"Très bon, vraiment",yes\n"""Bad"" film; dull",no\n'
+SAVED = {
+    "bom.csv": CLEAN.encode("utf-8-sig"),
+    "wide.csv": CLEAN.replace("\n", "\r\n").encode("utf-16"),
+    "excel.CSV": CLEAN.replace("\n", "\r\n\r\n").encode("cp1252"),
+    "title.csv": ("Review text, 2026\n,\n" + CLEAN.replace("text,label", " Text , LABEL")).encode(),
+    "semi.csv": (
+        'sep=;\nid;sentence;class;\n1;Très bon, vraiment;yes;\n2;"""Bad"" film; dull";no;\n'
+    ).encode(),
+    "glue.tsv": 'sentence\tlabel\nTrès bon, vraiment \tyes\n"Bad" film; dull\tno'.encode(),
+    "zipped.csv.gz": gzip.compress(CLEAN.encode()),
+    "list.json": json.dumps([{"Text": t, "label": x} for t, x in ROWS], indent=1).encode("utf-16"),
+    "lines.jsonl": "\r\n\r\n".join(json.dumps({"text": t, "label": x}) for t, x in ROWS).encode(
+        "utf-8-sig"
+    ),
+}
+
+
+def pairs(examples, *names):
+    return [tuple(example.fields[name] for name in names) for example in examples]
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_tables_as_people_save_them(tmp_path, name):
+    (tmp_path / name).write_bytes(SAVED[name])
+    assert pairs(read(TEXT, tmp_path / name), "text", "label") == ROWS
+
+
+@settings(max_examples=40, deadline=None, derandomize=True)
+@given(
+    st.lists(st.text('ab ,;|"\n\té', max_size=9).map("x{}y".format), min_size=1),
+    st.sampled_from(",;\t"),
+)
+def test_what_a_csv_writer_wrote_reads_back(tmp_path_factory, texts, delimiter):
+    path = tmp_path_factory.mktemp("table") / "data.csv"
+    with path.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file, delimiter=delimiter).writerows(
+            [("text", "label"), *((t, 1) for t in texts)]
+        )
+    assert pairs(read(TEXT, path), "text") == [(text,) for text in texts]
+
+
+@pytest.mark.parametrize(
+    ("name", "stored", "message"),
+    [
+        ("a.csv", "text,label\nfine,1\nno, comma,1\n", "line 3: 3 fields"),
+        ("a.csv", 'text,label\nfine,1\n"open,1\n', "line 3: the row"),
+        ("a.csv", "body,label\nfine,1\n", "--column text=NAME"),
+        ("a.csv", "text,label\nfine,\n", "line 2: the label is empty"),
+        ("a.csv", "text,label\nfine," + "x" * 51, "line 2: the label .* is too long to draw"),
+        ("a.csv", "text,label,split\nfine,1,later", "line 2: the split must be"),
+        ("a.jsonl", '{"text": "a", "label": 1}\n{"text"\n', "line 2: not valid JSON"),
+        ("a.json", "[" * 100_000, "nested too deeply"),
+        ("a.json", "[1]", "record 1: a record must have named fields"),
+        ("a.csv", "", "holds no examples"),
+        ("a.tar.gz", "", "Unpack it"),
+    ],
+)
+def test_a_bad_table_is_named_with_its_line(tmp_path, name, stored, message):
+    (tmp_path / name).write_text(stored)
+    with pytest.raises(InputError, match=message):
+        read(TEXT, tmp_path / name)
+
+
+def test_class_folders_with_splits_and_wrappers(tmp_path):
+    for split in ("train", "Test"):
+        class_folders(tmp_path / "set" / split / "images", each=11)
+    (tmp_path / "set/train/images/cat/.DS_Store").touch()
+    examples = read("image-classification", tmp_path)
+    assert {(e.split, e.fields["label"]) for e in examples} == {
+        (s, c) for s in ("train", "test") for c in ("cat", "dog")
+    }
+    assert [e.fields["image"].stem for e in examples[:11]] == list(map(str, range(11)))
+
+
+def test_spoken_digits_keep_their_own_test_split_or_split_by_speaker(tmp_path):
+    for speaker in ("01", "02"):
+        for take in (0, 4, 5, 10):
+            write_wav(tmp_path / speaker / f"7_{speaker}_{take}.wav", chirp(8000), 8000)
+    examples = read("audio-classification", tmp_path)
+    assert [(e.fields["label"], e.split) for e in examples[:4]] == [
+        ("7", s) for s in ["test"] * 2 + ["train"] * 2
+    ]
+    by_speaker = read("audio-classification", tmp_path, group_by="speaker")
+    assert {(e.group, e.split) for e in by_speaker} == {("01", None), ("02", None)}
+
+
+def test_idx_files(tmp_path):
+    images = np.arange(3 * 16, dtype=np.uint8).reshape(3, 4, 4)
+    stored = struct.pack(">4I", 0x803, 3, 4, 4) + images.tobytes()
+    (tmp_path / "t10k-images-idx3-ubyte.gz").write_bytes(gzip.compress(stored))
+    (tmp_path / "t10k-labels-idx1-ubyte.gz").write_bytes(struct.pack(">2I3B", 0x801, 3, 7, 0, 2))
+    found = pairs(read("image-classification", tmp_path), "image", "label")
+    assert [label for _, label in found] == ["7", "0", "2"]
+    assert np.array_equal(found[1][0], images[1])
+    (tmp_path / "t10k-images-idx3-ubyte.gz").write_bytes(stored[:-1])
+    with pytest.raises(InputError, match="not a whole idx file"):
+        read("image-classification", tmp_path)
+
+
+def test_datasets_objects_and_saved_folders(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    features = datasets.Features(
+        img=datasets.Image(), label=datasets.ClassLabel(names=["cat", "dog"])
+    )
+    table = datasets.Dataset.from_dict(
+        {"img": [picture(n) for n in range(3)], "label": [0, 1, 1]}, features
+    )
+    blank = datasets.Dataset.from_dict({"img": [picture(9)], "label": [-1]}, features)
+    parts = datasets.DatasetDict(
+        train=table.select([2, 0]), validation=table.select([1]), test=blank
+    )
+    parts.save_to_disk(tmp_path / "saved")
+    codec = framecast.Image("image")
+    for data in (parts, tmp_path / "saved"):
+        examples = read("image-classification", data)
+        assert [(e.fields["label"], e.split) for e in examples] == [
+            ("dog", "train"),
+            ("cat", "train"),
+            ("dog", "val"),
+        ]
+        assert np.array_equal(codec.encode(examples[0].fields["image"]), codec.encode(picture(2)))
+
+
+def test_clevrer_tgif_and_tinyvirat(tmp_path):
+    video, _ = moving_square(4)
+    clip = write_video(tmp_path / "video_10000-11000/video_10000.mp4", video)
+    questions = [{"question": "How many?", "answer": "1"}, {"question": "Why?", "choices": []}]
+    (tmp_path / "train.json").write_text(
+        json.dumps([{"video_filename": clip.name, "questions": questions}])
+    )
+    ((found, *rest),) = pairs(read("video-qa", tmp_path), "video", "question", "answer")
+    assert (found.video, rest) == (clip, ["How many?", "1"])
+
+    gif, table = write_video(tmp_path / "gifs/tumblr_1.gif", video), tmp_path / "Test_frameqa.csv"
+    table.write_text(
+        "gif_name\tquestion\tanswer\tdescription\ntumblr_1\twhat , here ?\tcat\ta cat\n"
+    )
+    (example,) = read("video-qa", table)
+    assert (example.fields["video"].video, set(example.fields)) == (
+        gif,
+        {"video", "question", "answer"},
+    )
+
+    tubes = [{"path": "video_10000-11000/video_10000.mp4", "label": ["Opening", "carrying"]}]
+    for stored in (tubes, {"tubes": tubes}):
+        (tmp_path / "tiny.json").write_text(json.dumps(stored))
+        assert pairs(read("video-classification", tmp_path / "tiny.json"), "labels") == [
+            (("carrying", "opening"),)
+        ]
+
+
+def test_lasot_and_otb(tmp_path):
+    video, boxes = moving_square(45)
+    for name, file, gap in (
+        ("cat/cat-1", "groundtruth.txt", ","),
+        ("Crossing", "groundtruth_rect.txt", "\t"),
+    ):
+        write_video(tmp_path / name / "img", video)
+        (tmp_path / name / file).write_text("\r\n".join(gap.join(map(str, box)) for box in boxes))
+    (tmp_path / "cat/cat-1/out_of_view.txt").write_text(",".join("1" * 2 + "0" * 43))
+    (tmp_path / "testing_set.txt").write_text("Crossing\n")
+    found = [(e.split, e.fields["video"].start) for e in read("tracking", tmp_path)]
+    assert found == [("train", 2), ("train", 22), ("test", 0), ("test", 20)]
+
+
+def test_bad_records_are_named_together_before_training(tmp_path):
+    class_folders(tmp_path / "pictures")
+    rows = [{"file": f"pictures\\cat\\{n}.png", "label": "cat"} for n in range(10)]
+    with pytest.raises(InputError, match=r"(?s)2 records.*line 9: .*8\.png is missing.*line 10"):
+        framecast.preview("image-classification", write_jsonl(tmp_path / "a.jsonl", rows))
+    (tmp_path / "pictures/dog/3.png").write_bytes(b"\x89PNG")
+    with pytest.raises(InputError, match=r"3\.png is corrupt"):
+        framecast.train("image-classification", tmp_path / "pictures", tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+    for bad, message in (
+        ({"text": " ", "label": "praise"}, "line 41: the text is empty"),
+        (
+            {"text": "new", "label": "prase", "split": "test"},
+            "line 41: the label 'prase' is unseen",
+        ),
+    ):
+        with pytest.raises(InputError, match=message):
+            framecast.preview(TEXT, write_jsonl(tmp_path / "a.jsonl", [*sentences(), bad]))
+    video, boxes = moving_square(3)
+    write_video(tmp_path / "a.mp4", video)
+    for wrong, message in (
+        ([*boxes[:2], [48, 0, 5, 5]], r"box 3 \(48,0,5,5\) is outside"),
+        (boxes[:2], "the video has 3 frames and 2"),
+    ):
+        with pytest.raises(InputError, match=f"line 1: {message}"):
+            read(
+                "tracking", write_jsonl(tmp_path / "a.jsonl", [{"video": "a.mp4", "boxes": wrong}])
+            )
+    (tmp_path / "b.wav").write_bytes(b"RIFF....")
+    with pytest.raises(InputError, match=r"b\.wav is corrupt"):
+        framecast.Audio("audio").encode(tmp_path / "b.wav")
