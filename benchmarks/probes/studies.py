@@ -34,15 +34,23 @@ def catalogue(data, out):
     return {
         "sst-bert-thesis": ("ancestors", [BERT, *sst], thesis),
         "sst-gpt2-thesis": ("ancestors", [GPT2, *sst], thesis),
-        "sst-bert": ("ancestors", [BERT, *sst], {"vectors": glove, **first}),
-        "sst-bert-binary": ("ancestors", [BERT, *sst], {"binary": True, "layers": three, **first}),
+        "sst-bert": ("ancestors", [BERT, *sst], {"vectors": glove, "layers": even, **first}),
+        "sst-bert-binary": (
+            "ancestors",
+            [BERT, *sst],
+            {"binary": True, "layers": three, "seeds": 1, **first},
+        ),
         "sst-bert-mlp": (
             "ancestors",
             [BERT, *sst],
             {"probe": "mlp", "layers": three, "seeds": 1, **first},
         ),
-        "tuned": ("finetune", [BERT, *sst], {"epochs": 1, "learning_rate": 5e-5}),
-        "sst-tuned-thesis": ("ancestors", [out / "tuned", *sst], {"layers": [8, 10, 12], **thesis}),
+        "tuned": ("finetune", [BERT, *sst], {"epochs": 1, "learning_rate": 1e-4, "freeze": 8}),
+        "sst-tuned-thesis": (
+            "ancestors",
+            [out / "tuned", *sst],
+            {"layers": [10, 11, 12], **thesis},
+        ),
         "tuning-effect": ("compare", [[out / "sst-bert-thesis", out / "sst-tuned-thesis"]], {}),
         "gum-bert": (
             "ancestors",

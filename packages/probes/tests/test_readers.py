@@ -203,6 +203,13 @@ def test_shared_sentences_are_counted_and_equal_splits_refused(tmp_path):
         read_splits(files._replace(test=write(tmp_path / "copy.txt", "(2 d)\r\n(2 c)")))
 
 
+def test_labels_that_look_alike_get_a_note(tmp_path):
+    texts = "a,pos\nb,neg", "c,neg\nd,Pos.\ne,Pos.", "f,pos"
+    files = Splits(*(write(tmp_path / f"{n}.csv", f"text,label\n{t}") for n, t in enumerate(texts)))
+    (note,) = read_splits(files)[1]
+    assert note.startswith("1.csv, line 3: the label 'Pos.' looks like 'pos'")
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

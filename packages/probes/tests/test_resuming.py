@@ -88,7 +88,7 @@ def test_new_weights_or_data_under_an_old_name_never_get_old_features(corpora, t
     first = vectors("(2 (2 the) (2 film))")
     assert not caplog.text
     assert not torch.equal(first, vectors("(2 (2 the) (2 story))"))
-    assert f"is stale and is not used: {file} has changed" in caplog.text
+    assert f"is stale and is not used: {file} or its encoding has changed" in caplog.text
     save(tiny(seed=1), tmp_path / "model")
     assert not torch.equal(first, vectors("(2 (2 the) (2 film))"))
     assert f"{tmp_path / 'model'} has changed" in caplog.text
@@ -131,7 +131,9 @@ def test_a_sweep_orders_by_step_warns_of_twins_holds_one_model_and_resumes(
         return load(model, *rest)
 
     monkeypatch.setattr("probes.studies.ancestors.load_features", watched)
-    monkeypatch.setattr("probes.reports.publishing.write_page", lambda *_: None)  # for speed
+    monkeypatch.setattr(  # for speed
+        "probes.reports.publishing.write_page", lambda _, folder: (folder / "index.html").touch()
+    )
     options = sst._asdict() | {
         "levels": ["leaf"],
         "layers": [0, 3],
@@ -197,7 +199,7 @@ def test_tuning_learns_and_its_model_can_be_probed(name, reviews, tmp_path, monk
 def test_tuning_resumes_exactly_and_saves_an_ordinary_classifier(
     bert, reviews, tmp_path, monkeypatch
 ):
-    options = TUNING | {"checkpoints": 2}
+    options = TUNING | {"checkpoints": 2, "freeze": 1}
     whole = probes.finetune(bert, *reviews, out=tmp_path / "whole", **options)
     monkeypatch.setattr("probes.studies.tuning_run.SAVE_SECONDS", 0)
     calls, out = Calls(monkeypatch, Tuner, "step"), tmp_path / "stopped"
@@ -216,6 +218,10 @@ def test_tuning_resumes_exactly_and_saves_an_ordinary_classifier(
             for own in (out, tmp_path / "whole")
         )
         assert all(torch.equal(one[key], other[key]) for key in one)
+    corpora, exact = reviews.map(read_corpus), Extraction(dtype="float32")
+    before, after = (load_features(own, corpora, exact) for own in (bert, out))
+    is_same = [torch.equal(before.layer(n).test, after.layer(n).test) for n in range(4)]
+    assert is_same == [True, True, False, False]
     assert not (out / ".unfinished").exists()
     classifier = transformers.pipeline("text-classification", str(out))
     assert [own["label"] for own in classifier(["the n good", "the n dull"])] == ["yes", "no"]

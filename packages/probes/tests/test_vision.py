@@ -7,6 +7,8 @@ import transformers
 from PIL import Image
 
 import probes
+from probes.features.options import Extraction
+from probes.features.viewer import Viewer
 from probes.readers.images import find_images, read_image
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 16}
@@ -48,6 +50,21 @@ def test_maps_are_the_class_tokens_attention_to_patches(model_type, changes, lea
         expected.detach().view(2, 4, 4).numpy(), abs=1e-5
     )
     assert not result.scores
+
+
+@pytest.mark.parametrize("model_type", ["vit", "dinov2", "clip_vision_model"])
+def test_the_last_class_token_is_normed_once(model_type, tmp_path):
+    model = tiny_vit(tmp_path / "vit", model_type)
+    for name, weight in model.named_parameters():
+        weight.data += torch.rand(weight.shape) * ("norm" in name)
+    model.save_pretrained(tmp_path / "vit")
+    images = find_images(paint(tmp_path / "images", {"a": (90, 120, 200)}, 3))
+    viewer = Viewer(tmp_path / "vit", None, Extraction(dtype="float32"))
+    pixels = torch.tensor(np.stack([Image.open(path) for path in images.paths])) / 255
+    pixels = (pixels - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor([0.229, 0.224, 0.225])
+    own = model(pixels.permute(0, 3, 1, 2))
+    expected = own.pooler_output if "clip" in model_type else own.last_hidden_state[:, 0]
+    torch.testing.assert_close(viewer.class_tokens(images, "digest").layer(2), expected)
 
 
 def test_few_labels_separate_real_classes_and_not_false_ones(tmp_path):

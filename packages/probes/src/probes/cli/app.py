@@ -81,6 +81,7 @@ def finetune(
     epochs: int = 3,
     batch_size: int = 32,
     learning_rate: Annotated[float, typer.Option("--learning-rate", "--lr")] = 3e-5,
+    freeze: Annotated[int, typer.Option(help="Layers at the bottom to leave as they are.")] = 0,
     checkpoints: Annotated[int, typer.Option(help="To save along the way, for a sweep.")] = 0,
     dtype: flag.Dtype = "auto",
     skip_long: flag.SkipLong = False,

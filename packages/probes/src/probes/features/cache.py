@@ -28,7 +28,7 @@ log = logging.getLogger("probes")
 class Entry:
     """The folder's name is a digest of `content`, so other content never finds it."""
 
-    def __init__(self, root: Path, content: Mapping[str, Any], origin: Mapping[str, str]) -> None:
+    def __init__(self, root: Path, content: Mapping[str, Any], origin: Mapping[str, Any]) -> None:
         key = hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:20]
         self.folder = root / key
         self.content, self.origin = dict(content), dict(origin)
@@ -121,7 +121,7 @@ class Entry:
                 log.warning(
                     "The cache in %s is stale and is not used: %s has changed since.",
                     manifest.parent,
-                    self.origin["model" if is_model else "data"],
+                    self.origin["model"] if is_model else f"{self.origin['data']} or its encoding",
                 )
 
     def _allocate(self, layers: Sequence[int]) -> None:

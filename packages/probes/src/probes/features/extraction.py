@@ -49,13 +49,16 @@ def entry_for(
 ) -> Entry:
     """The ids and spans stand for the tokenizer, the data and the way it is fed, all at once."""
     pieces = json.dumps([(sentence.ids, sentence.spans) for sentence in encoded])
-    shared = {"pooling": options.pooling, "dtype": dtype_name(network.dtype)}
+    shared = {
+        "pooling": options.pooling,
+        "dtype": dtype_name(network.dtype),
+        "batch_pieces": batch_pieces(network.device),
+    }
     content = {
         "model": network.digest,
         "pieces": hashlib.sha256(pieces.encode()).hexdigest()[:16],
         "rows": sum(len(sentence.spans) for sentence in encoded),
         "width": network.width,
-        "batch_pieces": batch_pieces(network.device),
     }
     manner = f"{options.feed} {options.start_token} {options.whole_sentences} {network.random_seed}"
     origin = {"model": network.name, "data": str(corpus.path.resolve()), "manner": manner}

@@ -50,6 +50,9 @@ class Network:
         self._text = (
             self.config if self.config.is_encoder_decoder else self.config.get_text_config()
         )
+        sizes = ("hidden_size", "num_hidden_layers", "vocab_size")
+        if not all(hasattr(self._text, size) for size in sizes):
+            raise InputError(f"{self.name} is not a transformer of text.")
         self.width: int = self._text.hidden_size
         self.depth: int = self._text.num_hidden_layers
         # These two mix float32 tensors of their own into every layer. Only storage is narrower.
@@ -114,6 +117,8 @@ class Network:
                 )
         if model.config.is_encoder_decoder:
             model = model.get_encoder()
+        if model.main_input_name != "input_ids":
+            raise InputError(f"{self.name} reads {model.main_input_name}, not text.")
         model.config.use_cache = False
         return model.to(self.device).eval().requires_grad_(False)
 
@@ -134,7 +139,14 @@ class Network:
         # One block more than is needed, or the model's final norm would fall on the last wanted.
         with self._first_blocks(max(layers) + 1), loading.quiet():
             states = self.module(input_ids=ids.to(self.device), output_hidden_states=True)
-        return [states.hidden_states[layer][:, : ids.shape[1]] for layer in layers]  # Reformer pads
+        kept = [states.hidden_states[n][:, : ids.shape[1]] for n in layers]  # Reformer pads
+        for layer, state in zip(layers, kept, strict=True):
+            if state.shape != (*ids.shape, self.width):
+                raise InputError(
+                    f"Layer {layer} of {self.name} has shape {tuple(state.shape)}, not "
+                    f"{(*ids.shape, self.width)}. Leave it out of --layers."
+                )
+        return kept
 
     @torch.no_grad()
     def attentions(self, ids: Tensor) -> Tensor:

@@ -46,7 +46,8 @@ class Extraction:
         """The user's options, over a study's defaults for those left at "auto"."""
         for name in given:
             check_choice("option", name, (field.name for field in fields(cls)[:-2]))
-        options = cls(**defaults | {k: v for k, v in given.items() if v != "auto"})
+        chosen = {name: value for name, value in given.items() if str(value) != "auto"}
+        options = cls(**defaults | chosen)
         for name, kind in (("dtype", Dtype), ("pooling", Pooling), ("feed", Feed)):
             check_choice(name, getattr(options, name), get_args(kind))
         return options
@@ -58,7 +59,7 @@ class Extraction:
 
     def chosen_layers(self, count: int, name: str) -> list[int]:
         """Out of `count`. Negative ones count from the end."""
-        wanted = range(count) if self.layers is None else self.layers
+        wanted = list(range(count) if self.layers is None else self.layers)
         if not wanted or not all(hasattr(n, "__index__") and -count <= n < count for n in wanted):
-            raise InputError(f"{name} has layers 0 to {count - 1}, not {list(wanted)[:20]}.")
+            raise InputError(f"{name} has layers 0 to {count - 1}, not {wanted[:20]}.")
         return sorted({int(layer) % count for layer in wanted})

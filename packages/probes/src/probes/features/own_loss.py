@@ -84,7 +84,9 @@ class OwnLoss:
             values[0][in_word] = change(values[0][in_word]).to(values[0].dtype)
 
         if layer < len(self._blocks):
-            hook = self._blocks[layer].register_forward_pre_hook(lambda _, given: tamper(given))
+            hook = self._blocks[layer].register_forward_pre_hook(
+                lambda _, given, named: tamper(given or [named["hidden_states"]]), with_kwargs=True
+            )
         else:
             hook = self._model.base_model.register_forward_hook(lambda _, __, out: tamper(out))
         with hook, loading.quiet():

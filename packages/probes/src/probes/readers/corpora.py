@@ -2,7 +2,8 @@
 
 import itertools
 import re
-from collections.abc import Mapping
+import unicodedata
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from probes.corpus import Corpus, Splits
@@ -66,7 +67,23 @@ def check_splits(corpora: Mapping[str, Corpus]) -> list[str]:
                 f"{len(shared):,} of {len(other.sentences):,} {later} sentences are also in {name} "
                 f"(the first: {other.path.name}, line {shared[0].line}). They are kept."
             )
-    return notes
+    return notes + list(_lookalike_labels(corpora.values()))
+
+
+def _lookalike_labels(corpora: Iterable[Corpus]) -> Iterator[str]:
+    """Pos and pos stay two classes, since only their author knows if they are one."""
+    first: dict[str, str] = {}
+    seen = set()
+    for corpus in (corpus for corpus in corpora if corpus.format == "table"):
+        for sentence in corpus.sentences:
+            label = str(sentence.label)
+            plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+            if label not in seen and first.setdefault(plain, label) != label:
+                yield (
+                    f"{corpus.path.name}, line {sentence.line}: the label {label!r} looks like "
+                    f"{first[plain]!r}, but is counted as another class."
+                )
+            seen.add(label)
 
 
 def read_splits(

@@ -11,6 +11,7 @@ from PIL import Image, ImageOps
 
 from probes.errors import InputError, first_line
 from probes.files import is_clutter
+from probes.progress import progress_bar
 
 _SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 
@@ -25,9 +26,11 @@ class Images:
     def digest(self) -> str:
         """Of the content and the classes. It also finds the files that are not what they seem."""
         digest = hashlib.sha256(repr(self.labels).encode())
-        for path in self.paths:
-            read_image(path, 8)
-            digest.update(path.read_bytes())
+        with progress_bar("Checking images", len(self.paths)) as advance:
+            for path in self.paths:
+                read_image(path, 8)
+                digest.update(path.read_bytes())
+                advance(1)
         return digest.hexdigest()[:16]
 
 
@@ -75,6 +78,7 @@ def read_image(path: Path, size: int) -> NDArray[np.uint8]:
     """The middle square, upright, in RGB, on white where it is transparent."""
     try:
         with Image.open(path) as file:
+            file.draft(None, (2 * size, 2 * size))  # a large JPEG decodes faster when shrunk
             image = ImageOps.exif_transpose(file)
             if image.mode.startswith("I;16"):  # which convert() would clip to white
                 image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))

@@ -20,7 +20,7 @@ def read_table(path: Path, lines: list[str], label: str | None, text_column: str
     texts = (_key(text_column),) if text_column else _TEXT_NAMES
     labels = (_key(label),) if label else _LABEL_NAMES
     start = next(line.lstrip() for line in lines if line.strip())
-    if re.match(r"\{|\[\s*(\{|$)", start):
+    if {".json", ".jsonl"} & set(path.suffixes) or re.match(r"\{|\[\s*(\{|$)", start):
         records = _json_records(path, lines)
     else:
         records = _delimited_records(path, lines, texts, labels)

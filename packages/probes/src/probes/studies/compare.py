@@ -55,11 +55,7 @@ def compare(
                 ledger.details["pairs"].append(
                     {"name": name, "before": vars(before), "after": vars(after)}
                 )
-            is_same_rank = first.command == "heads" or before.variant == after.variant
-            is_sweep = (
-                before.variant == first.best(before.target).variant or first.command == "heads"
-            )
-            if before.layer == after.layer is not None and is_same_rank and is_sweep:
+            if before.layer is not None and before.layer == after.layer:
                 ledger.add(
                     before.target, before.metric, name, change, layer=before.layer, selected=False
                 )
@@ -68,10 +64,12 @@ def compare(
 
 
 def _scored(result: Result) -> list[Score]:
-    """Not the scores whose denominator depends on the model, which cannot be paired."""
+    """Not the lower ranks, nor scores whose denominator depends on the model."""
+    top_rank = result.best("distance").variant if result.command == "structure" else None
     return [
         score
         for score in result.rows(condition=MODEL)
+        if top_rank in (None, score.variant)
         if score.key in result.arrays
         and score.metric not in ("own loss", "accuracy on visible arcs")
     ]

@@ -12,7 +12,7 @@ import transformers
 from probes.corpus import Splits
 from probes.errors import InputError, check_at_least
 from probes.features import loading, pieces
-from probes.features.network import Network
+from probes.features.network import Network, blocks_path
 from probes.features.options import Dtype, Extraction
 from probes.features.sources import require_network, settled
 from probes.files import PathLike, check_out
@@ -40,6 +40,7 @@ def finetune(
     epochs: int = 3,
     batch_size: int = 32,
     learning_rate: float = 3e-5,
+    freeze: int = 0,
     checkpoints: int = 0,
     dtype: Dtype = "auto",
     skip_long: bool = False,
@@ -49,11 +50,12 @@ def finetune(
 ) -> Result:
     """Save the epoch that is best on dev in `out`, as a Hugging Face classifier.
 
-    `checkpoints` evenly spaced ones, and the start, go to `out/checkpoints` for a sweep.
+    `freeze` layers at the bottom, and with them the embeddings, are not trained. `checkpoints`
+    evenly spaced ones, and the start, go to `out/checkpoints` for a sweep.
     """
     options = Extraction.of({"dtype": dtype, "skip_long": skip_long}, whole_sentences=True)
     check_at_least(1, epochs=epochs, batch_size=batch_size)
-    check_at_least(0, checkpoints=checkpoints, seed=seed)
+    check_at_least(0, freeze=freeze, checkpoints=checkpoints, seed=seed)
     if not 0 < learning_rate < 1:
         raise InputError(f"learning_rate must be between 0 and 1, not {learning_rate}.")
     if dtype == "float16" or isinstance(model, tuple):
@@ -75,10 +77,15 @@ def finetune(
     target = Target.of(label or "label", corpora.map(sentence_labels))
     recipe = Recipe(epochs, batch_size, learning_rate, seed)
     tuner = Tuner(
-        _classifier(network, target, seed), ids.train, target.labels.train, recipe, network.dtype
+        _classifier(network, target, freeze, seed),
+        ids.train,
+        target.labels.train,
+        recipe,
+        network.dtype,
     )
     data = described(corpora._asdict())
     settings = vars(recipe) | {
+        "freeze": freeze,
         "checkpoints": checkpoints,
         "dtype": loading.dtype_name(network.dtype),
     }
@@ -100,7 +107,7 @@ def finetune(
     return result
 
 
-def _classifier(network: Network, target: Target, seed: int) -> Any:
+def _classifier(network: Network, target: Target, freeze: int, seed: int) -> Any:
     config, tokenizer = copy.deepcopy(network.config), network.tokenizer
     if config.model_type == "reformer":
         raise InputError(
@@ -118,4 +125,14 @@ def _classifier(network: Network, target: Target, seed: int) -> Any:
         model = loading.load_weights(
             kind, network.name, new_head=True, config=config, dtype=torch.float32
         )
+    if freeze:
+        path = blocks_path(model.base_model, network.depth)
+        if path is None or freeze > network.depth:
+            most = network.depth if path else 0
+            raise InputError(f"--freeze can be at most {most} for {network.name}.")
+        for name, weight in model.base_model.named_parameters():
+            if name.startswith(f"{path}."):
+                break
+            weight.requires_grad_(False)  # what comes before the blocks
+        model.base_model.get_submodule(path)[:freeze].requires_grad_(False)
     return model.to(network.device)

@@ -18,6 +18,7 @@ from probes.method.scoring import Tally
 from probes.readers.corpora import check_splits, read_corpus, require_trees
 from probes.reports.publishing import publish
 from probes.results import MODEL, Result
+from probes.studies.example import awkwardness
 from probes.studies.ledger import Ledger, described
 
 ALL = "all arcs"
@@ -76,9 +77,8 @@ def heads(
     ledger.details["examples"] = []
     gains = {name: found[name]["dev gain"] for name in common if name != "punct"}
     for relation in sorted(gains, key=lambda name: -gains[name])[:_DRAWN]:
-        # The first sentence of a readable length, whether or not the head gets it right.
         holders = arcs[1].sentence[arcs[1].relation == relation].tolist()
-        index = min(holders, key=lambda i: max(0, abs(len(sentences[i].words) - 9) - 2))
+        index = min(holders, key=lambda i: awkwardness(sentences[i]))
         sentence, head = sentences[index], found[relation]
         maps = attention.word_maps(network, [encoded["test"][index]])[0]
         named = zip(sentence.parents, sentence.columns["deprel"], strict=True)

@@ -48,8 +48,8 @@ def sweep(
         names.sort(key=steps.__getitem__)  # a shell lists step-1000 before step-200
     folder, record = Path(out), Path(out) / ".sweep.json"
     job = {"study": study.__name__, "models": names} | _by_content(study, arguments)
-    has_runs = (folder / "runs").exists()
-    is_resumed = has_runs and is_same_job(record, job, overwrite=overwrite)
+    may_resume = (folder / "runs").exists() and not overwrite
+    is_resumed = may_resume and is_same_job(record, job, overwrite=False)
     check_out(out, overwrite=overwrite or is_resumed)
     dtype, device = arguments.get("dtype", "auto"), arguments.get("device", "auto")
     Extraction.of({"dtype": dtype})
@@ -95,6 +95,9 @@ def _by_content(study: Callable[..., Result], arguments: dict[str, Any]) -> dict
     for name, value in (defaults | arguments).items():
         if name in ("train", "dev", "test"):
             value = hashlib.sha256("\n".join(read_lines(Path(value))).encode()).hexdigest()[:16]
+        elif name == "vectors" and value is not None and Path(value).is_file():
+            with Path(value).open("rb") as file:
+                value = hashlib.file_digest(file, "sha256").hexdigest()[:16]
         if name not in ("cache", "device", "out", "overwrite"):
             job[name] = str(list(value) if isinstance(value, tuple | range) else value)
     return job
@@ -102,7 +105,7 @@ def _by_content(study: Callable[..., Result], arguments: dict[str, Any]) -> dict
 
 def _finished(place: Path, network: Network | None) -> Result | None:
     """An earlier result stands only if the name still means the same weights."""
-    if network is None or not (place / "result.json").exists():
+    if network is None or not (place / "index.html").exists():
         return None
     result = load_result(place)
     return result if result.settings["weights"] == network.weights_digest() else None

@@ -11,12 +11,13 @@ from probes.files import read_json
 
 def is_same_job(record: Path, job: Mapping[str, Any], *, overwrite: bool) -> bool:
     """False if there is nothing to resume. Another job's record is refused, with what differs."""
-    if overwrite or not record.exists():
+    if not record.exists():
         return False
     stored, given = read_json(record, "job")["job"], json.loads(json.dumps(job))
-    if changed := sorted(name for name in stored | given if stored.get(name) != given.get(name)):
+    changed = sorted(name for name in stored | given if stored.get(name) != given.get(name))
+    if changed and not overwrite:
         raise InputError(
             f"{record.parent} holds a run that differs in: {', '.join(changed)}. Give the same to "
             "resume it, choose another --out, or pass --overwrite to start again."
         )
-    return True
+    return not changed
