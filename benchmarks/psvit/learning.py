@@ -15,7 +15,7 @@ SCENE = "--size 32 --clips 2000"
 # The data, as simdata's arguments or a path under MEDIA; then train's and evaluate's arguments.
 RUNS = {
     "pendulum": (f"pendulum {SCENE}", "--steps 3000", ""),
-    "moon": (f"moon {SCENE}", "--steps 5000", ""),
+    "moon": (f"moon {SCENE}", "--steps 3000", ""),
     "roller": (f"roller {SCENE}", "--steps 9000", ""),
     "balls2d": (f"balls2d {SCENE}", "--steps 3000", ""),
     "balls3d": ("balls3d --size 32 --clips 500 --frames 64", "--steps 1000", ""),

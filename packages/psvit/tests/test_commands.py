@@ -180,7 +180,7 @@ def test_a_toml_file_with_flags_on_top(run, encoding):
 def test_bad_input_gets_one_message_and_leaves_nothing(run, command, message):
     Path("broken.mp4").write_bytes(b"not a film" * 99)
     kit.write_video(Path("colour.mp4"), kit.numbered(9))
-    np.save("nan.npy", np.full((6, 8, 16, 16), np.nan))
+    np.save("nan.npy", np.where(kit.drifting(6, 8)[:, :, 0] > 99, np.nan, 0))
     code, out, errors = run(f"{command} --out out")
     assert (code, out, errors.count("psvit:")) == (2, "", 1)
     assert message in errors

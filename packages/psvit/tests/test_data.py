@@ -259,7 +259,7 @@ def test_one_video_is_split_by_time_and_evaluation_stays_out_of_what_trained(tmp
     windows = Windows(splits["train"], Framing(3, (16, 24), False), 5, seed=0)
     assert {round(int(windows(n)[-1, 1, -1, -1]) / 5) for n in range(300)} == set(range(4, 34))
 
-    recorded = splitting.record(splits, digests)
+    recorded = splitting.record(splits, digests, {})
     path.rename(tmp_path / "renamed.mp4")
     kit.write_video(tmp_path / "new.mp4", kit.numbered(9))
     new, old = splitting.for_evaluation(find_clips(tmp_path), "test", recorded)

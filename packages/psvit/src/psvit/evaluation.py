@@ -9,11 +9,13 @@ from typing import Any, Literal
 import torch
 
 from psvit import files, storage
+from psvit.data.clips import UNSPLIT, Data
 from psvit.data.framing import Framing
 from psvit.data.sources import Source, open_source, source_name
 from psvit.data.splitting import for_evaluation
 from psvit.errors import InputError, first_line, unknown
 from psvit.model.network import PSViT
+from psvit.notes import note
 from psvit.progress import progress_bar
 from psvit.reports.evaluation_page import Example, page
 from psvit.rollouts import Trials
@@ -57,6 +59,9 @@ def evaluate(
     context = context or (_OPENSTL_FRAMES if is_openstl else model.config.context)
     steps = steps or (_OPENSTL_FRAMES if is_openstl else 50)
     found = open_source(data, fps=fps or run.get("inputs", {}).get("fps"), axes=axes)
+    if found.is_sequential:
+        found = Data({UNSPLIT: found.splits["val"]})
+        note(f"Of a stream, the first {len(found.clips())} clips are scored.")
     names = [split, "ood"] if split == "test" and "ood" in found.splits else [split]
     chosen = {name: for_evaluation(found, name, run.get("split", {})) for name in names}
     every = [clip for part in chosen.values() for clip in part]

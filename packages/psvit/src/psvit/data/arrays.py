@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from psvit.data.clips import Clip, reading
-from psvit.data.images import over_black
+from psvit.data.images import deep_white, over_black
 from psvit.errors import InputError
 from psvit.notes import note
 from psvit.scoring.tracking import Array
@@ -82,6 +82,14 @@ def array_clips(
     ]
 
 
+def in_usual_order(array: Array, axes: str) -> Array:
+    """A view as (N, T, C, H, W)."""
+    axes = _checked_axes(axes, array.shape, "the array")
+    missing = [axis for axis in _ORDER if axis not in axes]
+    array = array.reshape(*array.shape, *[1] * len(missing))
+    return array.transpose([[*axes, *missing].index(axis) for axis in _ORDER])
+
+
 def npy_clips(path: Path, axes: str | None) -> list[Clip]:
     opened = functools.partial(_mapped, path, path.stat().st_mtime_ns)
     return array_clips(opened, path, axes, floats_are_fields=False)
@@ -93,18 +101,20 @@ def _mapped(path: Path, modified: int) -> Any:
 
 
 def _white(stack: Stack, sizes: dict[str, int], dtype: np.dtype[Any]) -> float | None:
-    if dtype.kind == "b" or dtype == np.uint16:
-        return 1 if dtype.kind == "b" else 65535
+    if dtype.kind == "b":
+        return 1
     rows = np.unique(np.linspace(0, sizes["N"] - 1, 16).astype(int)).tolist()
     times = np.unique(np.linspace(0, sizes["T"] - 1, 8).astype(int)).tolist()
     sample = np.concatenate([stack.read(row, t, t + 1) for row in rows for t in times])
     low, high = sample.min(), sample.max()
+    if dtype.kind == "u" and dtype.itemsize == 2 and high > 1:
+        return deep_white(high)
     if low >= 0 and high <= 1:
         return 1 if dtype.kind == "f" or high == 1 else 255
     return 255 if low >= 0 and high <= 255 and (sample == sample.round()).all() else None
 
 
-def _checked_axes(axes: str, shape: tuple[int, ...], path: Path) -> str:
+def _checked_axes(axes: str, shape: tuple[int, ...], path: object) -> str:
     letters = set(axes := axes.upper())
     if not (len(letters) == len(axes) == len(shape) and set("THW") <= letters <= set(_ORDER)):
         raise InputError(

@@ -1,5 +1,6 @@
 """A clip, wherever it is stored. Frames are (T, C, H, W): uint8 pixels, or floats."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -9,6 +10,9 @@ from psvit.errors import InputError, first_line
 from psvit.scoring.tracking import Array, Tracks
 
 UNSPLIT = "all"
+_SPLIT_WORD = re.compile(r"(train|val|test|ood)(?:ing|id|idation)?")
+# Examples from this number on only time a step, so a stream need not spend its own on them.
+FIRST_REHEARSED = 2**39
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,7 @@ class Clip:
     is_fields: bool = False
     is_decoded: bool = False  # slow to read, and so worth keeping in memory
     fps: float | None = None
+    array: str = ""  # its name within an HDF5 file
     tracks: Callable[[], Tracks] | None = None
 
 
@@ -41,6 +46,12 @@ class Data:
 
     def clips(self) -> list[Clip]:
         return [clip for clips in self.splits.values() for clip in clips]
+
+
+def split_within(*names: str) -> str:
+    """From the first name such as train, video_validation, test-00000.h5 or mnist_val.npy."""
+    words = (word for name in names for word in re.split(r"[^a-z]+", name.lower()))
+    return next((match[1] for match in map(_SPLIT_WORD.fullmatch, words) if match), UNSPLIT)
 
 
 @contextmanager

@@ -14,11 +14,11 @@ _MOST_KEPT_BYTES = 2**30
 
 
 class Windows:
-    """Runs of `length` frames, drawn evenly from all that the clips hold."""
+    """Runs of `length` frames, or all of a shorter clip, drawn evenly from what the clips hold."""
 
     def __init__(self, clips: Sequence[Clip], framing: Framing, length: int, seed: int) -> None:
         self._clips, self._framing, self._length, self._seed = clips, framing, length, seed
-        self._ends = np.cumsum([clip.length - length + 1 for clip in clips])
+        self._ends = np.cumsum([max(clip.length - length, 0) + 1 for clip in clips])
         self._kept: dict[int, Tensor] = {}
         slow = [index for index, clip in enumerate(clips) if clip.is_decoded]
         frame_bytes = framing.channels * framing.size[0] * framing.size[1]
@@ -34,9 +34,10 @@ class Windows:
         place = int(rng.integers(self._ends[-1]))
         index = int(np.searchsorted(self._ends, place, side="right"))
         start = place - (int(self._ends[index - 1]) if index else 0)
+        stop = min(start + self._length, self._clips[index].length)
         if index in self._kept:
-            return self._kept[index][start : start + self._length]
-        return self._framing.read(self._clips[index], start, start + self._length)
+            return self._kept[index][start:stop]
+        return self._framing.read(self._clips[index], start, stop)
 
 
 def endless(

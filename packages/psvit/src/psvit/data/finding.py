@@ -8,14 +8,14 @@ from pathlib import Path
 
 from psvit.data import bair, bouncing, hdf5, images, videos
 from psvit.data.arrays import npy_clips
-from psvit.data.clips import UNSPLIT, Clip, Data
+from psvit.data.clips import UNSPLIT, Clip, Data, split_within
 from psvit.errors import InputError
 from psvit.files import is_clutter
 from psvit.notes import note
 
-_SPLIT_NAME = re.compile(r"(?:videos?[_-])?(train|val|test|ood)(?:ing|id|idation)?")
 _CLEVRER_NAME = re.compile(r"video_\d{5}\.mp4")
 _CLIP_SUFFIXES = videos.SUFFIXES | hdf5.SUFFIXES | bair.SUFFIXES | {".npy"}
+_FEW_PICTURES = 12
 _KINDS = "videos, GIFs, folders of frames, .npy, HDF5, TFRecords, MNIST's idx or a simdata set"
 
 
@@ -41,11 +41,18 @@ def find_clips(path: Path, *, fps: float | None = None, axes: str | None = None)
     data = Data(is_square=bool(opened) and all(_CLEVRER_NAME.fullmatch(p.name) for p in opened))
     for group in groups:
         clips = [opened[group[0]].clip(fps)] if fps and group[0] in opened else _clips(group, axes)
-        data.splits.setdefault(_split_of(group[0], path), []).extend(clips)
+        names = group[0].relative_to(path).parts
+        for clip in clips:
+            data.splits.setdefault(split_within(*names, clip.array), []).append(clip)
     if not data.clips():
         raise InputError(f"{path} holds no clips. psvit reads {_KINDS}.")
-    if len(data.splits) > 1 and (outside := data.splits.pop(UNSPLIT, None)):
-        note(f"{len(outside):,} clips outside the split folders are left out: {outside[0].name}")
+    if len(data.splits) == 1 or data.splits.keys() == {"train", UNSPLIT}:
+        data.splits = {UNSPLIT: data.clips()}
+    elif (rest := data.splits.pop(UNSPLIT, None)) and "train" in data.splits:
+        note(f"{len(rest):,} clips outside the split folders are left out: {rest[0].name}")
+    elif rest:
+        note(f"{len(data.clips()):,} clips are held out by name, and {len(rest):,} others train.")
+        data.splits["train"] = rest
     return data
 
 
@@ -62,12 +69,26 @@ def _groups(folder: Path) -> Iterator[list[Path]]:
         whole = [[path] for path in paths if path.suffix.lower() in _CLIP_SUFFIXES]
         frames = [path for path in paths if path.suffix.lower() in images.SUFFIXES]
         # Beside videos, a stray picture is a thumbnail; beside frames, a stray array is labels.
-        kept = [frames] if len(frames) > max(len(whole), 1) else whole
+        least = _FEW_PICTURES if any(g[0].suffix.lower() in videos.SUFFIXES for g in whole) else 1
+        if frames and images.page_count(frames[0]) > 1:
+            kept = whole + [[stack] for stack in frames]
+        else:
+            kept = _sequences(frames) if len(frames) > max(len(whole), least) else whole
         ignored += len(paths) - sum(map(len, kept))
         found += kept
     if ignored:
         note(f"{ignored:,} files in {folder} are not clips or frames, and are ignored.")
     yield from sorted(found, key=lambda group: images.natural(group[0]))
+
+
+def _sequences(frames: list[Path]) -> list[list[Path]]:
+    """One clip, unless the numbering starts again, as in a_0.png ... a_9.png, b_0.png ..."""
+    by_prefix: dict[str, list[Path]] = {}
+    for path in frames:
+        by_prefix.setdefault(path.stem.rstrip("0123456789"), []).append(path)
+    firsts = {paths[0].stem[len(prefix) :] for prefix, paths in by_prefix.items()}
+    restarts = len(firsts) == 1 and all(len(paths) > 1 for paths in by_prefix.values())
+    return list(by_prefix.values()) if restarts else [frames]
 
 
 def _unreadable(error: OSError) -> None:
@@ -85,10 +106,3 @@ def _clips(group: Sequence[Path], axes: str | None) -> list[Clip]:
     if suffix == ".npy":
         return npy_clips(group[0], axes)
     raise InputError(f"{group[0]} is of no kind that psvit reads: {_KINDS}.")
-
-
-def _split_of(file: Path, root: Path) -> str:
-    """From a folder such as train/ or video_validation/, or a file such as val.npy."""
-    names = file.relative_to(root).with_suffix("").parts if file != root else ()
-    matches = (_SPLIT_NAME.fullmatch(name.lower()) for name in names)
-    return next((match[1] for match in matches if match), UNSPLIT)

@@ -13,13 +13,15 @@ import h5py
 import numpy as np
 
 from psvit.data.arrays import array_clips
-from psvit.data.clips import Clip, Data, reading
+from psvit.data.clips import Clip, Data, reading, split_within
 from psvit.errors import InputError
 from psvit.files import read_json
+from psvit.notes import note
 from psvit.scoring.tracking import Array, Tracks
 
 SUFFIXES = {".h5", ".hdf5", ".hdf"}
 MANIFEST = "dataset.json"
+_SHARD_KEYS = ("frames", "positions", "boxes", "visible", "static")
 
 
 @functools.lru_cache(maxsize=256)
@@ -54,13 +56,16 @@ def simdata_set(folder: Path) -> Data:
 
 def hdf5_clips(path: Path, axes: str | None) -> list[Clip]:
     arrays: dict[str, tuple[int, ...]] = {}
+    pixels: set[str] = set()
 
     def collect(name: str, item: Any) -> None:
         if isinstance(item, h5py.Dataset) and item.attrs.get("time_varying", True):
             arrays[name] = item.shape or ()
+            if item.dtype == np.uint8:
+                pixels.add(name)
 
     with reading(path, RuntimeError), h5py.File(path, "r", locking=False) as file:
-        if "positions" in file and "frames" in file and file["frames"].ndim == 5:
+        if all(name in file for name in _SHARD_KEYS):
             return _shard_clips(path, file)
         file.visititems(collect)
         dimensions = file.attrs.get("n_spatial_dims", 2)
@@ -70,9 +75,18 @@ def hdf5_clips(path: Path, axes: str | None) -> list[Clip]:
     large = large or {name: shape for name, shape in arrays.items() if len(shape) == 3}
     if not large:
         raise InputError(f"{path} holds no array of frames: none has three axes or more.")
-    if len(large) == 1 or len({name.rpartition("/")[2] for name in large}) == 1:
-        return _each_array(path, sorted(large), axes)
+    kinds = {name.rpartition("/")[2].rstrip("0123456789") for name in large}
+    is_split = len(set(map(split_within, large))) > 1
+    if pixels & large.keys() or is_split or len(kinds) == 1:
+        kept = sorted(pixels & large.keys() or large)
+        _note_unread(path, large.keys() - kept)
+        return _each_array(path, kept, axes)
     return _joined_fields(path, large)
+
+
+def _note_unread(path: Path, names: set[str]) -> None:
+    if names:
+        note(f"{path}: these arrays are not read: {', '.join(sorted(names)[:10])}.")
 
 
 def _each_array(path: Path, names: Sequence[str], axes: str | None) -> list[Clip]:
@@ -85,7 +99,8 @@ def _each_array(path: Path, names: Sequence[str], axes: str | None) -> list[Clip
         )
     ]
     return [
-        replace(clip, name=f"{clip.name}:{name}", row=row) for row, (name, clip) in enumerate(clips)
+        replace(clip, name=f"{clip.name}:{name}", row=row, array=name)
+        for row, (name, clip) in enumerate(clips)
     ]
 
 
@@ -95,6 +110,7 @@ def _joined_fields(path: Path, arrays: dict[str, tuple[int, ...]]) -> list[Clip]
     if len(common) < 4 or min(common[2:]) < 8:
         raise InputError(f"{path} holds several arrays, and they are not (clips, frames, x, y).")
     names = sorted(name for name, shape in arrays.items() if shape[:4] == common)
+    _note_unread(path, arrays.keys() - names)
     shape = (sum(math.prod(arrays[name][4:]) for name in names), common[2], common[3])
     blocks = functools.partial(_field_blocks, path, names)
     return [

@@ -12,7 +12,8 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
-from psvit.data.clips import UNSPLIT, Clip, Data
+from psvit.data.arrays import in_usual_order
+from psvit.data.clips import FIRST_REHEARSED, UNSPLIT, Clip, Data
 from psvit.data.finding import find_clips
 from psvit.errors import InputError
 from psvit.progress import progress_bar
@@ -27,6 +28,8 @@ def open_source(source: Source, *, fps: float | None = None, axes: str | None = 
         return replace(source)
     if isinstance(source, str | Path):
         return find_clips(Path(source).expanduser(), fps=fps, axes=axes)
+    if axes is not None:
+        source = in_usual_order(np.asarray(source), axes)
     if hasattr(source, "__len__") and not isinstance(source, IterableDataset):
         return Data({UNSPLIT: dataset_clips(source, "data set")})
     if not isinstance(source, Iterable):
@@ -44,15 +47,19 @@ def source_name(source: Source) -> str:
 
 
 def frames_of(item: Any, label: str) -> Array:
-    """The clip in an item of the user's: itself, its `frames`, or the first of a tuple."""
+    """The clip in an item of the user's: itself, its `frames`, or the first of a pair."""
     if isinstance(item, Mapping):
         item = item.get("frames")
-    item = item[0] if isinstance(item, tuple) and item else getattr(item, "frames", item)
+    is_pair = isinstance(item, tuple | list) and item and np.ndim(item[0]) == 4
+    item = item[0] if is_pair else getattr(item, "frames", item)
     frames = item.detach().cpu().numpy() if isinstance(item, Tensor) else np.asarray(item)
-    if frames.ndim != 4 or not (frames.dtype == np.uint8 or frames.dtype.kind == "f"):
+    if frames.ndim == 4 and frames.shape[3] in (1, 3) and frames.shape[1] > 4:
+        frames = frames.transpose(0, 3, 1, 2)
+    is_pixels = frames.dtype == np.uint8 and frames.shape[1:2] in ((1,), (3,))
+    if frames.ndim != 4 or not (is_pixels or frames.dtype.kind == "f"):
         raise InputError(
-            f"{label} must be (T, C, H, W) of uint8 or floats, or hold that as `frames`; "
-            f"got {frames.dtype} of shape {frames.shape}."
+            f"{label} must be (T, C, H, W) of floats, or of grey or RGB uint8, or hold that as "
+            f"`frames`; got {frames.dtype} of shape {frames.shape}."
         )
     return frames if frames.dtype == np.uint8 else frames.astype(np.float32)
 
@@ -100,9 +107,10 @@ class Stream:
 
     def _example(self, number: int, length: int) -> Array:
         wanted = number % 2**40
-        while self._read <= wanted:
+        while self._read <= wanted < FIRST_REHEARSED:
             self._item, self._read = self._next(), self._read + 1
-        frames = frames_of(self._item, f"Item {wanted} of the stream")
+        item = self._item if wanted < FIRST_REHEARSED else self._first[wanted % len(self._first)]
+        frames = frames_of(item, f"Item {wanted} of the stream")
         if len(frames) < length:
             raise InputError(f"Item {wanted} of the stream has {len(frames)} of {length} frames.")
         start = int(np.random.default_rng(number).integers(len(frames) - length + 1))

@@ -17,10 +17,11 @@ _PIECE, _PIECES = 2**20, 64
 
 
 class Digests:
-    """Names clips by what their files hold. A large file is sampled at 64 places."""
+    """Names clips by what they hold. A large file is sampled at 64 places."""
 
     def __init__(self) -> None:
         self._known: dict[tuple[Path, ...], str] = {}
+        self._clips: dict[object, str] = {}
 
     def of_files(self, clip: Clip) -> str:
         if clip.digest:
@@ -38,10 +39,19 @@ class Digests:
         return self._known[clip.files]
 
     def of_clip(self, clip: Clip) -> str:
-        return f"{self.of_files(clip)}/{clip.row}"
+        """A clip within an array goes by three of its frames, whichever file it is in."""
+        if clip.is_decoded:
+            return self.of_files(clip)
+        if clip.blocks not in self._clips:  # a part of a clip shares them with the whole
+            times = (0, clip.length // 2, clip.length - 1)
+            frames = (block.tobytes() for t in times for block in clip.blocks(t, t + 1))
+            self._clips[clip.blocks] = hashlib.sha256(b"".join(frames)).hexdigest()[:16]
+        return self._clips[clip.blocks]
 
     def of_data(self, data: Data) -> str:
-        listed = [(name, self.of_clip(clip)) for name, part in data.splits.items() for clip in part]
+        listed = [
+            (name, self.of_files(c), c.row) for name, part in data.splits.items() for c in part
+        ]
         return hashlib.sha256(repr(listed).encode()).hexdigest()
 
 
@@ -71,9 +81,14 @@ def for_training(data: Data, least: int, digests: Digests) -> dict[str, list[Cli
     return splits | {s: long_enough(splits[s], least, f"{s} clips") for s in ("train", "val")}
 
 
-def record(splits: Mapping[str, Sequence[Clip]], digests: Digests) -> dict[str, Any]:
-    """What `for_evaluation` needs to keep away from the frames that trained a model."""
-    trained = {digests.of_files(clip) for name in ("train", "val") for clip in splits[name]}
+def record(
+    splits: Mapping[str, Sequence[Clip]], digests: Digests, earlier: Mapping[str, Any]
+) -> dict[str, Any]:
+    """What `for_evaluation` needs to keep away from the frames that trained a model.
+
+    `earlier` is the record of the model that it started from.
+    """
+    trained = {digests.of_clip(clip) for name in ("train", "val") for clip in splits[name]}
     held_out = {
         name: {
             digests.of_clip(clip): [
@@ -81,31 +96,34 @@ def record(splits: Mapping[str, Sequence[Clip]], digests: Digests) -> dict[str, 
                 _seconds(clip, clip.start + clip.length),
             ]
             for clip in splits.get(name, ())
-            if digests.of_files(clip) in trained
+            if digests.of_clip(clip) in trained
         }
         for name in ("val", "test")
     }
-    return {"trained": sorted(trained), "held_out": held_out}
+    return {"trained": sorted(trained.union(earlier.get("trained", ()))), "held_out": held_out}
 
 
 def for_evaluation(data: Data, split: str, recorded: Mapping[str, Any]) -> list[Clip]:
     if split == UNSPLIT:
         return data.clips()
-    if split in data.splits:
+    if split in data.splits and split != "test":
         return data.splits[split]
-    if split not in ("val", "test") or (UNSPLIT not in data.splits and split == "test"):
+    pool = data.splits.get(split) or (data.clips() if split == "val" else data.splits.get(UNSPLIT))
+    if split not in ("val", "test") or not pool:
         raise unknown("split", split, [*data.splits.keys() - {UNSPLIT}, UNSPLIT])
+    if not recorded and split not in data.splits:
+        note("The model has no record of what trained it, so all of this data is scored.")
     digests, trained = Digests(), set(recorded.get("trained", ()))
     held_out, clips = recorded.get("held_out", {}).get(split, {}), []
-    for clip in data.clips():
+    for clip in pool:
         if span := held_out.get(digests.of_clip(clip)):
             start, stop = (min(round(end * (clip.fps or 1)), clip.length) for end in span)
             clips.append(replace(clip, start=start, length=stop - start))
-        elif digests.of_files(clip) not in trained and UNSPLIT in data.splits:
+        elif digests.of_clip(clip) not in trained and data.splits.keys() & {UNSPLIT, split}:
             clips.append(clip)
     if not clips:
         raise InputError("All of this data trained the model. Give other data, or --split all.")
-    if sum(clip.length for clip in clips) < sum(clip.length for clip in data.clips()):
+    if sum(clip.length for clip in clips) < sum(clip.length for clip in pool):
         note(f"Some of this data trained the model: only what was held out for {split} is scored.")
     return clips
 

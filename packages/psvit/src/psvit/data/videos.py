@@ -10,7 +10,7 @@ import av
 import numpy as np
 
 from psvit.data.clips import Clip, reading
-from psvit.data.images import is_grey
+from psvit.data.images import is_grey, sampled_times
 from psvit.errors import InputError
 from psvit.scoring.tracking import Array
 
@@ -55,11 +55,12 @@ class Video:
             raise InputError(
                 f"{self.path} would have {length:,} frames at {fps:g} fps. Lower --fps."
             )
-        middle = len(self.stamps) // 2 if self.is_seekable else min(5, len(self.stamps) - 1)
-        seen = [next(self._decoded(np.array([index]))) for index in (0, middle)]
-        channels = 1 if all(is_grey(frame) for frame in seen) else 3
+        times = sampled_times(len(self.stamps) if self.is_seekable else min(len(self.stamps), 100))
+        seen = (next(self._decoded(np.array([time]))) for time in times)
+        first = next(seen)
+        channels = 1 if is_grey(first) and all(map(is_grey, seen)) else 3
         blocks = functools.partial(self._blocks, fps)
-        shape = (channels, seen[0].shape[2], seen[0].shape[3])
+        shape = (channels, first.shape[2], first.shape[3])
         return Clip(str(self.path), shape, length, blocks, (self.path,), is_decoded=True, fps=fps)
 
     def _blocks(self, fps: float, start: int, stop: int) -> Iterator[Array]:
@@ -117,5 +118,10 @@ def open_video(path: Path) -> Video:
             return Video(path, np.arange(len(shown)), 1 / rate, len(shown) / rate, False)
         stamps, tick = np.sort([packet[0] for packet in shown]), float(stream.time_base)
         last = max(shown)[1] * tick or 1 / rate
-        is_seekable = is_indexed or "matroska" in container.format.name
-        return Video(path, stamps, tick, float(np.ptp(stamps) * tick + last), is_seekable)
+        is_matroska = "matroska" in container.format.name
+        # Its header has the length of its longest stream, and sound may outlast the picture.
+        declared = (container.duration or 0) / av.time_base if len(container.streams) == 1 else 0
+        if is_matroska and stamps[-1] * tick + last < 0.9 * declared - 0.5:
+            raise ValueError("it is cut short")
+        duration = float(np.ptp(stamps) * tick + last)
+        return Video(path, stamps, tick, duration, is_indexed or is_matroska)

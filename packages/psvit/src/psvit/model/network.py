@@ -127,13 +127,18 @@ class PSViT(nn.Module):
         for name, weight in self.named_parameters():
             if name.endswith("proj.weight"):
                 weight.zero_()
-        values = frames.movedim(-3, 0).flatten(1).double()
-        mean, std = values.mean(dim=1), values.std(dim=1)
-        is_pixels = self.config.output == "sigmoid"
-        self.mean[:, 0, 0] = mean
-        self.std[:, 0, 0] = std.clamp(min=0.25) if is_pixels else std.where(std > 0, 1)
-        start = mean.logit(eps=1e-3) if is_pixels else torch.zeros_like(mean)
+        self.scale_to(frames)
+        mean = self.mean.flatten()
+        start = mean.logit(eps=1e-3) if self.config.output == "sigmoid" else torch.zeros_like(mean)
         self.head.bias.copy_(start.repeat_interleave(self.config.patch_size**2))
+
+    @torch.no_grad()
+    def scale_to(self, frames: Tensor) -> None:
+        """Take each channel's mean and spread from a sample, and leave the weights alone."""
+        values = frames.movedim(-3, 0).flatten(1).double()
+        std, is_pixels = values.std(dim=1), self.config.output == "sigmoid"
+        self.mean[:, 0, 0] = values.mean(dim=1)
+        self.std[:, 0, 0] = std.clamp(min=0.25) if is_pixels else std.where(std > 0, 1)
 
     def _block(self, level: int, layers: int) -> nn.ModuleList:
         return nn.ModuleList(Layer(self.config, level) for _ in range(layers))

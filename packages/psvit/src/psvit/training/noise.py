@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 _MOST_BLUR, _MOST_DIMMING, _MOST_GRAIN = 1.0, 0.4, 0.05
+_BACKGROUND_STRIDE = 3
 _MOST_PATCH_NOISE = 0.1
 _MOST_FIELD_NOISE = 0.02
 
@@ -34,13 +35,21 @@ def _blurred(frames: Tensor) -> Tensor:
 
 
 def worn(frames: Tensor, seeds: Sequence[int], share: float) -> Tensor:
-    """Blur, fading and grain: what a rollout does to an object before it loses it."""
-    uniform, normal = _draws(frames, seeds, 4 + frames.shape[1])
-    chosen, blur, dimming, grain = uniform[:, :4, None, None, None, None].unbind(1)
-    strength = (chosen < share) * uniform[:, 4:, None, None, None].sqrt()
+    """Blur, fading, shrinking and grain: what a rollout does to an object before it loses it.
+
+    Only what moves fades and shrinks, or the model would learn the true level from the background.
+    """
+    uniform, normal = _draws(frames, seeds, 5 + frames.shape[1])
+    chosen, blur, dimming, shrinking, grain = uniform[:, :5, None, None, None, None].unbind(1)
+    strength = (chosen < share) * uniform[:, 5:, None, None, None].sqrt()
     blurred = _blurred(frames)
     noisy = torch.lerp(frames, blurred, strength * blur * _MOST_BLUR)
-    noisy = noisy * (1 - strength * dimming * _MOST_DIMMING)
+    background = frames[:, ::_BACKGROUND_STRIDE].median(dim=1, keepdim=True).values
+    moving = noisy - background
+    # The fainter a pixel, the more it loses, which eats an object from its edge.
+    brightest = moving.abs().amax(dim=(2, 3, 4), keepdim=True).clamp(min=1e-3)
+    kept = 1 - strength * shrinking * (1 - moving.abs() / brightest)
+    noisy = background + moving * kept * (1 - strength * dimming * _MOST_DIMMING)
     return (noisy + strength * grain * _MOST_GRAIN * normal * (0.2 + 2 * blurred.sqrt())).clamp(
         0, 1
     )

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from psvit import files, storage
+from psvit.data.clips import FIRST_REHEARSED
 from psvit.errors import InputError
 from psvit.model.network import PSViT
 from psvit.progress import progress_bar
@@ -199,7 +200,8 @@ class _Loop:
         state = {name: value.cpu().clone() for name, value in self._engine.state().items()}
         times: dict[bool, list[float]] = {False: [], True: []}
         last = time.monotonic()
-        for step, batch in enumerate(self._batches(0, 2**40)):
+        first = FIRST_REHEARSED // self._recipe.batch_size + 1
+        for step, batch in enumerate(self._batches(first, 2 * first)):
             self_fed = bool(self._recipe.self_feeding) and step % 2 == 1
             self._engine.step(batch, step, 0.0, self_fed=self_fed)
             now = time.monotonic()

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -19,6 +20,7 @@ from psvit.data.sources import Source, open_source, source_name
 from psvit.errors import unknown
 from psvit.model.config import PSViTConfig
 from psvit.model.network import PSViT
+from psvit.notes import note
 from psvit.reports.pictures import film_strips
 from psvit.rollouts import Trials
 from psvit.scoring.summary import Summary
@@ -28,6 +30,7 @@ from psvit.training.trainer import Run, Validation, fit
 
 _VALIDATION_STEPS, _VALIDATION_TOKENS = 50, 1536
 _SAMPLE_EXAMPLES = 32
+_EPOCH_FRAMES = 100  # an epoch takes a window from each clip, or from each such part of a long one
 _NARROW, _LONGEST_SIDES = 128, (64, 128)
 
 
@@ -57,12 +60,20 @@ def train(
     fps = next((clip.fps for clip in found.clips() if clip.fps), fps)
     if validation is not None:
         given = found.splits.get("train") or found.clips()
-        found.splits = {"train": given, "val": open_source(validation, fps=fps, axes=axes).clips()}
+        held_out = open_source(validation, fps=fps, axes=axes)
+        found.splits = {"train": given, "val": held_out.splits.get("val") or held_out.clips()}
     base = trained.config if trained else PSViTConfig.preset(preset)
     config = _config_for(found, base, shape | ({"channels": 1} if grey else {}), bool(trained))
     framing, digests = Framing.of(config), splitting.Digests()
     framing.check(found.clips(), may_drop_colour=grey or "channels" in shape)
     splits = splitting.for_training(found, config.context + 1, digests)
+    if validation is not None:
+        seen = set(map(digests.of_clip, splits["train"]))
+        if count := sum(digests.of_clip(clip) in seen for clip in splits["val"]):
+            note(
+                f"{count:,} validation clips are in the training data too, so scores will flatter."
+            )
+    earlier = {} if init is None else storage.read_run(init).get("split", {})
     source, is_slow = _examples(found, splits["train"], config, recipe)
     trials = _trials(splits["val"], config)
     sample = torch.cat(
@@ -78,8 +89,10 @@ def train(
         recipe=recipe,
         validate=functools.partial(_validated, trials),
         inputs={"data": digests.of_data(found), "fps": fps, "axes": axes, "init": _hash(trained)},
-        facts={"data": source_name(data), "split": splitting.record(splits, digests)},
-        epoch=None if found.endless else len(splits["train"]),
+        facts={"data": source_name(data), "split": splitting.record(splits, digests, earlier)},
+        epoch=None
+        if found.endless
+        else sum(math.ceil(c.length / _EPOCH_FRAMES) for c in splits["train"]),
         device=device,
         overwrite=overwrite,
     )
@@ -117,9 +130,9 @@ def _examples(
 ) -> tuple[Examples, bool]:
     """And whether they are slow to read."""
     extra = recipe.extra_frames if config.time_positions == "rotary" else 0
-    length = min(config.context + 1 + extra, min(clip.length for clip in clips))
-    framing = Framing.of(config)
+    length, framing = config.context + 1 + extra, Framing.of(config)
     if data.endless:
+        length = min(length, *(clip.length for clip in clips))
         return functools.partial(
             examples.endless, data.endless, framing, length, recipe.seed
         ), False
@@ -160,7 +173,10 @@ def _new_model(
     config: PSViTConfig, seed: int, sample: torch.Tensor, trained: PSViT | None, init: object
 ) -> PSViT:
     if trained is not None:
-        return storage.adapted(trained, config, init)
+        model = storage.adapted(trained, config, init)
+        if config.output == "linear":  # other fields come in other units
+            model.scale_to(sample)
+        return model
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         model = PSViT(config)
