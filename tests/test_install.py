@@ -1,4 +1,4 @@
-"""The packages install outside the checkout, with no sibling that they don't name, and work there."""
+"""The packages install outside the checkout, with no needless sibling, and work there."""
 
 import json
 import os

@@ -102,7 +102,8 @@ def test_class_folders_with_splits_and_wrappers(tmp_path):
 def test_spoken_digits_keep_their_own_test_split_or_split_by_speaker(tmp_path):
     for speaker in ("01", "02"):
         for take in (0, 4, 5, 10):
-            write_wav(tmp_path / speaker / f"7_{speaker}_{take}.wav", chirp(8000), 8000)
+            for digit in (7, 8):
+                write_wav(tmp_path / speaker / f"{digit}_{speaker}_{take}.wav", chirp(8000), 8000)
     examples = read("audio-classification", tmp_path)
     assert [(e.fields["label"], e.split) for e in examples[:4]] == [
         ("7", s) for s in ["test"] * 2 + ["train"] * 2
@@ -221,3 +222,44 @@ def test_bad_records_are_named_together_before_training(tmp_path):
     (tmp_path / "b.wav").write_bytes(b"RIFF....")
     with pytest.raises(InputError, match=r"b\.wav is corrupt"):
         framecast.Audio("audio").encode(tmp_path / "b.wav")
+
+
+def homes(root, *names):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).touch()
+    return {(e.split, e.fields["label"]) for e in read("image-classification", root)}
+
+
+def test_a_folder_is_a_split_or_a_class_by_its_neighbours(tmp_path):
+    kaggle = ["training_set/cat/1.png", "training_set/dog/1.png", "test_set/cat/1.png", "new/1.png"]
+    assert homes(tmp_path / "a", *kaggle) == {("train", "cat"), ("train", "dog"), ("test", "cat")}
+    assert homes(tmp_path / "b", "bus/1.png", "train/1.png") == {(None, "bus"), (None, "train")}
+    assert homes(tmp_path / "c", "cat/train/1.png", "cat/test/1.png") == {
+        ("train", "cat"),
+        ("test", "cat"),
+    }
+    with pytest.raises(InputError, match="hold the same classes"):
+        homes(tmp_path / "d", *(f"{a}/{b}/1.png" for a in ("train", "kept") for b in ("x", "y")))
+
+
+def test_no_table_is_passed_over_in_silence(tmp_path, caplog):
+    for name in ("data.csv", "test.csv"):
+        (tmp_path / name).write_text("image,label\n1.png,cat\n")
+    with pytest.raises(InputError, match=r"Is data\.csv the training data"):
+        homes(tmp_path)
+    (tmp_path / "train.csv").write_text("image,label\n1.png,dog\n")
+    assert homes(tmp_path, "train/1.png", "test/1.png") == {("train", "dog"), ("test", "cat")}
+    assert "not read: data.csv" in caplog.text
+    assert f"1.png is {tmp_path / 'test/1.png'}" in caplog.text
+
+
+def test_short_videos_are_scored_without_their_padding_and_unused_frames_are_counted(caplog):
+    video, boxes = moving_square(39)
+    for task in ("tracking", "colorization"):
+        (example,) = read(task, [{"video": video[:5], "boxes": boxes[:5]}])
+        assert len(framecast.TASKS[task].answer.truth(example.fields["video"])) == 5
+    read("tracking", [{"video": video, "boxes": boxes}])
+    assert "19 frames lie in no run" in caplog.text
+    with pytest.raises(InputError, match="shares of the frame"):
+        read("tracking", [{"video": video, "boxes": np.array(boxes) / 48}])

@@ -233,3 +233,26 @@ def test_the_demo_learns(tmp_path, monkeypatch, capsys):
         min(task["accuracy"] for task in json.loads((tmp_path / "demo.json").read_text())["tasks"])
         > 80
     )
+
+
+def test_a_model_remembers_what_trained_its_parent_and_its_columns(tmp_path):
+    rows = [{"text": row["text"], "gold": row["label"]} for row in sentences(60)]
+    framecast.train(TEXT, rows, tmp_path / "a", columns={"label": "gold"}, **QUICK)
+    framecast.train(TEXT, sentences(10), tmp_path / "b", init=tmp_path / "a", steps=1, batch_size=2)
+    assert framecast.evaluate(tmp_path / "a", rows)["examples"] == 6
+    assert framecast.evaluate(tmp_path / "b", sentences(60))["examples"] <= 6
+    with pytest.raises(InputError, match="there is no gld"):
+        framecast.evaluate(tmp_path / "a", sentences(60), columns={"label": "gld"})
+
+
+def test_a_prompt_holds_no_later_box_and_no_colour():
+    row = scenes(1)[0]
+    moved = row | {"boxes": [row["boxes"][0], *[[30, 20, 5, 5]] * 3]}
+    tracked = Clips(framecast.TASKS["tracking"], read("tracking", [row, moved]), Identities())
+    assert np.array_equal(tracked.prompt(0), tracked.prompt(1))
+    assert not np.array_equal(tracked.answer(0), tracked.answer(1))
+    coloured = Clips(framecast.TASKS["colorization"], read("colorization", [row]), Identities())
+    assert [np.ptp(x, axis=1).any() for x in (coloured.prompt(0), coloured.answer(0))] == [
+        False,
+        True,
+    ]

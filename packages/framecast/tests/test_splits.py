@@ -107,3 +107,20 @@ def test_frames_past_the_temporary_files_limit_are_made_again(tmp_path, monkeypa
     partly = clips.Clips(task, examples, Identities())
     assert (kept.is_slow, partly.is_slow) == (False, True)
     assert all(np.array_equal(kept.prompt(i), partly.prompt(i)) for i in range(len(examples)))
+
+
+def test_an_input_that_groups_share_does_not_carry_them_into_training():
+    rows = [row | {"writer": n // 5} for n, row in enumerate(sentences(50))]
+    rows += [{"text": "thanks", "label": "praise", "writer": n} for n in range(10)]
+    splits, record = divided(TEXT, rows, group_by="writer")
+    assert len({(i.example.group, name) for name, part in splits.items() for i in part}) == 10
+    kept, _ = splitting.for_evaluation(named(TEXT, rows, group_by="writer"), "test", record)
+    assert texts(kept) == texts(splits["test"]) != set()
+
+
+def test_two_objects_in_one_video_are_cut_at_the_same_time():
+    video, boxes = moving_square(100)
+    late = [[0, 0, 0, 0]] * 10 + boxes[10:]
+    splits, _ = divided("tracking", [{"video": video, "boxes": x} for x in (boxes, late)])
+    starts = [[item.example.fields["video"].start for item in part] for part in splits.values()]
+    assert max(starts[0]) + 20 <= min(starts[1]) <= max(starts[1]) + 20 <= min(starts[2])

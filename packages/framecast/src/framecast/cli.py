@@ -102,7 +102,7 @@ def evaluate(
     data: Annotated[str, typer.Argument(help=given.DATA_HELP)],
     out: given.Out,
     task: given.WhichTask = None,
-    split: Literal["test", "val"] = "test",
+    split: Literal["test", "val", "all"] = "test",
     examples: Annotated[int | None, typer.Option(help="At most this many.")] = None,
     reader: given.Reader = "templates",
     columns: given.Columns = None,

@@ -37,7 +37,8 @@ def evaluate(
 ) -> dict[str, Any]:
     """Returns the metrics. With `out`, also writes them as metrics.json, and a page.
 
-    Whatever trained or validated the model is left out, wherever it now lies.
+    Whatever trained or validated the model is left out, even if its file was moved or renamed.
+    `split` is test, val, or all for everything else in the data.
     """
     if examples is not None and examples < 1:
         raise InputError(f"examples must be 1 or more, not {examples}.")
@@ -46,8 +47,9 @@ def evaluate(
     trained = runs.Trained.read(run)
     chosen = trained.task(task or _task_of(trained, data), reader)
     facts, identities = trained.tasks[chosen.name], Identities()
-    options = options_of(columns or facts["columns"], facts["group_by"], media)
-    found = read_examples(chosen, data, replace(options, is_lenient=True))
+    options = options_of(columns, facts["group_by"], media)
+    options = replace(options, remembered=facts["columns"], may_lack_group=True)
+    found = read_examples(chosen, data, options)
     named = splitting.named(chosen, found, identities)
     items, overlap = splitting.for_evaluation(named, split, facts["split"])
     kept = [item.example for item in spread(items, examples or len(items))]

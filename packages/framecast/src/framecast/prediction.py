@@ -1,5 +1,6 @@
 """`predict`: answers for the user's own inputs."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -70,7 +71,7 @@ def questions(
         columns = columns_of(chosen.inputs)
         if len(rest) < len(columns):
             raise InputError(f"{chosen.name} takes {' and '.join(columns)}, in that order.")
-        if not chosen.inputs[0].suffixes and _suffix(rest[0]) in _MEDIA and Path(rest[0]).exists():
+        if not chosen.inputs[0].suffixes and _suffix(rest[0]) in _MEDIA and os.path.exists(rest[0]):
             raise InputError(f"{rest[0]} is a file, and {chosen.name} takes {columns[0]}.")
         row, rest = dict(zip(columns, rest, strict=False)), rest[len(columns) :]
         found.append(Question(chosen, parsed(chosen.inputs, row, Finder(Path()))))

@@ -1,6 +1,7 @@
 """Dividing examples by group, and recording by content which of them a model has seen."""
 
 import base64
+import bisect
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -53,10 +54,16 @@ def for_training(task: Task, items: Sequence[Named], seed: int) -> tuple[Splits,
     if overlap := sum(item.key in held_out for item in train):
         note(f"{overlap:,} training examples are also held out, and are left out of training.")
         train = [item for item in train if item.key not in held_out]
+    tested = {item.group for item in splits.get("test", ())}
+    if sharing := sum(item.group in tested for item in train):
+        note(f"In the data's own split, {sharing:,} training examples share a group with the test.")
     if wanted := [name for name in ("val", "test") if name not in splits]:
-        by_group = len({item.group for item in train}) >= _FEW_GROUPS or not _are_runs(train)
-        carved = _by_group(task, train, wanted, seed) if by_group else _by_time(train, wanted)
-        train, spent = carved.pop("train"), carved.pop("spent", [])
+        by_group = len({item.group for item in train}) >= _FEW_GROUPS or not any(map(_start, train))
+        if by_group:
+            carved = _by_group(task, train, wanted, seed)
+        else:
+            carved = _by_time(train, wanted, task.answer.most_frames)
+        train, spent = carved.pop("train"), carved.pop("spent")
         splits |= carved
     splits = {"train": train, "val": splits["val"], "test": splits["test"]}
     if not all(splits.values()):
@@ -78,10 +85,11 @@ def for_evaluation(
     given = _as_given(items)
     if split == "val":
         pool = kept = [item for item in items if item.key in val]
-    elif split != "test":
-        raise unknown("split", split, ("test", "val"))
-    elif "test" in given:
+    elif split not in ("test", "all"):
+        raise unknown("split", split, ("test", "val", "all"))
+    elif "test" in given and split == "test":
         pool = given["test"]
+        note(f"The data's own test split is scored: {len(pool):,} of {len(items):,} examples.")
         kept = [item for item in pool if item.key not in seen]
     else:
         pool = list(items)
@@ -89,11 +97,19 @@ def for_evaluation(
     if not kept:
         raise InputError(
             "All of this data trained the model. Give other data."
-            if split == "test"
+            if split != "val"
             else "None of this data validated the model. Give the data that trained it."
         )
-    sharing = sum(item.group in groups for item in kept) if split == "test" else 0
+    sharing = sum(item.group in groups for item in kept) if split != "val" else 0
     return kept, {"left_out": len(pool) - len(kept), "sharing_a_group": sharing}
+
+
+def with_earlier(record: Mapping[str, str], earlier: Sequence[Mapping[str, str]]) -> dict[str, str]:
+    joined = {
+        name: _packed(key for one in (record, *earlier) for key in _unpacked(one[name]))
+        for name in ("seen", "groups")
+    }
+    return {**record, **joined}
 
 
 def _as_given(items: Sequence[Named]) -> Splits:
@@ -122,11 +138,15 @@ def _by_group(task: Task, items: Sequence[Named], wanted: Sequence[str], seed: i
     free = [group for place, group in enumerate(order) if place not in kept]
     homes = {group: name for i, name in enumerate(wanted) for group in free[i * count :][:count]}
     splits: Splits = {name: [] for name in ("train", "spent", *wanted)}
-    for item, group, whole in zip(items, groups, is_whole, strict=True):
-        home = homes.get(group or b"", "train")
-        splits[home if whole or home == "train" else "spent"].append(item)
-    if splits["spent"]:
-        note(f"{len(splits['spent']):,} phrases of held-out sentences are left out of training.")
+    placed = [homes.get(group or b"", "train") for group in groups]
+    first_home: dict[bytes, str] = {}  # an input may stand in several groups
+    for name in ("train", *wanted):
+        for item, home, whole in zip(items, placed, is_whole, strict=True):
+            if home == name:
+                is_alone = first_home.setdefault(item.key, name) == name
+                splits[name if name == "train" or (whole and is_alone) else "spent"].append(item)
+    if spent := len(splits["spent"]):
+        note(f"{spent:,} phrases or copies within held-out groups are neither trained nor scored.")
     return splits
 
 
@@ -136,36 +156,31 @@ def _groups(task: Task, items: Sequence[Named]) -> tuple[list[bytes | None], lis
     is_text = len(task.inputs) == 1 and all(isinstance(text, str) for text in texts)
     owners = phrases.owners(texts) if is_text and items and not items[0].example.group else None
     if owners is None:
-        return _joined(items), [True] * len(items)
+        return [item.group for item in items], [True] * len(items)
     groups = [None if owner == phrases.SHARED else items[owner].group for owner in owners]
     return groups, [group == item.group for group, item in zip(groups, items, strict=True)]
 
 
-def _joined(items: Sequence[Named]) -> list[bytes | None]:
-    """An input that stands in two groups would leak, so it stays in training."""
-    homes = defaultdict(set)
-    for item in items:
-        homes[item.key].add(item.group)
-    is_shared = [len(homes[item.key]) > 1 for item in items]
-    return [None if shared else item.group for item, shared in zip(items, is_shared, strict=True)]
+def _start(item: Named) -> int:
+    values = item.example.fields.values()
+    return max((value.start for value in values if isinstance(value, Excerpt)), default=0)
 
 
-def _are_runs(items: Sequence[Named]) -> bool:
-    values = (value for item in items for value in item.example.fields.values())
-    return any(isinstance(value, Excerpt) and value.start for value in values)
-
-
-def _by_time(items: Sequence[Named], wanted: Sequence[str]) -> Splits:
+def _by_time(items: Sequence[Named], wanted: Sequence[str], length: int) -> Splits:
+    """By runs of `length` frames. Those that straddle a cut, as another object's may, are spent."""
     by_video = defaultdict(list)
     for item in items:
         by_video[item.group].append(item)
-    splits: Splits = {name: [] for name in ("train", *wanted)}
+    splits: Splits = {name: [] for name in ("train", "spent", *wanted)}
     for runs in by_video.values():
-        block = max(1, round(0.15 * len(runs))) if len(runs) > len(wanted) else 0
-        for name in reversed(wanted):
-            splits[name] += runs[len(runs) - block :]
-            del runs[len(runs) - block :]
-        splits["train"] += runs
+        starts: list[int] = []
+        for start in sorted(map(_start, runs)):
+            starts += [start] if not starts or start >= starts[-1] + length else []
+        block = max(1, round(0.15 * len(starts)))
+        cuts = starts[-block * len(wanted) :: block] if len(starts) > len(wanted) else []
+        for item in runs:
+            first, last = (bisect.bisect(cuts, _start(item) + step) for step in (0, length - 1))
+            splits[("train", *wanted)[first] if first == last else "spent"].append(item)
     note(f"With so few videos, the end of each is held out for {' and '.join(wanted)}.")
     return splits
 

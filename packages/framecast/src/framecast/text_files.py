@@ -7,7 +7,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from framecast.errors import InputError
+from framecast.errors import InputError, note
 
 
 def read_bytes(path: Path) -> bytes:
@@ -37,6 +37,7 @@ def read_text(path: Path) -> str:
         if encoding != "utf-8-sig" or not stored.decode(errors="ignore").isascii():
             line = stored.count(b"\n", 0, error.start) + 1
             raise InputError(f"{path}, line {line}: not valid text. Save it as UTF-8.") from error
+        note(f"{path} is not UTF-8, and is read as Windows-1252. If that is wrong, save it again.")
         text = stored.decode("cp1252", errors="replace")
     return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 import psvit
-from framecast import answering, runs
+from framecast import answering, runs, splitting
 from framecast.codecs.base import SIDE
 from framecast.errors import InputError, note, unknown
 from framecast.files import FORMAT_VERSION, check_folder
@@ -54,6 +54,8 @@ def train(
         prepared(one.configured(chosen.codecs), source, own, recipe.seed)
         for one, source, own in zip(tasks, sources, options, strict=True)
     ]
+    if group_by and not any(e.group for one in sets for e in one.clips["train"].examples):
+        raise InputError(f"None of the data has a {group_by} to group by.")
     for one in sets:
         _tell(one)
     clips = [one.clips["train"] for one in sets]
@@ -64,7 +66,7 @@ def train(
         model.adapt_to(torch.cat([lessons(number)["frames"] for number in numbers]) / 255)
     if recipe.workers is None:
         recipe = replace(recipe, workers=2 * any(one.is_slow for one in clips))
-    stored = {one.task.name: one.facts for one in sets}
+    stored = {one.task.name: _with_inherited(one, init) for one in sets}
     inputs = {f"{one.task.name} data": one.digest for one in sets}
     inputs |= {"tasks": ", ".join(stored), "codecs": str(chosen.codecs)}
     return psvit.fit(
@@ -105,7 +107,7 @@ def _options(tasks: Sequence[Task], options: Options) -> list[Options]:
         replace(
             options,
             columns={name: x for name, x in options.columns.items() if name in task.columns},
-            is_lenient=len(tasks) > 1,
+            may_lack_group=len(tasks) > 1,
         )
         for task in tasks
     ]
@@ -146,6 +148,13 @@ def _validated(sets: Sequence[Prepared], model: psvit.PSViT) -> psvit.Validation
         figures[f"{one.task.name}/{metrics.main}"] = score
         shortfalls.append(1 - score / metrics.scale)
     return psvit.Validation(float(np.mean(shortfalls)), figures)
+
+
+def _with_inherited(one: Prepared, init: str | Path | None) -> dict[str, Any]:
+    """What trained the model that this one starts from is not held out either."""
+    earlier = psvit.read_run(init).get(runs.KEY, {}).get("tasks", {}) if init else {}
+    records = [facts["split"] for facts in earlier.values()]
+    return one.facts | {"split": splitting.with_earlier(one.facts["split"], records)}
 
 
 def _hash(model: psvit.PSViT) -> str:

@@ -19,7 +19,7 @@ from framecast.errors import InputError
 _WINDOW_SECONDS, _HOP_SECONDS, _LOWEST_HZ = 0.032, 0.008, 60
 _SHOWN_DB, _SILENT_DB = 60, 35  # below the loudest
 LONGEST_SECONDS = 600
-_SAMPLED_FILES = 25
+_SAMPLED_FILES, _BLOCK_HOPS = 25, 1000
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,9 @@ class Audio(Codec):
         samples = resample_poly(samples - samples.mean(), self.rate, rate)
         window, hop = (max(2, round(s * self.rate)) for s in (_WINDOW_SECONDS, _HOP_SECONDS))
         pieces = np.lib.stride_tricks.sliding_window_view(np.pad(samples, window // 2 + 1), window)
-        spectra = np.fft.rfft(pieces[::hop] * np.hanning(window), 2 * window)
-        power = np.abs(spectra) ** 2 @ _mel_filters(self.rate, 2 * window)
+        blocks = np.array_split(pieces[::hop], 1 + len(pieces) // (hop * _BLOCK_HOPS))
+        spectra = (np.fft.rfft(block * np.hanning(window), 2 * window) for block in blocks)
+        power = np.vstack([np.abs(x) ** 2 @ _mel_filters(self.rate, 2 * window) for x in spectra])
         loudness = power.sum(axis=1)
         loud = np.flatnonzero(loudness >= loudness.max() * 10 ** (-_SILENT_DB / 10))
         decibels = 10 * np.log10(power[loud[0] : loud[-1] + 1] / (power.max() + 1e-30) + 1e-12)

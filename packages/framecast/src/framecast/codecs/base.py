@@ -40,7 +40,9 @@ class Codec(ABC):
 
     def parse(self, cells: Sequence[Any], find: Find) -> Any:
         """The value, from its columns in a table or from a command's arguments."""
-        return find(cells[0]) if self.suffixes and isinstance(cells[0], str) else cells[0]
+        if self.suffixes and isinstance(cells[0], str | int | None):
+            return find("" if cells[0] is None else str(cells[0]))
+        return cells[0]
 
     def fitted(self, values: Sequence[Any]) -> Self:
         """With whatever it learns from the training set, such as a vocabulary."""

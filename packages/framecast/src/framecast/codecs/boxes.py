@@ -47,8 +47,8 @@ class Boxes(Run):
         return frames
 
     def truth(self, value: Excerpt) -> Array:
-        """In the frame's own pixels, cut to its edges."""
-        corners = self._corners(value).clip(0, SIDE)
+        """In the frame's own pixels, cut to its edges, and no longer than the video."""
+        corners = self._corners(value).clip(0, SIDE)[: len(value.opened()) - value.start]
         return np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]])
 
     def changes(self, value: Excerpt) -> Iterator[str]:
@@ -120,6 +120,8 @@ def _boxes_of(value: Excerpt) -> Array:
 def _check_inside(boxes: Array, size: tuple[int, int]) -> None:
     if not np.isfinite(boxes).any():
         raise InputError("every box is absent: a box is x,y,w,h with w and h above 0.")
+    if np.nanmax(boxes) <= 1 and (boxes[:, 2:] < 1).any():
+        raise InputError("the boxes are shares of the frame. Multiply them by its size in pixels.")
     outside = ((boxes[:, :2] >= size[::-1]) | (boxes[:, :2] + boxes[:, 2:] <= 0)).any(axis=1)
     if outside.any():
         frame = int(outside.argmax())

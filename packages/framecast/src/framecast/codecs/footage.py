@@ -81,7 +81,10 @@ class _InMemory:
     """(T, C, H, W), (T, H, W, C) or (T, H, W)."""
 
     def __init__(self, video: Any) -> None:
-        pixels = np.asarray(video)
+        try:
+            pixels = np.asarray(video)
+        except ValueError as error:
+            raise InputError("the video's frames differ in size.") from error
         pixels = pixels[:, None] if pixels.ndim == 3 else pixels
         if pixels.ndim == 4 and pixels.shape[1] not in (1, 3):
             pixels = pixels.transpose(0, 3, 1, 2)

@@ -68,6 +68,8 @@ def _picture(value: Any) -> PIL.Image.Image:
     if isinstance(value, PIL.Image.Image):
         return ImageOps.exif_transpose(value)
     pixels = as_bytes(np.asarray(value))
+    if pixels.ndim not in (2, 3):
+        raise InputError(f"a picture must be a path, or (H, W, 3); got the shape {pixels.shape}.")
     if pixels.ndim == 3 and pixels.shape[0] <= 4 < pixels.shape[2]:
         pixels = pixels.transpose(1, 2, 0)
     return PIL.Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)

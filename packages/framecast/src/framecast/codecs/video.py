@@ -66,7 +66,8 @@ class Run(Video, AnswerCodec):
         return (255 * frames).round().astype(np.uint8)
 
     def truth(self, value: Excerpt) -> Array:
-        return self.encode(value)
+        """Without the frames that pad a short video."""
+        return self.encode(value)[: len(value.opened()) - value.start]
 
     def pieces(self, value: Excerpt) -> list[Excerpt]:
         starts = self._starts(value)

@@ -32,9 +32,8 @@ def matched(wanted: Sequence[str], names: Iterable[Any], options: Options) -> di
     """Those of the wanted columns that are among `names`."""
     present, found = {plain(name): name for name in names}, {}
     for column in wanted:
-        usual = (column, *_ALIASES.get(column, ()))
-        given = [options.columns[column]] if column in options.columns else []
-        choices = [*given, *usual] if options.is_lenient or not given else given
+        usual = [options.remembered.get(column, column), column, *_ALIASES.get(column, ())]
+        choices = [options.columns[column]] if column in options.columns else usual
         if hits := [present[plain(name)] for name in choices if plain(name) in present]:
             found[column] = hits[0]
     return found
@@ -80,7 +79,7 @@ def _complete(
         found[" split"] = named[0]
     if options.group_by and plain(options.group_by) in present:
         found[" group"] = present[plain(options.group_by)]
-    elif options.group_by and not options.is_lenient:
+    elif options.group_by and not options.may_lack_group:
         raise unknown(f"column in {place} called", options.group_by, map(str, names))
     return found
 

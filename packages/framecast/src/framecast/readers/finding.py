@@ -1,11 +1,12 @@
 """From what the user gives as DATA to examples with parsed fields."""
 
+import functools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from framecast.codecs.base import Find
+from framecast.codecs.footage import Excerpt
 from framecast.errors import InputError, Problems, note, unknown
 from framecast.example import Example
 from framecast.readers import folders, hub, published, scenes, tables
@@ -17,7 +18,7 @@ from framecast.tasks.task import Task, parsed
 Data = Any
 _ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".7z", ".rar")
 _MANIFEST_NAMES = ("metadata", "manifest", "labels", "annotations", "data")
-Batch = tuple[Iterable[Example], Find]
+Batch = tuple[Iterable[Example], Finder]
 
 
 def read_examples(task: Task, data: Data, options: Options) -> list[Example]:
@@ -25,6 +26,7 @@ def read_examples(task: Task, data: Data, options: Options) -> list[Example]:
         if name not in task.columns:
             raise unknown(f"{task.name} column", name, task.columns)
     examples, problems, unlabelled = [], Problems(), 0
+    unused: list[int] = []
     for raw, find in _batches(task, data, options):
         records = list(raw)
         # Benchmarks publish their test sets with the answers blanked.
@@ -33,13 +35,20 @@ def read_examples(task: Task, data: Data, options: Options) -> list[Example]:
         for number, example in enumerate(records, 1):
             place = example.place or f"Example {number}"
             with problems.at(place):
-                examples += _pieces(task, replace(example, place=place), find)
+                pieces = _pieces(task, replace(example, place=place), find)
+                examples += pieces
+                unused.append(_unused_frames(task, pieces))
+        for path, name in list(find.searched.items())[:1]:
+            note(f"{len(find.searched):,} files were found by name alone: {name} is {path}.")
+        find.searched.clear()
     problems.raise_any()
+    if any(unused):
+        note(f"{sum(unused):,} frames lie in no run of {task.answer.most_frames}, and are unused.")
     if unlabelled:
         note(f"{unlabelled:,} test records have no answers, and are left out.")
     if not examples:
         raise InputError(f"{name_of(data)} holds no examples of {task.name}.")
-    if options.group_by and not options.is_lenient and not any(e.group for e in examples):
+    if options.group_by and not options.may_lack_group and not any(e.group for e in examples):
         raise InputError(f"{name_of(data)} has no {options.group_by} to group by.")
     return examples
 
@@ -49,13 +58,20 @@ def name_of(data: Data) -> str:
     return Path(data).absolute().name if isinstance(data, str | Path) else "the data"
 
 
+def _unused_frames(task: Task, pieces: list[Example]) -> int:
+    value = pieces[0].fields[task.answer.field]
+    is_video = isinstance(value, Excerpt)
+    return max(0, len(value.opened()) - len(pieces) * task.answer.most_frames) if is_video else 0
+
+
 def _without_answers(records: list[Example], task: Task) -> int:
     answers = [e.fields.get(task.columns[-1]) for e in records if e.split == "test"]
     is_blank = all(x is None or (isinstance(x, str) and not x.strip()) for x in answers)
     return len(answers) if is_blank else 0
 
 
-def _pieces(task: Task, example: Example, find: Find) -> list[Example]:
+def _pieces(task: Task, example: Example, finder: Finder) -> list[Example]:
+    find = functools.partial(finder, split=example.split)
     fields, name = parsed(task.codecs, example.fields, find), task.answer.field
     split = example.split and split_named(example.split)
     if example.split and not split:
@@ -124,7 +140,19 @@ def _tables(path: Path) -> list[tuple[Path, str | None]]:
     usual = [table for table in beside if table.name.lower().startswith(_MANIFEST_NAMES)]
     if len(beside) == 1 and not any(entry.is_dir() for entry in listed(path)):
         usual = beside
-    return [*named] or [*within] or [(table, None) for table in usual[:1]]
+    chosen: list[tuple[Path, str | None]] = [*(named or within)]
+    chosen = chosen or [(table, None) for table in usual[:1]]
+    unread = [table for table in beside if table not in dict(chosen)]
+    if {split for _, split in chosen} & {"val", "test"} and "train" not in dict(chosen).values():
+        folders = [entry for entry in listed(path) if split_within(entry.name) == "train"]
+        for other in (*unread, *folders):
+            raise InputError(
+                f"{path} has {chosen[0][0].name}, and no table named for train. Is {other.name} "
+                "the training data? Give its own path, or list it in a table named train."
+            )
+    if chosen and unread:
+        note(f"Tables in {path} that are not read: {', '.join(table.name for table in unread)}.")
+    return chosen
 
 
 def _by_source_video(examples: list[Example]) -> Iterator[Example]:

@@ -1,15 +1,17 @@
 """Media in folders: a folder for each class, or names such as 7_jackson_32.wav."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from framecast.codecs.image import Image
 from framecast.codecs.video import Video
 from framecast.errors import InputError, note
 from framecast.example import Example
 from framecast.readers.options import Options
-from framecast.readers.places import split_named, walk
+from framecast.readers.places import split_named, split_within, walk
 from framecast.tasks.task import Task
 from framecast.text_files import read_text
 
@@ -19,17 +21,21 @@ _TESTED_RECORDINGS = 5
 _TEXT_SUFFIXES = frozenset({".txt"})
 
 
+class Home(NamedTuple):
+    split: str | None
+    folders: tuple[str, ...]  # below the split's; or above it, where it lies within the class
+
+
 def media_examples(root: Path, task: Task, options: Options) -> Iterator[Example]:
-    field, paths = task.inputs[0].field, _media(root, task)
-    spoken = [_SPOKEN.fullmatch(path.stem) for path in paths]
+    field, homes = task.inputs[0].field, _homes(_media(root, task), root)
     if task.columns == [field]:
-        for path in paths:
-            yield Example({field: path}, str(path), _split(path, root))
-    elif paths and all(spoken) and field == "audio" and not _has_classes(paths, root, spoken):
-        yield from _spoken_digits(paths, root, task, options)
+        for path, home in homes.items():
+            yield Example({field: path}, str(path), home.split)
+    elif field == "audio" and _are_spoken_digits(homes):
+        yield from _spoken_digits(homes, task, options)
     else:
-        for path, label in _labelled(paths, root):
-            yield Example(_fields(task, path, label), str(path), _split(path, root))
+        for path, label in _labelled(homes, root):
+            yield Example(_fields(task, path, label), str(path), homes[path].split)
 
 
 def _fields(task: Task, path: Path, label: str) -> dict[str, object]:
@@ -50,20 +56,44 @@ def _media(root: Path, task: Task) -> list[Path]:
     return found
 
 
-def _split(path: Path, root: Path) -> str | None:
-    return next(filter(None, map(split_named, path.relative_to(root).parts[:-1])), None)
+def _homes(paths: Sequence[Path], root: Path) -> dict[Path, Home]:
+    """A folder is a split by the company that it keeps: beside bus/ and car/, train/ is a class."""
+    parts = {path: path.relative_to(root).parts[:-1] for path in paths}
+    children: dict[tuple[str, ...], set[str]] = defaultdict(set)
+    for names in set(parts.values()):
+        for depth, name in enumerate(names):
+            children[names[:depth]].add(name)
+    levels = {above for above in list(children) if _are_splits(above, children, root)}
+    homes = {}
+    for path, names in parts.items():
+        cut = max((d for d in range(len(names)) if names[:d] in levels), default=-1)
+        split = split_within(names[cut]) if cut >= 0 else None
+        if split or cut < 0:
+            homes[path] = Home(split, names[cut + 1 :] or names[: max(cut, 0)])
+    if outside := [path for path in paths if path not in homes]:
+        note(f"{len(outside):,} files outside the splits' folders are left out: {outside[0]}")
+    return homes
 
 
-def _class_folders(path: Path, root: Path) -> list[str]:
-    """Below the split's folder. Where the split lies within the class, those above it."""
-    parts = list(path.relative_to(root).parts[:-1])
-    cut = next((i for i, name in enumerate(parts) if split_named(name)), -1)
-    return parts[cut + 1 :] or parts[: max(cut, 0)]
+def _are_splits(
+    above: tuple[str, ...], children: Mapping[tuple[str, ...], set[str]], root: Path
+) -> bool:
+    names = sorted(children[above])
+    splits = set(filter(None, map(split_within, names)))
+    if len(splits) > 1 or (len(names) == 1 and split_named(names[0])):
+        return True
+    below = [children.get((*above, name), set()) for name in names]
+    if splits and len(names) > 1 and len(below[0]) > 1 and all(x == below[0] for x in below):
+        raise InputError(
+            f"In {root.joinpath(*above)}, {' and '.join(names)} hold the same classes. "
+            "Name such folders train, val and test."
+        )
+    return False
 
 
-def _labelled(paths: Sequence[Path], root: Path) -> Iterator[tuple[Path, str]]:
+def _labelled(homes: Mapping[Path, Home], root: Path) -> Iterator[tuple[Path, str]]:
     """A class is the first folder in which the files differ."""
-    folders = {path: _class_folders(path, root) for path in paths}
+    paths, folders = list(homes), {path: home.folders for path, home in homes.items()}
     classed = [names for names in folders.values() if names]
     depth = 0
     while (
@@ -80,20 +110,22 @@ def _labelled(paths: Sequence[Path], root: Path) -> Iterator[tuple[Path, str]]:
     return ((path, names[depth]) for path, names in folders.items() if names)
 
 
-def _has_classes(paths: Sequence[Path], root: Path, spoken: Sequence[re.Match[str] | None]) -> bool:
-    """Folders that are neither one for all nor one for each speaker, as AudioMNIST's are."""
-    homes = [tuple(_class_folders(path, root)) for path in paths]
-    pairs = {(home, match[2]) for home, match in zip(homes, spoken, strict=True) if match}
-    return len(set(homes)) > 1 and len(pairs) > len(set(homes))
+def _are_spoken_digits(homes: Mapping[Path, Home]) -> bool:
+    """So named, and in one folder or in one for each speaker, as AudioMNIST's are."""
+    names = {path: match for path in homes if (match := _SPOKEN.fullmatch(path.stem))}
+    folders = {home.folders for home in homes.values()}
+    speakers = {(homes[path].folders, match[2]) for path, match in names.items()}
+    digits = {(homes[path].folders, match[1]) for path, match in names.items()}
+    is_by_speaker = len(speakers) == len(folders) < len(digits)
+    return 0 < len(names) == len(homes) and (len(folders) == 1 or is_by_speaker)
 
 
-def _spoken_digits(
-    paths: Sequence[Path], root: Path, task: Task, options: Options
-) -> Iterator[Example]:
+def _spoken_digits(homes: Mapping[Path, Home], task: Task, options: Options) -> Iterator[Example]:
+    paths = list(homes)
     by_speaker = (options.group_by or "").lower() == "speaker"
     names = [path.stem.split("_") for path in paths]
     has_own_split = not by_speaker and max(int(n[2]) for n in names) >= 2 * _TESTED_RECORDINGS
     for path, (digit, speaker, take) in zip(paths, names, strict=True):
         own = "test" if int(take) < _TESTED_RECORDINGS else "train"
-        split = _split(path, root) or (own if has_own_split else None)
+        split = homes[path].split or (own if has_own_split else None)
         yield Example(_fields(task, path, digit), str(path), split, speaker if by_speaker else None)

@@ -10,5 +10,5 @@ class Options:
     columns: Mapping[str, str] = field(default_factory=dict)  # the task's name to the data's
     group_by: str | None = None
     media: Path | None = None  # where a table's files are, if not beside it
-    # These then apply only where the data has such columns: in a later set, or in one of several.
-    is_lenient: bool = False
+    remembered: Mapping[str, str] = field(default_factory=dict)  # columns to try first
+    may_lack_group: bool = False  # as a later set may, or one of several

@@ -56,25 +56,30 @@ class Finder:
         self, folder: Path, suffixes: frozenset[str] = frozenset(), *, searches: bool = False
     ) -> None:
         self._folder, self._suffixes, self._searches = folder, suffixes, searches
+        self.searched: dict[Path, str] = {}  # what was found that way, and for which name
 
-    def __call__(self, name: str) -> Path:
+    def __call__(self, name: str, split: str | None = None) -> Path:
         if not name.strip():
             raise InputError("the path is empty. Fill it in, or take the record out.")
         forms = dict.fromkeys((name, name.strip(), name.strip().replace("\\", "/")))
         for form in forms:
             if os.path.exists(path := self._folder / os.path.expanduser(form)):
                 return path
-        if found := self._searched(Path(list(forms)[-1]).parts) if self._searches else None:
+        parts = Path(list(forms)[-1]).parts
+        if self._searches and parts and (found := self._search(parts, split)):
+            self.searched[found] = name
             return found
         remedy = "Correct the path, or give its folder with --media." * self._searches
         raise InputError(f"{self._folder / name.strip()} is missing. {remedy}".strip())
 
-    def _searched(self, parts: tuple[str, ...]) -> Path | None:
+    def _search(self, parts: tuple[str, ...], split: str | None) -> Path | None:
         found = [
             path
             for path in self._by_name.get(parts[-1], ())
             if path.parent.parts[len(path.parent.parts) + 1 - len(parts) :] == parts[:-1]
         ]
+        folders = {path: path.relative_to(self._folder).parts[:-1] for path in found}
+        found = [p for p in found if split and split in map(split_within, folders[p])] or found
         if len(found) > 1:
             raise InputError(f"{parts[-1]} could be {found[0]} or {found[1]}. Give its whole path.")
         return found[0] if found else None

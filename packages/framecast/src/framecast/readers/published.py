@@ -12,7 +12,7 @@ from framecast.example import Example
 from framecast.readers.places import split_named, split_within, walk
 from framecast.text_files import read_bytes, read_text
 
-_BOX_FILES = ("groundtruth.txt", "groundtruth_rect.txt")
+_BOX_FILE = re.compile(r"groundtruth.*\.txt", re.IGNORECASE)
 _HIDDEN_FILES = ("out_of_view.txt", "full_occlusion.txt")
 
 
@@ -52,8 +52,8 @@ def tracked_sequences(root: Path) -> Iterator[Example]:
     tested = root / "testing_set.txt"
     held_out = set(read_text(tested).split()) if tested.exists() else None
     for folder, paths in walk(root):
-        if found := [path for path in paths if path.name.lower() in _BOX_FILES]:
-            lines = [line for line in read_text(found[0]).split("\n") if line.strip()]
+        for found in (p for p in paths if _BOX_FILE.fullmatch(p.name) and p.stat().st_size):
+            lines = [line for line in read_text(found).split("\n") if line.strip()]
             for flags in (path for path in paths if path.name in _HIDDEN_FILES):
                 hidden = [flag == "1" for flag in re.findall(r"\d+", read_text(flags))]
                 if len(hidden) != len(lines):
@@ -65,7 +65,7 @@ def tracked_sequences(root: Path) -> Iterator[Example]:
             if held_out is not None:
                 split = "test" if folder.name in held_out else "train"
             video = folder / "img" if (folder / "img").is_dir() else folder
-            yield Example({"video": video, "boxes": "\n".join(lines)}, str(found[0]), split)
+            yield Example({"video": video, "boxes": "\n".join(lines)}, str(found), split)
 
 
 def is_idx_images(path: Path) -> bool:

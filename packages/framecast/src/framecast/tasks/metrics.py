@@ -64,7 +64,7 @@ class Overlap(Metrics):
 
     def judge(self, answer: Array | None, truth: Array) -> Judged:
         shown = np.isfinite(truth[:, 0]) & (np.arange(len(truth)) > 0)
-        found = np.zeros(len(truth)) if answer is None else iou(answer, truth)
+        found = np.zeros(len(truth)) if answer is None else iou(answer[: len(truth)], truth)
         return Judged(float(found[shown].mean()) if shown.any() else 0.0, int(shown.sum()))
 
     def summary(self, judged: Sequence[Judged]) -> dict[str, float]:
@@ -87,6 +87,7 @@ class Colour(Metrics):
 
         import psvit
 
+        answer = answer[: len(truth)]
         x, y = (torch.from_numpy(frames / np.float32(255)) for frames in (answer, truth))
         # Over the clip as a whole: one frame without colour would score without limit.
         whole = (frames.transpose(0, 1).flatten(1, 2) for frames in (x, y))

@@ -1,0 +1,71 @@
+"""Train and evaluate each task, with the commands that a user would type. It resumes.
+
+python benchmarks/framecast/learning.py --data MEDIA --out DIR [NAME ...]
+
+MEDIA holds sst2/, mnist/, video/, and audio/, cifar10/ and tracking/ as folders or .tar.gz files.
+"""
+
+import argparse
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+SCENES = "balls2d --labels --size 64 --frames 20 --clips 10000"
+TEXT, IMAGE, AUDIO = (f"{kind}-classification" for kind in ("text", "image", "audio"))
+# The data of each task, and train's arguments.
+RUNS = {
+    "digits": ({AUDIO: "audio"}, "--steps 2500"),
+    "mnist": ({IMAGE: "mnist"}, "--steps 2000"),
+    "cifar": ({IMAGE: "cifar10"}, "--steps 2000"),
+    "sst2": ({TEXT: "sst2"}, "--steps 1000"),
+    "questions": ({"video-qa": "scenes"}, "--steps 2500"),
+    "labels": ({"video-classification": "scenes"}, "--steps 1500"),
+    "tracking": ({"tracking": "scenes"}, "--steps 2000"),
+    "colour": ({"colorization": "scenes"}, "--steps 1500"),
+}
+
+
+def command(*parts):
+    subprocess.run([sys.executable, "-m", *map(str, parts)], check=True)
+
+
+def data_of(name, media, out):
+    place = out / "data" / name
+    if name == "scenes":
+        command("simdata", "generate", *SCENES.split(), "--out", place)
+    elif not (archives := list((media / name).glob("*.tar.gz"))):
+        return media / name
+    elif not place.exists():
+        shutil.unpack_archive(archives[0], place.with_suffix(".part"), filter="data")
+        place.with_suffix(".part").rename(place)
+    return place
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("names", nargs="*", default=list(RUNS))
+    arguments = parser.parse_args()
+    out = arguments.out
+    for name in arguments.names:
+        sources, training = RUNS[name]
+        data = {task: data_of(source, arguments.data, out) for task, source in sources.items()}
+        tasks = [f"--task={task}={path}" for task, path in data.items()]
+        training = [part.format(out=out) for part in training.split()]
+        command("framecast", "train", *tasks, "--out", out / name / "run", *training)
+        for task, path in data.items():
+            report, options = out / name / task, ["--task", task, "--examples", 1000]
+            if not (report / "metrics.json").exists():
+                command(
+                    "framecast", "evaluate", out / name / "run", path, "--out", report, *options
+                )
+            metrics = json.loads((report / "metrics.json").read_text())
+            scores = [found[metrics["main"]] for found in (metrics, metrics["baseline"])]
+            print(name, task, metrics["main"], *scores, metrics["training"], flush=True)
+
+
+if __name__ == "__main__":
+    main()
