@@ -108,7 +108,7 @@ def resolve_device(name: str) -> torch.device:
 
 
 def resolve_dtype(name: str, device: torch.device) -> torch.dtype:
-    """ "auto" is bfloat16 where the hardware has instructions for it."""
+    """By default, bfloat16 where the hardware has instructions for it."""
     if name != "auto":
         dtype: torch.dtype = getattr(torch, name)
         return dtype

@@ -131,7 +131,10 @@ def batches(encoded: Sequence[Pieces], budget: int) -> list[list[int]]:
 
 
 def pooling_matrix(batch: Sequence[Pieces], pooling: str) -> Tensor:
-    """[sentences, most words, pieces]: the weight of each piece in each word."""
+    """[sentences, most words, pieces]: the weight of each piece in each word.
+
+    `pooling` is first, last, mean or sum.
+    """
     spans = torch.nn.utils.rnn.pad_sequence(
         [torch.tensor(pieces.spans) for pieces in batch], batch_first=True
     )

@@ -46,7 +46,8 @@ def heat_map(
     else:
         axis = 1 if colouring == "by row" else None
         low, high = known.min(axis, keepdims=True), known.max(axis, keepdims=True)
-        darkness = shades = 0.05 + 0.85 * (known - low) / np.maximum(high - low, 1e-9)
+        span = np.maximum(high - low, 0.02 * abs(high) + 1e-9)  # so that noise gets little colour
+        darkness = shades = 0.9 - 0.85 * (high - known) / span
     axes.pcolormesh(shades, cmap="RdBu" if colouring == "signed" else "Blues", vmin=0, vmax=1)
     sign = "+" if colouring == "signed" else ""
     for (row, column), value in np.ndenumerate(values):

@@ -125,8 +125,10 @@ def attention_lines(title: str, example: Mapping[str, Any]) -> Figure:
     """From the words on the left to those on the right; the darker, the more attention."""
     words, sources = example["words"], {source for source, _ in example["arcs"]}
     figure, axes = new_axes(4.4, 0.7 + 0.22 * len(words), title)
-    for (source, target), weight in np.ndenumerate(np.array(example["attention"])):
-        if weight > 0.02:
+    weights = np.array(example["attention"])
+    weights /= weights.sum(1, keepdims=True).clip(min=1e-3)  # without special tokens' share
+    for (source, target), weight in np.ndenumerate(weights):
+        if weight > 0.05:
             colour, order = (WRONG, 3) if source in sources else (RIGHT, 2)
             opacity = min(1, weight) * (1 if source in sources else 0.5)
             axes.plot([0, 1], [source, target], color=colour, alpha=opacity, zorder=order, lw=1.6)

@@ -39,12 +39,15 @@ def probe_sections(result: Result) -> Iterator[Section]:
     pictures += [layer_curves(result, targets[0], "macro F1")] if len(targets) == 1 else []
     yield Section("Beside the controls", "Bands are 95% intervals over test sentences.", pictures)
     if example := result.details.get("example"):
+        is_sentiment = result.settings["format"] == "sentiment"
         yield Section(
             "One sentence",
             f"Line {example['line']:,} of the test file. Under each word is what its vector "
             "predicts for each level, with errors outlined. Each node of the gold tree shows its "
-            "label, and how many of the predictions about it were right.",
-            [drawings.ancestor_tree("tree", example, result.settings["format"] == "sentiment")],
+            "label, and how many of the predictions about it were right."
+            + " Signs run from very negative (\u2212\u2212) to very positive (++)."
+            * is_sentiment,
+            [drawings.ancestor_tree("tree", example, is_sentiment)],
         )
     if "compression" in metrics:
         yield Section(

@@ -76,7 +76,10 @@ def head_sections(result: Result) -> Iterator[Section]:
             )
         )
     if lines:
-        text = "The heads that beat their offset by most. Orange words are the relation's two ends."
+        text = (
+            "The heads that beat their offset by most. A line's darkness is its share of a left "
+            "word's attention to words. Orange words are the relation's two ends."
+        )
         yield Section("What they attend to", text, lines)
         yield Section("Every head", "Test accuracy, %. The head chosen on dev is outlined.", maps)
 
