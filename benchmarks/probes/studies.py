@@ -64,20 +64,10 @@ def catalogue(data, out):
             [MULTILINGUAL, *welsh],
             {"layers": [0, 4, 6, 7, 8], **cache},
         ),
-        "welsh-upos": (
-            "classify",
-            [MULTILINGUAL, *welsh],
-            {
-                "layers": [0, 4, 8],
-                "seeds": 1,
-                "controls": ["control-task", "description-length", "erasure"],
-                **cache,
-            },
-        ),
         "cifar10": (
             "vision",
             ["facebook/dinov2-small", out / "cifar10-images"],
-            {"size": 112, **cache},
+            {"size": 98, **cache},
         ),
     }
 
