@@ -31,7 +31,8 @@ def timed(work, *arguments):
 def rendering(model, recipe, clips):
     lessons = Lessons([clips], recipe.batch_size, 0, whole_loss=False)
     engine = Engine(model, recipe, Processes("cpu"))
-    source = batches(lessons, map(engine.examples_of, itertools.count()), 0, torch.device("cpu"))
+    orders = ((0, engine.examples_of(step)) for step in itertools.count())
+    source = batches([lessons], orders, 0, torch.device("cpu"))
     shares = []
     for _ in range(20):
         loading, batch = timed(next, source)

@@ -16,15 +16,15 @@ SCENE = "--size 32 --clips 2000"
 RUNS = {
     "pendulum": (f"pendulum {SCENE}", "--steps 3000", ""),
     "moon": (f"moon {SCENE}", "--steps 3000", ""),
-    "roller": (f"roller {SCENE}", "--steps 9000", ""),
+    "roller": (f"roller {SCENE}", "--steps 6000", ""),
     "balls2d": (f"balls2d {SCENE}", "--steps 3000", ""),
-    "balls3d": ("balls3d --size 32 --clips 500 --frames 64", "--steps 1000", ""),
-    "fluid": ("fluid --size 32 --clips 200 --frames 64 --set modes=32", "--steps 1000", ""),
-    "wave-fields": ("wave --fields --size 32 --clips 500 --frames 64", "--steps 1000", ""),
+    "balls3d": ("balls3d --size 32 --clips 300 --frames 64", "--steps 600", ""),
+    "fluid": ("fluid --size 32 --clips 200 --frames 64 --set modes=32", "--steps 600", ""),
+    "wave-fields": ("wave --fields --size 32 --clips 500 --frames 64", "--steps 600", ""),
     "moving-mnist": (
         Path("mnist/t10k-images-idx3-ubyte.gz"),
-        "--steps 600 --context 10",
-        "--protocol openstl --clips 300",
+        "--steps 300 --context 10",
+        "--protocol openstl --clips 100",
     ),
     "car": (
         Path("video/car-detection.mp4"),

@@ -49,8 +49,8 @@ def loading(path):
     config = PSViTConfig.preset("tiny", image_size=size, channels=clips[0].shape[0], output=output)
     Framing.of(config).check(clips, may_drop_colour=False)
     engine = Engine(PSViT(config), recipe, Processes("cpu"))
-    numbers = map(engine.examples_of, range(1000))
-    source = batches(_examples(data, clips, config, recipe)[0], numbers, 0, torch.device("cpu"))
+    orders = ((0, engine.examples_of(step)) for step in range(1000))
+    source = batches(_examples(data, clips, config, recipe)[:1], orders, 0, torch.device("cpu"))
     batch = [next(source) for _ in range(60)][-1]  # by now every file is open
     step = functools.partial(engine.step, batch, 0, 0.0, self_fed=False)
     load, step = side_by_side([lambda: next(source), step], 15)

@@ -156,3 +156,13 @@ def test_feedback_changes_what_is_fed_and_start_only_leaves_steps_out(positions)
         history = torch.cat([history, following.round()], dim=1)
     assert not torch.allclose(rolled, network.rollout(given, 3))
     torch.testing.assert_close(network(history, start=4), network(history)[:, 4:])
+
+
+@pytest.mark.parametrize("lag", [0, 4])
+def test_a_model_with_a_pixel_skip_starts_as_a_copy_and_caches_exactly(lag):
+    network = kit.model(pixel_skip=True, stem_lag=lag, stem_frames=2)
+    given = 0.1 + 0.8 * kit.frames(network, 7)
+    cached, whole = (network.rollout(given[:, :2], 8, cache=cache) for cache in (True, False))
+    torch.testing.assert_close(cached, whole, atol=1e-4, rtol=0)
+    network.adapt_to(given)
+    torch.testing.assert_close(network(given)[:, lag:], given[:, : 7 - lag])

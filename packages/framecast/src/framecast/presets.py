@@ -62,9 +62,13 @@ def settings_for(
         if name not in known:
             raise unknown("setting", name, known)
     values = dict(_PRESETS[preset])
+    given_to_codecs = {name: value for name, value in given.items() if name in codecs}
     if preset == "thesis":
         values["batch_size"] = min(_THESIS_BATCHES.get(task.name, 16) for task in tasks)
     elif len(tasks) == 1:
+        answer = tasks[0].configured(given_to_codecs).answer
+        # A narrow model cannot carry a picture's detail, so it draws over the input's frame.
+        values |= {"stem_lag": answer.most_frames, "pixel_skip": True} if answer.redraws else {}
         values |= tasks[0].tiny
     dropped = [*(_BUDGETS if given.keys() & _BUDGETS else ()), *(() if is_new else model)]
     values = {name: x for name, x in values.items() if name not in dropped} | dict(given)

@@ -66,6 +66,11 @@ class AnswerCodec(Codec):
     def decode(self, frames: Floats) -> Any:
         """The answer in `most_frames` predicted frames, or None if they are unreadable."""
 
+    @property
+    def redraws(self) -> bool:
+        """Whether its frames are the input's own, changed."""
+        return False
+
     def decode_all(self, clips: Floats) -> list[Any]:
         return [self.decode(frames) for frames in clips]
 

@@ -58,6 +58,10 @@ class Run(Video, AnswerCodec):
 
     grey: bool = False
 
+    @property
+    def redraws(self) -> bool:
+        return True
+
     def encode(self, value: Excerpt) -> Frames:
         frames = value.read(np.arange(self.frames))
         return greyed(frames) if self.grey else frames

@@ -17,19 +17,44 @@ from framecast.tasks.baselines import EveryLabel, GreyInput, QuestionAlone, Stil
 from framecast.tasks.metrics import Colour, MultiLabel, Overlap
 from framecast.tasks.task import Task
 
+# Each word is one picture, which large patches learn fastest.
+_WORDS = {"patch_size": 32, "batch_size": 64}
+_MOTION = {"stem_frames": 2, "batch_size": 16}
 _BUILT_IN = (
-    Task("text-classification", [Text("text")], Label("label")),
+    Task("text-classification", [Text("text")], Label("label"), tiny=_WORDS),
     Task("image-classification", [Image("image")], Label("label")),
     Task("audio-classification", [Audio("audio")], Label("label")),
-    Task("video-classification", [Video("video")], Labels("labels"), MultiLabel(), EveryLabel()),
+    Task(
+        "video-classification",
+        [Video("video")],
+        Labels("labels"),
+        MultiLabel(),
+        EveryLabel(),
+        tiny=_MOTION,
+    ),
     Task(
         "video-qa",
         [Video("video", frames=4), Text("question", words=16)],
         Label("answer", is_open=True),
         baseline=QuestionAlone(),
+        tiny={"batch_size": 16},
     ),
-    Task("tracking", [Boxes("video", first_only=True)], Boxes("video"), Overlap(), StillBox()),
-    Task("colorization", [Run("video", grey=True)], Run("video"), Colour(), GreyInput()),
+    Task(
+        "tracking",
+        [Boxes("video", first_only=True)],
+        Boxes("video"),
+        Overlap(),
+        StillBox(),
+        tiny={"batch_size": 3},
+    ),
+    Task(
+        "colorization",
+        [Run("video", grey=True)],
+        Run("video"),
+        Colour(),
+        GreyInput(),
+        tiny={"batch_size": 4},
+    ),
 )
 TASKS: Mapping[str, Task] = MappingProxyType({task.name: task for task in _BUILT_IN})
 

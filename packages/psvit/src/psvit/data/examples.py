@@ -1,5 +1,6 @@
 """Training examples. Example n depends on the seed and n alone, which makes a resume exact."""
 
+import copy
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -17,8 +18,8 @@ class Windows:
     """Runs of `length` frames, or all of a shorter clip, drawn evenly from what the clips hold."""
 
     def __init__(self, clips: Sequence[Clip], framing: Framing, length: int, seed: int) -> None:
-        self._clips, self._framing, self._length, self._seed = clips, framing, length, seed
-        self._ends = np.cumsum([max(clip.length - length, 0) + 1 for clip in clips])
+        self._clips, self._framing, self._seed = clips, framing, seed
+        self._cut(length)
         self._kept: dict[int, Tensor] = {}
         slow = [index for index, clip in enumerate(clips) if clip.is_decoded]
         frame_bytes = framing.channels * framing.size[0] * framing.size[1]
@@ -28,6 +29,16 @@ class Windows:
                 for index in slow:
                     self._kept[index] = framing.read(clips[index], 0, clips[index].length)
                     advance(1)
+
+    def of_length(self, length: int) -> "Windows":
+        """They share the frames that are kept."""
+        other = copy.copy(self)
+        other._cut(length)
+        return other
+
+    def _cut(self, length: int) -> None:
+        self._length = length
+        self._ends = np.cumsum([max(clip.length - length, 0) + 1 for clip in self._clips])
 
     def __call__(self, number: int) -> Tensor:
         rng = np.random.default_rng([self._seed, number])

@@ -19,7 +19,7 @@ def adapted_weights(trained: PSViT, config: PSViTConfig) -> dict[str, Tensor]:
             weights[name] = stretched[0].flatten(1).T
     if (old.channels, config.channels) == (1, 3) and old.output == "sigmoid":
         # The same function on grey frames, from which colour can be learnt.
-        embed = weights["embed.weight"].unflatten(1, (old.stem_frames, 1, -1))
+        embed = weights["embed.weight"].unflatten(1, (len(old.stem_ages), 1, -1))
         weights["embed.weight"] = embed.expand(-1, -1, 3, -1).flatten(1) / 3
         for name in weights.keys() & {"head.weight", "head.bias", "mean", "std", "skip_gain"}:
             weights[name] = torch.cat([weights[name]] * 3)

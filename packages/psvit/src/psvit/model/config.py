@@ -27,7 +27,7 @@ _PRESETS: Mapping[str, Mapping[str, Any]] = {
     "thesis": {"time_positions": "learned"},
 }
 PRESETS = tuple(_PRESETS)
-_MAY_BE_ZERO = ("local_layers", "registers", "stem_overlap", "radius")
+_MAY_BE_ZERO = ("local_layers", "registers", "stem_overlap", "stem_lag", "radius")
 _LIMITS = dict.fromkeys(_MAY_BE_ZERO, (0, math.inf)) | {"dropout": (0, 0.99), "merges": (0, 8)}
 
 
@@ -57,7 +57,9 @@ class PSViTConfig:
     # The embedding of a patch sees this many frames, and this many pixels beyond its edges.
     stem_frames: int = 1
     stem_overlap: int = 0
-    pixel_skip: bool = False  # add the last frame to the output, as detailed video needs
+    stem_lag: int = 0  # it also sees the frame this far back, for clips that retell their start
+    # Add the last frame, or the one `stem_lag` back, to the output, as detailed video needs.
+    pixel_skip: bool = False
     dropout: float = 0.0
     backend: Literal["auto", "triton", "torch", "reference"] = "auto"
 
@@ -92,6 +94,11 @@ class PSViTConfig:
     def size_step(self) -> int:
         """What each side of a frame must be a multiple of."""
         return self.patch_size << self.merges
+
+    @property
+    def stem_ages(self) -> list[int]:
+        """How far back each frame is that the embedding sees."""
+        return [*[self.stem_lag] * bool(self.stem_lag), *reversed(range(self.stem_frames))]
 
     def grid(self, level: int = 0) -> tuple[int, int]:
         """Rows and columns of patches after `level` merges."""

@@ -36,7 +36,7 @@ class PSViT(nn.Module):
         levels, reach = range(config.merges), config.patch_size + 2 * config.stem_overlap
         self.register_buffer("mean", torch.zeros(config.channels, 1, 1))
         self.register_buffer("std", torch.ones(config.channels, 1, 1))
-        self.embed = nn.Linear(config.stem_frames * config.channels * reach**2, config.width)
+        self.embed = nn.Linear(len(config.stem_ages) * config.channels * reach**2, config.width)
         self.positions = AddedPositions(config)
         registers = 0.3 * torch.randn(config.registers, config.width)
         self.registers = nn.Parameter(registers) if config.registers else None
@@ -47,7 +47,7 @@ class PSViT(nn.Module):
         self.up = nn.ModuleList(self._block(level, config.local_layers) for level in levels)
         self.norm = nn.LayerNorm(config.width)
         self.head = nn.Linear(config.width, config.channels * config.patch_size**2)
-        gains = torch.zeros(config.channels, 1, 1)
+        gains = torch.ones(config.channels, 1, 1)
         self.skip_gain = nn.Parameter(gains) if config.pixel_skip else None
 
     def forward(self, frames: Tensor, *, logits: bool = False, start: int = 0) -> Tensor:
@@ -131,6 +131,9 @@ class PSViT(nn.Module):
         mean = self.mean.flatten()
         start = mean.logit(eps=1e-3) if self.config.output == "sigmoid" else torch.zeros_like(mean)
         self.head.bias.copy_(start.repeat_interleave(self.config.patch_size**2))
+        if self.config.pixel_skip:  # the output then starts as a copy
+            self.head.weight.zero_()
+            self.head.bias.zero_()
 
     @torch.no_grad()
     def scale_to(self, frames: Tensor) -> None:
@@ -152,8 +155,8 @@ class PSViT(nn.Module):
         return Pass(Rotations(self.config, start, frames.shape[1], frames.device), cache)
 
     def _run(self, frames: Tensor, shared: Pass, start: int = 0) -> Tensor:
-        scaled = (frames - self.mean) / self.std
-        x = self.embed(self._patches(scaled, shared.cache)).to(frames.dtype)
+        seen = self._with_past((frames - self.mean) / self.std, shared.cache)
+        x = self.embed(self._patches(seen)).to(frames.dtype)
         x = self.positions(x, shared.cache.frames if shared.cache else 0)
         patches = x.shape[2]
         if self.registers is not None:
@@ -171,8 +174,9 @@ class PSViT(nn.Module):
             shared.cache.frames += frames.shape[1]
         raw = self._frames(self.head(self.norm(x[:, start:, :patches]))).to(frames.dtype)
         if self.skip_gain is not None:
-            is_pixels = self.config.output == "sigmoid"
-            base = frames[:, start:].logit(eps=0.02) if is_pixels else scaled[:, start:]
+            base = seen[:, start:, 0 if self.config.stem_lag else -1]
+            if self.config.output == "sigmoid":
+                base = (base * self.std + self.mean).logit(eps=0.01)
             raw = raw + self.skip_gain * base
         return raw if self.config.output == "sigmoid" else raw * self.std + self.mean
 
@@ -182,18 +186,23 @@ class PSViT(nn.Module):
             x = checkpoint(layer, x, shared, use_reentrant=False) if saving else layer(x, shared)
         return x
 
-    def _patches(self, frames: Tensor, cache: Cache | None) -> Tensor:
-        """(B, T, S, values). The first frame stands in for those before it."""
-        config, count = self.config, frames.shape[1]
-        past, overlap = config.stem_frames - 1, config.stem_overlap
-        if cache and past:
+    def _with_past(self, frames: Tensor, cache: Cache | None) -> Tensor:
+        """(B, T, ages, C, H, W). The first frame stands in for those before it."""
+        ages, count = self.config.stem_ages, frames.shape[1]
+        if not (past := max(ages)):
+            return frames[:, :, None]
+        if cache:
             frames = cache.extended("pixels", frames, past)
         if missing := count + past - frames.shape[1]:
             frames = torch.cat([frames[:, :1].expand(-1, missing, -1, -1, -1), frames], dim=1)
-        frames = nn.functional.pad(frames, [overlap] * 4) if overlap else frames
-        reach, step = config.patch_size + 2 * overlap, config.patch_size
-        patches = frames.unfold(1, past + 1, 1).unfold(3, reach, step).unfold(4, reach, step)
-        return patches.permute(0, 1, 3, 4, 5, 2, 6, 7).flatten(4).flatten(2, 3)
+        return torch.stack([frames[:, past - age : past - age + count] for age in ages], dim=2)
+
+    def _patches(self, seen: Tensor) -> Tensor:
+        """(B, T, S, values)."""
+        overlap, step = self.config.stem_overlap, self.config.patch_size
+        seen = nn.functional.pad(seen, [overlap] * 4) if overlap else seen
+        patches = seen.unfold(4, step + 2 * overlap, step).unfold(5, step + 2 * overlap, step)
+        return patches.permute(0, 1, 4, 5, 2, 3, 6, 7).flatten(4).flatten(2, 3)
 
     def _frames(self, patches: Tensor) -> Tensor:
         config, side = self.config, self.config.patch_size

@@ -11,15 +11,16 @@ from psvit.data.framing import as_floats
 from psvit.errors import InputError
 
 Examples = Callable[[int], Tensor | Mapping[str, Tensor]]
+Order = tuple[int, Sequence[int]]  # which kind of examples, and their numbers
 
 
 class _Batches(Dataset[Any]):
-    def __init__(self, examples: Examples) -> None:
+    def __init__(self, examples: Sequence[Examples]) -> None:
         self._examples = examples
 
-    def __getitem__(self, numbers: Sequence[int]) -> dict[str, Tensor] | InputError:
+    def __getitem__(self, order: Order) -> dict[str, Tensor] | InputError:
         try:
-            return _collated([self._examples(number) for number in numbers])
+            return _collated([self._examples[order[0]](number) for number in order[1]])
         except InputError as error:
             return error  # raised, it would come back from a worker wrapped in a traceback
 
@@ -57,12 +58,12 @@ def _collated(examples: Sequence[Tensor | Mapping[str, Tensor]]) -> dict[str, Te
 
 
 def batches(
-    examples: Examples, numbers: Iterable[Sequence[int]], workers: int, device: torch.device
+    examples: Sequence[Examples], orders: Iterable[Order], workers: int, device: torch.device
 ) -> Iterator[dict[str, Tensor]]:
     loader = DataLoader(
         _Batches(examples),
         batch_size=None,
-        sampler=numbers,
+        sampler=orders,
         num_workers=workers,
         pin_memory=device.type == "cuda",
         generator=torch.Generator(),

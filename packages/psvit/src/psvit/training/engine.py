@@ -61,6 +61,9 @@ class Engine:
         recipe, device = self._recipe, self._processes.device
         seeds = [_seed(recipe.seed, number) for number in self.examples_of(step)]
         size, total = len(seeds) // recipe.accumulation, torch.zeros((), device=device)
+        if self_fed and device.type != "cpu" and size % 2 == 0:
+            size //= 2  # its clips are twice as long, and memory must not run out late in a run
+        parts = len(seeds) // size
         self._model.zero_grad()
         for first in range(0, len(seeds), size):
             part = slice(first, first + size)
@@ -74,8 +77,8 @@ class Engine:
                     device.type, self._dtype, self._dtype is not None, cache_enabled=False
                 ):
                     loss = self._objective(self._runner, given, seeds[part], self_fed=self_fed)
-                (loss * (self._scale / recipe.accumulation)).backward()
-            total += loss.detach() / recipe.accumulation
+                (loss * (self._scale / parts)).backward()
+            total += loss.detach() / parts
         mean = self._processes.mean(total)
         return mean if math.isfinite(mean) and self._update(step, rate) else math.nan
 

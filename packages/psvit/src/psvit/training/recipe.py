@@ -29,9 +29,12 @@ _PRESETS: Mapping[str, Mapping[str, Any]] = {
         "self_feeding": 0.0,
     },
 }
+SELF_FEEDING_FROM = 0.7  # of the steps
 BUDGETS = ("steps", "minutes", "epochs")
 _LIMITS: dict[str, tuple[float, float]] = {"loss_power": (0.05, 1)}
-_LIMITS |= dict.fromkeys(("weight_decay", "extra_frames", "workers"), (0, math.inf))
+_LIMITS |= dict.fromkeys(
+    ("weight_decay", "extra_frames", "rollout_frames", "workers"), (0, math.inf)
+)
 _LIMITS |= {"noise_share": (0, 1), "self_feeding": (0, 1), "seed": (0, 2**32 - 1)}
 # These change how fast a run goes, not where it ends, so a resume may change them.
 INCIDENTAL = ("accumulation", "activation_checkpointing", "compile", "workers")
@@ -47,14 +50,15 @@ class Recipe:
     loss: Loss | None = None  # cross-entropy for pixels, mse for fields
     loss_power: float = 0.35  # of each frame's loss; under 1, easy frames are made exact too
     optimiser: Literal["muon", "adamw", "adam"] = "muon"
-    learning_rate: float = 1e-2
+    learning_rate: float | None = None  # by default 0.01, and less for runs of over 3,000 steps
     weight_decay: float = 0.05
     schedule: Literal["linear", "constant"] = "linear"
     batch_size: int = 8  # over all processes
     extra_frames: int = 4  # beyond the context, so that a full window is trained at several places
     noise: Literal["wear", "patches", "none"] = "wear"
-    noise_share: float = 0.5  # of the clips for wear, and of the patches for patches
-    self_feeding: float = 0.25  # the share of later steps that train on the model's own rollout
+    noise_share: float = 0.3  # of the clips for wear, and of the patches for patches
+    self_feeding: float = 0.4  # the share of late steps that train on the model's own rollout
+    rollout_frames: int = 18  # beyond the context in those steps, until no true frame is in sight
     validations: int | None = None  # by default one for each 500 steps, and ten at most
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     accumulation: int = 1
@@ -77,8 +81,14 @@ class Recipe:
             settings |= dict.fromkeys(BUDGETS)
         return cls(**settings | changes)
 
+    def is_self_fed(self, step: int, steps: int) -> bool:
+        share = self.self_feeding
+        return step >= SELF_FEEDING_FROM * steps and int((step + 1) * share) > int(step * share)
+
     def rate_at(self, step: int, steps: int) -> float:
+        # At a high rate, a long run spends most of its steps among its own noise.
+        peak = self.learning_rate or min(1e-2, max(30 / steps, 1e-3))
         if self.schedule == "constant":
-            return self.learning_rate
+            return peak
         warm_up = min(max(30, steps // 100), max(1, steps // 5))
-        return self.learning_rate * min((step + 1) / warm_up, (steps - step) / steps)
+        return peak * min((step + 1) / warm_up, (steps - step) / steps)

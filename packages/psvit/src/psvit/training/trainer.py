@@ -22,12 +22,11 @@ from psvit.training.batches import Examples, batches
 from psvit.training.engine import Engine
 from psvit.training.losses import chosen_loss
 from psvit.training.processes import Processes
-from psvit.training.recipe import Recipe
+from psvit.training.recipe import SELF_FEEDING_FROM, Recipe
 from psvit.training.run_folder import LOGS, Progress, RunFolder
 
 _SAVE_SECONDS, _LOG_STEPS = 60, 10
 _CALIBRATION_SECONDS, _SPARE_TIME = 6.0, 0.04
-_SELF_FEEDING_FROM = 0.5
 
 
 @dataclass(frozen=True)
@@ -57,6 +56,7 @@ def fit(
     *,
     recipe: Recipe,
     validate: Callable[[PSViT], Validation | float],
+    long_examples: Examples | None = None,
     inputs: Mapping[str, Any] | None = None,
     facts: Mapping[str, Any] | None = None,
     epoch: int | None = None,
@@ -67,14 +67,16 @@ def fit(
 
     `examples(n)` gives example n, the same each time: frames (T, C, H, W), or a dict of `frames`
     and a `loss_mask` (T,) that weights them as targets. A resume is refused if `inputs` differ;
-    `facts` are only recorded. `epoch` is the number of examples in one.
+    `facts` are only recorded. `epoch` is the number of examples in one. `long_examples` serve
+    the steps that train on the model's own rollout.
     """
     began, processes, folder = time.monotonic(), Processes(device), RunFolder(Path(out))
     chosen_loss(recipe.loss, model.config.output)
     if recipe.epochs and not epoch:
         raise InputError("This data has no end, and so no epochs. Give --steps or --minutes.")
     settings = {"model": asdict(model.config), "recipe": asdict(recipe), "inputs": inputs or {}}
-    loop = _Loop(model.to(processes.device), examples, validate, recipe, processes, folder)
+    kinds = examples, long_examples or examples
+    loop = _Loop(model.to(processes.device), kinds, validate, recipe, processes, folder)
     with contextlib.ExitStack() as stack:
         processes.on_main(lambda: folder.stored(settings, overwrite=overwrite))
         processes.on_main(lambda: stack.enter_context(folder.locked()))
@@ -97,7 +99,7 @@ class _Loop:
     def __init__(
         self,
         model: PSViT,
-        examples: Examples,
+        examples: tuple[Examples, Examples],
         validate: Callable[[PSViT], Validation | float],
         recipe: Recipe,
         processes: Processes,
@@ -127,8 +129,11 @@ class _Loop:
         stops = {math.ceil(steps * (i + 1) / count) for i in range(count)}
         bar = progress_bar("Training", steps, done=progress.step, shown=self._processes.is_main)
         with bar as advance, self._log(progress.step, steps) as log:
-            for step, batch in enumerate(self._batches(progress.step, steps), progress.step):
-                rate, self_fed = self._recipe.rate_at(step, steps), self._is_self_fed(step, steps)
+            is_fed = functools.partial(self._recipe.is_self_fed, steps=steps)
+            for step, batch in enumerate(
+                self._batches(progress.step, steps, is_fed), progress.step
+            ):
+                rate, self_fed = self._recipe.rate_at(step, steps), is_fed(step)
                 losses.append(self._engine.step(batch, step, rate, self_fed=self_fed))
                 if math.isnan(losses[-1]):
                     raise _not_finite(step + 1, progress, self._folder.path)
@@ -187,13 +192,11 @@ class _Loop:
     def _validations(self, steps: int) -> int:
         return min(steps, self._recipe.validations or min(10, math.ceil(steps / 500)))
 
-    def _is_self_fed(self, step: int, steps: int) -> bool:
-        share = self._recipe.self_feeding
-        return step >= _SELF_FEEDING_FROM * steps and int((step + 1) * share) > int(step * share)
-
-    def _batches(self, start: int, stop: int) -> Iterator[dict[str, Tensor]]:
-        numbers = map(self._engine.examples_of, range(start, stop))
-        return batches(self._examples, numbers, self._recipe.workers or 0, self._processes.device)
+    def _batches(
+        self, start: int, stop: int, is_fed: Callable[[int], bool]
+    ) -> Iterator[dict[str, Tensor]]:
+        orders = ((is_fed(step), self._engine.examples_of(step)) for step in range(start, stop))
+        return batches(self._examples, orders, self._recipe.workers or 0, self._processes.device)
 
     def _calibrated(self, seconds: float) -> tuple[float, float]:
         """The seconds of a step and of a validation. A rate of zero leaves the weights alone."""
@@ -201,8 +204,12 @@ class _Loop:
         times: dict[bool, list[float]] = {False: [], True: []}
         last = time.monotonic()
         first = FIRST_REHEARSED // self._recipe.batch_size + 1
-        for step, batch in enumerate(self._batches(first, 2 * first)):
-            self_fed = bool(self._recipe.self_feeding) and step % 2 == 1
+
+        def is_fed(step: int) -> bool:
+            return bool(self._recipe.self_feeding) and (step - first) % 2 == 1
+
+        for step, batch in enumerate(self._batches(first, 2 * first, is_fed)):
+            self_fed = is_fed(first + step)
             self._engine.step(batch, step, 0.0, self_fed=self_fed)
             now = time.monotonic()
             if step >= 2:  # the first of each kind warms up, or compiles
@@ -213,7 +220,7 @@ class _Loop:
                 break
             last = time.monotonic()
         self._engine.restore(state)
-        fed_share = self._recipe.self_feeding * (1 - _SELF_FEEDING_FROM)
+        fed_share = self._recipe.self_feeding * (1 - SELF_FEEDING_FROM)
         step_seconds = (1 - fed_share) * np.mean(times[False]) + fed_share * np.mean(
             times[True] or 0
         )

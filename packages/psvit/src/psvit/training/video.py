@@ -74,7 +74,7 @@ def train(
                 f"{count:,} validation clips are in the training data too, so scores will flatter."
             )
     earlier = {} if init is None else storage.read_run(init).get("split", {})
-    source, is_slow = _examples(found, splits["train"], config, recipe)
+    source, long_source, is_slow = _examples(found, splits["train"], config, recipe)
     trials = _trials(splits["val"], config)
     sample = torch.cat(
         [as_floats(framing.read(clip, 0, config.context + 1)) for clip in _spread(splits["train"])]
@@ -87,6 +87,7 @@ def train(
         source,
         out,
         recipe=recipe,
+        long_examples=long_source,
         validate=functools.partial(_validated, trials),
         inputs={"data": digests.of_data(found), "fps": fps, "axes": axes, "init": _hash(trained)},
         facts={"data": source_name(data), "split": splitting.record(splits, digests, earlier)},
@@ -127,17 +128,21 @@ def _config_for(
 
 def _examples(
     data: Data, clips: Sequence[Clip], config: PSViTConfig, recipe: Recipe
-) -> tuple[Examples, bool]:
-    """And whether they are slow to read."""
-    extra = recipe.extra_frames if config.time_positions == "rotary" else 0
-    length, framing = config.context + 1 + extra, Framing.of(config)
+) -> tuple[Examples, Examples, bool]:
+    """Those of usual steps and of self-fed ones, and whether they are slow to read."""
+    framing, is_rotary = Framing.of(config), config.time_positions == "rotary"
+    extras = recipe.extra_frames, recipe.rollout_frames
+    usual, long = (config.context + 1 + extra * is_rotary for extra in extras)
     if data.endless:
-        length = min(length, *(clip.length for clip in clips))
-        return functools.partial(
-            examples.endless, data.endless, framing, length, recipe.seed
-        ), False
-    windows = examples.Windows(clips, framing, length, recipe.seed)
-    return windows, windows.is_slow
+        make, most = data.endless, min(clip.length for clip in clips)
+        usual, long = min(usual, most), min(long, most)
+        return (
+            functools.partial(examples.endless, make, framing, usual, recipe.seed),
+            functools.partial(examples.endless, make, framing, long, recipe.seed),
+            False,
+        )
+    windows = examples.Windows(clips, framing, usual, recipe.seed)
+    return windows, windows.of_length(long), windows.is_slow
 
 
 def _spread(clips: Sequence[Clip]) -> Iterable[Clip]:
