@@ -87,3 +87,16 @@ def test_psvit_and_framecast_run_their_demos(install, tmp_path):
     for package in ("psvit", "framecast"):
         command(f"{package} demo --out {package} --minutes 0.05")
         assert "against" in "".join(p.read_text() for p in (tmp_path / package).rglob("*.html"))
+
+
+def test_probes_reads_a_treebank_and_probes_word_vectors(install, tmp_path):
+    command, names = install("probes")
+    assert names & OURS == {"probes"}
+    for split in ("train", "dev", "test"):
+        trees = (f"(S (A {split}{n}) (P (B b{n % 2}) (C c)))\n" for n in range(10))
+        (tmp_path / f"{split}.mrg").write_text("".join(trees))
+    assert json.loads(command("probes inspect train.mrg --json"))["words"] == 30
+    (tmp_path / "vectors.txt").write_text("b0 1 0\nb1 1 0.1\nc 0 1\n")
+    splits = "--train train.mrg --dev dev.mrg --test test.mrg"
+    command(f"probes ancestors vectors.txt {splits} --cache cache --out out")
+    assert "<table" in (tmp_path / "out" / "index.html").read_text()
