@@ -195,7 +195,7 @@ def test_another_encoding_is_refused_at_its_line(tmp_path):
 
 
 def test_shared_sentences_are_counted_and_equal_splits_refused(tmp_path):
-    texts = GOOD, "(2 c)\n(2 d)\n", "(1 e)\n(1 c)\n"
+    texts = GOOD, "(2 c)\n(2 d)\n", "(3 e)\n(1 c)\n"
     files = Splits(*(write(tmp_path / f"{n}.txt", text) for n, text in enumerate(texts)))
     (note,) = read_splits(files)[1]
     assert note.startswith("1 of 2 test sentences are also in dev (the first: 2.txt, line 2)")

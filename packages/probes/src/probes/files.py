@@ -50,7 +50,12 @@ def write_bytes(path: Path, data: bytes) -> None:
 def write_json(path: Path, value: Mapping[str, Any]) -> None:
     versions = _VERSIONS | {name: metadata.version(name) for name in ("torch", "transformers")}
     stamped = {"format_version": FORMAT_VERSION, "versions": versions, **value}
-    write_bytes(path, (json.dumps(stamped, indent=1, allow_nan=False) + "\n").encode())
+    write_bytes(path, (to_json(stamped) + "\n").encode())
+
+
+def to_json(value: Mapping[str, Any]) -> str:
+    """A caller's options may be NumPy's numbers."""
+    return json.dumps(value, indent=1, allow_nan=False, default=lambda number: number.item())
 
 
 def read_json(path: Path, *keys: str) -> dict[str, Any]:

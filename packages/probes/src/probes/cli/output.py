@@ -25,4 +25,5 @@ def show_result(result: "Result", out: Path) -> None:
 def show_sweep(results: "list[Result]", out: Path) -> None:
     from probes.reports import tables
 
-    show([*table_lines(tables.across_models(results)), f"Open {Path(out, 'index.html')}"])
+    notes = [f"Note: {note}" for note in tables.notes_across_models(results)]
+    show([*table_lines(tables.across_models(results)), *notes, f"Open {Path(out, 'index.html')}"])

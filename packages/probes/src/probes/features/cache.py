@@ -126,6 +126,7 @@ class Entry:
 
     def _allocate(self, layers: Sequence[int]) -> None:
         fresh = [layer for layer in layers if layer not in self.done]
+        self._commit([], 0)  # the manifest may still call a deleted layer done
         with writing(self.folder):
             for layer in fresh:
                 with self.path(layer).open("wb") as file:

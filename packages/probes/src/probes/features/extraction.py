@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from probes.corpus import Corpus
-from probes.errors import InputError
 from probes.features.cache import Entry
-from probes.features.loading import dtype_name
+from probes.features.loading import check_finite, dtype_name
 from probes.features.network import Network
 from probes.features.options import Extraction
 from probes.features.pieces import Pieces, batches, pooling_matrix
@@ -36,11 +35,7 @@ def word_vectors(
         pooled = [state[sentence, place] for state in states]
     vectors = [layer.to(network.dtype).cpu() for layer in pooled]
     for layer, values in zip(layers, vectors, strict=True):
-        if not values.sum(dtype=torch.float32).isfinite():
-            raise InputError(
-                f"{network.name} gives nan or inf at layer {layer} in {dtype_name(network.dtype)}. "
-                "Try --dtype float32. If that fails too, the weights are damaged."
-            )
+        check_finite(values, network.name, f"at layer {layer}")
     return vectors
 
 

@@ -73,6 +73,14 @@ def load_weights(kind: Any, name: str, *, new_head: bool = False, **options: Any
     return model
 
 
+def check_finite(values: torch.Tensor, name: str, place: str) -> None:
+    if not values.sum(dtype=torch.float32).isfinite():
+        raise InputError(
+            f"{name} gives nan or inf {place} in {dtype_name(values.dtype)}. "
+            "Try --dtype float32. If that fails too, the weights are damaged."
+        )
+
+
 def weights_digest(model: torch.nn.Module) -> str:
     digest = hashlib.sha256()
     for name, weight in sorted(model.named_parameters()):

@@ -19,7 +19,8 @@ from probes.features import loading
 from probes.files import PathLike
 
 # Positions in these start after the padding index.
-_OFFSET_POSITIONS = {"roberta", "xlm-roberta", "camembert", "mpnet", "longformer"}
+_OFFSET_POSITIONS = {"roberta", "xlm-roberta", "camembert", "mpnet", "longformer", "luke"}
+_OFFSET_POSITIONS |= {"xlm-roberta-xl", "roberta-prelayernorm", "data2vec-text", "xmod", "ibert"}
 _INCIDENTAL = {"_name_or_path", "transformers_version", "architectures", "dtype", "use_cache"}
 
 
@@ -125,10 +126,17 @@ class Network:
     @cached_property
     def digest(self) -> str:
         """Of the weights and the config: a name can come to mean other weights."""
+        return self._digest_with_config(self.weights_digest())
+
+    @property
+    def setup_digest(self) -> str:
+        """Of the config and the tokenizer: all but the weights, which need not load."""
+        return self._digest_with_config(self.tokenizer.backend_tokenizer.to_str())
+
+    def _digest_with_config(self, text: str) -> str:
         config = {k: v for k, v in self.config.to_dict().items() if k not in _INCIDENTAL}
-        digest = hashlib.sha256(json.dumps(config, sort_keys=True, default=str).encode())
-        digest.update(self.weights_digest().encode())
-        return digest.hexdigest()[:16]
+        content = json.dumps(config, sort_keys=True, default=str) + text
+        return hashlib.sha256(content.encode()).hexdigest()[:16]
 
     def weights_digest(self) -> str:
         return loading.weights_digest(self.module)
@@ -153,7 +161,8 @@ class Network:
         """[sentences, layers, heads, from, to]."""
         with loading.quiet():
             self.module.set_attn_implementation("eager")  # the others return no weights
-            maps = self.module(input_ids=ids.to(self.device), output_attentions=True).attentions
+            out = self.module(input_ids=ids.to(self.device), output_attentions=True)
+        maps = getattr(out, "attentions", ())
         square = (ids.shape[1],) * 2
         if (
             self.config.model_type == "reformer"
@@ -161,7 +170,9 @@ class Network:
             or any(m.shape[2:] != square for m in maps)
         ):
             raise InputError(f"{self.name} gives no attention map over a whole sentence.")
-        return torch.stack(maps, dim=1).float()
+        stacked = torch.stack(maps, dim=1)
+        loading.check_finite(stacked, self.name, "in its attention")
+        return stacked.float()
 
     @contextmanager
     def _first_blocks(self, count: int) -> Iterator[None]:

@@ -55,7 +55,7 @@ class Extraction:
     @property
     def cache_folder(self) -> Path:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        return Path(self.cache or os.environ.get("PROBES_CACHE") or home / "probes")
+        return Path(self.cache or os.environ.get("PROBES_CACHE") or home / "probes").expanduser()
 
     def chosen_layers(self, count: int, name: str) -> list[int]:
         """Out of `count`. Negative ones count from the end."""

@@ -83,6 +83,7 @@ class Viewer:
             ) from error
         if out.last_hidden_state.shape[1] <= self.side**2:
             raise InputError(f"{self.name} has no class token, so it has no map to draw.")
+        loading.check_finite(out.last_hidden_state, self.name, "at its last layer")
         return out
 
     def maps(self, path: Path, layer: int) -> Tensor:

@@ -39,6 +39,13 @@ class Target:
         encoded = labels.map(lambda own: torch.tensor([index.get(one, UNSCORED) for one in own]))
         return cls(name, classes, len(counts), encoded)
 
+    def notes_on_unseen(self) -> list[str]:
+        return [
+            f"{self.name}: {count:,} {split} labels never occur in train, and count as errors."
+            for split, labels in self.labels._asdict().items()
+            if (count := int((labels >= self.known).sum()))
+        ]
+
 
 def height_of(level: str) -> int:
     """The place in a word's chain of ancestors: 0 for its own node, -1 for the root."""

@@ -67,6 +67,12 @@ def check_splits(corpora: Mapping[str, Corpus]) -> list[str]:
                 f"{len(shared):,} of {len(other.sentences):,} {later} sentences are also in {name} "
                 f"(the first: {other.path.name}, line {shared[0].line}). They are kept."
             )
+    trees = [s for own in corpora.values() if own.format == "sentiment" for s in own.sentences]
+    if trees and not any({"3", "4"}.intersection(sentence.labels) for sentence in trees):
+        notes.append(
+            "No label is 3 or 4, but they are read on SST's scale: 0 is very negative, 1 is "
+            "negative and 2 is neutral. If yours mean something else, write them as words."
+        )
     return notes + list(_lookalike_labels(corpora.values()))
 
 

@@ -14,6 +14,7 @@ from probes.files import is_clutter
 from probes.progress import progress_bar
 
 _SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+_SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test", "testing"}
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,10 @@ def find_images(place: Path) -> Images:
             f"Move it ({len(loose):,} such in all) into one, or name a folder of images alone."
         )
     labels = None if loose else [path.relative_to(root).parts[0] for path in paths]
+    if labels and len(names := {label.lower() for label in labels}) > 1 and names <= _SPLITS:
+        raise InputError(
+            f"The folders in {root} are splits, not classes. Name one, such as {root / labels[0]}."
+        )
     return Images(root, paths, labels, len(files) - len(paths))
 
 
@@ -82,6 +87,8 @@ def read_image(path: Path, size: int) -> NDArray[np.uint8]:
             image = ImageOps.exif_transpose(file)
             if image.mode.startswith("I;16"):  # which convert() would clip to white
                 image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            if image.mode in ("I", "F"):
+                raise ValueError("32-bit pixels have no fixed range: save it with 8 or 16 bits")
             image = image.convert("RGBA")
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise InputError(f"{path}: cannot read it as an image ({first_line(error)}).") from error

@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 
 from probes.files import PathLike, move_aside, slug, write_bytes, write_json
-from probes.reports import drawings, label_pages, pages
+from probes.reports import drawings, label_pages, pages, tables
 from probes.reports.parts import Section
 from probes.results import RESULT_FILES, Result, write_csv, write_result
 from probes.version import __version__
@@ -65,6 +65,7 @@ def publish_sweep(
         f"{place}/index.html": result.model for result, place in zip(results, places, strict=True)
     }
     title, sections = _PAGES[results[0].command][0], pages.sweep_sections(results, steps)
+    notes = [*notes, *tables.notes_across_models(results)]
     render(folder, title, f"{len(results)} models", sections, notes, facts, links)
 
 

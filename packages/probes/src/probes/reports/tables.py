@@ -130,8 +130,20 @@ def _comparison(result: Result) -> Table:
     return Table(header, rows, labels=1 + has_several)
 
 
+def notes_across_models(results: Sequence[Result]) -> list[str]:
+    """A note that all share is given once, and any other with its model."""
+    shared = [note for note in results[0].notes if all(note in own.notes for own in results)]
+    notes = [f"{own.model}: {note}" for own in results for note in own.notes if note not in shared]
+    if len({own.data["test"]["digest"] for own in results}) > 1:
+        notes.append(
+            "The models were not scored on the same sentences, since they skipped different ones. "
+            f"The baselines are those of {results[0].model}."
+        )
+    return shared + notes
+
+
 def across_models(results: Sequence[Result]) -> Table:
-    """Each model's selected score, and below them the baselines, which all share."""
+    """Each model's selected score, and below them the first one's baselines."""
     first = results[0]
     columns = [first.best(target) for target in targets(first)]
 

@@ -66,7 +66,7 @@ def ancestors(
     if label and kind != "conllu":
         raise InputError(f"--label chooses a CoNLL-U column, and {train} has bracketed trees.")
     if kind == "conllu":
-        check_word_label(corpora.train, label := label or "upos")
+        check_word_label(corpora, label := label or "upos")
     choose_example(corpora.test, example)
     asked = Controls.of(controls, vectors, model, corpora, extraction)
 
@@ -81,12 +81,12 @@ def ancestors(
         return [None if binary and one == "neutral" else one for own in found for one in own]
 
     features = load_features(model, corpora, extraction)
+    index = choose_example(corpora.test, example, features.corpora.test)
     corpora = features.corpora
     ledger.notes += features.notes
     targets = [Target.of(own, Splits(*(word_labels(c, own) for c in corpora))) for own in heights]
     chosen = probe_targets(ledger, features, targets, probing, asked)
 
-    index = choose_example(corpora.test, example)
     sentence, first = corpora.test.sentences[index], sum(corpora.test.lengths[:index])
     rows = slice(first, first + len(sentence.words))
     ledger.details["example"] = {

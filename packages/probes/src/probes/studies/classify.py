@@ -1,6 +1,6 @@
 """Which layers know a word's tag or feature, or a sentence's label?"""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Unpack
 
 from probes.corpus import Corpus, Splits
@@ -51,9 +51,9 @@ def classify(
     is_by_word = corpora.train.format == "conllu"
     name = label or ("upos" if is_by_word else "label")
     if is_by_word:
-        check_word_label(corpora.train, name)
+        check_word_label(corpora, name)
     else:
-        check_sentence_labels(corpora.train, label)
+        check_sentence_labels(corpora, label)
     extraction = Extraction.of(options, whole_sentences=not is_by_word)
     asked = Controls.of(controls, vectors, model, corpora, extraction)
 
@@ -86,21 +86,23 @@ def sentence_labels(corpus: Corpus) -> list[str]:
     return [names.get(str(s.label), str(s.label)) for s in corpus.sentences]
 
 
-def check_sentence_labels(train: Corpus, label: str | None) -> None:
+def check_sentence_labels(corpora: Splits[Corpus], label: str | None) -> None:
+    train = corpora.train
     if train.format == "conllu":
         raise InputError(f"{train.path} labels words. Give sentence labels: CSV, JSONL or SST.")
     if label and train.format != "table":
         raise InputError(f"--label chooses a column, and {train.path} has bracketed trees.")
     labels = sentence_labels(train)
-    _check_classes(train, label or "the label", set(labels))
     if len(labels) > 20 and len(set(labels)) > len(labels) / 2:
         raise InputError(
             f"{train.path}: {len(labels):,} sentences have {len(set(labels)):,} different labels. "
             "Name a column of classes with --label."
         )
+    _check_classes(corpora, label or "the label", lambda corpus: set(sentence_labels(corpus)))
 
 
-def check_word_label(train: Corpus, name: str) -> None:
+def check_word_label(corpora: Splits[Corpus], name: str) -> None:
+    train = corpora.train
     columns = train.sentences[0].columns
     if name.lower() not in columns:
         keys = {key for sentence in train.sentences for own in sentence.features() for key in own}
@@ -108,12 +110,24 @@ def check_word_label(train: Corpus, name: str) -> None:
             raise unknown(
                 f"column or feature in {train.path} named", name, [*columns, *sorted(keys)]
             )
-    _check_classes(train, name, {one for s in train.sentences for one in column_labels(s, name)})
+    _check_classes(
+        corpora, name, lambda c: {one for s in c.sentences for one in column_labels(s, name)}
+    )
 
 
-def _check_classes(train: Corpus, name: str, classes: set[str]) -> None:
+def _check_classes(
+    corpora: Splits[Corpus], name: str, classes_of: Callable[[Corpus], set[str]]
+) -> None:
+    train, classes = corpora.train, classes_of(corpora.train)
     if not 2 <= len(classes) <= MAX_CLASSES:
         raise InputError(
             f"{train.path}: {name} has {len(classes):,} different values, and a probe takes from 2 "
             f"to {MAX_CLASSES:,}. Choose another --label."
         )
+    for corpus in (corpora.dev, corpora.test):
+        if classes.isdisjoint(own := classes_of(corpus)):
+            here, there = (", ".join(sorted(some)[:5]) for some in (own, classes))
+            raise InputError(
+                f"{corpus.path} has labels such as {here}, and none of them is in {train.path}, "
+                f"which has {there}. Give labelled splits that name their classes alike."
+            )

@@ -11,13 +11,18 @@ def awkwardness(sentence: Sentence) -> int:
     return max(0, abs(len(sentence.words) - 10) - 2) + (sentence.words[-1] != ".")
 
 
-def choose_example(corpus: Corpus, number: int | None) -> int:
-    """Sentence `number`, counting from 1, or else the first that is easy to read."""
-    lengths = corpus.lengths
+def choose_example(corpus: Corpus, number: int | None, kept: Corpus | None = None) -> int:
+    """The file's sentence `number`, counting from 1, or else the first that is easy to read.
+
+    Returns its place in `kept`, the corpus without the sentences that were too long.
+    """
+    lengths, sentences = corpus.lengths, (kept or corpus).sentences
     if number is None:
-        return min(range(len(lengths)), key=lambda index: awkwardness(corpus.sentences[index]))
+        return min(range(len(sentences)), key=lambda index: awkwardness(sentences[index]))
     if not 1 <= number <= len(lengths):
         raise InputError(f"--example must be from 1 to {len(lengths):,}, for {corpus.path}.")
     if lengths[number - 1] > MAX_WORDS:
         raise InputError(f"Sentence {number} has over {MAX_WORDS} words. Choose another --example.")
-    return number - 1
+    if corpus.sentences[number - 1] not in sentences:
+        raise InputError(f"Sentence {number} is too long for the model. Choose another --example.")
+    return sentences.index(corpus.sentences[number - 1])

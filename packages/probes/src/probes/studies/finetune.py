@@ -65,7 +65,7 @@ def finetune(
     corpora, ledger.notes = read_splits(
         Splits(train, dev, test), label=label, text_column=text_column
     )
-    check_sentence_labels(corpora.train, label)
+    check_sentence_labels(corpora, label)
     network = Network(require_network(model, "finetune"), dtype, device)
     options = settled(network, corpora.train, options)
     admitted = corpora.map(lambda corpus: pieces.admit(network, corpus, options))
@@ -75,9 +75,10 @@ def finetune(
         lambda c: [torch.tensor(p.ids) for p in pieces.encode(network, c.sentences, options)]
     )
     target = Target.of(label or "label", corpora.map(sentence_labels))
-    recipe = Recipe(epochs, batch_size, learning_rate, seed)
+    ledger.notes += target.notes_on_unseen()
+    recipe = Recipe(int(epochs), int(batch_size), learning_rate, ledger.seed)
     tuner = Tuner(
-        _classifier(network, target, freeze, seed),
+        _classifier(network, target, freeze, ledger.seed),
         ids.train,
         target.labels.train,
         recipe,
@@ -91,7 +92,9 @@ def finetune(
     }
     settings |= {"weights": loading.weights_digest(tuner.model.base_model)}
     run = TuningRun(folder / ".unfinished", tuner, network.tokenizer)
-    run.begin(settings | {split: own["digest"] for split, own in data.items()}, overwrite=overwrite)
+    inputs = {split: own["digest"] for split, own in data.items()}
+    inputs["the config or tokenizer"] = network.setup_digest
+    run.begin(settings | inputs, overwrite=overwrite)
     run.train(epochs, checkpoints, ids.dev, target.labels.dev)
 
     scorer = Scorer(ledger, np.arange(len(ids.test)), selects_on_test=False)
@@ -125,6 +128,7 @@ def _classifier(network: Network, target: Target, freeze: int, seed: int) -> Any
         model = loading.load_weights(
             kind, network.name, new_head=True, config=config, dtype=torch.float32
         )
+        _match_head(model, network.config, target.classes[: target.known])
     if freeze:
         path = blocks_path(model.base_model, network.depth)
         if path is None or freeze > network.depth:
@@ -136,3 +140,18 @@ def _classifier(network: Network, target: Target, freeze: int, seed: int) -> Any
             weight.requires_grad_(False)  # what comes before the blocks
         model.base_model.get_submodule(path)[:freeze].requires_grad_(False)
     return model.to(network.device)
+
+
+@torch.no_grad()
+def _match_head(model: Any, saved: Any, classes: tuple[str, ...]) -> None:
+    """A saved classifier's head loads whenever its size fits, whatever its rows stood for."""
+    has_head = any(name.endswith("SequenceClassification") for name in saved.architectures or ())
+    if not has_head or len(saved.id2label) != len(classes):
+        return
+    *_, head = (part for part in model.modules() if isinstance(part, torch.nn.Linear))
+    rows = {name: row for row, name in saved.id2label.items()}
+    for weight in head.parameters():
+        if rows.keys() == set(classes):
+            weight.copy_(weight[[rows[name] for name in classes]])
+        else:
+            weight.normal_(std=0.02 if weight.ndim > 1 else 0)

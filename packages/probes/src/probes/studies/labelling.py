@@ -45,9 +45,7 @@ def probe_targets(
         scorer.baseline(target, "word lookup", looked_up)
         if target.known == 1:
             ledger.notes.append(f"{target.name}: train has one class only, {target.classes[0]}.")
-        if unseen := int((target.labels.test >= target.known).sum()):
-            note = f"{unseen:,} test labels never occur in train, and count as errors."
-            ledger.notes.append(f"{target.name}: {note}")
+        ledger.notes += target.notes_on_unseen()
         if unscored := int((target.labels.test == UNSCORED).sum()):
             note = f"{unscored:,} of {len(sentence_of_row):,} test labels are neutral and left out."
             ledger.notes.append(f"{target.name}: {note}")

@@ -14,7 +14,7 @@ from probes.results import Result, Score
 
 class Ledger:
     def __init__(self, seed: int) -> None:
-        self.seed = seed
+        self.seed = int(seed)  # torch refuses NumPy's integers
         self.scores: list[Score] = []
         self.notes: list[str] = []
         self.details: dict[str, Any] = {}

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from probes.corpus import Corpus, Splits
+from probes.corpus import Corpus, Splits, is_punctuation
 from probes.errors import InputError, check_at_least, check_choice
 from probes.features.loading import resolve_device
 from probes.features.options import Extraction, FeatureOptions, Model
@@ -55,21 +55,27 @@ def structure(
     for corpus in corpora:
         if not any(mask.sum() > 1 for mask in _not_punctuation(corpus)):
             raise InputError(f"{corpus.path} has no sentence of two words or more, so no edge.")
+        if not _tags_punctuation(corpus):
+            ledger.notes.append(
+                f"No word is tagged PUNCT in {corpus.path.name}, so punctuation is told by the "
+                "relation punct, or by its characters if no word has that."
+            )
     choose_example(corpora.test, example)
     asked = Controls.of(controls, vectors, model, corpora, extraction)
     for name in asked.names:
         check_choice("control of structure", name, ["random-weights"])
 
     features = load_features(model, corpora, extraction)
+    index = choose_example(corpora.test, example, features.corpora.test)
     study = _Study(ledger, features.corpora)
     matrices = study.probe(features, MODEL, ranks)
     study.baselines()
-    for condition, other in asked.other_features(features, seed):
+    for condition, other in asked.other_features(features, ledger.seed):
         study.probe(other, condition, [max(ranks)])
     ledger.arrays |= {f"{kind} probe": matrix.numpy() for kind, (_, matrix) in matrices.items()}
     ledger.details["layers"] = {kind: layer for kind, (layer, _) in matrices.items()}
-    ledger.details["example"] = study.example(features, matrices, example)
-    settings = {"ranks": sorted(set(ranks)), **asked.settings(), **features.settings()}
+    ledger.details["example"] = study.example(features, matrices, index)
+    settings = {"ranks": sorted(set(map(int, ranks))), **asked.settings(), **features.settings()}
     data = described(features.corpora._asdict())
     return publish(ledger.result("structure", features.name, data, settings), out)
 
@@ -172,9 +178,8 @@ class _Study:
         )
 
     def example(
-        self, features: Features, matrices: dict[Kind, tuple[int, Tensor]], number: int | None
+        self, features: Features, matrices: dict[Kind, tuple[int, Tensor]], index: int
     ) -> dict[str, Any]:
-        index = choose_example(self.corpora.test, number)
         sentence, kept = self.corpora.test.sentences[index], self.kept.test[index]
         distances, depths = (self.predict(features, *matrices[k], k, 2)[index] for k in KINDS)
         return {
@@ -188,5 +193,15 @@ class _Study:
         }
 
 
+def _tags_punctuation(corpus: Corpus) -> bool:
+    return any("PUNCT" in sentence.columns["upos"] for sentence in corpus.sentences)
+
+
 def _not_punctuation(corpus: Corpus) -> list[tree_scores.Mask]:
-    return [np.array(sentence.columns["upos"]) != "PUNCT" for sentence in corpus.sentences]
+    """Converted treebanks often have Penn's tags for UPOS, or none. Penn opens quotes with ``."""
+    if _tags_punctuation(corpus):
+        return [np.array(sentence.columns["upos"]) != "PUNCT" for sentence in corpus.sentences]
+    masks = [np.array(sentence.columns["deprel"]) != "punct" for sentence in corpus.sentences]
+    if not all(mask.all() for mask in masks):
+        return masks
+    return [np.array([not is_punctuation(w.strip("`")) for w in s.words]) for s in corpus.sentences]

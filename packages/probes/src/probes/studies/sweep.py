@@ -48,12 +48,13 @@ def sweep(
         names.sort(key=steps.__getitem__)  # a shell lists step-1000 before step-200
     folder, record = Path(out), Path(out) / ".sweep.json"
     job = {"study": study.__name__, "models": names} | _by_content(study, arguments)
-    may_resume = (folder / "runs").exists() and not overwrite
-    is_resumed = may_resume and is_same_job(record, job, overwrite=False)
-    check_out(out, overwrite=overwrite or is_resumed)
     dtype, device = arguments.get("dtype", "auto"), arguments.get("device", "auto")
     Extraction.of({"dtype": dtype})
     networks = {name: Network(name, dtype, device) for name in names if kind_of(name) == "network"}
+    job |= {f"the config or tokenizer of {n}": own.setup_digest for n, own in networks.items()}
+    may_resume = (folder / "runs").exists() and not overwrite
+    is_resumed = may_resume and is_same_job(record, job, overwrite=False)
+    check_out(out, overwrite=overwrite or is_resumed)
     if not is_resumed:
         move_aside(folder, SWEEP_FILES)
     write_json(record, {"job": job})

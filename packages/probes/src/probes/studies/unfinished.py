@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from probes.errors import InputError
-from probes.files import read_json
+from probes.files import read_json, to_json
 
 
 def is_same_job(record: Path, job: Mapping[str, Any], *, overwrite: bool) -> bool:
     """False if there is nothing to resume. Another job's record is refused, with what differs."""
     if not record.exists():
         return False
-    stored, given = read_json(record, "job")["job"], json.loads(json.dumps(job))
+    stored, given = read_json(record, "job")["job"], json.loads(to_json(job))
     changed = sorted(name for name in stored | given if stored.get(name) != given.get(name))
     if changed and not overwrite:
         raise InputError(
