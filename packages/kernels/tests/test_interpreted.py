@@ -64,7 +64,8 @@ def test_a_gradient_with_zero_strides_and_inputs_with_no_dense_axis(case):
     ratios = kit.error_ratios(
         case, lambda given: fused(case)(properties.awkward_views(given)), case.tensors(), True
     )
-    kit.worst(ratios)
+    # A sum's gradient cancels, so its rounding varies more by CPU. A wrong stride gives millions.
+    assert all(ratio <= 8 for ratio in ratios.values()), ratios
 
 
 @pytest.mark.parametrize("case", kit.ONE_OF_EACH, ids=str)
