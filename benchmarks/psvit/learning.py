@@ -12,23 +12,32 @@ import sys
 from pathlib import Path
 
 SCENE = "--size 32 --clips 2000"
+LONG = (
+    "--set rollout_frames=18 --set self_feeding=0.4 --set self_feeding_from=0.7 "
+    "--set noise_share=0.3"
+)
+SHORT_CLIPS = "--size 32 --frames 64"
 # The data, as simdata's arguments or a path under MEDIA; then train's and evaluate's arguments.
 RUNS = {
     "pendulum": (f"pendulum {SCENE}", "--steps 3000", ""),
     "moon": (f"moon {SCENE}", "--steps 3000", ""),
-    "roller": (f"roller {SCENE}", "--steps 6000", ""),
+    "roller": (f"roller {SCENE}", "--steps 9000", ""),
     "balls2d": (f"balls2d {SCENE}", "--steps 3000", ""),
-    "balls3d": ("balls3d --size 32 --clips 300 --frames 64", "--steps 600", ""),
-    "fluid": ("fluid --size 32 --clips 200 --frames 64 --set modes=32", "--steps 600", ""),
-    "wave-fields": ("wave --fields --size 32 --clips 500 --frames 64", "--steps 600", ""),
+    "pendulum-long": (f"pendulum {SCENE}", f"--steps 3000 {LONG}", ""),
+    "moon-long": (f"moon {SCENE}", f"--steps 3000 {LONG}", ""),
+    "roller-long": (f"roller {SCENE}", f"--steps 6000 {LONG}", ""),
+    "balls2d-long": (f"balls2d {SCENE}", f"--steps 3000 {LONG}", ""),
+    "balls3d": (f"balls3d {SHORT_CLIPS} --clips 300", f"--steps 600 {LONG}", ""),
+    "fluid": (f"fluid {SHORT_CLIPS} --clips 200 --set modes=32", f"--steps 600 {LONG}", ""),
+    "wave-fields": (f"wave --fields {SHORT_CLIPS} --clips 500", f"--steps 600 {LONG}", ""),
     "moving-mnist": (
         Path("mnist/t10k-images-idx3-ubyte.gz"),
-        "--steps 300 --context 10",
+        f"--steps 300 --context 10 {LONG}",
         "--protocol openstl --clips 100",
     ),
     "car": (
         Path("video/car-detection.mp4"),
-        "--steps 300 --context 4 --set pixel_skip=true",
+        f"--steps 300 --context 4 --set pixel_skip=true {LONG}",
         "--steps 10",
     ),
 }

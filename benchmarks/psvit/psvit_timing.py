@@ -75,10 +75,14 @@ def side_by_side(jobs, rounds, device="cpu"):
     return [statistics.median(seen[1:]) for seen in times]
 
 
-def step_against_sdpa(preset, *, batch, frames, rounds, device="cpu", **shape):
+def step_against_sdpa(preset, *, batch, frames, rounds, device="cpu", precision="auto", **shape):
     """A whole training step, with its noise and optimiser."""
     config = PSViTConfig.preset(preset, **shape)
-    engine = Engine(PSViT(config), Recipe.preset(preset, batch_size=batch), Processes(device))
+    engine = Engine(
+        PSViT(config),
+        Recipe.preset(preset, batch_size=batch, precision=precision),
+        Processes(device),
+    )
     clips = torch.rand(batch, frames + 1, config.channels, *config.size, device=device)
     given, losses = {"frames": clips, "loss_mask": torch.ones(batch, frames + 1)}, {}
 
@@ -90,6 +94,6 @@ def step_against_sdpa(preset, *, batch, frames, rounds, device="cpu", **shape):
     ours, plain = side_by_side(
         [functools.partial(step, *one) for one in contenders], rounds, device
     )
-    if not abs(losses["ours"] / losses["sdpa"] - 1) < (1e-4 if device == "cpu" else 1e-2):
+    if not abs(losses["ours"] / losses["sdpa"] - 1) < (1e-4 if precision == "fp32" else 1e-2):
         raise RuntimeError(f"the two models disagree: {losses}")
     return {"ms": 1e3 * ours, "speed over SDPA": plain / ours}

@@ -73,6 +73,8 @@ def main():
             preset, batch=batch, frames=frames, rounds=rounds, image_size=size, channels=1
         )
         print(f"step: {preset} at {size}, batch {batch}:", found)
+    shape = {"image_size": 32, "channels": 1, "precision": "fp32"}
+    print("step: tiny in fp32:", step_against_sdpa("tiny", batch=8, frames=16, rounds=40, **shape))
     for path in sys.argv[1:]:
         loading(Path(path))
 

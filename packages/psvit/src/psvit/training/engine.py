@@ -62,7 +62,7 @@ class Engine:
         seeds = [_seed(recipe.seed, number) for number in self.examples_of(step)]
         size, total = len(seeds) // recipe.accumulation, torch.zeros((), device=device)
         if self_fed and device.type != "cpu" and size % 2 == 0:
-            size //= 2  # its clips are twice as long, and memory must not run out late in a run
+            size //= 2  # its clips may be longer, and memory must not run out late in a run
         parts = len(seeds) // size
         self._model.zero_grad()
         for first in range(0, len(seeds), size):

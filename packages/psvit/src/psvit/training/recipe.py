@@ -29,9 +29,8 @@ _PRESETS: Mapping[str, Mapping[str, Any]] = {
         "self_feeding": 0.0,
     },
 }
-SELF_FEEDING_FROM = 0.7  # of the steps
 BUDGETS = ("steps", "minutes", "epochs")
-_LIMITS: dict[str, tuple[float, float]] = {"loss_power": (0.05, 1)}
+_LIMITS: dict[str, tuple[float, float]] = {"loss_power": (0.05, 1), "self_feeding_from": (0, 1)}
 _LIMITS |= dict.fromkeys(
     ("weight_decay", "extra_frames", "rollout_frames", "workers"), (0, math.inf)
 )
@@ -56,9 +55,10 @@ class Recipe:
     batch_size: int = 8  # over all processes
     extra_frames: int = 4  # beyond the context, so that a full window is trained at several places
     noise: Literal["wear", "patches", "none"] = "wear"
-    noise_share: float = 0.3  # of the clips for wear, and of the patches for patches
-    self_feeding: float = 0.4  # the share of late steps that train on the model's own rollout
-    rollout_frames: int = 18  # beyond the context in those steps, until no true frame is in sight
+    noise_share: float = 0.5  # of the clips for wear, and of the patches for patches
+    self_feeding: float = 0.25  # the share of late steps that train on the model's own rollout
+    self_feeding_from: float = 0.5  # the share of the run before those
+    rollout_frames: int = 4  # `extra_frames`, in those steps
     validations: int | None = None  # by default one for each 500 steps, and ten at most
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     accumulation: int = 1
@@ -82,8 +82,8 @@ class Recipe:
         return cls(**settings | changes)
 
     def is_self_fed(self, step: int, steps: int) -> bool:
-        share = self.self_feeding
-        return step >= SELF_FEEDING_FROM * steps and int((step + 1) * share) > int(step * share)
+        share, first = self.self_feeding, self.self_feeding_from * steps
+        return step >= first and int((step + 1) * share) > int(step * share)
 
     def rate_at(self, step: int, steps: int) -> float:
         # At a high rate, a long run spends most of its steps among its own noise.

@@ -22,7 +22,7 @@ from psvit.training.batches import Examples, batches
 from psvit.training.engine import Engine
 from psvit.training.losses import chosen_loss
 from psvit.training.processes import Processes
-from psvit.training.recipe import SELF_FEEDING_FROM, Recipe
+from psvit.training.recipe import Recipe
 from psvit.training.run_folder import LOGS, Progress, RunFolder
 
 _SAVE_SECONDS, _LOG_STEPS = 60, 10
@@ -220,7 +220,7 @@ class _Loop:
                 break
             last = time.monotonic()
         self._engine.restore(state)
-        fed_share = self._recipe.self_feeding * (1 - SELF_FEEDING_FROM)
+        fed_share = self._recipe.self_feeding * (1 - self._recipe.self_feeding_from)
         step_seconds = (1 - fed_share) * np.mean(times[False]) + fed_share * np.mean(
             times[True] or 0
         )
