@@ -16,14 +16,14 @@ SCENES = "balls2d --labels --size 64 --frames 20 --clips 10000"
 TEXT, IMAGE, AUDIO = (f"{kind}-classification" for kind in ("text", "image", "audio"))
 # The data of each task, and train's arguments.
 RUNS = {
-    "digits": ({AUDIO: "audio"}, "--steps 2500"),
-    "mnist": ({IMAGE: "mnist"}, "--steps 2000"),
-    "cifar": ({IMAGE: "cifar10"}, "--steps 2000"),
+    "digits": ({AUDIO: "audio"}, "--steps 2000"),
+    "mnist": ({IMAGE: "mnist"}, "--steps 1500"),
+    "cifar": ({IMAGE: "cifar10"}, "--steps 1500"),
     "sst2": ({TEXT: "sst2"}, "--steps 1000"),
-    "questions": ({"video-qa": "scenes"}, "--steps 2500"),
-    "labels": ({"video-classification": "scenes"}, "--steps 1500"),
-    "tracking": ({"tracking": "scenes"}, "--steps 2000"),
-    "colour": ({"colorization": "scenes"}, "--steps 1500"),
+    "questions": ({"video-qa": "scenes"}, "--steps 1800"),
+    "labels": ({"video-classification": "scenes"}, "--steps 1200"),
+    "tracking": ({"tracking": "scenes"}, "--steps 1500"),
+    "colour": ({"colorization": "scenes"}, "--steps 800"),
 }
 
 
