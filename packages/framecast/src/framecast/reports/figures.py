@@ -44,15 +44,16 @@ def temporal_chart(frames: Frames, weights: Mapping[str, Sequence[float]]) -> by
 
     count = len(frames)
     width = min(10, max(4.5, 0.7 * count))
-    figure = Figure(figsize=(width, 2.6 + min(width / count, 1)), layout="constrained")
-    chart, film = figure.subplots(2, sharex=True, height_ratios=(2.4, min(width / count, 1)))
+    side = (width - 0.7) / count  # of a frame, in inches, beside the axis's labels
+    figure = Figure(figsize=(width, 2.9 + side), layout="constrained")
+    chart, film = figure.subplots(2, sharex=True, height_ratios=(2.4, side))
     for layer, curve in weights.items():
         chart.plot(curve, marker="o", markersize=4, label=layer)
-    chart.set(ylabel="weight", ylim=(0, None))
+    chart.set(ylabel="weight", ylim=(0, None), xticks=range(count))
     chart.spines[["top", "right"]].set_visible(False)
     figure.legend(frameon=False, fontsize=9, ncols=4, loc="outside upper center")
     strip = np.hstack(list(frames.transpose(0, 2, 3, 1)))
-    film.imshow(strip, extent=(-0.5, count - 0.5, 0, 1), interpolation="none")
+    film.imshow(strip, extent=(-0.5, count - 0.5, 0, 1), interpolation="none", aspect="auto")
     film.axis("off")
     figure.savefig(file := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
     return file.getvalue()

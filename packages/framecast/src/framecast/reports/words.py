@@ -15,7 +15,7 @@ NAMES = {
 
 
 def figure(value: float) -> str:
-    return f"{value:.1f}" if abs(value) >= 10 else f"{value:.3f}" if value else "0"
+    return f"{value:.1f}" if abs(value) > 1 else f"{value:.3f}" if value else "0"
 
 
 def scored(name: str, value: float) -> str:
