@@ -182,8 +182,13 @@ class PSViT(nn.Module):
 
     def _through(self, block: nn.Module, x: Tensor, shared: Pass) -> Tensor:
         saving = self.checkpointing and torch.is_grad_enabled() and shared.cache is None
+
+        def afresh(layer: nn.Module, x: Tensor) -> Tensor:
+            # A compiled layer that finds its tables made is another graph than the one it redoes.
+            return layer(x, replace(shared, rotations=shared.rotations.fresh()))  # type: ignore[no-any-return]
+
         for layer in block.children():
-            x = checkpoint(layer, x, shared, use_reentrant=False) if saving else layer(x, shared)
+            x = checkpoint(afresh, layer, x, use_reentrant=False) if saving else layer(x, shared)
         return x
 
     def _with_past(self, frames: Tensor, cache: Cache | None) -> Tensor:

@@ -62,6 +62,9 @@ class Rotations:
         self._device = device
         self._tables: dict[tuple[tuple[int, int] | None, bool], Tensor] = {}
 
+    def fresh(self) -> "Rotations":
+        return Rotations(self._config, int(self._times[0]), len(self._times), self._device)
+
     def apply(self, x: Tensor, *, grid: tuple[int, int] | None, time: bool) -> Tensor:
         """Rotate (B, T, S, H, D) by the axes that an attention spans."""
         grid = grid if self._config.space_positions == "rotary" else None
