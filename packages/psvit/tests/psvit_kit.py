@@ -1,12 +1,15 @@
 """Small models, clips and files for psvit's tests."""
 
+import json
 import os
+import struct
 import subprocess
 import sys
 from fractions import Fraction
 from pathlib import Path
 
 import av
+import h5py
 import numpy as np
 import torch
 
@@ -14,6 +17,7 @@ import psvit
 import psvit_kernels
 from psvit.storage import read_tensors
 
+STORED = Path(__file__).with_name("stored")
 SMALL = {"width": 16, "heads": 2, "head_dim": 8, "ffn_dim": 16, "global_layers": 1, "context": 3}
 QUICK = SMALL | {"batch_size": 4, "extra_frames": 2, "precision": "fp32"}
 SOURCES = [str(Path(package.__file__).parents[1]) for package in (psvit, psvit_kernels)]
@@ -87,3 +91,74 @@ def launch(*arguments, environment=None):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def spot(places, size=16):
+    """(T, 1, H, W) from 0 to 1: a disc at each (x, y)."""
+    x, y = (np.arange(size) + 0.5 - places[..., None]).swapaxes(0, 1)
+    return np.clip(2.5 - np.hypot(x[:, None], y[..., None]), 0, 1)[:, None]
+
+
+def circling(start, rate, frames):
+    angles = start + rate * np.arange(frames)
+    return 8 + 5 * np.stack([np.cos(angles), np.sin(angles)], axis=1)
+
+
+def write_set(folder, counts, frames=16):
+    """A disc that circles at a `rate`, which also sets the top row's level. In simdata's format."""
+    folder.mkdir(parents=True)
+    rng = np.random.default_rng(0)
+    for split, count in counts.items():
+        rates, starts = rng.uniform(0.1, 0.4, count) + 0.3 * (split == "ood"), rng.random(count) * 7
+        places = np.array([circling(*pair, frames) for pair in zip(starts, rates, strict=True)])
+        pixels = np.array([spot(path) for path in places])
+        pixels[..., 0, :] = rates[:, None, None, None]
+        with h5py.File(folder / f"{split}-00000.h5", "w") as file:
+            file["frames"] = (255 * pixels).round().astype(np.uint8)
+            file["positions"] = places[:, :, None]
+            file["boxes"] = np.dstack([places - 2, np.full_like(places, 4)])[:, :, None]
+            file["visible"], file["static"] = (
+                np.ones((count, frames, 1)),
+                np.zeros((count, 1), bool),
+            )
+            file["collisions"] = rng.random((count, frames, 1)) < 0.1
+            file["parameters/rate"], file["parameters/noise"] = rates, rng.random(count)
+    shards = [{"file": f"{split}-00000.h5"} for split in counts]
+    facts = {"format_version": 1, "shards": shards, "ood_ranges": {"rate": [0.4, 0.7]}}
+    (folder / "dataset.json").write_text(json.dumps(facts))
+    return folder
+
+
+def plain_model(**changes):
+    """For `write_set`'s clips."""
+    return model(**{"image_size": 16, "channels": 1, "patch_size": 4, "merges": 0} | changes)
+
+
+def tfrecord(clips):
+    """Through Google's own protocol buffers."""
+    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+    source = descriptor_pb2.FileDescriptorProto(name="example", syntax="proto3")
+    for name, fields in {
+        "Bytes": [("value", 12, None)],
+        "Feature": [("bytes_list", 11, ".Bytes")],
+        "Entry": [("key", 9, None), ("value", 11, ".Feature")],
+        "Features": [("feature", 11, ".Entry")],
+        "Example": [("features", 11, ".Features")],
+    }.items():
+        message = source.message_type.add(name=name)
+        for number, (field, kind, target) in enumerate(fields, 1):
+            label = 3 if name in ("Bytes", "Features") else 1
+            message.field.add(name=field, number=number, type=kind, type_name=target, label=label)
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(source)
+    stored = b""
+    for clip in clips:
+        example = message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))()
+        for time, frame in sorted(enumerate(clip), key=lambda pair: str(pair[0])):
+            for camera, pixels in (("main", 255 - frame), ("aux1", frame)):
+                entry = example.features.feature.add(key=f"{time}/image_{camera}/encoded")
+                entry.value.bytes_list.value.append(pixels.tobytes())
+        record = example.SerializeToString()
+        stored += struct.pack("<QI", len(record), 0) + record + bytes(4)
+    return stored

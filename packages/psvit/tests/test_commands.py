@@ -175,16 +175,39 @@ def test_a_toml_file_with_flags_on_top(run, encoding):
         ("evaluate run clips.npy --i3d clips.npy", "not a TorchScript I3D"),
         ("evaluate . clips.npy", "not a psvit run"),
         ("predict run clips.npy", "must end in .gif"),
+        ("probe run clips.npy", "stores no parameters"),
+        ("probe run set --parameter rat", "Did you mean rate"),
+        ("probe run set --start 30", "33 frames are needed"),
+        ("probe run set --seed -1", "seed must be from 0"),
+        ("probe run set", "needs 10 train clips"),
+        ("inspect run clips.npy --clip 9", "no clip 9"),
+        ("intervene run clips.npy --off registers", "has no registers"),
+        ("intervene run clips.npy --off middle.0.time:2", "no part 'middle.0.time:2'"),
+        ("intervene run clips.npy --parameter rate", "stores no parameters"),
     ],
 )
 def test_bad_input_gets_one_message_and_leaves_nothing(run, command, message):
     Path("broken.mp4").write_bytes(b"not a film" * 99)
     kit.write_video(Path("colour.mp4"), kit.numbered(9))
     np.save("nan.npy", np.where(kit.drifting(6, 8)[:, :, 0] > 99, np.nan, 0))
+    kit.write_set(Path("set"), {"train": 3, "val": 2, "test": 2})
     code, out, errors = run(f"{command} --out out")
     assert (code, out, errors.count("psvit:")) == (2, "", 1)
     assert message in errors
     assert not Path("out").exists()
+
+
+@pytest.mark.parametrize(
+    ("command", "notes"),
+    [
+        ("inspect", ["no registers", "Heads are not ranked"]),
+        ("intervene", ["no registers", "Steering is left out. This data stores no parameters"]),
+    ],
+)
+def test_an_analysis_says_what_the_run_and_the_data_lack(run, caplog, command, notes):
+    assert run(f"{command} run '<b>[red] clips.npy' --out report")[0] == 0
+    assert all(words in caplog.text for words in notes)
+    assert "<b>" not in Path("report/index.html").read_text()
 
 
 def test_missing_weights_and_newer_formats_are_refused(run):

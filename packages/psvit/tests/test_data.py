@@ -9,7 +9,6 @@ import numpy as np
 import psvit_kit as kit
 import pytest
 import torch
-from hypothesis import given, settings, strategies
 from PIL import Image
 
 from psvit import Footage, InputError
@@ -159,59 +158,15 @@ def test_float_fields_with_channels_last(tmp_path, layout):
     np.testing.assert_array_equal([read(clip) for clip in clips], fields.transpose(0, 1, 4, 2, 3))
 
 
-def tfrecord(clips):
-    """Through Google's own protocol buffers."""
-    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
-
-    source = descriptor_pb2.FileDescriptorProto(name="example", syntax="proto3")
-    for name, fields in {
-        "Bytes": [("value", 12, None)],
-        "Feature": [("bytes_list", 11, ".Bytes")],
-        "Entry": [("key", 9, None), ("value", 11, ".Feature")],
-        "Features": [("feature", 11, ".Entry")],
-        "Example": [("features", 11, ".Features")],
-    }.items():
-        message = source.message_type.add(name=name)
-        for number, (field, kind, target) in enumerate(fields, 1):
-            label = 3 if name in ("Bytes", "Features") else 1
-            message.field.add(name=field, number=number, type=kind, type_name=target, label=label)
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(source)
-    stored = b""
-    for clip in clips:
-        example = message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))()
-        for time, frame in sorted(enumerate(clip), key=lambda pair: str(pair[0])):
-            for camera, pixels in (("main", 255 - frame), ("aux1", frame)):
-                entry = example.features.feature.add(key=f"{time}/image_{camera}/encoded")
-                entry.value.bytes_list.value.append(pixels.tobytes())
-        record = example.SerializeToString()
-        stored += struct.pack("<QI", len(record), 0) + record + bytes(4)
-    return stored
-
-
 def test_bair(tmp_path):
     video = kit.numbered(30, (64, 64))
     for split in ("train", "test"):
         (tmp_path / split).mkdir()
-        (tmp_path / split / "traj_0_to_1.tfrecords").write_bytes(tfrecord([video, video[::-1]]))
+        (tmp_path / split / "traj_0_to_1.tfrecords").write_bytes(kit.tfrecord([video, video[::-1]]))
     splits = find_clips(tmp_path).splits
     assert (
         numbers(splits["test"][1]) == numbers(splits["train"][0])[::-1] == list(range(29, -1, -1))
     )
-
-
-@settings(derandomize=True, max_examples=60, deadline=None)
-@given(strategies.integers(0, 90), strategies.binary(min_size=1, max_size=12))
-def test_a_damaged_tfrecord_is_read_or_named(tmp_path_factory, place, damage):
-    stored = bytearray(tfrecord([kit.numbered(1, (64, 64))]))
-    stored[place : place + len(damage)] = damage
-    path = tmp_path_factory.getbasetemp() / "damaged.tfrecords"
-    path.write_bytes(stored)
-    try:
-        outcome = str(read(only(path)).shape)
-    except InputError as error:
-        outcome = str(error)
-    assert outcome == "(1, 3, 64, 64)" or "damaged.tfrecords is corrupt" in outcome
 
 
 def test_clevrer_is_split_by_its_folders_and_cropped_square(tmp_path):

@@ -14,6 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import psvit
 from psvit import InputError, Recipe
+from psvit.train_options import from_toml
 from psvit.training.optimiser import Optimiser
 
 CLIPS = kit.drifting()
@@ -230,3 +231,20 @@ def test_a_dataset_of_uneven_clips_a_stream_and_fields(tmp_path, caplog):
     assert (rollout - 1e5).abs().max() < 1000
     with pytest.raises(InputError, match="For fields use mse or l1"):
         psvit.train(pressure, tmp_path / "ssim", **kit.QUICK, steps=1, loss="ssim")
+
+
+def test_a_full_disk_gives_one_message_and_the_run_then_resumes(tmp_path):
+    pytest.importorskip("resource")
+    limited = "import resource as r; r.setrlimit(r.RLIMIT_FSIZE, (2000, 2000))"
+    code = f"from psvit.cli import main; {limited}; main()"
+    arguments = ["train", kit.STORED / "run.toml", "--steps", "150", "--out", tmp_path]
+    done = subprocess.run(
+        [sys.executable, "-B", "-c", code, *arguments, "--set", "validations=1"],
+        env=kit.ENVIRONMENT,
+        capture_output=True,
+        text=True,
+    )
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert "tensorboard: cannot write there" in done.stderr
+    options = from_toml(kit.STORED / "run.toml") | {"out": tmp_path, "validations": 1}
+    assert psvit.train(**options | {"steps": 150}).steps == 150

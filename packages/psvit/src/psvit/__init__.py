@@ -10,9 +10,12 @@ if TYPE_CHECKING:
     from psvit.data.footage import Footage
     from psvit.evaluation import evaluate
     from psvit.exporting import export
+    from psvit.inspection import inspect
+    from psvit.intervention import intervene
     from psvit.model.config import PSViTConfig
     from psvit.model.network import PSViT, Trace
     from psvit.prediction import predict
+    from psvit.probing import probe
     from psvit.scoring.similarity import psnr, ssim
     from psvit.storage import load, read_run
     from psvit.training.recipe import Recipe
@@ -32,8 +35,11 @@ __all__ = [
     "evaluate",
     "export",
     "fit",
+    "inspect",
+    "intervene",
     "load",
     "predict",
+    "probe",
     "psnr",
     "read_run",
     "ssim",
@@ -52,8 +58,11 @@ _HOMES = {
     "evaluate": "evaluation",
     "export": "exporting",
     "fit": "training.trainer",
+    "inspect": "inspection",
+    "intervene": "intervention",
     "load": "storage",
     "predict": "prediction",
+    "probe": "probing",
     "psnr": "scoring.similarity",
     "read_run": "storage",
     "ssim": "scoring.similarity",

@@ -4,6 +4,7 @@ import ctypes
 import logging
 import os
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -28,6 +29,12 @@ Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:1, ...")]
 Fps = Annotated[float | None, typer.Option(help="Resample videos to this rate.")]
 Axes = Annotated[str | None, typer.Option(help="An array's axes, such as NTHWC, if misread.")]
 Grey = Annotated[bool, typer.Option("--grey", "--gray", help="Drop the data's colour.")]
+Data = Annotated[str, typer.Argument(help=_DATA_HELP)]
+Split = Annotated[str, typer.Option(help="test, val, ood, train or all.")]
+Clips = Annotated[int, typer.Option(help="At most this many.")]
+Parameter = Annotated[
+    str | None, typer.Option(help="Of the simulation.", show_default="the one held out")
+]
 UnusedSeed = Annotated[int, typer.Option("--seed", help="A rollout draws no random numbers.")]
 
 
@@ -95,13 +102,13 @@ def train(
 def evaluate(
     invocation: typer.Context,
     model: Model,
-    data: Annotated[str, typer.Argument(help=_DATA_HELP)],
+    data: Data,
     out: Out,
     steps: Annotated[int | None, typer.Option(help="Of a rollout.", show_default="50")] = None,
     context: Annotated[
         int | None, typer.Option(help="True frames before it.", show_default="the model's")
     ] = None,
-    split: Annotated[str, typer.Option(help="test, val, ood, train or all.")] = "test",
+    split: Split = "test",
     clips: Annotated[int | None, typer.Option(help="At most this many a split.")] = None,
     protocol: Literal["default", "openstl"] = "default",
     i3d: Annotated[Path | None, typer.Option("--i3d", help="A TorchScript I3D, for FVD.")] = None,
@@ -114,7 +121,78 @@ def evaluate(
 ) -> None:
     """Score free rollouts on held-out clips, beside their baselines."""
     metrics = psvit.evaluate(**{k: v for k, v in invocation.params.items() if k != "seed"})
-    print(*tables.as_text(metrics), f"Open {out / 'index.html'}", sep="\n")
+    _report(tables.as_text(metrics), out)
+
+
+@app.command()
+def probe(
+    invocation: typer.Context,
+    model: Model,
+    data: Annotated[str, typer.Argument(help="A simdata set.")],
+    out: Out,
+    parameter: Parameter = None,
+    start: Annotated[int, typer.Option(help="The first frame that the model sees.")] = 0,
+    cells: Annotated[int, typer.Option(help="Pool the patches into this many a side.")] = 1,
+    grey: Grey = False,
+    seed: int = 0,
+    device: Device = "auto",
+    overwrite: Overwrite = False,
+) -> None:
+    """Read a simulation's parameter from each layer, beside three controls."""
+    from psvit.reports.probe_page import text
+
+    _report(text(psvit.probe(**invocation.params)), out)
+
+
+@app.command()
+def inspect(
+    invocation: typer.Context,
+    model: Model,
+    data: Data,
+    out: Out,
+    split: Split = "test",
+    clips: Clips = 100,
+    clip: Annotated[int, typer.Option(help="Which of those to draw.")] = 0,
+    fps: Fps = None,
+    axes: Axes = None,
+    grey: Grey = False,
+    seed: int = 0,
+    device: Device = "auto",
+    overwrite: Overwrite = False,
+) -> None:
+    """Show each head's attention, and rank the heads by what they follow."""
+    from psvit.reports.inspection_page import text
+
+    _report(text(psvit.inspect(**invocation.params)), out)
+
+
+@app.command()
+def intervene(
+    invocation: typer.Context,
+    model: Model,
+    data: Data,
+    out: Out,
+    off: Annotated[
+        list[str] | None,
+        typer.Option(help="A head, as middle.0.time:2, or registers or none.", show_default="each"),
+    ] = None,
+    parameter: Parameter = None,
+    layer: Annotated[
+        str | None, typer.Option(help="Where to push.", show_default="the best to probe")
+    ] = None,
+    steps: Annotated[int, typer.Option(help="Of a rollout with a part off.")] = 20,
+    clips: Clips = 64,
+    fps: Fps = None,
+    axes: Axes = None,
+    grey: Grey = False,
+    seed: int = 0,
+    device: Device = "auto",
+    overwrite: Overwrite = False,
+) -> None:
+    """Switch off heads and registers, and steer a parameter along its probe's direction."""
+    from psvit.reports.intervention_page import text
+
+    _report(text(psvit.intervene(**invocation.params)), out)
 
 
 @app.command()
@@ -158,7 +236,11 @@ def demo(
     from psvit.demo import run_demo
 
     metrics = run_demo(out, minutes=minutes, seed=seed, device=device, overwrite=overwrite)
-    print(*tables.as_text(metrics), f"Open {out / 'index.html'}", sep="\n")
+    _report(tables.as_text(metrics), out)
+
+
+def _report(lines: Iterable[str], out: Path) -> None:
+    print(*lines, f"Open {out / 'index.html'}", sep="\n")
 
 
 def _show_version(asked: bool) -> None:

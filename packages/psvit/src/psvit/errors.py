@@ -2,7 +2,6 @@
 
 import dataclasses
 import difflib
-import importlib
 import math
 import types
 import typing
@@ -21,13 +20,15 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
     return InputError(f"There is no {kind} {name!r}.{hint} Choose from: {', '.join(choices)}.")
 
 
-def require(package: str, purpose: str) -> types.ModuleType:
-    """Import an optional dependency."""
-    try:
-        return importlib.import_module(package)
-    except ImportError as error:
-        name = package.partition(".")[0]
-        raise InputError(f"{purpose} needs the {name} package: pip install {name}") from error
+def check_counts(**counts: int | None) -> None:
+    for name, value in counts.items():
+        if value is not None and value < 1:
+            raise InputError(f"{name} must be 1 or more, not {value}.")
+
+
+def check_seed(seed: int) -> None:
+    if not 0 <= seed < 2**32:
+        raise InputError(f"seed must be from 0 to {2**32 - 1}, not {seed}.")
 
 
 def first_line(error: BaseException) -> str:

@@ -1,6 +1,5 @@
 """`evaluate`: scores of free rollouts on held-out clips, beside their baselines."""
 
-import dataclasses
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,21 +7,16 @@ from typing import Any, Literal
 
 import torch
 
-from psvit import files, storage
-from psvit.data.clips import UNSPLIT, Data
-from psvit.data.framing import Framing
-from psvit.data.sources import Source, open_source, source_name
-from psvit.data.splitting import for_evaluation
-from psvit.errors import InputError, first_line, unknown
+from psvit.data.sources import Source
+from psvit.errors import InputError, check_counts, first_line, unknown
 from psvit.model.network import PSViT
-from psvit.notes import note
 from psvit.progress import progress_bar
 from psvit.reports.evaluation_page import Example, page
 from psvit.rollouts import Trials
 from psvit.scoring import fvd
 from psvit.scoring.summary import Summary
+from psvit.study import Study
 
-RESULTS = ("metrics.json", "index.html")
 _OPENSTL_FRAMES = 10
 
 
@@ -49,23 +43,17 @@ def evaluate(
     """
     if protocol not in ("default", "openstl"):
         raise unknown("protocol", protocol, ("default", "openstl"))
-    for name, value in {"steps": steps, "context": context, "clips": clips}.items():
-        if value is not None and value < 1:
-            raise InputError(f"{name} must be 1 or more, not {value}.")
-    if out is not None:
-        files.check_folder(Path(out), overwrite=overwrite)
-    model, run = _model_and_run(model, device)
+    check_counts(steps=steps, context=context, clips=clips)
+    study = Study.open(
+        model, data, out, fps=fps, axes=axes, grey=grey, device=device, overwrite=overwrite
+    )
+    model = study.model
     is_openstl = protocol == "openstl"
     context = context or (_OPENSTL_FRAMES if is_openstl else model.config.context)
     steps = steps or (_OPENSTL_FRAMES if is_openstl else 50)
-    found = open_source(data, fps=fps or run.get("inputs", {}).get("fps"), axes=axes)
-    if found.is_sequential:
-        found = Data({UNSPLIT: found.splits["val"]})
-        note(f"Of a stream, the first {len(found.clips())} clips are scored.")
-    names = [split, "ood"] if split == "test" and "ood" in found.splits else [split]
-    chosen = {name: for_evaluation(found, name, run.get("split", {})) for name in names}
-    every = [clip for part in chosen.values() for clip in part]
-    Framing.of(model.config).check(every, may_drop_colour=grey)
+    names = [split, "ood"] if split == "test" and "ood" in study.data.splits else [split]
+    chosen = {name: study.held_out(name) for name in names}
+    study.check(*chosen.values())
     trials = {name: Trials.cut(part, context, steps) for name, part in chosen.items()}
     trials = {name: part.at_most(clips or len(part.clips)) for name, part in trials.items()}
     if is_openstl and trials[split].steps < steps:
@@ -75,28 +63,11 @@ def evaluate(
     summaries, scores = {}, {}
     for name, part in trials.items():
         summaries[name], scores[name] = _scored(model, part, is_openstl, network)
-    metrics = {
-        "settings": {"split": split, "protocol": protocol, "data": source_name(data)},
-        "model": dataclasses.asdict(model.config),
-        "training": _budget(run, model),
-        **scores.pop(split),
-        **scores,
-    }
-    if out is not None:
-        html = page(metrics, _examples(model, trials[split], summaries[split].errors()))
-        files.claim(Path(out), RESULTS, overwrite=overwrite)
-        files.write_json(Path(out, RESULTS[0]), metrics)
-        files.write_bytes(Path(out, RESULTS[1]), html.encode(errors="backslashreplace"))
+    metrics = {**study.heading(split=split, protocol=protocol), **scores.pop(split), **scores}
+    if study.out:
+        examples = _examples(model, trials[split], summaries[split].errors())
+        study.write(metrics, page(metrics, examples))
     return metrics
-
-
-def _model_and_run(
-    model: PSViT | str | Path, device: str | torch.device
-) -> tuple[PSViT, dict[str, Any]]:
-    if isinstance(model, PSViT):
-        return model.eval(), {}
-    folder = storage.model_folder(model)
-    return storage.load(folder, device=device), storage.read_run(folder)
 
 
 def _scored(
@@ -141,13 +112,3 @@ def _i3d(path: Path, model: PSViT, steps: int) -> torch.nn.Module:
             f"{path} is not a TorchScript I3D, such as i3d_torchscript.pt: {first_line(error)}"
         ) from error
     return network
-
-
-def _budget(run: Mapping[str, Any], model: PSViT) -> dict[str, Any]:
-    progress = run.get("progress", {})
-    return {
-        "parameters": sum(weight.numel() for weight in model.parameters()),
-        "steps": progress.get("step"),
-        "minutes": progress["seconds"] / 60 if progress else None,
-        "seed": run.get("recipe", {}).get("seed"),
-    }

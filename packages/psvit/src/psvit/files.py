@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
+from types import UnionType
 from typing import Any
 
 from psvit.errors import InputError
@@ -19,15 +20,14 @@ _CLUTTER = {"Thumbs.db", "desktop.ini", "lost+found", "__MACOSX"}
 
 
 @contextmanager
-def writing(place: Path) -> Iterator[None]:
+def writing(
+    place: Path, remedy: str = "Choose a folder that you may write to and that has space."
+) -> Iterator[None]:
     """Turn a failure to write under `place` into an error for the user."""
     try:
         yield
     except OSError as error:
-        raise InputError(
-            f"{place}: cannot write there ({error.strerror}). "
-            "Choose a folder that you may write to and that has space."
-        ) from error
+        raise InputError(f"{place}: cannot write there ({error.strerror}). {remedy}") from error
 
 
 def write_bytes(path: Path, data: bytes) -> None:
@@ -49,15 +49,15 @@ def write_json(path: Path, value: Mapping[str, Any]) -> None:
     write_bytes(path, (json.dumps(stamped, indent=1) + "\n").encode())
 
 
-def read_json(path: Path, *keys: str) -> dict[str, Any]:
-    """A file with a `format_version` that this psvit knows, and with these keys."""
+def read_json(path: Path, **kinds: type | UnionType) -> dict[str, Any]:
+    """A file with a `format_version` that this psvit knows, and these kinds of value."""
     try:
         stored: dict[str, Any] = json.loads(path.read_bytes())
         is_newer = stored["format_version"] > FORMAT_VERSION
-        missing = [key for key in keys if key not in stored]
+        missing = [key for key, kind in kinds.items() if not isinstance(stored.get(key), kind)]
     except OSError as error:
         raise InputError(f"{path}: cannot read it ({error.strerror}).") from error
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise InputError(f"{path} is damaged, or is another program's ({error!r}).") from error
     if is_newer:
         raise InputError(
@@ -65,7 +65,7 @@ def read_json(path: Path, *keys: str) -> dict[str, Any]:
             f"{FORMAT_VERSION}. Upgrade psvit."
         )
     if missing:
-        raise InputError(f"{path} is damaged: it has no {missing[0]!r}.")
+        raise InputError(f"{path} is damaged: it has no valid {missing[0]!r}.")
     return stored
 
 

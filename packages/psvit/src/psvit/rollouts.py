@@ -9,6 +9,7 @@ from torch import Tensor
 from psvit.data.clips import Clip
 from psvit.data.framing import Framing, as_floats
 from psvit.data.splitting import long_enough
+from psvit.model.config import PSViTConfig
 from psvit.model.network import PSViT
 from psvit.notes import note
 from psvit.scoring.tracking import Tracks
@@ -54,14 +55,25 @@ class Trials:
         total = len(self.clips)
         return self if total <= count else self.only([i * total // count for i in range(count)])
 
-    def rolled_out(self, model: PSViT) -> Iterator[tuple[Tensor, Tensor, list[Tracks | None]]]:
-        """Batches of the true clips, their predicted ends, and their tracks."""
-        config, span = model.config, self.context + self.steps
-        framing, (rows, columns) = Framing.of(config), config.grid()
+    def batches(self, config: PSViTConfig) -> Iterator[tuple[Tensor, list[Tracks | None]]]:
+        """The true clips, and their tracks."""
+        span, framing, (rows, columns) = (
+            self.context + self.steps,
+            Framing.of(config),
+            config.grid(),
+        )
         values = span * config.channels * config.size[0] * config.size[1]
         size = max(1, min(_BATCH_TOKENS // (rows * columns), _BATCH_VALUES // values))
         for first in range(0, len(self.clips), size):
             batch = self.clips[first : first + size]
             truth = torch.stack([as_floats(framing.read(clip, 0, span)) for clip in batch])
-            predicted = model.rollout(truth[:, : self.context].to(model.mean.device), self.steps)
-            yield truth, predicted.float().cpu(), [framing.tracks(clip, 0, span) for clip in batch]
+            yield truth, [framing.tracks(clip, 0, span) for clip in batch]
+
+    def continued(self, model: PSViT, truth: Tensor) -> Tensor:
+        given = truth[:, : self.context].to(model.mean.device)
+        return model.rollout(given, self.steps).float().cpu()
+
+    def rolled_out(self, model: PSViT) -> Iterator[tuple[Tensor, Tensor, list[Tracks | None]]]:
+        """Batches of the true clips, their predicted ends, and their tracks."""
+        for truth, tracks in self.batches(model.config):
+            yield truth, self.continued(model, truth), tracks

@@ -62,13 +62,24 @@ def model_folder(source: str | Path) -> Path:
     return folder
 
 
+def read_settings(folder: Path) -> dict[str, Any]:
+    return files.read_json(folder / RUN, steps=int, model=dict, recipe=dict, inputs=dict)
+
+
 def read_run(source: str | Path) -> dict[str, Any]:
     """A run's settings and facts, with its history under `progress` once it has finished."""
     folder = model_folder(source)
-    run = files.read_json(folder / RUN) if (folder / RUN).exists() else {}
+    run = read_settings(folder) if (folder / RUN).exists() else {}
     if (folder / HISTORY).exists():
-        run["progress"] = files.read_json(folder / HISTORY, "step", "seconds")
+        run["progress"] = _read_history(folder / HISTORY)
     return run
+
+
+def _read_history(path: Path) -> dict[str, Any]:
+    progress = files.read_json(path, step=int, seconds=float | int, best_step=int, history=list)
+    if not all(isinstance(row, dict) and "step" in row for row in progress["history"]):
+        raise InputError(f"{path} is damaged: it has no valid 'history'.")
+    return progress
 
 
 def chosen_device(name: str | torch.device) -> torch.device:
@@ -86,12 +97,12 @@ def load(source: str | Path, *, device: str | torch.device = "cpu", **changes: A
     `changes` to its config, such as `image_size`, `context` or `channels=3`, carry it over.
     """
     folder, place = model_folder(source), chosen_device(device)
-    settings = files.read_json(folder / CONFIG, "model")["model"]
+    settings = files.read_json(folder / CONFIG, model=dict)["model"]
     check_names(PSViTConfig, settings, f"setting in {folder / CONFIG} called")
     with torch.random.fork_rng(devices=[]):
         model = PSViT(PSViTConfig(**settings))
     weights, _ = read_tensors(folder / WEIGHTS)
-    check_weights(model, weights, folder / WEIGHTS)
+    _check_weights(model, weights, folder / WEIGHTS)
     model.load_state_dict(weights)
     if changes:
         check_names(PSViTConfig, changes, "model setting")
@@ -103,12 +114,12 @@ def adapted(trained: PSViT, config: PSViTConfig, source: object) -> PSViT:
     with torch.random.fork_rng(devices=[]):
         model = PSViT(config)
     weights = adapted_weights(trained, config)
-    check_weights(model, weights, source)
+    _check_weights(model, weights, source)
     model.load_state_dict(weights)
     return model
 
 
-def check_weights(model: PSViT, weights: Mapping[str, Tensor], source: object) -> None:
+def _check_weights(model: PSViT, weights: Mapping[str, Tensor], source: object) -> None:
     wanted = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
     given = {name: tuple(tensor.shape) for name, tensor in weights.items()}
     for name in wanted | given:

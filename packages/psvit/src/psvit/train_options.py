@@ -1,5 +1,6 @@
 """The options of `psvit train` as text: a TOML file, `--set`, and `--size`."""
 
+import os
 import re
 import tomllib
 from collections.abc import Iterable
@@ -27,7 +28,7 @@ def from_toml(path: Path) -> dict[str, Any]:
     groups = [value if isinstance(value, dict) else {key: value} for key, value in table.items()]
     options = _named((pair for group in groups for pair in group.items()), path)
     for name in options.keys() & _PATHS:
-        place = path.parent / Path(options[name]).expanduser()
+        place = path.parent / os.path.expanduser(options[name])
         if name != "init" or place.exists():  # or else a name on the hub
             options[name] = str(place)
     return options
@@ -70,5 +71,7 @@ def _named(pairs: Iterable[tuple[str, Any]], place: object) -> dict[str, Any]:
             raise InputError(
                 f"{place}: {name} must be a {_KINDS[name][-1].__name__}, not {value!r}."
             )
+        if "\0" in str(value):
+            raise InputError(f"{place}: {name} holds a NUL character. Take it out.")
         options[name] = value
     return options

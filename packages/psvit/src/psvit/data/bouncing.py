@@ -107,7 +107,7 @@ def moving_mnist(path: Path) -> Data:
         stored = path.read_bytes()
         stored = gzip.decompress(stored) if stored.startswith(b"\x1f\x8b") else stored
         magic, count, height, width = np.frombuffer(stored[:16], ">u4").tolist()
-        if magic != 0x803 or count < 10 or not height == width < 64:
+        if magic != 0x803 or count < 10 or not 0 < height == width < 64:
             raise ValueError("it is not an idx file of ten or more small square images")
         images = np.frombuffer(stored, np.uint8, offset=16).reshape(count, height, width)
     return _endless(_Digits(images), str(path), 1000, (path,))

@@ -1,7 +1,7 @@
 """A clip, wherever it is stored. Frames are (T, C, H, W): uint8 pixels, or floats."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -31,6 +31,7 @@ class Clip:
     fps: float | None = None
     array: str = ""  # its name within an HDF5 file
     tracks: Callable[[], Tracks] | None = None
+    parameters: Mapping[str, float] = field(default_factory=dict)  # of its simulation
 
 
 @dataclass
@@ -43,6 +44,7 @@ class Data:
     is_sequential: bool = False  # `endless` must be called in order
     is_square: bool = False  # by the custom of its benchmark
     name: str = "clips"
+    held_out_parameters: tuple[str, ...] = ()  # those whose range differs in the ood split
 
     def clips(self) -> list[Clip]:
         return [clip for clips in self.splits.values() for clip in clips]

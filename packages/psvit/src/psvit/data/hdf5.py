@@ -41,9 +41,10 @@ def close_files() -> None:
 
 def simdata_set(folder: Path) -> Data:
     manifest, data = folder / MANIFEST, Data()
-    shards = read_json(manifest, "shards")["shards"]
+    facts = read_json(manifest, shards=list)
     with reading(manifest, TypeError):
-        paths = [folder / Path(shard["file"]).name for shard in shards]
+        paths = [folder / Path(shard["file"]).name for shard in facts["shards"]]
+        data.held_out_parameters = tuple(facts.get("ood_ranges", ()))
     if missing := [path for path in paths if not path.exists()]:
         raise InputError(
             f"{missing[0]} is missing, as are {len(missing) - 1} other shards. "
@@ -139,6 +140,9 @@ def _field_blocks(
 def _shard_clips(path: Path, file: h5py.File) -> list[Clip]:
     count, length, *shape = file["frames"].shape
     has_bodies, is_fields = file["positions"].shape[2] > 0, file["frames"].dtype.kind == "f"
+    parameters = {name: values[:].tolist() for name, values in file.get("parameters", {}).items()}
+    if any(np.shape(values) != (count,) for values in parameters.values()):
+        raise ValueError("its parameters are not a number for each clip")
     return [
         Clip(
             f"{path}[{row}]",
@@ -149,6 +153,7 @@ def _shard_clips(path: Path, file: h5py.File) -> list[Clip]:
             row,
             is_fields=is_fields,
             tracks=functools.partial(_shard_tracks, path, row) if has_bodies else None,
+            parameters={name: values[row] for name, values in parameters.items()},
         )
         for row in range(count)
     ]
@@ -162,4 +167,5 @@ def _shard_blocks(path: Path, row: int, start: int, stop: int) -> list[Array]:
 def _shard_tracks(path: Path, row: int) -> Tracks:
     with reading(path), h5py.File(path, "r", locking=False) as file:
         moving = ~file["static"][row]
-        return Tracks(*(file[name][row][:, moving] for name in ("positions", "boxes", "visible")))
+        names = ["positions", "boxes", "visible", *["collisions"] * ("collisions" in file)]
+        return Tracks(*(file[name][row][:, moving] for name in names))

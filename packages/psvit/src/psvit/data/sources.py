@@ -3,6 +3,8 @@
 import functools
 import hashlib
 import itertools
+import numbers
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -27,7 +29,7 @@ def open_source(source: Source, *, fps: float | None = None, axes: str | None = 
     if isinstance(source, Data):
         return replace(source)
     if isinstance(source, str | Path):
-        return find_clips(Path(source).expanduser(), fps=fps, axes=axes)
+        return find_clips(Path(os.path.expanduser(source)), fps=fps, axes=axes)
     if axes is not None:
         source = in_usual_order(np.asarray(source), axes)
     if hasattr(source, "__len__") and not isinstance(source, IterableDataset):
@@ -56,7 +58,7 @@ def frames_of(item: Any, label: str) -> Array:
     if frames.ndim == 4 and frames.shape[3] in (1, 3) and frames.shape[1] > 4:
         frames = frames.transpose(0, 3, 1, 2)
     is_pixels = frames.dtype == np.uint8 and frames.shape[1:2] in ((1,), (3,))
-    if frames.ndim != 4 or not (is_pixels or frames.dtype.kind == "f"):
+    if frames.ndim != 4 or not frames.size or not (is_pixels or frames.dtype.kind == "f"):
         raise InputError(
             f"{label} must be (T, C, H, W) of floats, or of grey or RGB uint8, or hold that as "
             f"`frames`; got {frames.dtype} of shape {frames.shape}."
@@ -72,25 +74,37 @@ def dataset_clips(items: Any, label: str) -> list[Clip]:
     """Each item is read once here, for its length, its hash and whether it holds pixels."""
     if not len(items):
         raise InputError(f"The {label} is empty.")
-    facts = []
+    clips = []
     with progress_bar("Reading", len(items)) as advance:
         for index in range(len(items)):
-            frames = frames_of(items[index], f"Item {index} of the {label}")
+            item, name = items[index], f"Item {index} of the {label}"
+            frames = frames_of(item, name)
+            length, channels, height, width = frames.shape
             is_pixels = frames.dtype == np.uint8 or 0 <= frames.min() <= frames.max() <= 1
-            digest = hashlib.sha256(frames.tobytes()).hexdigest()[:16]
-            facts.append((frames.shape, is_pixels and frames.shape[1] in (1, 3), digest))
-            advance(1)
-    is_fields = not all(is_pixels for _, is_pixels, _ in facts)
-    clips = []
-    for index, ((length, channels, height, width), _, digest) in enumerate(facts):
-        name = f"Item {index} of the {label}"
-        blocks = functools.partial(_item_blocks, items, index, name)
-        clips.append(
-            Clip(
-                name, (channels, height, width), length, blocks, digest=digest, is_fields=is_fields
+            clip = Clip(
+                name,
+                (channels, height, width),
+                length,
+                functools.partial(_item_blocks, items, index, name),
+                digest=hashlib.sha256(frames.tobytes()).hexdigest()[:16],
+                is_fields=not (is_pixels and channels in (1, 3)),
+                parameters=_parameters_of(item),
             )
-        )
-    return clips
+            clips.append(clip)
+            advance(1)
+    is_fields = any(clip.is_fields for clip in clips)
+    return [replace(clip, is_fields=is_fields) for clip in clips]
+
+
+def _parameters_of(item: Any) -> dict[str, float]:
+    """The single numbers among an item's `parameters`."""
+    given = item.get("parameters") if isinstance(item, Mapping) else None
+    values = given.items() if isinstance(given, Mapping) else ()
+    scalars = (
+        (name, x.item() if isinstance(x, Tensor | np.ndarray) and x.ndim == 0 else x)
+        for name, x in values
+    )
+    return {str(name): float(x) for name, x in scalars if isinstance(x, numbers.Real)}
 
 
 class Stream:

@@ -14,19 +14,8 @@ from psvit.data.images import is_grey, sampled_times
 from psvit.errors import InputError
 from psvit.scoring.tracking import Array
 
-SUFFIXES = {
-    ".mp4",
-    ".m4v",
-    ".mov",
-    ".avi",
-    ".mkv",
-    ".webm",
-    ".mpg",
-    ".mpeg",
-    ".ogv",
-    ".wmv",
-    ".gif",
-}
+SUFFIXES = {".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm"}
+SUFFIXES |= {".mpg", ".mpeg", ".ogv", ".wmv", ".gif"}
 _MOST_FRAMES = 10**8
 
 

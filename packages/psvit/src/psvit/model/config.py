@@ -104,3 +104,8 @@ class PSViTConfig:
         """Rows and columns of patches after `level` merges."""
         side = self.patch_size << level
         return self.size[0] // side, self.size[1] // side
+
+    def grid_of(self, tokens: int) -> tuple[int, int]:
+        """The grid of the level whose frames have this many tokens, with the registers."""
+        grids = map(self.grid, range(self.merges + 1))
+        return next(grid for grid in grids if math.prod(grid) + self.registers == tokens)

@@ -108,7 +108,7 @@ class PSViT(nn.Module):
         weights: dict[nn.Module, Tensor] = {}
         shared = replace(self._pass(frames), activations=activations)
         raw = self._run(frames, replace(shared, weights=weights if attention else None))
-        names = {module: name.replace(".parts", "") for name, module in self.named_modules()}
+        names = traced_names(self)
         return Trace(
             self.activate(raw),
             {names[module]: value for module, value in activations.items()},
@@ -224,3 +224,7 @@ class PSViT(nn.Module):
         if not frames.is_floating_point():
             raise InputError(f"Expected floats, got {frames.dtype}. Divide pixels by 255.")
         return frames.to(self.mean.dtype)
+
+
+def traced_names(model: PSViT) -> dict[nn.Module, str]:
+    return {module: name.replace(".parts", "") for name, module in model.named_modules()}

@@ -1,24 +1,21 @@
 """An evaluation as one self-contained page."""
 
-import base64
-import io
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import jinja2
-from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
 from psvit.reports import pictures, tables
+from psvit.reports.page import BLUE, GREEN, GREY, ORANGE, RED, new_chart, rendered, svg
 
 _STYLES: dict[str, dict[str, Any]] = {
-    "model": {"color": "#2471a3", "linewidth": 2.4, "zorder": 3},
-    "copy_last": {"color": "#7f8c8d", "linestyle": "--"},
-    "constant_velocity": {"color": "#d68910", "linestyle": "--"},
-    "tracker_floor": {"color": "#1e8449", "linestyle": ":"},
-    "blank": {"color": "#c0392b", "linestyle": ":"},
+    "model": {"color": BLUE, "linewidth": 2.4, "zorder": 3},
+    "copy_last": {"color": GREY, "linestyle": "--"},
+    "constant_velocity": {"color": ORANGE, "linestyle": "--"},
+    "tracker_floor": {"color": GREEN, "linestyle": ":"},
+    "blank": {"color": RED, "linestyle": ":"},
 }
 _IMAGE_SCORES = {"vrmse": "VRMSE", "ssim": "SSIM", "psnr": "PSNR, dB", "l1": "L1"}
 _FPS = 12.5
@@ -34,14 +31,6 @@ class Example:
 
 
 def page(metrics: Mapping[str, Any], examples: Sequence[Example]) -> str:
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("psvit.reports"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    templates.filters.update(number="{:,}".format, data_url=_data_url)
     is_fields = metrics["model"]["output"] == "linear"
     sections = [
         {
@@ -58,7 +47,8 @@ def page(metrics: Mapping[str, Any], examples: Sequence[Example]) -> str:
         strips = pictures.film_strips(example.truth[None], example.predicted[None], is_fields)
         film = pictures.side_by_side(example.truth, example.predicted, is_fields)
         shown.append((example, pictures.png(strips), pictures.gif(film, _FPS)))
-    return templates.get_template("evaluation.html").render(
+    return rendered(
+        "evaluation.html",
         metrics=metrics,
         verdict=_verdict(metrics),
         sections=sections,
@@ -96,23 +86,13 @@ def _charts(scores: Mapping[str, Any]) -> dict[str, bytes]:
     for name, title in _IMAGE_SCORES.items():
         if name in scores:
             curves[title] = {guesser: found[name] for guesser, found in guessers.items()}
-    return {title: _chart(title, lines) for title, lines in curves.items()}
+    return {f"{title} by step": _chart(title, lines) for title, lines in curves.items()}
 
 
 def _chart(title: str, lines: Mapping[str, Sequence[float]]) -> bytes:
-    figure = Figure(figsize=(4.8, 3.3), layout="constrained")
-    axes = figure.add_subplot(xlabel="step")
-    axes.set_title(title, loc="left", fontsize=11, fontweight="bold")
-    axes.spines[["top", "right"]].set_visible(False)
+    axes = new_chart(title, xlabel="step")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     for name, curve in lines.items():
         style: dict[str, Any] = {"marker": "o" if len(curve) == 1 else None, **_STYLES[name]}
         axes.plot(range(1, len(curve) + 1), curve, label=tables.LABELS[name], **style)
-    figure.legend(frameon=False, fontsize=9, ncols=2, loc="outside lower center")
-    image = io.BytesIO()
-    figure.savefig(image, format="svg", metadata={"Date": None, "Creator": None})
-    return image.getvalue()
-
-
-def _data_url(data: bytes, kind: str) -> str:
-    return f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
+    return svg(axes)

@@ -5,12 +5,13 @@ from fractions import Fraction
 
 import numpy as np
 import torch
+from matplotlib import colormaps
 from PIL import Image
 from torch import Tensor
 
 from psvit.scoring.tracking import Array
 
-_GAP = 2
+_GAP, _CELL = 2, 96
 _PREDICTED = (230, 126, 34)
 
 
@@ -19,8 +20,6 @@ def coloured(frames: Tensor, is_fields: bool, like: Tensor | None = None) -> Arr
     if not is_fields:
         pixels = (frames.nan_to_num().clamp(0, 1) * 255).round().to(torch.uint8)
         return pixels.expand(-1, 3, -1, -1).permute(0, 2, 3, 1).contiguous().numpy()
-    from matplotlib import colormaps
-
     like = frames if like is None else like
     low, high = like.amin(dim=(0, 2, 3), keepdim=True), like.amax(dim=(0, 2, 3), keepdim=True)
     levels = ((frames - low) / (high - low).clamp(min=1e-12)).nan_to_num().clamp(0, 1)
@@ -37,10 +36,27 @@ def film_strips(truth: Tensor, predicted: Tensor, is_fields: bool) -> Array:
     picks = [step - 1 for step in shown_steps(steps)]
     for clip, rollout in zip(truth, predicted, strict=True):
         for frames in (clip[-steps:], rollout):
-            cells = coloured(frames[picks], is_fields, clip)
-            framed = np.pad(cells, [(0, 0), (1, 1), (1, 1), (0, 0)], constant_values=255)
-            rows.append(np.hstack(list(framed)))
-    return np.vstack(rows)
+            rows.append(coloured(frames[picks], is_fields, clip))
+    return _sheet(np.array(rows))
+
+
+def overlays(frames: Tensor, maps: Tensor, is_fields: bool) -> Array:
+    """A row for each of the maps, (rows, T, grid, grid), laid in orange over the frames."""
+    scene = enlarged(coloured(frames[:, :1] if is_fields else frames, is_fields), _CELL)
+    levels = maps / maps.amax(dim=(1, 2, 3), keepdim=True).clamp(min=1e-12)
+    opacity = 0.75 * torch.nn.functional.interpolate(levels, scene.shape[1:3]).numpy()[..., None]
+    return _sheet((scene * (1 - opacity) + opacity * _PREDICTED).astype(np.uint8))
+
+
+def heat_maps(levels: Tensor) -> Array:
+    """(rows, columns, H, W), from 0 to 1."""
+    return _sheet(enlarged(colormaps["viridis"](levels.numpy(), bytes=True)[..., :3], 2 * _CELL))
+
+
+def _sheet(cells: Array) -> Array:
+    """(rows, columns, H, W, 3) as one picture, with white between them."""
+    framed = np.pad(cells, [(0, 0), (0, 0), (1, 1), (1, 1), (0, 0)], constant_values=255)
+    return np.vstack([np.hstack(list(row)) for row in framed])
 
 
 def enlarged(frames: Array, side: int = 256) -> Array:

@@ -13,6 +13,16 @@ LABELS = {
 Table = list[list[str]]
 
 
+def cell(value: float | None, style: str = ".2f") -> str:
+    return "-" if value is None else format(value, style)
+
+
+def aligned(table: Table) -> Iterator[str]:
+    width = max(22, *(len(row[0]) for row in table))
+    for label, *cells in table:
+        yield f"  {label:<{width}}" + "".join(f"{text:>12}" for text in cells)
+
+
 def divergence_table(scores: Mapping[str, Any]) -> Table:
     steps = sorted({min(step, scores["steps"]) for step in (1, 10, 20, 50, scores["steps"])})
     rows = [
@@ -67,7 +77,5 @@ def as_text(metrics: Mapping[str, Any]) -> Iterator[str]:
     for title, scores in splits(metrics).items():
         yield f"{title}: {scores['clips']:,} rollouts after {scores['context']} frames of context"
         for table in tables(scores):
-            for label, *cells in table:
-                yield f"  {label:<22}" + "".join(f"{cell:>11}" for cell in cells)
-            yield ""
+            yield from (*aligned(table), "")
         yield "  " + " ".join(remarks(scores))

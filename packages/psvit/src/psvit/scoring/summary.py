@@ -19,12 +19,8 @@ class Summary:
     """Without `full`, it leaves out the baselines, SSIM and PSNR, as validation does."""
 
     def __init__(self, context: int, *, is_fields: bool, full: bool, openstl: bool = False) -> None:
-        self._context, self._is_fields, self._full, self._openstl = (
-            context,
-            is_fields,
-            full,
-            openstl,
-        )
+        self._context, self._is_fields = context, is_fields
+        self._full, self._openstl = full, openstl
         self._images: dict[tuple[str, str], list[Array]] = defaultdict(list)
         self._paths: dict[str, list[Divergence]] = defaultdict(list)
         self._tracked: list[int] = []

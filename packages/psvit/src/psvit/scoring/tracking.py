@@ -3,7 +3,7 @@
 The truth supplies only the background, and the objects' number, contrast and mass.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -26,14 +26,16 @@ class Tracks:
     positions: Array  # (T, K, 2)
     boxes: Array  # (T, K, 4)
     visible: Array  # (T, K)
+    collisions: Array | None = None  # (T, K): whether it hit something since the frame before
 
     def __getitem__(self, frames: slice) -> Self:
-        return type(self)(self.positions[frames], self.boxes[frames], self.visible[frames])
+        hits = None if self.collisions is None else self.collisions[frames]
+        return type(self)(self.positions[frames], self.boxes[frames], self.visible[frames], hits)
 
     def mapped(self, scale: tuple[float, float], offset: tuple[float, float]) -> Self:
         """After a crop that starts at `offset`, and a resize."""
         boxes = (self.boxes - (*offset, 0, 0)) * (*scale, *scale)
-        return type(self)((self.positions - offset) * scale, boxes, self.visible)
+        return replace(self, positions=(self.positions - offset) * scale, boxes=boxes)
 
     @property
     def shown(self) -> Array:

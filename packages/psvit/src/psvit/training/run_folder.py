@@ -38,7 +38,7 @@ class RunFolder:
         if overwrite or not (self.path / storage.RUN).exists():
             files.check_folder(self.path, overwrite=overwrite)
             return None
-        stored = files.read_json(self.path / storage.RUN, "steps", *settings)
+        stored = storage.read_settings(self.path)
         if changes := list(_changes(json.loads(json.dumps(settings)), stored)):
             raise InputError(
                 f"{self.path} holds a run with other settings: {'; '.join(changes)}. Use those to "

@@ -13,12 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from psvit import files, storage
+from psvit import storage
 from psvit.data.clips import FIRST_REHEARSED
 from psvit.errors import InputError
 from psvit.model.network import PSViT
 from psvit.progress import progress_bar
 from psvit.training.batches import Examples, batches
+from psvit.training.board import board
 from psvit.training.engine import Engine
 from psvit.training.losses import chosen_loss
 from psvit.training.processes import Processes
@@ -228,25 +229,12 @@ class _Loop:
         self._processes.on_main(lambda: self._validation().score)
         return float(step_seconds), time.monotonic() - last
 
-    @contextlib.contextmanager
-    def _log(self, start: int, steps: int) -> Iterator[Callable[..., None]]:
+    def _log(
+        self, start: int, steps: int
+    ) -> contextlib.AbstractContextManager[Callable[..., None]]:
         if not self._processes.is_main or start == steps:
-            yield lambda *_: None
-            return
-        from tensorboardX import SummaryWriter
-
-        def log(values: Mapping[str, float], step: int, picture: Tensor | None = None) -> None:
-            for name, value in values.items():
-                writer.add_scalar(name, value, step)
-            if picture is not None:
-                writer.add_image("rollouts", picture.expand(3, -1, -1).cpu().numpy(), step)
-
-        with files.writing(self._folder.path):
-            # The purge hides what a killed run logged after its last checkpoint.
-            place = str((self._folder.path / LOGS).absolute())
-            writer = SummaryWriter(place, purge_step=start + 1, flush_secs=10)
-        with contextlib.closing(writer):
-            yield log
+            return contextlib.nullcontext(lambda *_: None)
+        return board(self._folder.path / LOGS, start + 1)
 
 
 def _not_finite(step: int, progress: Progress, folder: Path) -> InputError:

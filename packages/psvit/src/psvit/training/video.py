@@ -55,7 +55,8 @@ def train(
     """
     shape, training = _divided(settings | ({} if size is None else {"image_size": size}))
     recipe = Recipe.preset(preset, **training)
-    trained = None if init is None else storage.load(init)
+    parent = None if init is None else storage.model_folder(init)
+    trained = None if parent is None else storage.load(parent)
     found = open_source(data, fps=fps, axes=axes)
     fps = next((clip.fps for clip in found.clips() if clip.fps), fps)
     if validation is not None:
@@ -73,7 +74,7 @@ def train(
             note(
                 f"{count:,} validation clips are in the training data too, so scores will flatter."
             )
-    earlier = {} if init is None else storage.read_run(init).get("split", {})
+    earlier = {} if parent is None else storage.read_run(parent).get("split", {})
     source, long_source, is_slow = _examples(found, splits["train"], config, recipe)
     trials = _trials(splits["val"], config)
     sample = torch.cat(

@@ -1,0 +1,1 @@
+"""Looking inside a trained model: probes, attention, and changes to its activations."""

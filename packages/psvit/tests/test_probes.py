@@ -1,0 +1,137 @@
+import json
+import weakref
+
+import numpy as np
+import psvit_kit as kit
+import pytest
+import torch
+from sklearn.linear_model import Ridge
+
+import psvit
+from psvit.analysis import features, probes
+from psvit.analysis.targets import targets_for
+from psvit.data.sources import open_source
+from psvit.data.splitting import Digests
+
+
+@pytest.fixture(autouse=True)
+def _short_fits(monkeypatch):
+    monkeypatch.setattr(probes, "_STEPS", 200)
+
+
+def splits(x, y):
+    """Train, in uneven chunks, then val and test."""
+    parts = [
+        list(zip(x[s].split(170), y[s].split(170), strict=True))
+        for s in np.s_[:600, -400:-200, -200:]
+    ]
+    return [part.copy for part in parts]
+
+
+def noise(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+def test_a_linear_probe_is_scikit_learns_ridge(monkeypatch):
+    monkeypatch.setattr(probes, "_PENALTIES", torch.tensor([0.1], dtype=torch.float64))
+    x = 5 + noise(1000, 6) * torch.arange(1, 7)
+    y = x[:, 0] - x[:, 3] + noise(1000)
+    train, val, test = splits(x, y)
+    scaled = ((x - x[:600].mean(0)) / x[:600].std(0, correction=0)).numpy()
+    oracle, probe = Ridge(0.1 * 600).fit(scaled[:600], y[:600]), probes.fit_linear(train, val)
+    np.testing.assert_allclose(probe(x), oracle.predict(scaled), atol=1e-4)
+    assert probes.scores(probe, test)["r2"] == pytest.approx(
+        oracle.score(scaled[-200:], y[-200:]), 1e-4
+    )
+
+
+def test_only_the_mlp_reads_a_product_and_neither_reads_shuffled_targets():
+    x = noise(1000, 4)
+    y = x[:, 0] * x[:, 1]
+    for targets, least, most in ((y, 0.9, 1), (y.flip(0), -0.2, 0.05)):
+        train, val, test = splits(x, targets)
+        assert least < probes.scores(probes.fit_mlp(train, val, 0), test)["r2"] < most
+        assert probes.scores(probes.fit_linear(train, val), test)["r2"] < 0.05
+
+
+def test_the_mix_finds_the_layer_that_holds_the_signal(monkeypatch):
+    monkeypatch.undo()
+    x = noise(1000, 3, 4)
+    shares, mix = probes.fit_mix(*splits(x, x[:, 1, 2])[:2], 0)
+    assert shares[1] > 0.7
+    assert np.corrcoef(mix(x)[:, 2], x[:, 1, 2])[0, 1] > 0.95
+
+
+def test_a_planted_parameter_is_read_and_one_that_the_frames_lack_is_not(tmp_path):
+    data = kit.write_set(tmp_path / "data", {"train": 200, "val": 40, "test": 60, "ood": 9}, 4)
+    network = kit.plain_model(merges=1, local_layers=0)
+    found = psvit.probe(network, data, tmp_path / "out")
+    assert json.loads((tmp_path / "out/metrics.json").read_text())["layers"] == found["layers"]
+    assert (found["settings"]["parameter"], found["clips"]["ood"]) == ("rate", 9)
+    assert found["controls"]["mean"]["test"]["mae"] == pytest.approx(0.87, abs=0.15)
+    assert found["controls"]["mean"]["ood"]["mae"] > 2
+    unrelated = psvit.probe(network, data, parameter="noise", cells=2, start=1)
+    for run, is_read in ((found, True), (unrelated, False)):
+        for row in (*run["layers"].values(), run["mix"], run["controls"]["pixels"]):
+            for kind in ("linear", "mlp"):
+                r2 = row[kind]["test"]["r2"]
+                assert r2 > 0.6 if is_read else r2 < 0.1, r2
+    assert found["registers"]["linear"]["test"]["r2"] > 0.5
+
+
+def test_the_random_control_keeps_the_scaling_and_none_of_the_weights():
+    network = kit.plain_model()
+    network.adapt_to(kit.frames(network, 2))
+    twin = features.untrained(network, 1)
+    assert torch.equal(twin.mean, network.mean)
+    for (name, ours), theirs in zip(network.named_parameters(), twin.parameters(), strict=True):
+        assert ours.ndim == 1 or not torch.equal(ours, theirs), name
+
+
+def test_no_clip_is_on_two_sides_or_tested_after_training_the_model(caplog):
+    items = [
+        {"frames": clip, "parameters": {"g": torch.tensor(float(index)), "name": "text"}}
+        for index, clip in enumerate(kit.drifting(50, 4))
+    ]
+    data, digests = open_source(items), Digests()
+    clips = data.clips()
+    data.splits = {"train": clips[:20], "val": clips[18:30], "test": clips[29:] + clips[:1]}
+    found = targets_for(data, "g", 3, {"trained": [digests.of_clip(clips[40])]}, 0).splits
+    assert {
+        name: sorted(clip.parameters["g"] for clip in part) for name, part in found.items()
+    } == {
+        "train": [*range(20)],
+        "val": [*range(20, 30)],
+        "test": [*range(30, 40), *range(41, 50)],
+    }
+    assert "3 test clips are left out" in caplog.text
+    doubled = targets_for(open_source(items * 2), "g", 3, {}, 0).splits.values()
+    assert sum(len({clip.parameters["g"] for clip in part}) for part in doubled) == 50
+    with pytest.raises(psvit.InputError, match="needs 10 train clips"):
+        psvit.probe(
+            kit.plain_model(),
+            [item | {"frames": item["frames"].repeat(9, 0)} for item in items[:3]],
+        )
+
+
+def test_features_are_not_kept_in_memory_and_come_back_in_order(monkeypatch):
+    monkeypatch.setattr(features, "_CHUNK_ROWS", 16)
+    rows, alive = noise(100, 5), []
+    with features.FeatureStore() as store:
+        for part in rows.split(7):
+            given = {"a": part.clone(), "b": -part}
+            alive.append(weakref.ref(given["a"]))
+            store.append(given)
+        chunks = [x for x, _ in store.chunks(["a", "b"], 30, torch.zeros(70))()]
+    assert not any(ref() is not None for ref in alive[:-1])
+    assert max(map(len, chunks)) == 16
+    assert torch.equal(torch.cat(chunks), torch.stack([rows, -rows], dim=1)[30:])
+
+
+def test_wide_features_are_narrowed_and_keep_their_distances():
+    frames = noise(6, 40, 3, 8, 8)
+    narrow = features.pixel_features(frames)
+    assert narrow.shape == (6, 2048)
+    torch.testing.assert_close(
+        torch.pdist(narrow), torch.pdist(frames.flatten(1)), rtol=0.06, atol=0
+    )
