@@ -47,6 +47,13 @@ def test_a_cached_rollout_equals_one_pass_over_its_history(changes):
 
 
 @variants
+def test_a_late_start_leaves_out_only_what_is_beyond_reach(changes):
+    model = kit.model(**changes | {"context": 2, "stem_lag": 9}).double()
+    frames = kit.frames(model, 12).double()
+    torch.testing.assert_close(model(frames, start=10), model(frames)[:, 10:])
+
+
+@variants
 def test_it_equals_the_dense_reference_and_every_weight_has_a_gradient(changes):
     model, reference = kit.model(**changes), kit.model(**changes, backend="reference")
     frames = kit.frames(model, 3, batch=1)

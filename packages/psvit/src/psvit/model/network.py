@@ -150,12 +150,20 @@ class PSViT(nn.Module):
         """Added time positions end where the trained window does."""
         return self.config.time_positions == "rotary" or frames <= self.config.context
 
+    def _reach(self) -> int:
+        """How many steps back a token can still sway an output."""
+        layers = self.config.global_layers + 2 * self.config.merges * self.config.local_layers
+        return layers * (self.config.context - 1)
+
     def _pass(self, frames: Tensor, cache: Cache | None = None) -> Pass:
         start = cache.frames if cache else 0
         return Pass(Rotations(self.config, start, frames.shape[1], frames.device), cache)
 
     def _run(self, frames: Tensor, shared: Pass, start: int = 0) -> Tensor:
         seen = self._with_past((frames - self.mean) / self.std, shared.cache)
+        if shared.cache is None and (unseen := start - self._reach()) > 0:
+            seen, start = seen[:, unseen:], start - unseen
+            shared = self._pass(seen)
         x = self.embed(self._patches(seen)).to(frames.dtype)
         x = self.positions(x, shared.cache.frames if shared.cache else 0)
         patches = x.shape[2]
