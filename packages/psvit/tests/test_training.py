@@ -209,6 +209,21 @@ def test_a_masked_frame_and_padding_teach_nothing(tmp_path):
         torch.testing.assert_close(masked(0, 1), masked(255, 1))
 
 
+def test_shown_frames_are_fed_in_and_are_never_targets(tmp_path):
+    def trained(name, change):
+        def make(number):
+            return {"frames": example(number), "shown": change(example(number).clone())}
+
+        return kit.last_weights(fit(tmp_path / name, make, noise="none")[1].folder)
+
+    plain = trained("plain", lambda frames: frames)
+    torch.testing.assert_close(plain, trained("last", lambda x: torch.cat([x[:-1], 0 * x[-1:]])))
+    with pytest.raises(AssertionError):
+        torch.testing.assert_close(plain, trained("first", lambda x: torch.cat([0 * x[:1], x[1:]])))
+    with pytest.raises(InputError, match="shape of its frames"):
+        trained("short", lambda frames: frames[1:])
+
+
 def test_a_dataset_of_uneven_clips_a_stream_and_fields(tmp_path, caplog):
     class Uneven(torch.utils.data.Dataset):
         def __len__(self):

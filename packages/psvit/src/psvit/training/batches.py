@@ -44,17 +44,25 @@ def _collated(examples: Sequence[Tensor | Mapping[str, Tensor]]) -> dict[str, Te
                 "An example needs frames (T, C, H, W) of one size, with T of 2 or more, and any "
                 f"loss_mask as (T,); got {tuple(clip.shape)} and {tuple(mask.shape)}."
             )
-    if len({clip.dtype for clip in clips}) > 1:
-        clips = [as_floats(clip) for clip in clips]
     if not any("loss_mask" in item for item in items):
         for mask in masks:
             # One frame shows no motion, so the first prediction is a guess that only adds noise.
             mask[1] = len(mask) == 2
     pad = torch.nn.utils.rnn.pad_sequence
-    return {
-        "frames": pad(clips, batch_first=True),
+    batch = {
+        "frames": pad(_of_one_type(clips), batch_first=True),
         "loss_mask": pad([mask.float() for mask in masks], batch_first=True),
     }
+    if any("shown" in item for item in items):
+        shown = [torch.as_tensor(item.get("shown", item["frames"])) for item in items]
+        if [x.shape for x in shown] != [clip.shape for clip in clips]:
+            raise InputError("An example's shown frames must have the shape of its frames.")
+        batch["shown"] = pad(_of_one_type(shown), batch_first=True)
+    return batch
+
+
+def _of_one_type(clips: list[Tensor]) -> list[Tensor]:
+    return clips if len({clip.dtype for clip in clips}) == 1 else list(map(as_floats, clips))
 
 
 def batches(

@@ -40,7 +40,7 @@ class Objective:
         """
         frames, mask = batch["frames"], batch["loss_mask"][:, 1:]
         first = int(mask.any(dim=0).int().argmax())  # no earlier prediction counts
-        inputs, mask = as_floats(frames[:, :-1]), mask[:, first:]
+        inputs, mask = as_floats(batch.get("shown", frames)[:, :-1]), mask[:, first:]
         inputs = self._own(inputs, mask, first) if self_fed else self._noisy(inputs, seeds)
         loss = chosen_loss(self.recipe.loss, self.model.config.output)
         predicted = forward(inputs, logits=True, start=first)

@@ -67,7 +67,8 @@ def fit(
     """Train `model`, which ends with its best weights. The same call resumes a stopped run.
 
     `examples(n)` gives example n, the same each time: frames (T, C, H, W), or a dict of `frames`
-    and a `loss_mask` (T,) that weights them as targets. A resume is refused if `inputs` differ;
+    and a `loss_mask` (T,) that weights them as targets. Its `shown` frames, if it has them, are
+    fed to the model in their place. A resume is refused if `inputs` differ;
     `facts` are only recorded. `epoch` is the number of examples in one. `long_examples` serve
     the steps that train on the model's own rollout.
     """
