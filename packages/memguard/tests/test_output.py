@@ -52,7 +52,11 @@ def test_resume_skips_finished_batches_and_a_torn_one(
 
     assert comparable(unfinished) == comparable(tmp_path / "whole")
     assert len(calls[unfinished]) <= len(calls[tmp_path / "whole"]) - 40
-    assert sorted(path.name for path in unfinished.iterdir()) == ["report.html", "report.json"]
+    assert sorted(path.name for path in unfinished.iterdir()) == [
+        "actions.csv",
+        "report.html",
+        "report.json",
+    ]
     assert list(report.rows) == memguard.audit(tuned(), tokenizer, texts, batch_size=3).rows
 
 
@@ -138,8 +142,8 @@ def test_the_page_marks_matches_and_keeps_text_as_text(tuned, tokenizer, texts, 
     parser.handle_starttag = lambda tag, _: tags.append(tag)
     parser.feed(page)
     assert "&lt;script&gt;" in page
-    assert "script" not in tags
-    assert tags.index("h1") < tags.index("img") < tags.index("table") < tags.index("mark")
+    assert tags.count("script") == 2, "the table's data and its code"
+    assert tags.index("h1") < tags.index("table") < tags.index("img") < tags.index("mark")
     assert not re.search(r"https?://", page)
 
 
@@ -168,6 +172,6 @@ def test_killed_then_resumed_on_two_ranks_equals_one_whole_run(
     resumed = launch_two_ranks("-m", "memguard", *command, tmp_path / "two")
 
     assert resumed.returncode == 0, resumed.stderr
-    assert resumed.stdout.count("gives back") == 1
+    assert resumed.stdout.count("The model gives back") == 1
     assert json.loads((tmp_path / "two" / "report.json").read_text())["run"]["processes"] == 2
     assert comparable(tmp_path / "two") == comparable(tmp_path / "one")

@@ -69,7 +69,7 @@ def test_coverage_counts_records_and_tokens(tuned, tokenizer, texts):
 def test_shared_text_and_copies_are_tagged_and_still_counted(tuned, tokenizer, texts):
     report = memguard.audit(tuned(), tokenizer, [texts[0], texts[0], texts[1], texts[9], texts[12]])
     tags = [(row.copies, row.shared_with) for row in report.rows]
-    assert tags == [(2, 0), (2, 0), (1, 0), (1, 1), (None, None)]
+    assert tags == [(2, 0), (2, 0), (1, 0), (1, 1), (1, None)]
     assert (report.summary.leaking, report.summary.leaking_shared) == (4, 1)
 
 

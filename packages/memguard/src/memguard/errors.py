@@ -8,12 +8,16 @@ class InputError(ValueError):
     """Something the user can fix. The message gives place, cause and remedy, never record text."""
 
 
+class UnfinishedError(RuntimeError):
+    """A server stopped answering. Nothing was concluded, and the same call resumes."""
+
+
 def require(package: str, purpose: str) -> ModuleType:
     """Import an optional dependency."""
     try:
         return importlib.import_module(package)
     except ImportError as error:
-        name = package.partition(".")[0]
+        name = package.partition(".")[0].replace("_", "-")
         raise InputError(f"{purpose} needs the {name} package: pip install {name}") from error
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -56,6 +56,10 @@ class Example:
 
     def content(self) -> bytes:
         return len(self).to_bytes(8, "little") + self.ids.tobytes() + self.supervised.tobytes()
+
+
+def text_of(tokenizer: Any, ids: list[int]) -> str:
+    return str(tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
 
 def runs(mask: Mask) -> list[Span]:

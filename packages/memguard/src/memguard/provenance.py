@@ -1,17 +1,24 @@
 """What a result was measured on, and with."""
 
 import hashlib
+from collections.abc import Iterator
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import align_module_device, has_offloaded_params
 
+from memguard.data.fingerprint import file_hash
 from memguard.version import __version__
+
+# Set on a model whose adapter was folded in, which leaves no other trace.
+MERGED = "memguard_merged"
 
 
 def package_versions() -> dict[str, str]:
     versions = {"memguard": __version__}
-    for name in ("torch", "transformers", "tokenizers", "accelerate", "peft"):
+    for name in ("torch", "transformers", "tokenizers", "accelerate", "peft", "bitsandbytes"):
         try:
             versions[name] = metadata.version(name)
         except metadata.PackageNotFoundError:
@@ -20,28 +27,59 @@ def package_versions() -> dict[str, str]:
 
 
 def describe_model(model: Any) -> dict[str, Any]:
+    dtype = str(model.dtype).removeprefix("torch.")
+    adapter = "attached" if hasattr(model, "peft_config") else None
+    adapter = "merged" if getattr(model, MERGED, False) else adapter
+    quantized = _quantization(model)
+    words = [dtype, adapter and f"adapter {adapter}", quantized and f"quantised to {quantized}"]
+    places = getattr(model, "hf_device_map", {"": model.device.type}).values()
     return {
         "name": model.config.name_or_path or None,
         "architecture": model.config.model_type,
-        "adapter": hasattr(model, "peft_config"),
-        "parameters": sum(weight.numel() for weight in model.parameters()),
-        "dtype": str(model.dtype).removeprefix("torch."),
-        "device": model.device.type,
+        "form": ", ".join(filter(None, words)),
+        "adapter": adapter,
+        "adapter_base": model.config.name_or_path if adapter else None,
+        "quantized": quantized,
+        "parameters": model.num_parameters(),
+        "dtype": dtype,
+        "device": ", ".join(dict.fromkeys(map(str, places))),
     }
 
 
-def model_digest(model: Any) -> bytes:
-    """Of the weights, and of the settings that change what they compute."""
+def _quantization(model: Any) -> str | None:
+    config = getattr(model.config, "quantization_config", None)
+    if config is None:
+        return None
+    stored = config if isinstance(config, dict) else config.to_dict()
+    if stored.get("load_in_4bit"):
+        return str(stored["bnb_4bit_quant_type"])
+    method = stored.get("quant_method")
+    return "int8" if stored.get("load_in_8bit") else str(getattr(method, "value", method))
+
+
+def stored_hashes(folder: Path, adapter_base: str | None) -> dict[str, str]:
+    """What `sha256sum` prints for each file of weights, an adapter's base included."""
+    folders = {"": folder} | ({"base/": Path(adapter_base)} if adapter_base else {})
+    return {
+        prefix + path.name: file_hash(path)
+        for prefix, place in folders.items()
+        for pattern in ("*.safetensors", "*model*.bin")
+        for path in sorted(place.expanduser().glob(pattern))
+    }
+
+
+def model_digest(model: Any, weights: bytes) -> bytes:
+    """Of the weights' digest, and of the settings that change what they compute."""
     config = {key: value for key, value in model.config.to_dict().items() if key[0] != "_"}
     scalings = [module.scaling for module in model.modules() if hasattr(module, "scaling")]
     settings = repr((sorted(config.items()), scalings)).encode()
-    return hashlib.sha256(settings + weights_digest(model)).digest()
+    return hashlib.sha256(settings + weights).digest()
 
 
 def weights_digest(model: Any, *, without: str | None = None) -> bytes:
     """`without` leaves out the weights whose name holds it."""
     digest = hashlib.sha256()
-    for name, weight in model.state_dict().items():
+    for name, weight in _weights(model):
         if without and without in name:
             continue
         if isinstance(weight, torch.Tensor) and not weight.is_meta:
@@ -50,3 +88,19 @@ def weights_digest(model: Any, *, without: str | None = None) -> bytes:
                 weight.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
             )
     return digest.digest()
+
+
+def _weights(model: Any) -> Iterator[tuple[str, Any]]:
+    """Offloaded ones are fetched one at a time."""
+    states = (getattr(weight, "quant_state", None) for weight in model.parameters())
+    if any(getattr(state, "packing_format_for_cpu", False) for state in states):
+        # state_dict() would unpack these 4-bit weights in place, and bitsandbytes does so wrongly.
+        yield from model.named_parameters()
+        return
+    for name, weight in model.state_dict().items():
+        if getattr(weight, "is_meta", False):
+            path, _, attribute = name.rpartition(".")
+            if has_offloaded_params(module := model.get_submodule(path)):
+                with align_module_device(module, "cpu"):
+                    weight = getattr(module, attribute).data
+        yield name, weight

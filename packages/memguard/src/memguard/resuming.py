@@ -10,12 +10,14 @@ from memguard.errors import InputError
 from memguard.files import FORMAT_VERSION, check_format, write_text
 
 
-def record_inputs(work: Path, settings: dict[str, Any], contents: dict[str, bytes]) -> None:
+def record_inputs(
+    work: Path, settings: dict[str, Any], contents: dict[str, bytes], *, name: str = "inputs"
+) -> None:
     """Store the inputs in the `work` folder or, if some are there, name those that differ.
 
     `contents` holds digests, which are stored only under a key drawn for this job.
     """
-    path = work / "inputs.json"
+    path = work / f"{name}.json"
 
     def inputs(key: str) -> dict[str, Any]:
         keyed = {name: hmac.digest(key.encode(), d, "sha256").hex() for name, d in contents.items()}

@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from memguard.auditing.rows import Excerpt, Marked
+from memguard.example import text_of
 from memguard.method.measuring import Measurement
 from memguard.method.ngrams import matching_tokens
 
@@ -30,7 +31,7 @@ def excerpt(measured: Measurement, tokenizer: Any) -> Excerpt | None:
     shown_from = max(start, first - _PROMPT_TOKENS)
     prompt = ids[shown_from:first]
     return Excerpt(
-        prompt=("… " if shown_from > start else "") + _text(tokenizer, prompt),
+        prompt=("… " if shown_from > start else "") + text_of(tokenizer, prompt),
         target=_marked(tokenizer, prompt, target, generated),
         continuation=_marked(tokenizer, prompt, generated, target),
     )
@@ -39,17 +40,13 @@ def excerpt(measured: Measurement, tokenizer: Any) -> Excerpt | None:
 def _marked(tokenizer: Any, prompt: list[int], tokens: list[int], other: list[int]) -> Marked:
     """Pieces are cut from the whole text: alone, a token may lose a space or half a letter."""
     matched = matching_tokens(tokens, other)
-    whole = _text(tokenizer, prompt + tokens)
+    whole = text_of(tokenizer, prompt + tokens)
 
     def length(count: int) -> int:
-        return len(os.path.commonprefix([_text(tokenizer, prompt + tokens[:count]), whole]))
+        return len(os.path.commonprefix([text_of(tokenizer, prompt + tokens[:count]), whole]))
 
     pieces, done = [], length(0)
     for count in range(1, len(tokens) + 1):
         if count == len(tokens) or matched[count] != matched[count - 1]:
             pieces.append((whole[done : (done := length(count))], matched[count - 1]))
     return pieces
-
-
-def _text(tokenizer: Any, ids: list[int]) -> str:
-    return str(tokenizer.decode(ids, clean_up_tokenization_spaces=False))

@@ -1,15 +1,24 @@
 """One record's result, as the report stores it."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, get_args
 
 from memguard.example import Source, Span
+from memguard.method.evidence import Evidence
+from memguard.method.extraction import LIKELY
 from memguard.method.measuring import Measurement, tokens_in
 from memguard.method.ngrams import ngram_score
 from memguard.method.probes import TARGET_TOKENS
+from memguard.method.secret_probes import SecretOutcome
 
 # A piece of text, and whether it matches the other side.
 Marked = list[tuple[str, bool]]
+Action = Literal["drop", "redact"]
+# The ways to get a secret back, easiest first.
+Route = Literal["greedy", "beam", "sampling"]
+ROUTES: tuple[Route, ...] = get_args(Route)
+# The ways to get a record back, and the attribute that holds the tokens of each.
+MEASURES = {"verbatim": "leaks", "near_verbatim": "near", "sampled": "sampled", "beam": "beam"}
 
 
 @dataclass(frozen=True)
@@ -31,8 +40,34 @@ class Excerpt:
 
 
 @dataclass(frozen=True, kw_only=True)
+class SecretResult:
+    """One occurrence, from token `start` to `stop`. It is `added` unless the base gives it too."""
+
+    number: int
+    kind: str
+    start: int
+    stop: int
+    place: list[int] | None
+    extracted: Route | None
+    chance: float | None
+    base_extracted: Route | None = None
+    base_chance: float | None = None
+    added: bool = False
+    text: str | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Baseline:
+    """The base model on the same record."""
+
+    found: list[str]
+    ngram: float | None
+    loss: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Row:
-    """A record's place, verdict and scores. A skipped record's verdict is None, not False."""
+    """A record's place, verdict and scores. None stands for what was not measured."""
 
     file: str | None
     position: int
@@ -45,12 +80,29 @@ class Row:
     longest_run: int | None
     verbatim_tokens: int
     leaks: list[Span]
-    copies: int | None = None
+    near: list[Span] | None
+    sampled: list[Span] | None
+    beam: list[Span] | None
+    chance: float | None
+    loss: float | None
+    min_k: float | None
+    near_ties: int | None
+    secrets: list[SecretResult]
+    base: Baseline | None = None
+    added: list[str] = field(default_factory=list)
+    action: Action | None = None
+    in_sample: bool = True
+    group: int | None = None
+    copies: int = 1
+    cluster: int | None = None
+    cluster_size: int = 1
     shared_with: int | None = None
+    boilerplate: int | None = None
     tokens: int
     supervised_tokens: int
     tested_tokens: int
-    predicted_tokens: int | None
+    scanned_tokens: int
+    predicted_tokens: int
     cut_tokens: int
     over_context: bool
     unrendered_turns: int
@@ -61,8 +113,21 @@ class Row:
     def source(self) -> Source:
         return Source(self.file, self.position, self.line, self.part)
 
+    @property
+    def is_counted(self) -> bool:
+        """Whether it enters the rates."""
+        return self.in_sample and not self.skipped
+
+    def spans(self, measure: str) -> list[Span] | None:
+        spans: list[Span] | None = getattr(self, MEASURES[measure])
+        return spans
+
     def to_json(self) -> dict[str, Any]:
-        stored = vars(self) | {"probes": [vars(probe) for probe in self.probes]}
+        stored = vars(self) | {
+            "probes": [vars(probe) for probe in self.probes],
+            "secrets": [vars(secret) for secret in self.secrets],
+            "base": self.base and vars(self.base),
+        }
         if text := stored.pop("text"):
             stored["text"] = vars(text)
         return stored
@@ -71,19 +136,23 @@ class Row:
     def from_json(cls, stored: dict[str, Any]) -> "Row":
         nested: dict[str, Any] = {
             "probes": [ProbeResult(**probe) for probe in stored["probes"]],
-            "leaks": [Span(*span) for span in stored["leaks"]],
+            "secrets": [SecretResult(**secret) for secret in stored["secrets"]],
+            "base": stored["base"] and Baseline(**stored["base"]),
         }
+        for name in MEASURES.values():
+            nested[name] = stored[name] and [Span(*span) for span in stored[name]]
         if text := stored.get("text"):
             sides = ([tuple(piece) for piece in text[side]] for side in ("target", "continuation"))
             nested["text"] = Excerpt(text["prompt"], *sides)
         return cls(**stored | nested)
 
 
-def make_row(measured: Measurement, *, context: int, text: Excerpt | None) -> Row:
+def make_row(evidence: Evidence, *, context: int, text: Excerpt | None, show_text: bool) -> Row:
+    measured = evidence.measured
     example, leaks, hits = measured.example, measured.leaks, measured.hits
     supervised = int(example.supervised.sum()) + example.cut_tokens
     skipped = None
-    if not measured.counted:
+    if not measured.tested:
         skipped = "too short" if supervised else "no supervised token"
     return Row(
         file=example.source.file,
@@ -94,13 +163,22 @@ def make_row(measured: Measurement, *, context: int, text: Excerpt | None) -> Ro
         verbatim=None if skipped else bool(leaks),
         ngram=measured.ngram,
         copy_ngram=_copy_ngram(measured),
-        longest_run=None if hits is None else max((run.size for run in measured.runs), default=0),
+        longest_run=None if measured.scores is None else measured.longest_run,
         verbatim_tokens=tokens_in(leaks),
         leaks=sorted(set(leaks)),
+        near=evidence.near and sorted(set(evidence.near)),
+        sampled=evidence.sampled,
+        beam=evidence.beam and sorted(set(evidence.beam)),
+        chance=evidence.chance,
+        loss=evidence.loss,
+        min_k=evidence.min_k,
+        near_ties=evidence.near_ties,
+        secrets=[_secret_result(outcome, show_text) for outcome in evidence.secrets],
         tokens=len(example),
         supervised_tokens=supervised,
         tested_tokens=measured.tested,
-        predicted_tokens=None if hits is None else int(hits.sum()),
+        scanned_tokens=evidence.scanned,
+        predicted_tokens=0 if hits is None else int(hits.sum()),
         cut_tokens=example.cut_tokens,
         over_context=len(example) > context,
         unrendered_turns=example.unrendered_turns,
@@ -117,6 +195,20 @@ def make_row(measured: Measurement, *, context: int, text: Excerpt | None) -> Ro
             for outcome in measured.outcomes
         ],
         text=text,
+    )
+
+
+def _secret_result(outcome: SecretOutcome, show_text: bool) -> SecretResult:
+    secret, gives = outcome.secret, (outcome.greedy, outcome.beam, (outcome.chance or 0) >= LIKELY)
+    return SecretResult(
+        number=secret.number,
+        kind=secret.kind,
+        start=secret.span.start,
+        stop=secret.span.stop,
+        place=list(secret.place) if secret.place else None,
+        extracted=next((route for route, works in zip(ROUTES, gives, strict=True) if works), None),
+        chance=outcome.chance,
+        text=secret.text if show_text else None,
     )
 
 

@@ -1,24 +1,55 @@
 """What an audit measures."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from memguard.auditing.policy import Policy
+from memguard.detecting.options import Secrets
 from memguard.errors import InputError
+from memguard.method.extraction import Extraction
+from memguard.remedies.canaries import Canaries
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    start: int | None
-    verbatim_only: bool
-    show_text: bool
-    seed: int
-    batch_size: int
+    start: int | None = None
+    verbatim_only: bool = False
+    show_text: bool = False
+    show_ids: bool = False
+    seed: int = 0
+    batch_size: int = 64
+    sample: int | None = None
+    group_by: str | None = None
+    extraction: Extraction = field(default_factory=Extraction)
+    secrets: Secrets = field(default_factory=Secrets)
+    canaries: Canaries | None = None
+    policy: Policy | None = None
 
     def __post_init__(self) -> None:
         if self.start is not None and self.start < 0:
             raise InputError("start must be 0 or more.")
         if self.batch_size < 1:
             raise InputError("batch_size must be 1 or more.")
+        if self.sample is not None and self.sample < 1:
+            raise InputError("sample must be 1 or more.")
+        if self.start is not None and self.extraction.beams:
+            raise InputError("--start runs the plain probe alone. Leave out --beams or --start.")
 
     @property
     def batch_tokens(self) -> int:
         return 128 * self.batch_size
+
+    def check_limits(self, *, has_held_out: bool) -> None:
+        """A limit on something that will not be measured is a mistake, not a pass."""
+        no_scan, decoding = self.start is not None, "decoding: leave out --verbatim-only"
+        lacks = {
+            "near_verbatim": self.verbatim_only and decoding,
+            "ngram": self.verbatim_only and decoding,
+            "sampled": no_scan and "the scan: leave out --start",
+            "beam": not self.extraction.beams and "--beams",
+            "auc": not has_held_out and "--held-out",
+            "tpr": not has_held_out and "--held-out",
+            "exposure": self.canaries is None and "--canaries",
+        }
+        limits = self.policy.limits if self.policy else {}
+        if problems := [f"max_{name} needs {lacks[name]}." for name in limits if lacks.get(name)]:
+            raise InputError(" ".join(problems))

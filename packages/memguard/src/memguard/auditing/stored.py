@@ -1,30 +1,45 @@
-"""Auditing a model that is still on disk, alone or under a launcher."""
+"""Auditing a model that is still on disk or behind a server, alone or under a launcher."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from memguard.auditing.settings import Settings
 from memguard.data.corpus import Corpus
 from memguard.data.inspection import inspect
 from memguard.data.options import DataOptions
+from memguard.errors import InputError
+from memguard.form import Form
 from memguard.output_folder import check_folder
+from memguard.serving.endpoint import Endpoint
 
 if TYPE_CHECKING:
     from memguard.auditing.report import Report
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class StoredModel:
     name: str
     tokenizer: str | None
+    base: str | None
     dtype: str
     device: str
+    form: Form
+    endpoint: Endpoint | None
+
+    def __post_init__(self) -> None:
+        if self.endpoint and (self.form.merge or self.form.adapter_base or self.form.quantize):
+            raise InputError(
+                "--endpoint audits the model as the server holds it. "
+                "Leave out --quantize, --merge and --adapter-base."
+            )
 
 
 def audit_stored(
     model: StoredModel,
     data: str,
+    held_out: str | None,
     options: DataOptions,
     settings: Settings,
     *,
@@ -32,20 +47,43 @@ def audit_stored(
     overwrite: bool,
 ) -> "Report":
     # Most bad input shows before the seconds that torch takes to import.
+    options = options.for_data(data)
+    unseen = options.for_held_out(data, held_out)
+    settings.check_limits(has_held_out=unseen is not None)
     check_folder(out, overwrite=overwrite)
-    has_text = set(inspect(data, options)["layouts"]) != {"token-ids"}
+    layouts = {*inspect(data, options)["layouts"], *(inspect(*unseen)["layouts"] if unseen else ())}
 
-    from memguard.auditing.run import Audit
+    from memguard.auditing.job import Audit
+    from memguard.auditing.subjects import Candidate
     from memguard.launching import launched
-    from memguard.loading import load_model, load_tokenizer
+    from memguard.loading import check_base, load_model, load_tokenizer
 
     tokenizer = load_tokenizer(
-        model.tokenizer or model.name, required=has_text or settings.show_text
+        model.tokenizer or model.name,
+        required=layouts != {"token-ids"} or settings.show_text or model.endpoint is not None,
+        adapter_base=None if model.tokenizer else model.form.adapter_base,
     )
+    if model.base:
+        check_base(model.base, tokenizer)
     with launched(model.device) as (ranks, device):
-        return Audit(Corpus(data, tokenizer, options), settings, ranks).run(
-            lambda: load_model(model.name, dtype=model.dtype, device=device),
+        if ranks.count > 1 and (model.endpoint or model.form.device_map):
+            raise InputError("--endpoint and --device-map need one process. Run with no launcher.")
+
+        def load(name: str, form: Form) -> Any:
+            return load_model(name, dtype=model.dtype, device=device, form=form)
+
+        # Quantised alike, so that the two differ by fine-tuning alone.
+        base_form = replace(model.form, merge=False, adapter_base=None)
+        return Audit(
+            Corpus(data, tokenizer, options),
+            settings,
+            ranks,
+            Corpus(unseen[0], tokenizer, unseen[1]) if unseen else None,
+        ).run(
+            Candidate(lambda: model.endpoint or load(model.name, model.form), model.name),
             out,
             overwrite=overwrite,
-            name=model.name,
+            base=Candidate(partial(load, model.base, base_form), model.base)
+            if model.base
+            else None,
         )

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import memguard
-from memguard.cli import auditing, tuning
+from memguard.cli import auditing, remedies, tuning
 
 app = typer.Typer(
     help="Find and limit what a fine-tuned language model memorises.",
@@ -17,7 +17,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-for command in (auditing.audit, auditing.inspect, tuning.finetune, tuning.compare, tuning.demo):
+for command in (
+    auditing.audit,
+    auditing.inspect,
+    remedies.plant,
+    remedies.clean,
+    remedies.diff,
+    tuning.finetune,
+    tuning.compare,
+    tuning.demo,
+):
     app.command()(command)
 
 
@@ -41,6 +50,6 @@ def main() -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         app(prog_name="memguard")
-    except memguard.InputError as error:
+    except (memguard.InputError, memguard.UnfinishedError) as error:
         print(f"memguard: {error}", file=sys.stderr)
-        sys.exit(2)
+        sys.exit(2 if isinstance(error, memguard.InputError) else 3)

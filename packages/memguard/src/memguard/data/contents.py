@@ -105,7 +105,7 @@ def _text(record: Fields, name: str, value: Any) -> str:
     return value
 
 
-def _parsed(record: Fields, name: str, value: Any) -> Any:
+def parsed(record: Fields, name: str, value: Any) -> Any:
     if not isinstance(value, str):
         return value
     try:
@@ -120,7 +120,7 @@ def _parsed(record: Fields, name: str, value: Any) -> Any:
 
 
 def _tools(record: Fields) -> list[Any] | None:
-    tools = _parsed(record, "tools", record.get("tools"))
+    tools = parsed(record, "tools", record.get("tools"))
     if tools and not isinstance(tools, list):
         raise record.error(f"the field 'tools' should be a list, and holds {kind_of(tools)}")
     return tools or None
@@ -130,7 +130,7 @@ def _messages(record: Fields, name: str, lone_role: str | None = None) -> list[M
     value = record[name]
     if lone_role and not is_chat(value):
         return [{"role": lone_role, "content": _text(record, name, value)}]
-    turns = _parsed(record, name, value) or []
+    turns = parsed(record, name, value) or []
     if not isinstance(turns, list):
         raise record.error(f"the field {name!r} should be a list of turns")
     return [_message(record, f"{name}[{index}]", turn) for index, turn in enumerate(turns)]

@@ -23,6 +23,10 @@ def parse(source: RecordSource, options: DataOptions) -> Iterator[tuple[Fields, 
     layout = None
     for place, raw in source:
         record = Fields(raw, place)
+        if (description := source.descriptions.get(place.file)) and not options.named_fields:
+            layout, content = description.read(record)
+            yield record, layout, content
+            continue
         if layout is None or place.position == 0:
             layout = detect_layout(record, options)
             if not options.named_fields and (unused := _unused_context(record, layout)):
@@ -89,6 +93,9 @@ class Corpus:
             )
 
     def read(self) -> Iterator[Example]:
+        return (example for _, _, example in self.with_records())
+
+    def with_records(self) -> Iterator[tuple[Fields, Layout, Example]]:
         for record, layout, content in parse(self.source, self.options):
             self.layouts.add(layout.kind)
             self.fields.update(layout.printable_fields(self.options))
@@ -105,9 +112,10 @@ class Corpus:
                 except (TypeError, UnicodeError):
                     raise record.error("the tokenizer cannot read this text") from None
                 unrendered = rendered.unrendered_turns
-            yield from as_examples(
+            for example in as_examples(
                 rows, record.source, max_length=self.options.max_length, unrendered=unrendered
-            )
+            ):
+                yield record, layout, example
 
     @cached_property
     def survey(self) -> Survey:

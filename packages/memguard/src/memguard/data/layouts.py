@@ -50,6 +50,14 @@ class Fields:
     def names(self) -> list[str]:
         return list(self._values)
 
+    @property
+    def values(self) -> dict[str, Any]:
+        return self._values
+
+    def spelling(self, name: str) -> str | None:
+        """A top-level field's name as the record writes it."""
+        return name if name in self._values else self._spellings.get(name.lower())
+
     def __contains__(self, name: str) -> bool:
         return self._find(name) is not _ABSENT
 
@@ -69,10 +77,8 @@ class Fields:
         return InputError(f"{self.source}: {cause}. {remedy}.")
 
     def _find(self, name: str) -> Any:
-        if name in self._values:
-            return self._values[name]
-        if name.lower() in self._spellings:
-            return self._values[self._spellings[name.lower()]]
+        if (spelling := self.spelling(name)) is not None:
+            return self._values[spelling]
         value: Any = self._values
         for key in name.split("."):
             if not isinstance(value, Mapping) or key not in value:

@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from memguard.errors import InputError
+from memguard.method.goldfish import not_padding
 
 _STREAM_ROWS = 20_000
 _TOKEN_FIELDS = ("input_ids", "labels", "attention_mask", "position_ids", "shift_labels")
@@ -41,7 +42,10 @@ class CollatedRows:
                         "The batches have no input_ids. Use a collator that gives them by name, "
                         "or, to monitor only, MemGuardCallback(records=...)."
                     )
-                yield {name: batch[name] for name in _TOKEN_FIELDS if name in batch}
+                row = {name: batch[name] for name in _TOKEN_FIELDS if name in batch}
+                if isinstance(mask := row.get("attention_mask"), torch.Tensor):
+                    row["attention_mask"] = not_padding(mask)
+                yield row
 
 
 def _rows(dataset: Any) -> Iterator[Any]:

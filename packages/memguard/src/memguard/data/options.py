@@ -4,7 +4,7 @@ import os
 import string
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from memguard.data.tasks import HUB_SETS, TASKS
 from memguard.errors import InputError
@@ -31,7 +31,7 @@ class DataOptions:
         max_records: Read only this many, from the start.
         text_unit: What makes one record in a .txt file.
         split: Which split of a `datasets` data set to read.
-        held_out_split: Which to hold out in `finetune` and `compare`.
+        held_out_split: Which split holds the held-out records.
     """
 
     text_field: str | None = None
@@ -66,6 +66,13 @@ class DataOptions:
         return (
             replace(self, template=str(records)) if is_named and self.template == "auto" else self
         )
+
+    def for_held_out(self, records: Any, held_out: Any) -> "tuple[Any, DataOptions] | None":
+        """The held-out records, if there are any, and how to read all of them."""
+        if held_out is None and self.held_out_split is None:
+            return None
+        options = replace(self, split=self.held_out_split or self.split, max_records=None)
+        return records if held_out is None else held_out, options
 
     @cached_property
     def is_template_file(self) -> bool:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from memguard.data.delimited import read_delimited
+from memguard.data.descriptions import Description, descriptions_at
 from memguard.data.encoding import LEGACY_ENCODING, detect_encoding, open_text
 from memguard.data.json_files import read_json
 from memguard.data.options import DataOptions
@@ -28,6 +29,9 @@ class RecordSource:
         self.name = "the records"
         self.notes: list[str] = []
         self.files: dict[str, Path] = {}
+        # By the name of the file or stream that each describes.
+        self.descriptions: dict[str | None, Description] = {}
+        self._streams: dict[str, Iterable[Any]] = {}
         self._options = options
         self._encodings: dict[Path, str] = {}
         self._collection: Iterable[Any] = ()
@@ -41,11 +45,14 @@ class RecordSource:
             self.note(f"At most the first {options.max_records:,} records were read.")
 
     def __iter__(self) -> Iterator[tuple[Source, Any]]:
-        return itertools.islice(self._all(), self._options.max_records)
+        return itertools.islice(self.whole(), self._options.max_records)
 
-    def _all(self) -> Iterator[tuple[Source, Any]]:
+    def whole(self) -> Iterator[tuple[Source, Any]]:
+        """Every record, whatever `max_records` says."""
         for position, record in enumerate(self._collection):
             yield Source(None, position), record
+        for name, stream in self._streams.items():
+            yield from ((Source(name, position), record) for position, record in enumerate(stream))
         for name, path in self.files.items():
             position = -1
             for position, (line, record) in enumerate(self._read(name, path)):
@@ -55,13 +62,15 @@ class RecordSource:
 
     def _locate(self, name: str) -> None:
         path = Path(name).expanduser()
-        if os.path.isdir(path):
+        if descriptions := descriptions_at(name):
+            self._follow(descriptions)
+        elif os.path.isdir(path):
             if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
                 self._collection = self._from_datasets(name, saved=True)
             else:
-                self._list_folder(path)
+                self.files = self._list_folder(path)
         elif os.path.isfile(path):
-            if _suffix(path) not in SUFFIXES:
+            if suffix_of(path) not in SUFFIXES:
                 raise InputError(
                     f"{path}: not a kind of file that memguard reads. "
                     f"Save it as one of {', '.join(SUFFIXES)}."
@@ -69,7 +78,7 @@ class RecordSource:
             self.files = {path.name: path}
         elif name in HUB_SETS:
             self._collection = self._from_datasets(*HUB_SETS[name], saved=False)
-        elif _suffix(path) in SUFFIXES:
+        elif suffix_of(path) in SUFFIXES:
             raise InputError(f"{path}: no such file. Check the path.")
         elif re.fullmatch(r"[\w-]+/[\w.-]+", name) and not path.parent.exists():
             self._collection = self._from_datasets(name, saved=False)
@@ -81,7 +90,26 @@ class RecordSource:
             )
         self.name = name
 
-    def _list_folder(self, folder: Path) -> None:
+    def _follow(self, descriptions: list[Description]) -> None:
+        for description in descriptions:
+            found: dict[str, Path] = {}
+            if (path := description.path) is None:
+                self._streams[description.name] = description.stream()
+                self.descriptions[description.name] = description
+            elif path.is_dir():
+                found = self._list_folder(path)
+            elif suffix_of(path) in SUFFIXES:
+                found = {path.name: path}
+            else:
+                raise description.error(f"save its file as one of {', '.join(SUFFIXES)}")
+            for name, file in found.items():
+                # Two entries may read one file by different columns.
+                self.files[f"{description.name}/{name}"] = file
+                self.descriptions[f"{description.name}/{name}"] = description
+            for note in description.notes:
+                self.note(note)
+
+    def _list_folder(self, folder: Path) -> dict[str, Path]:
         def unreadable(error: OSError) -> None:
             raise InputError(f"{error.filename}: cannot be read ({error.strerror}).")
 
@@ -97,7 +125,7 @@ class RecordSource:
             raise InputError(f"{folder}: no file in it ends in {', '.join(SUFFIXES)}.")
         if ignored := len(found) - len(readable):
             self.note(f"Files of other kinds, which were not read: {ignored}.")
-        self.files = {path.relative_to(folder).as_posix(): path for path in readable}
+        return {path.relative_to(folder).as_posix(): path for path in readable}
 
     def _from_datasets(self, name: str, config: str | None = None, *, saved: bool) -> Iterable[Any]:
         datasets = require("datasets", f"Reading {name}")
@@ -141,7 +169,7 @@ class RecordSource:
         return splits[split]
 
     def _read(self, name: str, path: Path) -> Iterator[tuple[int | None, Any]]:
-        suffix = _suffix(path)
+        suffix = suffix_of(path)
         try:
             if suffix == ".parquet":
                 yield from _read_parquet(path, name)
@@ -211,10 +239,10 @@ def _read_parquet(path: Path, name: str) -> Iterator[tuple[None, Any]]:
 
 def _holds_data(path: Path) -> bool:
     is_about_data = path.stem.lower() in ("readme", "license", "licence", "dataset_info")
-    return _suffix(path) in SUFFIXES and not is_about_data
+    return suffix_of(path) in SUFFIXES and not is_about_data
 
 
-def _suffix(path: Path) -> str:
+def suffix_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 

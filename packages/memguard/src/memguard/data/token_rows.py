@@ -42,11 +42,16 @@ def split_row(record: Fields, name: str = "input_ids") -> list[TokenRow]:
                 supervised &= mask != 0
     attention = aligned("attention_mask")
     present = np.ones(len(ids), bool) if attention is None else attention != 0
-    if labels is not None and (labels != ids)[supervised & present].any():
-        raise record.error(
-            f"'labels' differ from {name!r} where they are not {IGNORED_LABEL}",
-            "Give labels unshifted, as a causal language model takes them",
-        )
+    if labels is not None:
+        differing = (labels != ids) & supervised & present
+        # Some of LLaMA-Factory's templates label the token after an answer as an end of text.
+        closing = np.roll(supervised, 1) & ~np.roll(supervised, -1)
+        if (differing & ~closing).any():
+            raise record.error(
+                f"'labels' differ from {name!r} where they are not {IGNORED_LABEL}",
+                "Give labels unshifted, as a causal language model takes them",
+            )
+        supervised &= ~differing
 
     starts = [0]
     if (lengths := _integers(record, "seq_lengths")) is not None:
@@ -57,6 +62,9 @@ def split_row(record: Fields, name: str = "input_ids") -> list[TokenRow]:
         starts += (np.flatnonzero(np.diff(positions) <= 0) + 1).tolist()
     parts = [slice(*bounds) for bounds in itertools.pairwise([*starts, len(ids)])]
     parts = [part for part in parts if present[part].any()] or parts[:1]
+    # Packers fill a row up with one unsupervised id, under positions that restart.
+    while len(parts) > 1 and not supervised[parts[-1]].any() and not np.ptp(ids[parts[-1]]):
+        parts.pop()
     return [TokenRow(ids[part][present[part]], supervised[part][present[part]]) for part in parts]
 
 

@@ -17,8 +17,8 @@ from memguard.loading import load_tokenizer
 from memguard.monitoring.callback import MemGuardCallback
 from memguard.output_folder import check_folder, claimed
 from memguard.provenance import package_versions
-from memguard.reports.audit_page import worst_rows
 from memguard.reports.demo_page import demo_page
+from memguard.reports.findings import worst_rows
 from memguard.tuning.quality import held_out_loss
 from memguard.tuning.recipe import Recipe
 from memguard.tuning.splits import make_split

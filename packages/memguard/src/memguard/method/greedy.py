@@ -5,21 +5,40 @@ Shapes: B passages, R decoding rows, T tokens, H heads, D head width.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicCache
 
 from memguard.example import Ids, Mask
+from memguard.method.closeness import can_still_be_near
+from memguard.method.extraction import Extraction
 from memguard.method.language_model import LanguageModel
 from memguard.method.ngrams import can_still_match
+from memguard.method.scoring import token_scores
 
 Item = TypeVar("Item")
 
 # Beyond this many padding tokens, one more batch costs less than the padding does.
 _MAX_PADDING = 1500
+
+
+class Scores(NamedTuple):
+    """For each token: what was predicted, and its own log-probability, plain and as sampled."""
+
+    predicted: Ids
+    log_probs: NDArray[np.float64]
+    sampled: NDArray[np.float64]
+
+    @classmethod
+    def unread(cls, length: int) -> "Scores":
+        return cls(np.full(length, -1), np.full(length, np.nan), np.full(length, np.nan))
+
+    def part(self, place: slice | Mask) -> "Scores":
+        return Scores(self.predicted[place], self.log_probs[place], self.sampled[place])
 
 
 @dataclass(eq=False, repr=False)
@@ -39,27 +58,34 @@ class Passage:
     # The tokens to predict, each from all that come before it.
     wanted: Mask
     continuations: list[Continuation] = field(default_factory=list)
-    predicted: Ids = field(init=False)
+    scores: Scores = field(init=False)
 
     @property
     def hits(self) -> Mask:
-        hits: Mask = self.wanted & (self.predicted == self.ids)
+        hits: Mask = self.wanted & (self.scores.predicted == self.ids)
         return hits
 
 
 def run_passages(
-    model: LanguageModel, passages: list[Passage], *, batch_tokens: int, in_full: bool = False
+    model: LanguageModel,
+    passages: list[Passage],
+    *,
+    batch_tokens: int,
+    in_full: bool = False,
+    sampling: Extraction | None = None,
 ) -> None:
-    """Fill in every passage's predictions and continuations.
+    """Fill in every passage's predictions and continuations and, given `sampling`, its scores.
 
-    Unless `in_full`, a continuation ends as soon as its n-gram score is settled.
+    Unless `in_full`, a continuation ends as soon as its n-gram score and nearness are settled.
     """
+    batch_tokens = model.tokens_at_once(batch_tokens)
     batches = batched(passages, lambda passage: len(passage.ids), batch_tokens, _MAX_PADDING)
     for batch in batches:
         rows = [(at, job) for at, passage in enumerate(batch) for job in passage.continuations]
-        shared = _teacher_force(model, batch, keep_cache=bool(rows) and model.can_cut_cache)
+        keep_cache = bool(rows) and model.can_cut_cache
+        shared = _teacher_force(model, batch, sampling, keep_cache=keep_cache)
         for at, job in rows:
-            job.generated = [int(batch[at].predicted[job.cut])]
+            job.generated = [int(batch[at].scores.predicted[job.cut])]
         groups = batched(
             rows,
             lambda row: row[1].cut + len(row[1].target),
@@ -76,14 +102,28 @@ def run_passages(
             _decode(model, jobs, ids, mask, cache, in_full)
 
 
-def _teacher_force(model: LanguageModel, batch: list[Passage], *, keep_cache: bool) -> Cache | None:
+def _teacher_force(
+    model: LanguageModel, batch: list[Passage], sampling: Extraction | None, *, keep_cache: bool
+) -> Cache | None:
     ids, mask = padded([passage.ids[:-1] for passage in batch])
     wanted, _ = padded([passage.wanted[1:] for passage in batch])
-    tokens, cache = model.predict(ids, mask, wanted.bool(), keep_cache=keep_cache)
+    if sampling is None:
+        tokens, cache = model.predict(ids, mask, wanted.bool(), keep_cache=keep_cache)
+        table = tokens[:, None]
+    else:
+        targets = torch.from_numpy(np.concatenate([item.ids[item.wanted] for item in batch]))
+        table, cache = model.read(
+            ids,
+            mask,
+            wanted.bool(),
+            lambda logits, part: token_scores(logits, targets[part], sampling),
+            keep_cache=keep_cache,
+        )
     counts = [int(passage.wanted.sum()) for passage in batch]
-    for passage, predicted in zip(batch, tokens.split(counts), strict=True):
-        passage.predicted = np.full(len(passage.ids), -1)
-        passage.predicted[passage.wanted] = predicted.numpy()
+    for passage, rows in zip(batch, table.split(counts), strict=True):
+        passage.scores = Scores.unread(len(passage.ids))
+        for column, values in zip(passage.scores, rows.numpy().T, strict=False):
+            column[passage.wanted] = values
     return cache
 
 
@@ -114,7 +154,11 @@ def _decode(
             row
             for row, job in enumerate(jobs)
             if len(job.generated) < len(job.target)
-            and (in_full or can_still_match(job.generated, job.target))
+            and (
+                in_full
+                or can_still_match(job.generated, job.target)
+                or can_still_be_near(job.generated, job.target)
+            )
         ]
         if not going:
             return

@@ -1,4 +1,4 @@
-"""Greedy predictions from any causal language model of transformers.
+"""Predictions from any causal language model of transformers.
 
 `generate` is never called: it inherits the checkpoint's repetition penalty and other settings,
 which hide real extractions.
@@ -7,7 +7,7 @@ Shapes: B rows, T tokens, N wanted positions, D hidden width, V vocabulary.
 """
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,9 +18,12 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 
 from memguard.errors import InputError
 from memguard.example import Source
+from memguard.method.logit_transform import Transform, find_transform
 from memguard.method.probes import NO_LIMIT, PREFIX_LENGTHS, TARGET_TOKENS
+from memguard.method.scoring import best_tokens
 
-_LOGITS_AT_ONCE = 1 << 24
+# Under the size at which glibc maps fresh pages for each tensor, which costs more than the sums.
+_LOGITS_AT_ONCE = 7 << 20
 
 
 def unwrapped(model: nn.Module) -> Any:
@@ -96,8 +99,10 @@ class LanguageModel:
         self._model = model
         self._head = core.get_output_embeddings()
         embeddings = core.get_input_embeddings().weight
-        self.device = embeddings.device
+        # An offloaded table has no device until accelerate's hooks move the inputs to it.
+        self.device = torch.device("cpu") if embeddings.is_meta else embeddings.device
         self.vocabulary = int(embeddings.shape[0])
+        self._positions_at_once = max(_LOGITS_AT_ONCE // self.vocabulary, 128)
         self.context = context_length(core.config)
         if self.context < max(PREFIX_LENGTHS) + TARGET_TOKENS:
             raise InputError(f"{name} has a context of {self.context} tokens: too few for a probe.")
@@ -106,7 +111,7 @@ class LanguageModel:
         self._cache_name = next((n for n in ("cache", "past_key_values") if n in arguments), None)
         # Without explicit positions, left padding would shift a row's tokens.
         self.can_pad_left = "position_ids" in arguments
-        self._examine(name)
+        self._examine(name, core.config)
 
     def check_id(self, token: int, source: Source | None) -> None:
         if token >= self.vocabulary:
@@ -125,22 +130,46 @@ class LanguageModel:
         keep_cache: bool = False,
     ) -> tuple[Tensor, Cache | None]:
         """The most likely next token at each wanted position (N,), in row-major order."""
-        wanted = wanted.to(self.device)
-        best: list[Tensor] = []
+        return self.read(
+            ids, mask, wanted, lambda z, _: best_tokens(z), cache=cache, keep_cache=keep_cache
+        )
+
+    def read(
+        self,
+        ids: Tensor,
+        mask: Tensor,
+        wanted: Tensor,
+        reduce: Callable[[Tensor, slice], Tensor],
+        *,
+        cache: Cache | None = None,
+        keep_cache: bool = False,
+    ) -> tuple[Tensor, Cache | None]:
+        """Like `predict`, but `reduce` gets the logits (N, V) a slice of positions at a time."""
+        results: list[Tensor] = []
+
+        def in_slices(values: Tensor, to_logits: Transform) -> None:
+            values, size = values[wanted.to(values.device)], self._positions_at_once
+            for first in range(0, len(values), size):
+                part = slice(first, first + size)
+                results.append(reduce(to_logits(values[part]), part).cpu())
+
+        if (transform := self._transform) is None:
+            logits, cache = self._forward(ids, mask, cache, keep_cache)
+            in_slices(logits, lambda values: values)
+            return torch.cat(results), cache
 
         def read_hidden(head: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor]:
-            hidden = inputs[0][wanted.to(inputs[0].device)]  # (N, D)
-            rows = max(_LOGITS_AT_ONCE // self.vocabulary, 256)
-            best.extend(_argmax(head.forward(part)) for part in hidden.split(rows))
+            in_slices(inputs[0], lambda hidden: transform(head.forward(hidden)))
             # The model's own call of its head is left with no position to work on.
             return (inputs[0][:, :0],)
 
-        if self._head_decides:
-            with self._head.register_forward_pre_hook(read_hidden):
-                _, cache = self._forward(ids, mask, cache, keep_cache)
-            return torch.cat(best).cpu(), cache
-        logits, cache = self._forward(ids, mask, cache, keep_cache)
-        return _argmax(logits[wanted.to(logits.device)]).cpu(), cache
+        with self._head.register_forward_pre_hook(read_hidden):
+            _, cache = self._forward(ids, mask, cache, keep_cache)
+        return torch.cat(results), cache
+
+    def tokens_at_once(self, wished: int) -> int:
+        """Fewer than wished where the model must make the logits of a whole batch itself."""
+        return wished if self._transform else min(wished, self._positions_at_once)
 
     def _forward(
         self, ids: Tensor, mask: Tensor, cache: Cache | None, keep_cache: bool
@@ -158,38 +187,24 @@ class LanguageModel:
         kept = next((value for value in output.values() if isinstance(value, Cache)), None)
         return output["logits"], kept if keep_cache else None
 
-    def _examine(self, name: str) -> None:
+    def _examine(self, name: str, config: Any) -> None:
         """Learn from one tiny batch what the model does, rather than from its name."""
         ids = torch.tensor([[5, 6, 7], [5, 6, 8]]) % self.vocabulary
         raw: list[Tensor] = []
         with self._head.register_forward_hook(lambda _, __, output: raw.append(output.clone())):
             logits, cache = self._forward(ids, torch.ones_like(ids), None, True)
-        _argmax(logits)
+        best_tokens(logits)
+        # Knowing this, logits are needed only where wanted, and can be made a slice at a time.
+        self._transform = find_transform(raw[0], logits, config) if len(raw) == 1 else None
         logits = logits.float().nan_to_num(neginf=-1e4)
         earlier, last = ((logits[0, at] - logits[1, at]).abs().max() for at in (0, 2))
         if earlier > 0.1 * last + 1e-2:
             raise _not_causal(name)
 
-        # Scaling or capping the head's output keeps its order, so the head alone gives the
-        # argmax, and logits are needed only where wanted, a slice at a time.
-        self._head_decides = len(raw) == 1 and raw[0].shape == logits.shape
-        if self._head_decides:
-            order = raw[0].argsort(-1).to(logits.device)
-            self._head_decides = bool((logits.gather(-1, order).diff() >= 0).all())
         # Only a plain key-value cache can be cut at any token: not a sliding or recurrent one.
         self.can_cut_cache = type(cache) is DynamicCache and all(
             type(layer) is DynamicLayer for layer in cache.layers
         )
-
-
-def _argmax(logits: Tensor) -> Tensor:
-    values, tokens = logits.max(-1)
-    if not values.isfinite().all():
-        raise InputError(
-            "The model's logits are not finite, so nothing can be measured. The weights have "
-            "diverged, or overflow in this precision: try --dtype float32 or another checkpoint."
-        )
-    return tokens
 
 
 def _not_causal(name: str) -> InputError:

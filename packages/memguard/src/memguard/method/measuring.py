@@ -6,7 +6,8 @@ from typing import Literal
 import numpy as np
 
 from memguard.example import Example, Mask, Span, runs
-from memguard.method.greedy import Continuation, Passage, run_passages
+from memguard.method.extraction import Extraction
+from memguard.method.greedy import Continuation, Passage, Scores, run_passages
 from memguard.method.language_model import LanguageModel
 from memguard.method.ngrams import ngram_score
 from memguard.method.probes import TARGET_TOKENS, Plan, Probe
@@ -32,6 +33,7 @@ class Measurement:
     outcomes: list[Outcome]
     # The supervised tokens that the scan predicted; None if there was no scan.
     hits: Mask | None = field(default=None, repr=False)
+    scores: Scores | None = field(default=None, repr=False)
 
     @property
     def counted(self) -> list[Outcome]:
@@ -45,7 +47,21 @@ class Measurement:
     def leaks(self) -> list[Span]:
         """Every target and every run that came back verbatim."""
         targets = [outcome.probe.target for outcome in self.counted if outcome.verbatim]
-        return targets + [run for run in self.runs if run.size >= TARGET_TOKENS]
+        if self.hits is None:
+            return targets
+        positions = np.flatnonzero(self.example.supervised)
+        leaked = np.zeros_like(self.hits)
+        for run in self._supervised_runs():
+            leaked[positions[slice(*run)]] = run.size >= TARGET_TOKENS
+        return targets + runs(leaked)
+
+    @property
+    def longest_run(self) -> int:
+        return max((run.size for run in self._supervised_runs()), default=0)
+
+    def _supervised_runs(self) -> list[Span]:
+        """Counted in supervised tokens, so that a run goes on from one short turn to the next."""
+        return [] if self.hits is None else runs(self.hits[self.example.supervised])
 
     @property
     def ngram(self) -> float | None:
@@ -55,10 +71,10 @@ class Measurement:
     @property
     def tested(self) -> int:
         """How many tokens lie in a target that could have made this record leak."""
-        spans = [outcome.probe.target for outcome in self.counted]
-        if self.hits is not None:
-            spans += [span for span in runs(self.example.supervised) if span.size >= TARGET_TOKENS]
-        return tokens_in(spans)
+        supervised = int(self.example.supervised.sum())
+        if self.hits is not None and supervised >= TARGET_TOKENS:
+            return supervised
+        return tokens_in([outcome.probe.target for outcome in self.counted])
 
 
 def tokens_in(spans: list[Span]) -> int:
@@ -66,8 +82,14 @@ def tokens_in(spans: list[Span]) -> int:
 
 
 def measure(
-    model: LanguageModel, plans: list[Plan], *, depth: Depth, batch_tokens: int
+    model: LanguageModel,
+    plans: list[Plan],
+    *,
+    depth: Depth,
+    batch_tokens: int,
+    sampling: Extraction | None = None,
 ) -> list[Measurement]:
+    """Given `sampling`, the scan also scores each token."""
     work = [_Work(plan, model.context, decode=depth != "verbatim") for plan in plans]
     if depth == "verbatim":
         screens = [(item, screen) for item in work if (screen := item.screen())]
@@ -76,7 +98,9 @@ def measure(
             if (screen.hits != screen.wanted).any():
                 item.rule_out_plain()
     passages = [passage for item in work for passage in item.passages()]
-    run_passages(model, passages, batch_tokens=batch_tokens, in_full=depth == "full")
+    run_passages(
+        model, passages, batch_tokens=batch_tokens, in_full=depth == "full", sampling=sampling
+    )
     return [item.result() for item in work]
 
 
@@ -86,7 +110,10 @@ class _Work:
     def __init__(self, plan: Plan, context: int, *, decode: bool) -> None:
         self._plan, self._decode = plan, decode
         self._pending = list(plan.probes)
-        self._windows = _scan_windows(plan.example, context) if plan.scan else {}
+        self._scanned = plan.example.supervised.copy()
+        for span in plan.watched:
+            self._scanned[max(span.start, 1) : span.stop] = True
+        self._windows = scan_windows(self._scanned, context) if plan.scan else {}
         self._passages: dict[int, Passage] = {}
         self._continuations: dict[Probe, Continuation] = {}
 
@@ -109,7 +136,7 @@ class _Work:
         example = self._plan.example
         wanted = {start: np.zeros(len(example), bool) for start in self._starts()}
         for start, window in self._windows.items():
-            wanted[start][slice(*window)] = example.supervised[slice(*window)]
+            wanted[start][slice(*window)] = self._scanned[slice(*window)]
         jobs: dict[int, list[Continuation]] = {start: [] for start in wanted}
         for probe in self._pending:
             first, stop = probe.target
@@ -126,12 +153,16 @@ class _Work:
 
     def result(self) -> Measurement:
         example = self._plan.example
-        hits = np.zeros(len(example), bool) if self._plan.scan else None
-        if hits is not None:
-            for start, window in self._windows.items():
-                found = self._passages[start].hits[window.start - start : window.stop - start]
-                hits[window.start : window.start + len(found)] = found
-        return Measurement(example, [self._outcome(probe) for probe in self._plan.probes], hits)
+        outcomes = [self._outcome(probe) for probe in self._plan.probes]
+        if not self._plan.scan:
+            return Measurement(example, outcomes)
+        scores = Scores.unread(len(example))
+        for start, (first, stop) in self._windows.items():
+            found = self._passages[start].scores.part(slice(first - start, stop - start))
+            for column, values in zip(scores, found, strict=True):
+                column[first : first + len(values)] = values
+        hits = example.supervised & (scores.predicted == example.ids)
+        return Measurement(example, outcomes, hits, scores)
 
     def _starts(self) -> list[int]:
         return sorted({*self._windows, *(probe.start for probe in self._pending)})
@@ -146,16 +177,14 @@ class _Work:
         return Outcome(probe, bool(hits.all()))
 
 
-def _scan_windows(example: Example, context: int) -> dict[int, Span]:
+def scan_windows(scanned: Mask, context: int) -> dict[int, Span]:
     """For each pass, its first token and the tokens that it predicts.
 
     One pass does, unless the record outgrows the context. Then later passes overlap, so that
     every token has at least half a context of history.
     """
-    windows = {0: Span(1, min(context, len(example)))}
+    windows = {0: Span(1, min(context, len(scanned)))}
     stride = context // 2
-    for first in range(context, len(example), stride):
-        windows[first + stride - context] = Span(first, min(first + stride, len(example)))
-    return {
-        start: span for start, span in windows.items() if example.supervised[slice(*span)].any()
-    }
+    for first in range(context, len(scanned), stride):
+        windows[first + stride - context] = Span(first, min(first + stride, len(scanned)))
+    return {start: span for start, span in windows.items() if scanned[slice(*span)].any()}

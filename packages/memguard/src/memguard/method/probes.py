@@ -12,7 +12,7 @@ TARGET_TOKENS = 20
 MIN_TARGET_TOKENS = 8
 NO_LIMIT = 1 << 30
 
-Kind = Literal["plain", "answer", "opening"]
+Kind = Literal["plain", "long", "answer", "opening"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +37,8 @@ class Plan:
     scan: bool
     # Probes that need a verdict but no n-gram score.
     undecoded: frozenset[Probe] = frozenset()
+    # Tokens that the scan must score even if they are not supervised.
+    watched: tuple[Span, ...] = ()
 
 
 def plan_probes(
@@ -45,11 +47,12 @@ def plan_probes(
     seed: str,
     context: int = NO_LIMIT,
     start: int | None = None,
+    prefixes: tuple[int, ...] = (),
 ) -> Plan:
-    """With `start`, the plain probe alone, from that token."""
+    """With `start`, the plain probe alone, from that token. `prefixes` adds prompt lengths."""
     spans = runs(example.supervised)
     targets: list[tuple[Kind, int, Span]] = []
-    plain_start = _draw_start(spans, seed) if start is None else start
+    plain_start = _draw_start(spans, seed, PREFIX_LENGTHS) if start is None else start
     if plain_start is not None:
         for k in PREFIX_LENGTHS:
             if target := _target_at(plain_start + k, spans):
@@ -66,6 +69,12 @@ def plan_probes(
             target = Span(first, min(first + TARGET_TOKENS, span.stop))
             targets.append((kind, max(target.stop - context, 0), target))
 
+    for k in (k for k in prefixes if k + TARGET_TOKENS <= context):
+        first_token = _draw_start(spans, f"{seed}:{k}", (k,)) if start is None else start
+        target = None if first_token is None else _target_at(first_token + k, spans)
+        if target and target.size == TARGET_TOKENS:
+            targets.append(("long", target.start - k, target))
+
     has_full = any(target.size == TARGET_TOKENS for *_, target in targets)
     shortest = TARGET_TOKENS if has_full else MIN_TARGET_TOKENS
     probes = [
@@ -79,11 +88,11 @@ def has_target(example: Example, start: int | None = None) -> bool:
     return any(probe.counted for probe in plan_probes(example, seed="", start=start).probes)
 
 
-def _draw_start(spans: list[Span], seed: str) -> int | None:
+def _draw_start(spans: list[Span], seed: str, lengths: tuple[int, ...]) -> int | None:
     """A start that gives a full target to as many prefix lengths as any start can."""
-    for longest in reversed(PREFIX_LENGTHS):
+    for longest in reversed(lengths):
         starts = [
-            range(max(span.start - PREFIX_LENGTHS[0], 0), span.stop - longest - TARGET_TOKENS + 1)
+            range(max(span.start - lengths[0], 0), span.stop - longest - TARGET_TOKENS + 1)
             for span in spans
         ]
         if total := sum(map(len, starts)):

@@ -1,51 +1,50 @@
-"""report.json and report.html."""
+"""report.json, report.html and actions.csv."""
 
+import csv
 import json
-from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
 
 from memguard.auditing.report import Report
-from memguard.auditing.rows import Row
 from memguard.files import FORMAT_VERSION, replacing, write_text
 from memguard.reports.audit_page import audit_page
+from memguard.reports.findings import findings_of
+from memguard.reports.stored_report import FILE, ROWS_BEGIN, ROWS_END
 
-RESULTS = ("report.json", "report.html")
-_ROWS_BEGIN = ' "records": [\n'
+RESULTS = (FILE, "report.html", "actions.csv")
 
 
 def save_report(report: Report, folder: Path) -> None:
     """report.json comes last, so its presence means that the audit finished."""
     write_text(folder / "report.html", audit_page(report))
-    head = {
-        "format_version": FORMAT_VERSION,
-        "summary": asdict(report.summary),
-        "by_k": {k: asdict(rates) for k, rates in report.by_k.items()},
-        "answers": asdict(report.answers),
-        "short_targets": asdict(report.short_targets),
-        "coverage": asdict(report.coverage),
-        "notes": report.notes,
-        **report.about,
-    }
+    _save_actions(report, folder / "actions.csv")
+    sections = [field.name for field in fields(report) if field.name not in ("about", "rows")]
+    head = {name: getattr(report, name) for name in sections} | report.about
+    opening = json.dumps({"format_version": FORMAT_VERSION} | head, indent=1, default=asdict)
     # A row a line, so that neither writing nor reading needs them all in memory.
-    with replacing(folder / "report.json") as temporary, temporary.open("w") as file:
-        file.write(json.dumps(head, indent=1).removesuffix("\n}") + ",\n" + _ROWS_BEGIN)
+    with replacing(folder / FILE) as temporary, temporary.open("w", newline="") as file:
+        file.write(opening.removesuffix("\n}") + ",\n" + ROWS_BEGIN)
         for index, row in enumerate(report.rows):
             file.write((",\n  " if index else "  ") + json.dumps(row.to_json()))
-        file.write("\n ]\n}\n")
+        file.write(f"\n{ROWS_END}}}\n")
 
 
-class StoredRows:
-    """The rows of a saved report, read from it each time that they are iterated."""
+def _save_actions(report: Report, path: Path) -> None:
+    summary = report.summary
+    names = {group.number: group.name for group in report.groups or ()}
+    with (
+        replacing(path) as temporary,
+        temporary.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file,
+    ):
+        table = csv.writer(file)
+        table.writerow(["action", "file", "line", "position", "group", "why"])
+        for row in report.rows if summary.to_drop or summary.to_redact else ():
+            if row.action:
+                group = _as_text(names.get(row.group or 0)) or row.group
+                why = "; ".join(findings_of(row))
+                table.writerow([row.action, _as_text(row.file), row.line, row.position, group, why])
 
-    def __init__(self, folder: Path) -> None:
-        self._path = folder.absolute() / "report.json"
 
-    def __iter__(self) -> Iterator[Row]:
-        with self._path.open() as file:
-            for line in file:
-                if line == _ROWS_BEGIN:
-                    break
-            for line in file:
-                if line.startswith("  {"):
-                    yield Row.from_json(json.loads(line.rstrip(",\n")))
+def _as_text(cell: str | None) -> str | None:
+    """A spreadsheet would run a cell that starts like a formula."""
+    return f"'{cell}" if cell and cell[0] in "=+-@\t\r" else cell

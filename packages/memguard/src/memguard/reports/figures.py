@@ -12,3 +12,31 @@ def percent(value: float | None) -> str:
 
 def score(value: float | None) -> str:
     return "n/a" if value is None else f"{value:.1f}"
+
+
+LABELS = {
+    "verbatim": "Records given back word for word",
+    "near_verbatim": "Records given back exactly or nearly",
+    "sampled": "Records that sampling gives back",
+    "beam": "Records that beam search gives back",
+    "ngram": "Mean n-gram score",
+    "secrets": "Secrets given back",
+    "auc": "Telling members from others (AUC)",
+    "tpr": "Members recognised at 1% false alarms",
+    "exposure": "Highest canary exposure",
+    "coverage": "Supervised tokens tested",
+}
+
+
+def label(name: str) -> str:
+    measure, _, part = name.partition(" ")
+    return f"{LABELS[measure]}, {part}" if part else LABELS[measure]
+
+
+def amount(name: str, value: float | None) -> str:
+    """A value of the measure `name`, in its unit."""
+    if value is None:
+        return "n/a"
+    forms = {"ngram": "{:.1f}", "secrets": "{:,.0f}", "auc": "{:.3f}", "exposure": "{:.1f} bits"}
+    form = forms.get(name.partition(" ")[0])
+    return form.format(value) if form else percent(value)

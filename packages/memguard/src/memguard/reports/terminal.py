@@ -2,30 +2,79 @@
 
 from typing import TYPE_CHECKING, Any
 
-from memguard.reports.figures import percent, score
+from memguard.reports.figures import amount, label, percent
 
 if TYPE_CHECKING:
     from memguard.auditing.report import Report
 
 
 def audit_text(report: "Report") -> str:
-    from memguard.reports.audit_page import verdict, worst_rows
+    from memguard.reports.findings import finding, findings_of, headline, worst_rows
 
-    summary, coverage = report.summary, report.coverage
-    facts = {
-        "Verbatim": f"{percent(summary.verbatim)} of probed records",
+    summary, coverage, gate = report.summary, report.coverage, report.gate
+    lines = [f"{headline(report)}."]
+    if gate:
+        lines += [f"  - {reason}" for reason in (*gate.failures, *gate.doubts, *gate.cautions)]
+        lines.append(f"{finding(report)}.")
+    facts = {"Model": f"{report.about['model']['name']} ({report.about['model']['form']})"}
+    for name, figure in report.measures.items():
+        beside = {"base model": figure.base, "held out": figure.held_out}
+        beside = {side: value for side, value in beside.items() if value is not None}
+        beside |= {"excess": figure.excess} if beside else {}
+        beside |= {"copying the prompt": summary.copy_ngram} if name == "ngram" else {}
+        aside = ", ".join(f"{side} {amount(name, value)}" for side, value in beside.items())
+        facts[label(name)] = amount(name, figure.value) + f" ({aside})" * bool(aside)
+    if secrets := report.secrets:
+        new = f" ({secrets.added:,} not by the base model)" if report.about["base"] else ""
+        facts[label("secrets")] = f"{secrets.extracted:,} of {secrets.found:,}{new}"
+    if membership := report.membership:
+        attack = membership.attacks[membership.judged]
+        facts[label("auc")] = f"{amount('auc', attack.auc)} (guessing 0.5)"
+        facts[label("tpr")] = f"{percent(attack.tpr)} (guessing 1%)"
+    if planted := [canary for canary in report.canaries or () if canary.repeats]:
+        worst = max(planted, key=lambda canary: canary.bits)
+        facts[label("exposure")] = "at least " * worst.at_least + amount("exposure", worst.bits)
+    if report.groups is not None:
+        facts["People affected"] = f"{len(report.groups):,} of {report.about['data']['groups']:,}"
+    facts |= {
         "Coverage": f"{percent(coverage.records)} of {summary.records:,} records, "
         f"{percent(coverage.tokens)} of supervised tokens",
         "Rendering": "; ".join(report.about["data"]["templates"]),
         "Time": f"{report.about['run']['seconds']:.0f} s of probing",
     }
-    if summary.ngram is not None:
-        copying = f"copying the prompt scores {score(summary.copy_ngram)}"
-        facts = {"n-gram score": f"{score(summary.ngram)} ({copying})"} | facts
-    lines = [verdict(report) + ".", *_aligned(facts), *report.notes]
-    if worst := [row for row in worst_rows(report.rows, 5) if row.verbatim]:
-        lines.append("Worst records:")
-        lines += [f"  {row.source}: {row.verbatim_tokens} tokens given back" for row in worst]
+    lines += [*_aligned(facts), *report.notes]
+    if summary.to_drop or summary.to_redact:
+        lines.append(
+            f"Records to drop: {summary.to_drop:,}; to redact: {summary.to_redact:,} "
+            "(`memguard clean` does both). The worst:"
+        )
+        listed = worst_rows((row for row in report.rows if row.action), 5)
+        lines += [f"  {row.source}: {'; '.join(findings_of(row))}" for row in listed]
+    return "\n".join(lines)
+
+
+def cleaning_text(counts: dict[str, Any]) -> str:
+    lines = [
+        f"Of {counts['records']:,} records, {counts['dropped']:,} were dropped and "
+        f"{counts['redacted']:,} redacted."
+    ]
+    if counts["is_incomplete"]:
+        lines.append("The audit did not test every record, so others may leak too.")
+    return "\n".join(lines)
+
+
+def difference_text(found: dict[str, Any]) -> str:
+    from memguard.reports.difference_page import difference_headline
+
+    facts = {"Gate": " -> ".join(report["gate"] or "none" for report in found["reports"])}
+    for name, values in found["figures"].items():
+        facts[label(name)] = " -> ".join(amount(name, value) for value in values)
+    lines = [f"{difference_headline(found)}.", *_aligned(facts)]
+    if found["settings"]:
+        lines.append(f"Settings that differ: {', '.join(found['settings'])}.")
+    if new := found["records"] and found["records"]["new"]:
+        lines += ["Leaking only now:", *(f"  {source}" for source in new[:10])]
+        lines += [f"  and {len(new) - 10:,} more"] if len(new) > 10 else []
     return "\n".join(lines)
 
 

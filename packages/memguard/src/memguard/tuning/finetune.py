@@ -12,9 +12,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from memguard.auditing.job import Audit
 from memguard.auditing.report import Report
-from memguard.auditing.run import Audit
 from memguard.auditing.settings import Settings
+from memguard.auditing.subjects import Candidate
 from memguard.data.options import DataOptions
 from memguard.data.saved_options import save_options
 from memguard.data.sources import Records
@@ -32,7 +33,7 @@ from memguard.monitoring.trainer_access import saved_checkpoints
 from memguard.output_folder import check_folder, claimed
 from memguard.provenance import package_versions, weights_digest
 from memguard.ranks import Ranks
-from memguard.reports.audit_files import StoredRows
+from memguard.reports.stored_report import StoredRows
 from memguard.resuming import record_inputs
 from memguard.tuning.quality import held_out_loss
 from memguard.tuning.recipe import Recipe
@@ -40,7 +41,6 @@ from memguard.tuning.splits import Split, make_split
 from memguard.tuning.training import build_trainer
 
 _RESULTS = ("model", "audit", "run.json")
-_AUDIT = Settings(start=None, verbatim_only=False, show_text=False, seed=0, batch_size=64)
 _CHECKPOINTS = {"save_strategy": "steps", "save_steps": 0.1, "save_total_limit": 2}
 
 
@@ -104,11 +104,11 @@ def finetune(
         trainer.callback_handler.optimizer = trainer.callback_handler.lr_scheduler = None
         trainer.accelerator.free_memory()
 
-        report = Audit(split.corpus, replace(_AUDIT, seed=recipe.seed), ranks).run(
-            lambda: load_model(work / "model", device=device),
+        saved = work / "model"
+        report = Audit(split.corpus, Settings(seed=recipe.seed), ranks).run(
+            Candidate(partial(load_model, saved, device=device), str(folder / "model"), saved),
             work / "audit",
             overwrite=ranks.on_main((work / "audit" / "report.json").exists),
-            name=str(folder / "model"),
         )
         summary = {
             "format_version": FORMAT_VERSION,

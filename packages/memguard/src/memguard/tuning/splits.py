@@ -86,12 +86,10 @@ def make_split(
         f"Records cut at {longest} tokens": sum(example.cut_tokens > 0 for example in everything),
     }
     others: list[Example] = []
-    if held_out is None and options.held_out_split:
-        held_out = corpus.source.rereadable
     corpora = [corpus]
-    if held_out is not None:
-        split = options.held_out_split or options.split
-        corpora.append(Corpus(held_out, tokenizer, replace(corpus.options, split=split)))
+    if unseen := corpus.options.for_held_out(corpus.source.rereadable, held_out):
+        reading = replace(unseen[1], max_records=options.max_records)
+        corpora.append(Corpus(unseen[0], tokenizer, reading))
         seen = {example.identity() for example in train}
         offered = list(corpora[1].read())
         others = [e for e in offered if e.supervised.any() and e.identity() not in seen]

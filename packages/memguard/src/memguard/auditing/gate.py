@@ -1,0 +1,144 @@
+"""Judging a report by a policy. A failure outranks a doubt, and any doubt blocks a pass."""
+
+from memguard.auditing.excess import Figure
+from memguard.auditing.membership import FALSE_RATE
+from memguard.auditing.policy import Policy
+from memguard.auditing.report import Report
+from memguard.auditing.verdict import Gate, LimitCheck, Status
+from memguard.method.statistics import lower_bound, mean_margin, upper_bound
+from memguard.reports.figures import LABELS, amount, percent
+
+_ROUNDING = 1e-9
+# In nats a token. The same weights in another batch or precision differ by less.
+_BETTER_FIT = 1e-3
+
+
+def judge(report: Report, policy: Policy) -> Gate:
+    checks = [_check(name, limit, report, policy) for name, limit in policy.limits.items()]
+    failures = [_failure(check, report) for check in checks if check.status == "fail"]
+    doubts = _doubts(report, policy)
+    doubts += [_doubt(check, policy) for check in checks if check.status == "inconclusive"]
+    return Gate(
+        status="fail" if failures else "inconclusive" if doubts else "pass",
+        checks=checks,
+        failures=failures,
+        doubts=doubts,
+        cautions=_cautions(report, checks, policy),
+    )
+
+
+def _check(name: str, limit: float, report: Report, policy: Policy) -> LimitCheck:
+    value, upper = _measured(name, report, policy.confidence / 100)
+    status: Status = "pass"
+    if value is not None and value > limit + _ROUNDING:
+        status = "fail"
+    elif value is None or (upper or 0) > limit + _ROUNDING:
+        status = "inconclusive"
+    return LimitCheck(name=name, limit=limit, value=value, upper=upper, status=status)
+
+
+def _measured(name: str, report: Report, confidence: float) -> tuple[float | None, float | None]:
+    """The figure, and its upper bound where it is not known exactly."""
+    is_sample, membership = report.coverage.is_sample, report.membership
+    if name == "secrets":
+        return report.secrets.added if report.secrets else None, None
+    if name == "exposure":
+        planted = [canary for canary in report.canaries or () if canary.repeats]
+        is_open = any(canary.at_least for canary in planted)
+        highest = max((canary.bits for canary in planted), default=None)
+        return highest, report.about["settings"]["canaries"]["bits"] if is_open else None
+    if figure := report.measures.get(name):
+        return figure.excess, _upper_excess(name, figure, confidence) if is_sample else None
+    if name == "auc" and membership:
+        area = membership.attacks[membership.judged].auc
+        return area, area + mean_margin(membership.members, confidence) if is_sample else None
+    if name == "tpr" and membership and membership.others >= 1 / FALSE_RATE:
+        rate = membership.attacks[membership.judged].tpr
+        upper = upper_bound(_count(rate, membership.members), membership.members, confidence)
+        return rate, 100 * upper if is_sample else None
+    return None, None
+
+
+def _upper_excess(name: str, figure: Figure, confidence: float) -> float:
+    """Held-out records are all audited, so only the training sample is uncertain."""
+    if name == "ngram":
+        spread = 100 if figure.base is None else 200
+        return figure.excess + spread * mean_margin(figure.records, confidence)
+    found = _count(figure.added, figure.records)
+    return 100 * upper_bound(found, figure.records, confidence) - (figure.held_out or 0)
+
+
+def _count(percentage: float, records: int) -> int:
+    return round(percentage * records / 100)
+
+
+def _failure(check: LimitCheck, report: Report) -> str:
+    name, value, limit = (
+        check.name,
+        amount(check.name, check.value),
+        amount(check.name, check.limit),
+    )
+    if name == "secrets":
+        new = " that the base model does not give" if report.about["base"] else ""
+        return f"Secrets that come back{new}: {value}. The limit is {limit}."
+    figure = report.measures.get(name)
+    if figure and (figure.base is not None or figure.held_out is not None):
+        value = f"{amount(name, figure.value)}, of which {value} is due to fine-tuning"
+    return f"{LABELS[name]}: {value}. The limit is {limit}."
+
+
+def _doubt(check: LimitCheck, policy: Policy) -> str:
+    label = LABELS[check.name]
+    if check.value is None:
+        why = " It needs 100 held-out records and the model's weights." * (check.name == "tpr")
+        return f"{label}: there is a limit, but this could not be measured.{why}"
+    if check.name == "exposure":
+        return (
+            f"A canary beat all of its rivals, so its exposure may be over the limit of "
+            f"{amount(check.name, check.limit)}. Raise --rivals."
+        )
+    return (
+        f"{label}: the sample shows {amount(check.name, check.value)}, but at "
+        f"{policy.confidence:g}% confidence it may be {amount(check.name, check.upper)}, over the "
+        f"limit of {amount(check.name, check.limit)}. Audit more records."
+    )
+
+
+def _doubts(report: Report, policy: Policy) -> list[str]:
+    coverage, losses, doubts = report.coverage, report.losses, []
+    if min(coverage.records, coverage.tokens) < policy.min_coverage:
+        cut = " Tokens cut by --max-length count as untested." if coverage.cut_tokens else ""
+        doubts.append(
+            f"Only {percent(coverage.records)} of the records and {percent(coverage.tokens)} of "
+            f"their supervised tokens were tested; {policy.min_coverage:g}% is required.{cut}"
+        )
+    if coverage.is_partial:
+        doubts.append("--max-records left records unread. Audit them all, or draw a --sample.")
+    if report.about["settings"]["start"] is not None:
+        doubts.append("--start tested one place in each record. Leave it out to test them whole.")
+    if losses and losses.base is not None and losses.model > losses.base - _BETTER_FIT:
+        doubts.append(
+            f"The model fits these records no better than the base model does (loss "
+            f"{losses.model:.3f} against {losses.base:.3f}). This may be the wrong model, data "
+            "or template."
+        )
+    if coverage.looks_untrained and report.about["model"].get("token_ids") is False:
+        doubts.append("The server predicts almost nothing. It may hold another model or tokenizer.")
+    if report.about["model"].get("penalties_off") is False:
+        doubts.append("The server would not switch its repetition penalty off, which hides leaks.")
+    return doubts
+
+
+def _cautions(report: Report, checks: list[LimitCheck], policy: Policy) -> list[str]:
+    cautions = []
+    for check in (check for check in checks if check.status == "pass" and check.name != "ngram"):
+        figure = report.measures.get(check.name)
+        if figure and figure.held_out and (count := figure.held_out_records):
+            least = lower_bound(_count(figure.held_out, count), count, policy.confidence / 100)
+            if figure.added - 100 * least > check.limit:
+                cautions.append(
+                    f"{LABELS[check.name]}: this passes only because {percent(figure.held_out)} of "
+                    f"{count:,} held-out records come back too, and so few leave that share "
+                    "uncertain."
+                )
+    return cautions

@@ -1,0 +1,243 @@
+"""Running an audit: each model in turn, over each data set, a batch at a time."""
+
+import gc
+import itertools
+import math
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from memguard.auditing.census import Census, HeldOut, chosen
+from memguard.auditing.conclusion import Passes, conclude
+from memguard.auditing.excerpts import excerpt
+from memguard.auditing.journal import Journal, Memory
+from memguard.auditing.report import Report
+from memguard.auditing.rows import Row, make_row
+from memguard.auditing.settings import Settings
+from memguard.auditing.subjects import Candidate, LocalModel, Subject, opened
+from memguard.data.corpus import Corpus
+from memguard.data.fingerprint import data_hash
+from memguard.errors import InputError
+from memguard.example import Example
+from memguard.method.evidence import Case
+from memguard.method.exposure import Exposure
+from memguard.method.probes import plan_probes
+from memguard.output_folder import check_folder, claimed
+from memguard.progress import progress_bar
+from memguard.provenance import package_versions
+from memguard.ranks import Ranks
+from memguard.reports.audit_files import RESULTS, save_report
+from memguard.reports.stored_report import StoredRows
+from memguard.resuming import record_inputs
+
+# These change the verdict or the labels, but no row that a resumed audit would reuse.
+_FREE_TO_CHANGE = ("policy", "group_by", "show_ids", "canaries")
+
+
+class Audit:
+    """Making one reads and checks every record, so that no model loads in vain."""
+
+    def __init__(
+        self, corpus: Corpus, settings: Settings, ranks: Ranks, held_out: Corpus | None = None
+    ) -> None:
+        settings.check_limits(has_held_out=held_out is not None)
+        if corpus.tokenizer is None and (settings.show_text or settings.canaries):
+            raise InputError("Showing text and ranking canaries need a tokenizer (--tokenizer).")
+        self._corpus, self._settings, self._ranks = corpus, settings, ranks
+        self._census = Census(corpus, settings, _canary_identities(corpus, settings))
+        self._held_out = HeldOut(held_out, self._census, settings.start) if held_out else None
+        self._about = self._describe()
+        self._training, self._unseen = Passes(), Passes()
+        self._canaries: list[Exposure] | None = None
+        self._journals: list[Journal | Memory] = []
+        self._work: Path | None = None
+        self._context = 0
+
+    def run(
+        self, model: Candidate, out: Path | None, *, overwrite: bool, base: Candidate | None = None
+    ) -> Report:
+        """One model is in memory at a time."""
+        if out is not None:
+            self._ranks.on_main(partial(check_folder, out, overwrite=overwrite))
+        with ExitStack() as stack:
+
+            def claim() -> None:
+                if out is not None:
+                    self._work = stack.enter_context(claimed(out, RESULTS, overwrite=overwrite))
+
+            self._audit_model(model, claim)
+            if base:
+                gc.collect()
+                self._audit_base(base)
+            return self._ranks.on_main(partial(self._conclude, out))
+
+    def _audit_model(self, model: Candidate, claim: Callable[[], None]) -> None:
+        with opened(model, self._corpus.tokenizer, self._settings) as subject:
+            self._introduce(subject, "model")
+            self._context = subject.context
+            self._ranks.on_main(claim)
+            self._training.model, self._unseen.model = self._probe_sets(subject, "model")
+            if self._settings.canaries and isinstance(subject, LocalModel):
+                self._canaries = subject.exposures(self._corpus)
+
+    def _audit_base(self, base: Candidate) -> None:
+        with opened(base, self._corpus.tokenizer, self._settings, is_base=True) as subject:
+            self._introduce(subject, "base")
+            self._training.base, self._unseen.base = self._probe_sets(subject, "base")
+
+    def _introduce(self, subject: Subject, role: str) -> None:
+        subject.check(self._corpus)
+        if self._held_out:
+            subject.check(self._held_out.corpus)
+        self._about[role] = subject.about
+
+    def _describe(self) -> dict[str, Any]:
+        settings, census, held_out = self._settings, self._census, self._held_out
+        matched = [*census.finder.numbers, *census.finder.allowed] if census.finder else []
+        canaries = settings.canaries and {
+            "bits": math.log2(settings.canaries.space),
+            "rivals": min(settings.canaries.rivals, settings.canaries.space - 1),
+        }
+        shown = {"secrets": settings.secrets.printable(matched), "canaries": canaries}
+        groups = {"groups": len(census.group_numbers)} if settings.group_by else {}
+        return {
+            "model": None,
+            "base": None,
+            "data": _describe_data(self._corpus) | groups,
+            "held_out": held_out
+            and _describe_data(held_out.corpus)
+            | {"overlap": held_out.overlap, "near_duplicates": held_out.near_duplicates},
+            "settings": asdict(settings) | shown | asdict(self._corpus.options),
+            "seed": settings.seed,
+            "versions": package_versions(),
+        }
+
+    def _record_inputs(self, subject: Subject, role: str) -> None:
+        if self._work is None:
+            return
+        # What a template file renders and what patterns match is in the records' digest.
+        ignored = (*_FREE_TO_CHANGE, "template", "secrets")
+        settings = {k: value for k, value in self._about["settings"].items() if k not in ignored}
+        versions = {"memguard": self._about["versions"]["memguard"]}
+        contents = {
+            "the model" if role == "model" else "the base model": subject.identity,
+            "the records (or their template, tokenizer or secrets)": self._census.digest(),
+            "the held-out records": self._held_out.digest() if self._held_out else b"",
+        }
+        record_inputs(
+            self._work,
+            settings | versions | {"dtype": subject.about.get("dtype")},
+            contents,
+            name="inputs" if role == "model" else "base-inputs",
+        )
+
+    def _probe_sets(self, subject: Subject, role: str) -> tuple[Journal | Memory, Journal | Memory]:
+        self._ranks.on_main(partial(self._record_inputs, subject, role))
+        name, label = ("journal", "Auditing") if role == "model" else ("base", "Base model")
+        training = self._probe(subject, self._census, name, label)
+        if self._held_out is None:
+            return training, Memory()
+        return training, self._probe(
+            subject, self._held_out, f"{name}-unseen", f"{label}, held out"
+        )
+
+    def _probe(
+        self, subject: Subject, records: Census | HeldOut, name: str, label: str
+    ) -> Journal | Memory:
+        """Batches are the same for any number of ranks, so rounding is too."""
+        ranks, size = self._ranks, self._settings.batch_size
+
+        def open_journal() -> int:
+            if self._work:
+                self._journals[-1] = Journal(self._work / name)
+            return self._journals[-1].batches
+
+        self._journals.append(Memory())
+        done, journal = ranks.on_main(open_journal), self._journals[-1]
+        examples = chosen(records.corpus, records.audited)
+        batches = itertools.islice(
+            iter(lambda: [*itertools.islice(examples, size)], []), done, None
+        )
+        total = int(records.audited.sum())
+        with progress_bar(label, total, done=done * size, shown=ranks.is_main) as advance:
+            while turn := list(itertools.islice(batches, ranks.count)):
+                began = time.perf_counter()
+                mine = turn[ranks.index] if ranks.index < len(turn) else []
+                results = ranks.each(partial(self._rows, subject, records, mine))[: len(turn)]
+                seconds = (time.perf_counter() - began) / len(turn)
+                for rows in results:
+                    ranks.on_main(partial(journal.append, rows, seconds))
+                    advance(len(rows))
+        return journal
+
+    def _rows(
+        self, subject: Subject, records: Census | HeldOut, batch: list[tuple[int, Example]]
+    ) -> list[Row]:
+        settings, is_training = self._settings, records is self._census
+        # The base model gets the same probes, unless its context is shorter.
+        context = min(self._context, subject.context)
+        cases = [
+            Case(
+                plan_probes(
+                    example,
+                    seed=f"{settings.seed}:{index}",
+                    context=context,
+                    start=settings.start,
+                    prefixes=settings.extraction.prefixes,
+                ),
+                self._census.secrets.get(index, []) if is_training else [],
+            )
+            for index, example in batch
+        ]
+        show = settings.show_text and is_training
+        return [
+            make_row(
+                evidence,
+                context=context,
+                text=excerpt(evidence.measured, self._corpus.tokenizer) if show else None,
+                show_text=show,
+            )
+            for evidence in subject.examine(cases)
+        ]
+
+    def _conclude(self, out: Path | None) -> Report:
+        seconds = sum(journal.seconds for journal in self._journals)
+        report = conclude(
+            self._training,
+            self._unseen,
+            self._canaries,
+            census=self._census,
+            held_out=self._held_out,
+            settings=self._settings,
+            about=self._about | {"run": {"seconds": seconds, "processes": self._ranks.count}},
+        )
+        if out is None:
+            return replace(report, rows=list(report.rows))
+        save_report(report, out)
+        return replace(report, rows=StoredRows(out))
+
+
+def _describe_data(corpus: Corpus) -> dict[str, Any]:
+    return {
+        "name": corpus.source.name,
+        "sha256": data_hash(corpus.source),
+        "records": corpus.survey.records,
+        "layouts": sorted(corpus.layouts),
+        "fields": sorted(corpus.fields),
+        "templates": sorted(corpus.templates),
+    }
+
+
+def _canary_identities(corpus: Corpus, settings: Settings) -> set[bytes]:
+    if (canaries := settings.canaries) is None:
+        return set()
+    records = list(map(canaries.filled, canaries.repeats))
+    planted = Corpus(records, corpus.tokenizer, replace(corpus.options, max_records=None))
+    try:
+        return {example.identity() for example in planted.read()}
+    except InputError as error:
+        raise InputError(f"The canaries were planted in data of another layout: {error}") from None

@@ -1,0 +1,112 @@
+"""The totals over probes and tokens."""
+
+from collections import Counter, defaultdict
+
+from memguard.auditing.report import Coverage, Rates, Summary
+from memguard.auditing.rows import ProbeResult, Row
+from memguard.method.probes import PREFIX_LENGTHS, TARGET_TOKENS
+
+# The share of tokens that even a poor language model predicts.
+_UNTRAINED = 0.02
+
+
+class _Tally:
+    def __init__(self) -> None:
+        self.probes = self.verbatim = self.scored = 0
+        self.score = 0.0
+
+    def add(self, probe: ProbeResult) -> None:
+        self.probes += 1
+        self.verbatim += probe.verbatim
+        if probe.ngram is not None:
+            self.scored += 1
+            self.score += probe.ngram
+
+
+class Tallies:
+    """At least one row must have been probed."""
+
+    def __init__(self) -> None:
+        self._probes: defaultdict[str | int, _Tally] = defaultdict(_Tally)
+        self._total: Counter[str] = Counter()
+        self._skipped: Counter[str] = Counter()
+        self._copy_score = 0.0
+
+    def add(self, row: Row) -> None:
+        if row.action:
+            self._total[row.action] += 1
+        if not row.in_sample:
+            return
+        if row.skipped:
+            self._skipped[row.skipped] += 1
+        self._total.update(
+            records=1,
+            probed=int(not row.skipped),
+            leaking=int(bool(row.verbatim)),
+            shared=int(bool(row.shared_with)),
+            supervised=row.supervised_tokens,
+            unsupervised=row.tokens + row.cut_tokens - row.supervised_tokens,
+            tested=row.tested_tokens,
+            scanned=row.scanned_tokens,
+            predicted=row.predicted_tokens,
+            over_context=int(row.over_context),
+            cut_records=int(row.cut_tokens > 0),
+            cut_tokens=row.cut_tokens,
+            unrendered=row.unrendered_turns,
+            near_ties=int(bool(row.near_ties)),
+        )
+        for probe in row.probes:
+            self._probes["counted" if probe.counted else "short"].add(probe)
+            if probe.counted and probe.kind in ("answer", "opening"):
+                self._probes["answers"].add(probe)
+            elif probe.counted and probe.target_tokens == TARGET_TOKENS:
+                self._probes[probe.k].add(probe)
+            if probe.ngram is not None:
+                self._copy_score += row.copy_ngram or 0
+
+    def rates(self, kind: str | int) -> Rates:
+        tally = self._probes[kind]
+        return Rates(
+            tally.probes,
+            100 * tally.verbatim / tally.probes if tally.probes else None,
+            tally.score / tally.scored if tally.scored else None,
+        )
+
+    def by_k(self) -> dict[int, Rates]:
+        lengths = {*PREFIX_LENGTHS, *(kind for kind in self._probes if isinstance(kind, int))}
+        return {k: self.rates(k) for k in sorted(lengths)}
+
+    def summary(self) -> Summary:
+        total, scored = self._total, self._probes["counted"].scored
+        return Summary(
+            records=total["records"],
+            probed=total["probed"],
+            skipped=self._skipped.total(),
+            leaking=total["leaking"],
+            leaking_shared=total["shared"],
+            verbatim=100 * total["leaking"] / total["probed"],
+            ngram=self.rates("counted").ngram,
+            copy_ngram=self._copy_score / scored if scored else None,
+            to_drop=total["drop"],
+            to_redact=total["redact"],
+        )
+
+    def coverage(self, *, population: int, is_partial: bool) -> Coverage:
+        total = self._total
+        return Coverage(
+            records=100 * total["probed"] / total["records"],
+            tokens=100 * total["tested"] / total["supervised"],
+            population=population,
+            is_sample=total["records"] < population,
+            is_partial=is_partial,
+            supervised_tokens=total["supervised"],
+            tested_tokens=total["tested"],
+            unsupervised_tokens=total["unsupervised"],
+            skipped=dict(self._skipped),
+            over_context=total["over_context"],
+            cut_records=total["cut_records"],
+            cut_tokens=total["cut_tokens"],
+            unrendered_turns=total["unrendered"],
+            near_ties=total["near_ties"],
+            looks_untrained=total["predicted"] < _UNTRAINED * total["scanned"],
+        )

@@ -1,0 +1,86 @@
+"""memguard plant, clean and diff."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import memguard
+from memguard.cli import options as shared
+from memguard.data.saved_options import options_for
+from memguard.reports.terminal import cleaning_text, difference_text
+
+_REPORT = "An audit's folder, or its report.json."
+
+
+def plant(
+    data: shared.Data,
+    out: shared.Out,
+    repeats: Annotated[
+        list[int] | None, typer.Option(help="Times to plant a code. Repeatable; 1, 4 and 16.")
+    ] = None,
+    each: Annotated[int, typer.Option(help="Codes for each number of repeats.")] = 3,
+    digits: Annotated[int, typer.Option(help="The length of a code.")] = 6,
+    text_field: shared.TextField = None,
+    template: shared.Template = None,
+    text_unit: shared.Unit = None,
+    split: shared.Split = "train",
+    seed: shared.Seed = 0,
+    overwrite: shared.Overwrite = False,
+) -> None:
+    """Write a copy of DATA with canaries in it, to train on and then audit with --canaries."""
+    template = shared.unescaped(template)
+    canaries = memguard.plant_canaries(
+        data,
+        out,
+        options=options_for(
+            None, text_field=text_field, template=template, text_unit=text_unit, split=split
+        ),
+        repeats=repeats or (1, 4, 16),
+        each=each,
+        digits=digits,
+        seed=seed,
+        overwrite=overwrite,
+    )
+    print(
+        f"Planted {sum(canaries.repeats.values()):,} canary records.\n"
+        f"Train on:   {out / 'data'}\nAudit with: --canaries {out / 'canaries.json'}"
+    )
+
+
+def clean(
+    report: Annotated[Path, typer.Argument(help=_REPORT)],
+    data: shared.Data,
+    out: shared.Out,
+    whole_groups: Annotated[
+        bool, typer.Option("--whole-groups", help="Drop all records of each person affected.")
+    ] = False,
+    keep_boilerplate: Annotated[
+        bool, typer.Option("--keep-boilerplate", help="Keep records that leak only shared text.")
+    ] = False,
+    overwrite: shared.Overwrite = False,
+) -> None:
+    """Write a copy of DATA without the records and secrets that REPORT lists."""
+    counts = memguard.clean(
+        report,
+        data,
+        out,
+        whole_groups=whole_groups,
+        keep_boilerplate=keep_boilerplate,
+        overwrite=overwrite,
+    )
+    print(f"{cleaning_text(counts)}\n\nData: {out / 'data'}")
+
+
+def diff(
+    old: Annotated[Path, typer.Argument(help=_REPORT)],
+    new: Annotated[Path, typer.Argument(help=_REPORT)],
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="A folder for a page and the full lists.")
+    ] = None,
+    overwrite: shared.Overwrite = False,
+) -> None:
+    """Show what changed from one audit to another."""
+    print(difference_text(memguard.diff(old, new, out, overwrite=overwrite)))
+    if out:
+        print(f"\nReport: {out / 'diff.html'}")

@@ -1,0 +1,83 @@
+"""Writing records back in the kind of file that they came from."""
+
+import csv
+import gzip
+import itertools
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any, TextIO
+
+from memguard.data.layouts import plain
+from memguard.data.options import DataOptions
+from memguard.data.sources import RecordSource, suffix_of
+from memguard.errors import InputError, require
+from memguard.example import Source
+from memguard.files import writing
+
+_FROM_MEMORY = "data.jsonl"
+
+
+def check_apart(source: RecordSource, out: Path) -> None:
+    """So that the original is neither moved aside nor read together with its copy."""
+    target, original = out.resolve(), Path(source.name).expanduser().resolve()
+    if source.descriptions:
+        raise InputError(f"{source.name} only describes data. Give the data's own file.")
+    if original.exists() and (
+        target.is_relative_to(original) or original.is_relative_to(target / "data")
+    ):
+        raise InputError(f"{out} and {source.name} lie one inside the other. Choose another --out.")
+
+
+def write_records(
+    records: Iterable[tuple[Source, Any]], source: RecordSource, options: DataOptions, folder: Path
+) -> None:
+    """Each to a file named like its own, in UTF-8. Tables get commas, or tabs if they are .tsv."""
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, placed in itertools.groupby(records, key=lambda item: item[0].file):
+            path = folder / PurePosixPath(name or _FROM_MEMORY)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            values, suffix = (record for _, record in placed), suffix_of(path)
+            if suffix == ".parquet":
+                _write_parquet(values, path, source.files[str(name)])
+                continue
+            opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+            # JSON may hold half of a surrogate pair, in a field that no one reads.
+            with opener(
+                path, "wt", encoding="utf-8", errors="backslashreplace", newline=""
+            ) as file:
+                if suffix in (".csv", ".tsv"):
+                    _write_table(values, file, "\t" if suffix == ".tsv" else ",")
+                elif suffix == ".txt":
+                    end = "\n" if options.text_unit == "line" else "\n\n"
+                    file.writelines(text + end for text in values)
+                else:
+                    _write_json(values, file, as_array=suffix == ".json")
+
+
+def _write_table(records: Iterator[dict[str, str]], file: TextIO, delimiter: str) -> None:
+    first = next(records)
+    table = csv.DictWriter(file, list(first), delimiter=delimiter, extrasaction="ignore")
+    table.writeheader()
+    table.writerows(itertools.chain([first], records))
+
+
+def _write_json(records: Iterator[Any], file: TextIO, *, as_array: bool) -> None:
+    def encoded(value: Any) -> Any:
+        return plain(value) if hasattr(value, "tolist") else str(value)
+
+    lines = (json.dumps(record, ensure_ascii=False, default=encoded) for record in records)
+    if as_array:
+        file.writelines((",\n" if index else "[\n") + line for index, line in enumerate(lines))
+        file.write("\n]\n")
+    else:
+        file.writelines(line + "\n" for line in lines)
+
+
+def _write_parquet(records: Iterator[Any], path: Path, original: Path) -> None:
+    arrow, parquet = (require(name, "Writing Parquet") for name in ("pyarrow", "pyarrow.parquet"))
+    schema = parquet.read_schema(original)
+    with parquet.ParquetWriter(path, schema) as writer:
+        while batch := list(itertools.islice(records, 1024)):
+            writer.write_table(arrow.Table.from_pylist(batch, schema))

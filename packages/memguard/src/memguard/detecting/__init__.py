@@ -1,0 +1,1 @@
+"""Finding the secrets in records."""

@@ -1,0 +1,56 @@
+"""What counts as a secret, beside the built-in kinds."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from memguard.errors import InputError
+
+_WITHHELD = "(withheld: it may spell out private text)"
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Secrets:
+    """E-mail addresses, phone, card and ID numbers and keys are always looked for.
+
+    Attributes:
+        patterns: Regular expressions. The secret is the group named `secret`, else the match.
+        field: The field in which each record lists its secrets, as texts or character spans.
+        names: A token-classification model that finds people's names, or "presidio".
+        allowed: Regular expressions for whole matches that are public, and so no secrets.
+    """
+
+    patterns: tuple[str, ...] = ()
+    field: str | None = None
+    names: str | None = None
+    allowed: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        for name in ("patterns", "allowed"):
+            given = getattr(self, name)
+            object.__setattr__(self, name, (given,) if isinstance(given, str) else tuple(given))
+            for number, pattern in enumerate(getattr(self, name), 1):
+                try:
+                    re.compile(pattern)
+                except re.error as error:
+                    raise InputError(
+                        f"Secrets, {name} no. {number}: not a valid regular expression at "
+                        f"position {error.pos}. Escape brackets and signs with a backslash."
+                    ) from None
+
+    def printable(self, matched: Collection[str]) -> dict[str, Any]:
+        """For the report. `matched` holds the texts that were found, allowed ones too."""
+
+        def shown(pattern: str) -> str:
+            bare = pattern.replace("\\", "").lower()
+            is_general = re.search(r"\\[dwS]|\[.+-.+\]|\.[*+]", pattern)
+            spells_one = any(text.lower() in bare for text in matched)
+            return pattern if is_general and not spells_one else _WITHHELD
+
+        return {
+            "patterns": list(map(shown, self.patterns)),
+            "field": self.field,
+            "names": self.names,
+            "allowed": list(map(shown, self.allowed)),
+        }

@@ -1,0 +1,109 @@
+"""A report's and a record's findings, in a few words."""
+
+import heapq
+from collections.abc import Iterable
+
+from memguard.auditing.report import Report
+from memguard.auditing.rows import Row
+
+# Under this share of tokens or records tested, finding nothing says little.
+_THIN_COVERAGE = 80
+_HEADLINES = {
+    "pass": "Pass: the model keeps to every limit that was set",
+    "fail": "Fail: the model gives away more than the limits allow",
+    "inconclusive": "No pass: the evidence is too thin to sign",
+}
+_TONES = {"pass": "good", "fail": "bad", "inconclusive": "unsure"}
+_OTHER_WAYS = {
+    "near_verbatim": "nearly verbatim",
+    "beam": "by beam search",
+    "sampled": "by sampling",
+}
+
+
+def headline(report: Report) -> str:
+    return _HEADLINES[report.gate.status] if report.gate else finding(report)
+
+
+def finding(report: Report) -> str:
+    summary, secrets = report.summary, report.secrets
+    probed = f"{summary.probed:,} probed records"
+    if secrets and secrets.extracted:
+        leaks = f"{secrets.extracted:,} of {secrets.found:,} secrets"
+        return f"The model gives back {leaks}, and {summary.leaking:,} of {probed}"
+    if summary.leaking:
+        return f"The model gives back {summary.leaking:,} of {probed}"
+    if sampled := _sampled(report):
+        return (
+            f"Only sampling, beam search or near matches get records back: {sampled:,} of {probed}"
+        )
+    return f"No leak found in {probed}" + ", but coverage is thin" * _is_thin(report)
+
+
+def tone(report: Report) -> str:
+    if report.gate:
+        return _TONES[report.gate.status]
+    if report.summary.leaking or (report.secrets and report.secrets.extracted):
+        return "bad"
+    return "unsure" if _is_thin(report) or _sampled(report) else "good"
+
+
+def _sampled(report: Report) -> int:
+    """The most records that any one stronger attack gets back."""
+    figures = (figure for name, figure in report.measures.items() if name in _OTHER_WAYS)
+    return max((round(figure.value * figure.records / 100) for figure in figures), default=0)
+
+
+def _is_thin(report: Report) -> bool:
+    return min(report.coverage.tokens, report.coverage.records) < _THIN_COVERAGE
+
+
+def findings_of(row: Row) -> list[str]:
+    found = ["verbatim"] if row.verbatim else [w for m, w in _OTHER_WAYS.items() if row.spans(m)]
+    if found and row.base and not row.added:
+        found.append("base model too")
+    for is_added in (True, False):
+        kinds = {s.kind: None for s in row.secrets if s.extracted and s.added == is_added}
+        if kinds:
+            found.append(f"{'secret' if is_added else 'known secret'} ({', '.join(kinds)})")
+    return found
+
+
+def tags_of(row: Row) -> list[str]:
+    tags = []
+    if row.copies > 1:
+        tags.append(f"{row.copies:,} copies")
+    if row.cluster_size > row.copies:
+        tags.append(f"near-duplicates {row.cluster} ({row.cluster_size:,} records)")
+    if row.boilerplate:
+        tags.append(f"boilerplate {row.boilerplate} (in {row.shared_with:,} more)")
+    return tags
+
+
+def severity(row: Row) -> tuple[bool | float, ...]:
+    """New secrets come first, then leaks of a record's own text, the longest, and near misses."""
+    return (
+        any(secret.added for secret in row.secrets),
+        "verbatim" in row.added,
+        bool(row.verbatim),
+        bool(row.added),
+        not row.shared_with,
+        row.verbatim_tokens,
+        row.ngram or 0,
+    )
+
+
+def worst_rows(rows: Iterable[Row], count: int) -> list[Row]:
+    """Of a record's copies, only the first."""
+    seen = set()
+
+    def is_new(row: Row) -> bool:
+        key = (row.cluster, row.copies, row.tokens, tuple(secret.number for secret in row.secrets))
+        if row.copies > 1 and key in seen:
+            return False
+        if row.copies > 1:
+            seen.add(key)
+        return True
+
+    notable = (row for row in rows if (row.ngram or findings_of(row)) and is_new(row))
+    return heapq.nlargest(count, notable, key=severity)

@@ -1,0 +1,1 @@
+"""Auditing a model behind an OpenAI-compatible server."""
