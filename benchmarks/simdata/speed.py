@@ -1,6 +1,6 @@
 """How fast simdata generates and reads clips of 100 frames at 128x128.
 
-python benchmarks/simdata/speed.py --digits t10k-images-idx3-ubyte.gz --out /tmp/speed
+python benchmarks/simdata/speed.py --out DIR [--digits t10k-images-idx3-ubyte.gz] [SYSTEM ...]
 """
 
 import argparse
@@ -71,11 +71,14 @@ def usual_way(simulator, out, count):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--digits", required=True)
+    parser.add_argument("--digits", help="without them, moving-mnist is left out")
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("systems", nargs="*", default=list(CLIPS))
     arguments = parser.parse_args()
     for name in arguments.systems:
+        if name == "moving-mnist" and not arguments.digits:
+            print(f"{name}: left out, as it needs --digits")
+            continue
         out = arguments.out / name
         seconds, memory = whole_command(name, out, arguments.digits)
         windows = ClipDataset(out, window=13)
