@@ -4,8 +4,10 @@ import json
 import sys
 from pathlib import Path
 
+import peft
 import torch
 import torch.distributed as dist
+from accelerate.utils import DistributedType, FullyShardedDataParallelPlugin
 from memguard_kit import (
     WeightLog,
     collate,
@@ -65,10 +67,39 @@ def with_fsdp():
     }
 
 
+def with_fsdp_in_a_trainer(folder, *, lora):
+    """accelerate shards only on accelerators, so it is told that this job is of that kind."""
+    model = make_model("llama", initializer_range=0.1, tie_word_embeddings=not lora)
+    if lora:
+        adapter = peft.LoraConfig(r=32, lora_alpha=32, target_modules="all-linear")
+        model = peft.get_peft_model(model, adapter)
+    guard, log = memguard.MemGuardCallback(every=5), WeightLog()
+    sizes = {"per_device_train_batch_size": 4, "learning_rate": 1e-2 if lora else 4e-3}
+    trainer = make_trainer(model, RECORDS[:9], folder, [log, guard], **sizes)
+    state = trainer.accelerator.state
+    state.distributed_type, trainer.is_fsdp_enabled = DistributedType.FSDP, True
+    state.fsdp_plugin = FullyShardedDataParallelPlugin(
+        fsdp_version=2, auto_wrap_policy="transformer_based_wrap", cpu_ram_efficient_loading=False
+    )
+    memguard.protect(trainer, regulariser=False, goldfish=memguard.Goldfish(k=50)).train()
+    assert all(hasattr(weight, "full_tensor") for weight in trainer.model.parameters())
+    loaded, kept = (
+        {name: weight.full_tensor() for name, weight in weights.items()}
+        for weights in (weights_of(trainer.model), log.at[guard.outcome.step])
+    )
+    return {
+        "step": guard.outcome.step,
+        "rolled_back": guard.outcome.rolled_back,
+        "has_weights_of_that_step": same_weights(loaded, kept),
+    }
+
+
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     model, ddp = with_ddp(folder / "run")
     results, rank = {"ddp": ddp, "fsdp": with_fsdp()}, dist.get_rank()
+    for name in ("fsdp-trainer", "fsdp-lora"):
+        results[name] = with_fsdp_in_a_trainer(folder / name, lora="lora" in name)
     dist.destroy_process_group()
     ddp["metrics_on_one_rank"] = memguard.Monitor(model, None, RECORDS).check(1).metrics
     (folder / f"{rank}.json").write_text(json.dumps(results))

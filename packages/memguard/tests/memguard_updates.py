@@ -50,8 +50,21 @@ def by_hand(rows, *, model=None, regulariser=REGULARISER, goldfish=False):
     return weights_of(model)
 
 
+def counting_targets(trainer):
+    """Older Trainers count first labels, which are never targets, in the loss's denominator."""
+    stock = trainer.data_collator
+
+    def without_first_labels(rows):
+        batch = stock(rows)
+        batch["labels"][:, 0] = -100
+        return batch
+
+    trainer.data_collator = without_first_labels
+    return trainer
+
+
 def after_one_step(trainer, **defences):
-    memguard.protect(trainer, **{"regulariser": REGULARISER} | defences)
+    memguard.protect(counting_targets(trainer), **{"regulariser": REGULARISER} | defences)
     nudge(trainer.model)
     trainer.train()
     return weights_of(trainer.model)

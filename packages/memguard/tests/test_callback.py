@@ -295,7 +295,7 @@ def test_two_ranks_decide_alike_under_ddp_and_fsdp(tmp_path):
     assert result.returncode == 0, result.stderr
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1))
     assert first == second
-    for setup in ("ddp", "fsdp"):
+    for setup in ("ddp", "fsdp", "fsdp-trainer", "fsdp-lora"):
         assert first[setup]["step"] > 0
         assert first[setup]["rolled_back"]
         assert first[setup]["has_weights_of_that_step"]

@@ -61,6 +61,16 @@ def test_a_loop_that_bypasses_the_defence_is_refused():
         memguard.Guard(model, loader_of(ROWS), monitor=True)
 
 
+def test_a_guard_that_only_monitors_asks_nothing_of_the_loop():
+    model = start().eval()
+    guard = memguard.Guard(model, loader_of(ROWS), steps=9, **WATCHING)
+    assert guard.loss(model, collate(ROWS)) == model(**collate(ROWS)).loss
+    assert guard.take_metrics() == {}
+    guard.load_state_dict(guard.state_dict())
+    with pytest.raises(memguard.InputError, match="had a defence"):
+        guard.load_state_dict(memguard.Guard(model, loader_of(ROWS)).state_dict())
+
+
 def test_an_outcome_never_vouches_for_later_weights():
     guard = memguard.Guard(make_model(), loader_of(ROWS), steps=1, **WATCHING)
     guard.step()

@@ -4,6 +4,7 @@ import copy
 import itertools
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -13,6 +14,8 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from memguard.defending.batches import Batch, Document
+from memguard.defending.capture import token_losses
+from memguard.defending.head import Head
 from memguard.errors import InputError
 from memguard.method.greedy import batched, padded
 from memguard.method.language_model import in_eval_mode
@@ -23,10 +26,6 @@ from memguard.ranks import Ranks
 BaseSource = Literal["auto", "cache", "adapter", "copy"]
 LogProbs = NDArray[np.float32]
 
-NOT_SHARDED = (
-    "it needs whole weights on each rank, so use DDP in place of FSDP or ZeRO-3, or Goldfish"
-)
-
 _BATCH_TOKENS = 1024
 _DOCUMENTS_AT_ONCE = 512
 
@@ -36,6 +35,10 @@ def score(model: Any, documents: list[Document]) -> list[LogProbs]:
 
     Each is read alone, with no cache, so a packed row's neighbours cannot reach it.
     """
+    return _score(model, Head.of(model), documents)
+
+
+def _score(model: Any, head: Head | None, documents: list[Document]) -> list[LogProbs]:
     device = model.get_input_embeddings().weight.device
     found: dict[int, LogProbs] = {}
     order = list(range(len(documents)))
@@ -44,13 +47,13 @@ def score(model: Any, documents: list[Document]) -> list[LogProbs]:
             order, lambda at: len(documents[at].ids), _BATCH_TOKENS, _BATCH_TOKENS
         ):
             ids, mask = (t.to(device) for t in padded([documents[at].ids for at in group]))
-            logits = model(input_ids=ids, attention_mask=mask, use_cache=False).logits
-            for row, at in enumerate(group):
-                targets = ids[row, 1 : len(documents[at].ids)].to(logits.device)
-                losses = torch.nn.functional.cross_entropy(
-                    logits[row, : len(targets)].float(), targets, reduction="none"
-                )
-                found[at] = -losses.cpu().numpy()
+            if head is None:
+                logits = model(input_ids=ids, attention_mask=mask, use_cache=False).logits
+                table = -token_losses(logits, ids)
+            else:
+                table = head.log_probs(head.read(ids, mask), ids, mask.bool())
+            for at, row in zip(group, table.cpu().numpy(), strict=True):
+                found[at] = row[: len(documents[at].ids) - 1].copy()
     if not all(np.isfinite(values).all() for values in found.values()):
         raise InputError("The starting model's probabilities are not finite. Load it in float32.")
     return [found[at] for at in order]
@@ -64,14 +67,18 @@ class Base:
     """
 
     def __init__(
-        self, model: Any, source: BaseSource, batches: Iterable[Batch] | None, *, reused: bool
+        self,
+        model: Any,
+        head: Head | None,
+        source: BaseSource,
+        batches: Iterable[Batch] | None,
+        *,
+        reused: bool,
     ) -> None:
         """`batches` is all training data, if it is fixed; `reused`, whether it is seen again."""
         if source not in ("auto", "cache", "adapter", "copy"):
             raise InputError('base must be "auto", "cache", "adapter" or "copy".')
-        if any(hasattr(w, "full_tensor") or hasattr(w, "ds_id") for w in model.parameters()):
-            raise InputError(f"The regulariser cannot be used: {NOT_SHARDED}.")
-        self._model = model
+        self._model, self._head = model, head
         self._cache: dict[bytes, LogProbs] = {}
         self._has_adapter = _is_start_without_adapter(model)
         if source == "auto":
@@ -95,6 +102,7 @@ class Base:
             self._fill(document for batch in batches for document in batch.documents())
         if source == "copy":
             self._model = _frozen_copy(model)
+            self._head = Head.of(self._model)
 
     def log_probs(self, batch: Batch) -> Tensor:
         """(B, T), lined up with the ids; 0 outside documents."""
@@ -123,7 +131,7 @@ class Base:
                 )
             context = _adapter_off(self._model)
         with context:
-            return score(self._model, documents)
+            return _score(self._model, self._head, documents)
 
     def _fill(self, documents: Iterator[Document]) -> None:
         ranks = Ranks.current()
@@ -131,7 +139,8 @@ class Base:
             while chunk := list(itertools.islice(documents, _DOCUMENTS_AT_ONCE)):
                 new = {key: doc for doc in chunk if (key := doc.key()) not in self._cache}
                 mine = list(new.values())[ranks.index :: ranks.count]
-                for rank, values in enumerate(ranks.each(lambda: score(self._model, mine))):  # noqa: B023
+                by_rank = ranks.each(partial(_score, self._model, self._head, mine))
+                for rank, values in enumerate(by_rank):
                     self._cache.update(zip(list(new)[rank :: ranks.count], values, strict=True))
                 advance(len(chunk))
 
@@ -158,9 +167,9 @@ def _is_start_without_adapter(model: Any) -> bool:
     if not all(any(part in name for part in own) for name in trainable):
         return False
     sample = [Document(0, 0, np.arange(1, 17))]
-    with_adapter = score(model, sample)[0]
+    with_adapter = _score(model, None, sample)[0]
     with _adapter_off(model):
-        return bool(np.allclose(with_adapter, score(model, sample)[0], rtol=0, atol=1e-5))
+        return bool(np.allclose(with_adapter, _score(model, None, sample)[0], rtol=0, atol=1e-5))
 
 
 def _frozen_copy(model: Any) -> Any:

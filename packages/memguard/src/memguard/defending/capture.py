@@ -3,6 +3,7 @@
 Shapes: B rows, T tokens, V vocabulary.
 """
 
+import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -12,23 +13,41 @@ from torch import Tensor
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from memguard.data.token_rows import IGNORED_LABEL
+from memguard.defending.batches import Batch
+from memguard.defending.head import Head, Hidden
 from memguard.errors import InputError
 from memguard.method.language_model import core_model
 
+_FUSED_LOSSES = {
+    "liger_kernel": "Liger's fused loss",
+    "unsloth": "Unsloth's fused loss",
+    "cut_cross_entropy": "Cut Cross Entropy",
+    "trl": "trl's chunked loss",
+}
+
 
 class Capture:
-    def __init__(self, labels: Tensor) -> None:
-        self._labels = labels
-        self._found: Tensor | None = None
+    """Takes the cheapest source that the pass offers."""
 
-    @property
+    def __init__(self, model: Any, head: Head | None, batch: Batch) -> None:
+        self._model, self._head, self._batch = model, head, batch
+        self._found: Tensor | None = None
+        self._logits: object = None
+        self.hidden: list[Hidden] = []
+
     def log_probs(self) -> Tensor:
-        """(B, T), lined up with the ids; 0 where the label is ignored."""
+        """(B, T), lined up with the ids. Only those of supervised tokens mean anything."""
+        ids, supervised = self._batch.ids, self._batch.supervised
+        # Hidden states come before logits, which some loss kernels overwrite with the gradient.
+        if self._found is None and self._head and self.hidden:
+            self._keep(self._head.log_probs(self.hidden[0], ids, supervised))
+        if self._found is None and isinstance(self._logits, Tensor):
+            self._keep(-token_losses(self._logits, ids)[:, :-1])
         if self._found is None:
             raise InputError(
-                "The model's loss hides its token probabilities, as Liger's and other fused "
-                "losses do, so the regulariser would do nothing. Switch the fused loss off "
-                '(in SFTConfig: loss_type="nll", use_liger_kernel=False), or use Goldfish.'
+                f"{_loss_name(self._model)} hides its token probabilities, and for this model "
+                "they cannot be had from the hidden states either, so the regulariser would do "
+                "nothing. Switch the fused loss off, or use Goldfish."
             )
         return F.pad(self._found, (1, 0))
 
@@ -36,7 +55,7 @@ class Capture:
         self, logits: Tensor, labels: Tensor, num_items_in_batch: Any = None, **_: Any
     ) -> Tensor:
         """The stock loss, token by token: a second softmax would cost a large part of a step."""
-        losses = _token_losses(logits, labels)
+        losses = token_losses(logits, labels)
         self._keep(-losses[:, :-1])
         if num_items_in_batch is None:
             num_items_in_batch = (labels[:, 1:] != IGNORED_LABEL).sum()
@@ -46,12 +65,9 @@ class Capture:
         return loss
 
     def read_output(self, module: object, inputs: object, output: Any) -> None:
-        if self._found is not None:
-            return
         if (log_probs := getattr(output, "log_probs", None)) is not None:  # trl's fused head
             self._keep(log_probs)
-        elif (logits := getattr(output, "logits", None)) is not None and logits.requires_grad:
-            self._keep(-_token_losses(logits, self._labels)[:, :-1])
+        self._logits = getattr(output, "logits", None)
 
     def _keep(self, log_probs: Tensor) -> None:
         if self._found is None and log_probs.requires_grad:
@@ -59,11 +75,13 @@ class Capture:
 
 
 @contextmanager
-def capturing(model: Any, labels: Tensor) -> Iterator[Capture]:
-    capture = Capture(labels)
+def capturing(model: Any, head: Head | None, batch: Batch) -> Iterator[Capture]:
+    capture = Capture(model, head, batch)
     core = core_model(model)
     with ExitStack() as stack:
         stack.enter_context(model.register_forward_hook(capture.read_output))
+        if head is not None:
+            capture.hidden = stack.enter_context(head.listening())
         if getattr(core, "loss_function", None) is ForCausalLMLoss:
             stack.callback(setattr, core, "loss_function", ForCausalLMLoss)
             core.loss_function = lambda logits, labels, *_, **rest: capture.loss_function(
@@ -72,7 +90,15 @@ def capturing(model: Any, labels: Tensor) -> Iterator[Capture]:
         yield capture
 
 
-def _token_losses(logits: Tensor, labels: Tensor) -> Tensor:
+def _loss_name(model: Any) -> str:
+    """A fused loss replaces the model's `forward`, so that function's home tells whose it is."""
+    forward = core_model(model).forward
+    homes = [getattr(one, "__module__", None) or "" for one in (forward, inspect.unwrap(forward))]
+    names = (name for home in homes for key, name in _FUSED_LOSSES.items() if home.startswith(key))
+    return next(names, "The model's loss")
+
+
+def token_losses(logits: Tensor, labels: Tensor) -> Tensor:
     """(B, T, V) and (B, T) to the loss of each next token (B, T), without copying the logits."""
     following = F.pad(labels, (0, 1), value=IGNORED_LABEL)[:, 1:].to(logits.device)
     losses = F.cross_entropy(logits.float().flatten(0, 1), following.flatten(), reduction="none")

@@ -15,12 +15,15 @@ from memguard.data.token_rows import IGNORED_LABEL
 from memguard.defending.base import Base, BaseSource
 from memguard.defending.batches import Batch
 from memguard.defending.capture import capturing
+from memguard.defending.head import Head
 from memguard.errors import InputError
 from memguard.files import FORMAT_VERSION, check_format
+from memguard.four_bit import forbid_repacking
 from memguard.method.goldfish import Goldfish, goldfish_mask
 from memguard.method.language_model import check_adapter, check_causal, unwrapped
 from memguard.method.penalty import Regulariser
 from memguard.ranks import Ranks
+from memguard.sharding import sharding_of
 
 # Travels in a batch from Goldfish to the regulariser, and never reaches the model.
 DROPPED = "memguard_dropped"
@@ -54,6 +57,13 @@ class Choice:
     def __bool__(self) -> bool:
         return bool(self.regulariser or self.goldfish)
 
+    def check_sharding(self, sharding: str | None) -> None:
+        if sharding and self.regulariser:
+            raise InputError(
+                f"The regulariser needs whole weights on each rank, and {sharding} spreads them. "
+                "Use DDP, or Goldfish."
+            )
+
 
 class Defence:
     def __init__(
@@ -67,9 +77,11 @@ class Defence:
         reused: bool = True,
     ) -> None:
         self._model, self.choice = unwrapped(model), choice
+        choice.check_sharding(sharding_of(self._model))
         config = self._model.config
         check_causal(config, type(self._model).__name__)
         check_adapter(self._model)
+        forbid_repacking(self._model)
         self._special_ids = _special_ids(tokenizer, config)
         self._learns_positions = any(
             isinstance(module, torch.nn.Embedding) and re.search("wpe|position", name)
@@ -77,12 +89,14 @@ class Defence:
         )
         self._tally: dict[str, Any] = dict.fromkeys(_TALLIES, 0)
         self.base: Base | None = None
+        self._head: Head | None = None
         is_fixed = rows.is_whole and _beginning(rows, seed=0) == _beginning(rows, seed=1)
         with private_randomness(0):
             check_reach(choice, map(Batch.of, rows))
             if choice.regulariser and choice.regulariser.strength:
                 batches = map(Batch.of, rows) if is_fixed else None
-                self.base = Base(self._model, base, batches, reused=reused)
+                self._head = Head.of(self._model)
+                self.base = Base(self._model, self._head, base, batches, reused=reused)
             elif choice.regulariser:
                 logger.warning("memguard: With strength 0 the regulariser changes nothing.")
 
@@ -134,9 +148,9 @@ class Defence:
                 'compared with the base. Set tokenizer.padding_side = "right".'
             )
         base = self.base.log_probs(unmasked)
-        with capturing(self._model, inputs["labels"]) as capture:
+        with capturing(self._model, self._head, batch) as capture:
             result = forward(inputs)
-        log_probs = capture.log_probs
+        log_probs = capture.log_probs()
         columns = [t.to(log_probs.device) for t in (log_probs, base, batch.supervised)]
         if dropped is not None:
             # n-grams step over Goldfish's targets, or hardly a long one would be left whole.

@@ -59,7 +59,7 @@ class Guard:
         if monitor and not steps:
             raise InputError("The monitor needs steps=, the number of optimiser steps in the run.")
         rows = CollatedRows([loader])
-        self._defence = Defence(model, tokenizer, rows, choice, base=base)
+        self._defence = Defence(model, tokenizer, rows, choice, base=base) if choice else None
         self._steps, self._step, self._was_used = steps, 0, False
         self.outcome: Outcome | None = None
         self.monitor: Monitor | None = None
@@ -81,24 +81,29 @@ class Guard:
         By default it is a mean over this batch, like the model's own. Pass `tokens` from
         `mean_tokens` to weigh all tokens of an accumulated or distributed step alike.
         """
-        if not model.training:
-            if torch.is_grad_enabled():
-                raise InputError(
-                    "The model is in eval mode, as from_pretrained leaves it, and there the "
-                    "defence does nothing. Call model.train(), or evaluate under torch.no_grad()."
-                )
+        defence = self._defence
+        if not model.training and not torch.is_grad_enabled():
             plain: Tensor = model(**batch).loss
             return plain
+        if defence and not model.training:
+            raise InputError(
+                "The model is in eval mode, as from_pretrained leaves it, and there the "
+                "defence does nothing. Call model.train(), or evaluate under torch.no_grad()."
+            )
         self._was_used = True
-        batch = self._defence.mask(batch)
+        batch = self._masked(batch)
+        output, penalty = (
+            defence.run(batch, lambda inputs: model(**inputs))
+            if defence
+            else (model(**batch), None)
+        )
         own = count_targets(batch)
-        output, penalty = self._defence.run(batch, lambda inputs: model(**inputs))
         loss: Tensor = output.loss if penalty is None else output.loss + penalty / own.clamp(min=1)
         return loss if tokens is None else loss * own / tokens
 
     def mean_tokens(self, batches: Iterable[Mapping[str, Any]]) -> float:
         """The targets of a batch, on average over one step's batches and over all ranks."""
-        counts = [int(count_targets(self._defence.mask(batch))) for batch in batches]
+        counts = [int(count_targets(self._masked(batch))) for batch in batches]
         everyones = [count for rank in Ranks.current().each(lambda: counts) for count in rank]
         return sum(everyones) / len(everyones)
 
@@ -107,7 +112,7 @@ class Guard:
 
         By then `outcome` is set, and the last weights that passed are loaded.
         """
-        if self._defence.choice and not self._was_used:
+        if self._defence and not self._was_used:
             raise InputError(
                 "A step was taken without guard.loss, so the defence did nothing. Compute the "
                 "loss with guard.loss(model, batch), after model.train()."
@@ -132,24 +137,30 @@ class Guard:
 
     def take_metrics(self) -> dict[str, float]:
         """The penalty and the shares touched since the last call, to log. Every rank must call."""
-        return self._defence.take_metrics()
+        return self._defence.take_metrics() if self._defence else {}
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "step": self._step,
-            "defence": self._defence.state(),
+            "defence": self._defence and self._defence.state(),
             "monitor": self.monitor and self.monitor.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Call once the checkpoint's weights are loaded: they become the ones to go back to."""
-        self._defence.check_resume(state["defence"])
+        if self._defence:
+            self._defence.check_resume(state["defence"])
+        elif state["defence"]:
+            raise InputError("Cannot resume: the run had a defence. Switch it on again.")
         self._step = state["step"]
         if self.monitor is not None and state["monitor"]:
             with private_randomness(0):
                 self.monitor = Monitor(**self._monitor_arguments, state=state["monitor"])
             if self._step and not self.monitor.should_stop:
                 self.monitor.check(self._step)
+
+    def _masked(self, batch: Mapping[str, Any]) -> Mapping[str, Any]:
+        return self._defence.mask(batch) if self._defence else batch
 
 
 def _batch_size(loader: Any) -> int:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from transformers import Trainer, TrainerCallback
 
 from memguard.data.loaders import CollatedRows
-from memguard.defending.base import NOT_SHARDED, BaseSource
+from memguard.defending.base import BaseSource
 from memguard.defending.batches import count_targets
 from memguard.defending.defence import Choice, Defence
 from memguard.errors import InputError
@@ -60,6 +60,7 @@ def protect(
 def _check(trainer: Any, choice: Choice) -> None:
     if not isinstance(trainer, Trainer):
         raise InputError("protect takes a transformers Trainer. For other loops, use Guard.")
+    choice.check_sharding("FSDP" if trainer.is_fsdp_enabled else None)  # it starts with train()
     args, callbacks = trainer.args, trainer.callback_handler.callbacks
     problems = {
         "it is protected already: make one call with every defence": any(
@@ -67,13 +68,7 @@ def _check(trainer: Any, choice: Choice) -> None:
         ),
         "it has trained already: protect a new trainer": trainer.state.global_step > 0,
         "model_init would replace the model: pass model=": trainer.model_init is not None,
-        NOT_SHARDED: bool(choice.regulariser and trainer.is_fsdp_enabled),
         "DataParallel is not supported: start it with accelerate launch": args.n_gpu > 1,
-        "Liger's fused loss hides token probabilities: switch it off, or use Goldfish": bool(
-            choice.regulariser
-            and args.use_liger_kernel
-            and (args.liger_kernel_config or {}).get("fused_linear_cross_entropy", True)
-        ),
     }
     if found := [problem for problem, applies in problems.items() if applies]:
         raise InputError(f"This trainer cannot be protected: {'; '.join(found)}.")

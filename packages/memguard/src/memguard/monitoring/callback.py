@@ -16,7 +16,7 @@ from memguard.monitoring.checks import Check, Outcome
 from memguard.monitoring.monitor import Monitor
 from memguard.monitoring.rules import ExcessRule, ThesisRule
 from memguard.monitoring.settings import MonitorSettings, RunSize
-from memguard.monitoring.snapshots import is_sharded
+from memguard.monitoring.snapshots import check_can_restore
 from memguard.monitoring.trainer_access import STATE_KEY
 from memguard.provenance import package_versions
 from memguard.ranks import Ranks
@@ -65,20 +65,22 @@ class MemGuardCallback(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         self._trainer = trainer = trainer_access.find_trainer(self)
-        is_sharded(trainer.model_wrapped)
+        check_can_restore(trainer.model_wrapped)
         self.outcome = None
         saved = _callback_states(state).get(STATE_KEY) if state.global_step else None
-        batch_size = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+        loader = kwargs["train_dataloader"]
         tokenizer = trainer_access.tokenizer_of(trainer)
         with private_randomness(self.settings.seed):
             records, held_out = self._records, self._held_out
             self._monitor = Monitor(
                 trainer.model,
                 tokenizer,
-                CollatedRows([kwargs["train_dataloader"]]) if records is None else records,
+                CollatedRows([loader]) if records is None else records,
                 held_out=trainer_access.evaluation_rows(trainer) if held_out is None else held_out,
                 settings=self.settings,
-                run=RunSize(steps=state.max_steps, batch_size=batch_size),
+                run=RunSize(
+                    steps=state.max_steps, batch_size=trainer_access.step_rows(args, loader)
+                ),
                 folder=self._output_dir / _FOLDER,
                 state=saved,
                 already_tuned=saved is None and state.global_step > 0,

@@ -12,6 +12,7 @@ from memguard.data.options import DataOptions
 from memguard.data.sources import Records
 from memguard.errors import InputError
 from memguard.example import Example
+from memguard.four_bit import forbid_repacking
 from memguard.method.language_model import LanguageModel, evaluating, unwrapped
 from memguard.monitoring import messages
 from memguard.monitoring.checks import Check, Outcome, metrics_of, names_at, names_of_shared
@@ -20,10 +21,11 @@ from memguard.monitoring.rules import Evidence
 from memguard.monitoring.schedule import Machine
 from memguard.monitoring.selection import Selection
 from memguard.monitoring.settings import MonitorSettings, RunSize
-from memguard.monitoring.snapshots import Snapshots, is_sharded
+from memguard.monitoring.snapshots import Snapshots, check_can_restore
 from memguard.monitoring.state import State
 from memguard.monitoring.watchlist import Watched, probe
 from memguard.ranks import Ranks
+from memguard.sharding import sharding_of
 
 logger = logging.getLogger("memguard")
 
@@ -65,7 +67,9 @@ class Monitor:
     ) -> None:
         self._model, self._ranks = unwrapped(model), Ranks.current()
         self._settings = settings = settings or MonitorSettings()
-        self._sharded = is_sharded(self._model)
+        check_can_restore(self._model)
+        forbid_repacking(self._model)
+        self._sharded = sharding_of(self._model) is not None
         selection = Selection(
             _examples(records, tokenizer), _examples(held_out, tokenizer), settings
         )

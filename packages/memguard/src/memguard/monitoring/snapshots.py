@@ -14,18 +14,15 @@ from torch import Tensor, nn
 from memguard.errors import InputError
 from memguard.files import replacing, writing
 from memguard.ranks import Ranks
+from memguard.sharding import is_shard, sharding_of
 
 
-def is_sharded(model: nn.Module) -> bool:
-    """Whether FSDP2 spreads the weights over the ranks. Other ways of doing so are refused."""
-    if any(hasattr(weight, "ds_id") for weight in model.parameters()) or any(
-        type(module).__name__ == "FullyShardedDataParallel" for module in model.modules()
-    ):
+def check_can_restore(model: nn.Module) -> None:
+    if (sharding := sharding_of(model)) not in (None, "FSDP2"):
         raise InputError(
-            "The monitor cannot keep or restore weights under DeepSpeed ZeRO-3 or FSDP1. "
-            "Use DDP or FSDP2, or audit the saved checkpoints."
+            f"The monitor cannot keep or restore weights under {sharding}. Use DDP or FSDP2 "
+            "(fsdp_version: 2), or audit the saved checkpoints."
         )
-    return any(map(_is_shard, model.parameters()))
 
 
 class Snapshots:
@@ -40,7 +37,7 @@ class Snapshots:
         """Tells cheaply whether anything has changed the weights."""
 
         def sums() -> list[int]:
-            shards = (w.to_local() if _is_shard(w) else w for w in self._trainable().values())
+            shards = (w.to_local() if is_shard(w) else w for w in self._trainable().values())
             # Summed as integers, so that no change is lost to rounding.
             return [
                 int(s.detach().reshape(-1).view(torch.int16).sum(dtype=torch.int32)) for s in shards
@@ -51,7 +48,7 @@ class Snapshots:
     def save(self, step: int) -> None:
         weights = {}
         for name, weight in self._trainable().items():
-            whole = weight.full_tensor() if _is_shard(weight) else weight
+            whole = weight.full_tensor() if is_shard(weight) else weight
             if self._ranks.is_main:
                 weights[name] = whole.detach().to("cpu", copy=self._folder is None).contiguous()
         self._ranks.on_main(partial(self._store, step, weights))
@@ -80,7 +77,7 @@ class Snapshots:
                     whole = torch.empty(weight.shape, dtype=weight.dtype, device=weight.device)
                 if self._ranks.count > 1:
                     dist.broadcast(whole, 0)
-                if _is_shard(weight):
+                if is_shard(weight):
                     from torch.distributed.tensor import distribute_tensor
 
                     whole = distribute_tensor(whole, weight.device_mesh, weight.placements)
@@ -120,7 +117,3 @@ class Snapshots:
             f"The loaded weights failed a check, and those of step {step} cannot be restored: "
             f"{cause}. Do not ship this model; audit an earlier checkpoint."
         )
-
-
-def _is_shard(weight: Tensor) -> bool:
-    return hasattr(weight, "full_tensor")

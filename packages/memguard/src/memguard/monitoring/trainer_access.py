@@ -36,6 +36,15 @@ def evaluation_rows(trainer: Trainer) -> CollatedRows | None:
     return CollatedRows([trainer.get_eval_dataloader(name) for name in names])
 
 
+def step_rows(args: Any, loader: Any) -> int:
+    """How many of the data set's rows one optimiser step takes, over all ranks."""
+    rows = args.train_batch_size * args.world_size
+    # Axolotl packs as it samples, so its batch size counts packs and not rows.
+    if getattr(args, "sample_packing", False) and CollatedRows([loader]).is_whole:
+        rows = max(rows, len(loader.dataset) // len(loader))
+    return int(rows * args.gradient_accumulation_steps)
+
+
 def saved_checkpoints(output_dir: Path) -> dict[int, Path]:
     found = {
         path.name.removeprefix("checkpoint-"): path for path in output_dir.glob("checkpoint-*")

@@ -1,0 +1,1 @@
+"""memguard in frameworks that are driven by a YAML file."""

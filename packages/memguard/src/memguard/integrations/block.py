@@ -1,0 +1,150 @@
+"""The `memguard:` block of a training configuration."""
+
+import contextlib
+import logging
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, get_args
+
+from memguard.defending.base import BaseSource
+from memguard.defending.defence import Choice
+from memguard.defending.trainer import protect
+from memguard.errors import InputError
+from memguard.method.goldfish import Goldfish
+from memguard.method.penalty import Regulariser
+from memguard.monitoring.callback import MemGuardCallback
+from memguard.monitoring.rules import ExcessRule, ThesisRule
+from memguard.ranks import Ranks
+
+KEY = "memguard"
+
+_OPTIONS: dict[str, dict[str, type]] = {
+    "monitor": {
+        "every": int,
+        "sample": int,
+        "stop": bool,
+        "seed": int,
+        "rule": str,
+        "max_ngram": float,
+        "max_share": float,
+    },
+    "regulariser": {
+        "scale": str,
+        "sizes": tuple,
+        "threshold": float,
+        "strength": float,
+        "two_sided": bool,
+    },
+    "goldfish": {"k": int, "context": int},
+}
+_KINDS = {
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    str: "a word",
+    tuple: "a list such as [8]",
+}
+
+logger = logging.getLogger("memguard")
+
+
+@dataclass(frozen=True)
+class Block:
+    monitor: MemGuardCallback | None
+    choice: Choice
+    base: BaseSource
+
+    @classmethod
+    def read(cls, block: Any) -> "Block":
+        """The monitor is on unless it is switched off; a defence only if it is switched on."""
+        given = {} if block is None or block is True else block
+        if given is False:
+            given = {"monitor": False}
+        if not isinstance(given, Mapping):
+            raise InputError(f"{KEY} must be true, false, or a block with {', '.join(_OPTIONS)}.")
+        _check_names(KEY, given, [*_OPTIONS, "base"])
+        monitor, regulariser, goldfish = (
+            _section(name, given.get(name, name == "monitor")) for name in _OPTIONS
+        )
+        base = given.get("base", "auto")
+        if base not in get_args(BaseSource):
+            raise InputError(f"{KEY}.base must be one of {', '.join(get_args(BaseSource))}.")
+        choice = Choice(
+            None if regulariser is None else _regulariser(regulariser),
+            None if goldfish is None else Goldfish(**goldfish),
+        )
+        return cls(None if monitor is None else _monitor(**monitor), choice, base)
+
+    def __bool__(self) -> bool:
+        return bool(self.monitor or self.choice)
+
+    def attach(self, trainer: Any) -> None:
+        """Waits for `train()`, since frameworks go on changing the trainer and its model."""
+        train, choice = trainer.train, self.choice
+
+        def protected(*args: Any, **kwargs: Any) -> Any:
+            trainer.train = train
+            parts = {"monitor": self.monitor, **vars(choice)}
+            _say(f"Switched on: {', '.join(name for name, part in parts.items() if part)}.")
+            if choice:
+                protect(
+                    trainer,
+                    regulariser=choice.regulariser or False,
+                    goldfish=choice.goldfish or False,
+                    base=self.base,
+                )
+            result = train(*args, **kwargs)
+            if self.monitor and self.monitor.outcome:
+                _say(f"Outcome: {self.monitor.outcome.message}")
+            return result
+
+        trainer.train = protected
+
+
+def _say(message: str) -> None:
+    """As a warning, since frameworks hide other libraries' lesser messages."""
+    if Ranks.current().is_main:
+        logger.warning("memguard: %s", message)
+
+
+def _monitor(rule: str = "excess", **options: Any) -> MemGuardCallback:
+    limits = {name: options.pop(name) for name in ("max_ngram", "max_share") if name in options}
+    if rule not in ("excess", "thesis"):
+        raise InputError(f"{KEY}.monitor.rule must be excess or thesis.")
+    if rule == "thesis" and "max_share" in limits:
+        raise InputError(f"{KEY}.monitor.max_share belongs to the excess rule. Remove it.")
+    chosen = ExcessRule(**limits) if rule == "excess" else ThesisRule(**limits)
+    return MemGuardCallback(rule=chosen, **options)
+
+
+def _regulariser(options: dict[str, Any]) -> Regulariser:
+    """Each scale has defaults of its own."""
+    defaults = Regulariser.thesis() if options.get("scale") == "probability" else Regulariser()
+    return Regulariser(**vars(defaults) | options)
+
+
+def _section(name: str, value: Any) -> dict[str, Any] | None:
+    """A part's options, or None if it is off."""
+    if isinstance(value, bool):
+        return {} if value else None
+    place, kinds = f"{KEY}.{name}", _OPTIONS[name]
+    if not isinstance(value, Mapping):
+        raise InputError(f"{place} must be true, false, or a block with {', '.join(kinds)}.")
+    _check_names(place, value, kinds)
+    return {key: _typed(f"{place}.{key}", one, kinds[key]) for key, one in value.items()}
+
+
+def _check_names(place: str, given: Mapping[Any, Any], known: Collection[str]) -> None:
+    if unknown := [name for name in given if name not in known]:
+        raise InputError(f"{place} has no setting {unknown[0]!r}. It has: {', '.join(known)}.")
+
+
+def _typed(place: str, value: Any, kind: type) -> Any:
+    if kind is float and type(value) in (int, str):  # PyYAML reads 1e-2 as text
+        with contextlib.suppress(ValueError):
+            value = float(value)
+    if kind is tuple and isinstance(value, list):
+        value = tuple(value)
+    if type(value) is not kind:
+        raise InputError(f"{place} must be {_KINDS[kind]}.")
+    return value

@@ -1,0 +1,204 @@
+"""The monitor and the defences on a 4-bit base, under fused losses and at a large vocabulary."""
+
+import functools
+import random
+from dataclasses import replace
+from types import MethodType
+
+import peft
+import pytest
+import torch
+import transformers
+from memguard_kit import (
+    WeightLog,
+    collate,
+    make_model,
+    make_trainer,
+    python,
+    same_weights,
+    weights_of,
+)
+from memguard_updates import ONE_STEP, REGULARISER, ROWS, after_one_step, by_hand, distance, nudge
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+import memguard
+
+CLOSE, FAR = 2e-6, 1e-4
+
+
+@pytest.fixture
+def qlora(tmp_path):
+    make_model("llama", initializer_range=0.1).save_pretrained(tmp_path / "base")
+
+    def load():
+        nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+        base = transformers.AutoModelForCausalLM.from_pretrained(
+            tmp_path / "base", quantization_config=nf4, device_map="cpu"
+        )
+        assert base.model.layers[0].mlp.up_proj.weight.dtype == torch.uint8
+        torch.manual_seed(0)
+        lora = peft.LoraConfig(r=32, lora_alpha=32, target_modules="all-linear")
+        return peft.get_peft_model(peft.prepare_model_for_kbit_training(base), lora).train()
+
+    return load
+
+
+def adapter_of(weights):
+    return {name: weight for name, weight in weights.items() if "lora_" in name}
+
+
+def test_a_qlora_run_is_stopped_and_rolled_back(qlora, tmp_path):
+    guard, log = memguard.MemGuardCallback(every=5), WeightLog()
+    trainer = make_trainer(qlora(), ROWS[:4], tmp_path, [log, guard], learning_rate=1e-2)
+    trainer.train()
+    assert 0 < guard.outcome.step == guard.outcome.stopped_at - 5
+    assert same_weights(weights_of(trainer.model), log.at[guard.outcome.step])
+    assert not same_weights(log.at[guard.outcome.stopped_at], log.at[guard.outcome.step])
+
+
+def test_watching_leaves_qlora_training_bit_identical(qlora, tmp_path):
+    def run(callbacks):
+        trainer = make_trainer(qlora(), ROWS, tmp_path, callbacks, max_steps=3)
+        trainer.train()
+        return weights_of(trainer.model)
+
+    assert same_weights(run([memguard.MemGuardCallback(every=1)]), run([]))
+
+
+@pytest.mark.parametrize("base", ["cache", "adapter", "copy"])
+def test_both_defences_make_the_update_on_a_4_bit_base(qlora, tmp_path, base):
+    trainer = make_trainer(qlora(), ROWS, tmp_path, [], **ONE_STEP)
+    update = adapter_of(after_one_step(trainer, goldfish=True, base=base))
+    assert distance(update, by_hand(ROWS, model=qlora(), goldfish=True)) < 1e-5
+    assert distance(update, by_hand(ROWS, model=qlora(), goldfish=True, regulariser=None)) > FAR
+
+
+def fused(model, logits=None):
+    """Like the fused losses: given labels, it never calls its head, and returns no logits."""
+    stock = model.forward
+
+    def forward(self, input_ids, labels=None, num_items_in_batch=None, **inputs):
+        if labels is None:
+            return stock(input_ids=input_ids, **inputs)
+        hidden = self.model(input_ids, inputs.get("attention_mask"))[0][:, :-1].flatten(0, 1)
+
+        def summed(part, targets):
+            scores = part @ self.lm_head.weight.T / getattr(self.config, "logits_scaling", 1)
+            if cap := getattr(self.config, "final_logit_softcapping", None):
+                scores = cap * torch.tanh(scores / cap)
+            return torch.nn.functional.cross_entropy(scores, targets, reduction="sum")
+
+        targets = labels[:, 1:].flatten()
+        parts = zip(hidden.split(64), targets.split(64), strict=True)
+        total = sum(checkpoint(summed, *part, use_reentrant=False) for part in parts)
+        return CausalLMOutputWithPast(loss=total / (targets != -100).sum(), logits=logits)
+
+    forward.__module__ = "unsloth.models.llama"
+    model.forward = MethodType(forward, model)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("architecture", "options"),
+    [
+        ("llama", {}),
+        ("granite", {"logits_scaling": 4.0}),
+        ("gemma2", {"final_logit_softcapping": 0.5, "head_dim": 16}),
+    ],
+)
+def test_the_regulariser_makes_the_update_under_a_fused_loss(tmp_path, architecture, options):
+    make = functools.partial(make_model, architecture, **options)
+    # Unsloth puts an object of its own where the logits would be.
+    trainer = make_trainer(fused(make(), logits=object()), ROWS, tmp_path, [], **ONE_STEP)
+    update = after_one_step(trainer, goldfish=True)
+    assert distance(update, by_hand(ROWS, model=make(), goldfish=True)) < CLOSE
+
+
+def with_odd_logits(model):
+    def shift(module, inputs, output):
+        if output.logits is not None:
+            output.logits = output.logits + torch.linspace(0, 1, output.logits.shape[-1])
+
+    model.register_forward_hook(shift)
+    return model
+
+
+def test_a_fused_loss_whose_logits_cannot_be_made_again_is_refused_by_name(tmp_path):
+    model = with_odd_logits(fused(make_model("llama")))
+    trainer, before = make_trainer(model, ROWS, tmp_path, [], **ONE_STEP), weights_of(model)
+    with pytest.raises(memguard.InputError, match="Unsloth's fused loss hides"):
+        memguard.protect(trainer).train()
+    assert same_weights(weights_of(model), before)
+
+
+def test_such_a_models_own_logits_serve_where_it_returns_them(tmp_path):
+    def loss(outputs, labels, num_items_in_batch):
+        logits, targets = outputs.logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten()
+        return torch.nn.functional.cross_entropy(logits, targets)
+
+    trainer = make_trainer(with_odd_logits(make_model("llama")), ROWS, tmp_path, [], **ONE_STEP)
+    trainer.compute_loss_func = loss
+    expected = by_hand(ROWS, model=with_odd_logits(make_model("llama")))
+    assert distance(after_one_step(trainer), expected) < CLOSE
+
+
+def test_ligers_own_fused_loss(tmp_path):
+    """In another process: Liger patches transformers, and Triton must be told to interpret."""
+    pytest.importorskip("liger_kernel")
+    result = python("-m", "memguard_liger", tmp_path, TRITON_INTERPRET="1")
+    assert result.returncode == 0, result.stderr
+
+
+class Largest(TorchDispatchMode):
+    """The most numbers in any one tensor that is made inside."""
+
+    numbers = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        sizes = [leaf.numel() for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+        self.numbers = max([self.numbers, *sizes])
+        return result
+
+
+def test_no_long_records_logits_are_held_at_a_vocabulary_of_150_000():
+    vocabulary, tokens = 150_000, 600
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "max_position_embeddings": tokens}
+    model = fused(make_model("llama", vocab_size=vocabulary, **sizes))
+    rows = [random.Random(0).choices(range(1, vocabulary), k=tokens)]
+    loader = torch.utils.data.DataLoader(rows, collate_fn=collate)
+    options = {"regulariser": replace(REGULARISER, threshold=0), "monitor": True, "steps": 1}
+
+    with Largest() as guarded:
+        guard = memguard.Guard(model, loader, goldfish=True, **options)
+        nudge(model)
+        guard.loss(model, collate(rows)).backward()
+        guard.step()
+    with Largest() as plain, torch.no_grad():
+        model(input_ids=torch.tensor(rows))
+
+    assert guard.outcome.passed
+    assert guard.take_metrics()["memguard/penalty"] > 0
+    assert guarded.numbers <= 256 * vocabulary
+    assert plain.numbers == tokens * vocabulary
+
+
+def test_the_regulariser_keeps_no_more_logits_for_the_backward_pass_than_the_loss_does():
+    def kept(model, guarded):
+        loader, saved = torch.utils.data.DataLoader(ROWS, collate_fn=collate), {}
+        guard = memguard.Guard(model, loader, regulariser=REGULARISER)
+
+        def note(tensor):
+            if tensor.shape[-1:] == (model.config.vocab_size,) and tensor.shape[0] != 64:
+                saved[tensor.data_ptr()] = tensor
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            guard.loss(model, collate(ROWS)) if guarded else model(**collate(ROWS))
+        return len(saved)
+
+    assert kept(make_model("llama"), True) == kept(make_model("llama"), False) == 1
+    assert kept(fused(make_model("llama")), True) == 0
