@@ -9,6 +9,7 @@ import peft
 import pytest
 import torch
 import transformers
+from accelerate.state import AcceleratorState
 from memguard_kit import (
     WeightLog,
     collate,
@@ -25,6 +26,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 import memguard
+from memguard.defending.head import Head
 
 CLOSE, FAR = 2e-6, 1e-4
 
@@ -115,6 +117,30 @@ def test_the_regulariser_makes_the_update_under_a_fused_loss(tmp_path, architect
     trainer = make_trainer(fused(make(), logits=object()), ROWS, tmp_path, [], **ONE_STEP)
     update = after_one_step(trainer, goldfish=True)
     assert distance(update, by_hand(ROWS, model=make(), goldfish=True)) < CLOSE
+
+
+def test_under_mixed_precision_a_fused_loss_gives_the_same_penalty(tmp_path):
+    def penalty(model):
+        trainer = make_trainer(model, ROWS, tmp_path, [], bf16=True, logging_steps=1, **ONE_STEP)
+        after_one_step(trainer)
+        return trainer.state.log_history[0]["memguard/penalty"]
+
+    try:
+        assert penalty(fused(make_model("llama"))) == pytest.approx(penalty(make_model("llama")))
+    finally:
+        AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.mark.parametrize(
+    "architecture", ["gpt2", "gpt_neox", "opt", "bloom", "qwen3", "cohere", "mamba"]
+)
+def test_hidden_states_give_the_models_own_probabilities(architecture):
+    model, batch = make_model(architecture).eval(), collate(ROWS[:2])
+    ids, mask = batch["input_ids"], batch["attention_mask"]
+    own = model(ids, attention_mask=mask).logits[:, :-1].log_softmax(-1).gather(2, ids[:, 1:, None])
+    head = Head.of(model)
+    found = head.log_probs(head.read(ids, mask), ids, mask.bool())
+    torch.testing.assert_close(found, own[..., 0] * mask[:, 1:])
 
 
 def with_odd_logits(model):
