@@ -2,6 +2,7 @@
 
 import functools
 import string
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processor
 
 from probes.corpus import Splits
 
+STORED = Path(__file__).parent / "stored" / "format-1"
 SPLITS = ("train", "dev", "test")
 _TEXT = [
     "the film is not good , but the director admires this story from the city .",

@@ -42,9 +42,9 @@ print("heavy:", sorted({{"torch", "transformers", "matplotlib"}} & set(sys.modul
 def test_flags_and_keywords_agree_in_name_and_default(name):
     keywords = dict(inspect.signature(getattr(probes, name)).parameters)
     command = typer.main.get_command(app).commands[name]
-    defaults = {
-        own.name: own.default for own in command.params if not getattr(own, "hidden", False)
-    }
+    defaults = {own.name: own.default for own in command.params}
+    if name == "heads":
+        del defaults["train"]
     extra = set(FeatureOptions.__annotations__) if keywords.pop("options", None) else set()
     assert {key.replace("models", "model") for key in defaults} == set(keywords) | extra
     for key, value in for_api(defaults).items():

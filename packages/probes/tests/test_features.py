@@ -140,7 +140,7 @@ def test_surface_text_is_fed_and_shared_or_missing_pieces_are_counted(tmp_path):
     assert words == ["don", "don't", "t", "film", "."]
     assert (found.sharing, found.without_piece) == (2, 1)
     assert spelt(network, corpus.sentences[0], feed="words")[1][:2] == ["d##o", "n't"]
-    assert pieces.admit(network, corpus, Extraction())[1] == [
+    assert pieces.admit(network, corpus, Extraction()).notes == [
         "a.conllu: 1 words have no piece, and take a neighbour's.",
         "a.conllu: 2 words share a piece with another word.",
     ]
@@ -170,9 +170,9 @@ def test_a_long_sentence_is_refused_with_its_line_or_counted(name, limit, tmp_pa
         pieces.admit(network, corpus, Extraction(feed="words"))
     assert "module" not in vars(network)
     options = Extraction(feed="words", skip_long=True)
-    kept, notes = pieces.admit(network, corpus, options)
+    _, encoded, notes = pieces.admit(network, corpus, options)
     assert "1 of 2 sentences pass" in notes[0]
-    (vectors,) = word_vectors(network, pieces.encode(network, kept.sentences, options), [3], "mean")
+    (vectors,) = word_vectors(network, encoded, [3], "mean")
     assert len(vectors) == limit - 2
 
 

@@ -254,7 +254,20 @@ def test_macro_f1_and_the_interval_match_their_oracles():
     assert high - low > 2.5 * 2 * 1.96 * math.sqrt(0.24 / 3000)  # far wider than over words
 
 
-@settings(max_examples=25, deadline=None)
+def test_resampled_macro_f1_is_scikit_learns_on_the_same_resample():
+    random, sentence = np.random.default_rng(0), np.arange(12).repeat(3)
+    labels, predicted = random.integers(-1, 9, 36), random.integers(10, size=(2, 36))
+    predicted[:, ::2] = labels[::2].clip(min=0)
+    resamples = scoring.Bootstrap(12, 0)
+    found = resamples.macro_f1(predicted, labels, sentence)
+    for value, counts in zip(found[:5], resamples._counts.astype(int), strict=False):
+        rows = np.arange(36).repeat(counts[sentence] * (labels >= 0))
+        options = {"labels": np.unique(labels[rows]), "average": "macro"}
+        wanted = np.mean([f1_score(labels[rows], own[rows], **options) for own in predicted])
+        assert value == pytest.approx(wanted)
+
+
+@settings(max_examples=25, deadline=None, derandomize=True)
 @given(st.integers(2, 30), st.integers(0, 1000))
 def test_tree_distances_and_spanning_trees_match_scipy(count, seed):
     random = np.random.default_rng(seed)

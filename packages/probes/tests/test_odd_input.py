@@ -162,11 +162,11 @@ def test_a_diverged_checkpoint_is_refused_by_heads_and_vision(ud, tmp_path):
         probes.vision(tmp_path / "vit", tmp_path / "a.png")
 
 
-@pytest.mark.parametrize("kind", ["xlm-roberta-xl", "data2vec-text", "roberta-prelayernorm"])
+@pytest.mark.parametrize("kind", ["xlm-roberta-xl", "data2vec-text", "roberta-prelayernorm", "esm"])
 def test_the_length_limit_of_robertas_relatives_is_the_real_one(kind):
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 9}
     config = transformers.AutoConfig.for_model(
-        kind, **sizes, intermediate_size=8, max_position_embeddings=10
+        kind, **sizes, intermediate_size=8, max_position_embeddings=10, pad_token_id=1
     )
     pair = transformers.AutoModel.from_config(config), tokenizer("bytes")
     network = Network(pair, "float32", "cpu")

@@ -53,7 +53,7 @@ trees = st.recursive(
 )
 
 
-@settings(max_examples=40, deadline=None)
+@settings(max_examples=40, deadline=None, derandomize=True)
 @given(trees, st.sampled_from([20, 1000]))
 def test_ancestors_are_those_of_nltks_tree(tree, margin):
     (sentence,) = read_brackets("a.ptb", tree.pformat(margin).split("\n")).sentences
@@ -165,6 +165,7 @@ GOOD = "(2 (2 a) (2 b))\n"
         (conllu("a/1"), "line 1: the heads form a cycle"),
         (conllu("a/0 b/1 c/0"), "line 3: two roots: words 1 and 3"),
         (conllu("a/0 b/7"), "line 2: the head is '7'"),
+        pytest.param(conllu("a/" + "9" * 5000), "line 1: the head is '999", id="a huge head"),
         (conllu("a/0 b/_"), "line 2: the head is '_'"),
         (conllu("a/0").strip() + "\n" + conllu("b/0"), "line 2: .*blank line between"),
         (conllu("a/0") + "1\tb\t_\n", "line 3: CoNLL-U has 10 columns.* has 3"),

@@ -66,7 +66,7 @@ def test_craft_has_shared_and_overlong_sentences(real_data):
     (shared,) = (note for note in notes if "test sentences are also in train" in note)
     assert int(shared.split()[0]) / 9099 == pytest.approx(0.08, abs=0.01)
     network = Network("google-bert/bert-base-cased", "auto", "cpu")
-    kept = [pieces.admit(network, corpus, Extraction(skip_long=True))[0] for corpus in corpora]
+    kept = [pieces.admit(network, corpus, Extraction(skip_long=True)).corpus for corpus in corpora]
     # A fourth, dev's line 1480, would be too long if its -LRB- and -RRB- were left escaped.
     assert [len(corpus.sentences) for corpus in kept] == [18951 - 3, 2780, 9099]
 

@@ -1,11 +1,14 @@
 """The cache, sweeps and tuning stop at any point and resume to the same result."""
 
+import contextlib
 import csv
 import json
 import logging
+import os
 import shutil
 import subprocess
 import sys
+import time
 
 import pytest
 import safetensors.torch
@@ -114,6 +117,32 @@ def test_a_damaged_newer_or_oversized_cache_is_refused(bert, corpora, cache, mon
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=100))
     with pytest.raises(probes.InputError, match="fewer --layers"):
         load_features(bert, one, Extraction(pooling="last"))
+
+
+def test_the_cache_gives_up_its_oldest_features_and_nothing_else(bert, corpora, cache, monkeypatch):
+    def extract(layer, pooling):
+        options, before = Extraction(layers=[layer], pooling=pooling), set(cache.iterdir())
+        load_features(bert, Splits(*[corpora.dev] * 3), options)
+        return next(iter(set(cache.iterdir()) - before), None)
+
+    def age(folder, days):
+        os.utime(folder, (time.time() - days * 86400,) * 2)
+
+    first, last, mine = extract(0, "first"), extract(0, "last"), cache / "mine"
+    shutil.copytree(first, mine)
+    for folder, days in ((mine, 9), (first, 5), (last, 3)):
+        age(folder, days)
+    room = (2 + 3 - 0.5) * (first / "layer-0.bin").stat().st_size  # two held, and three splits
+    monkeypatch.setenv("PROBES_CACHE_GB", str(room / 1e9))
+    mean = extract(0, "mean")
+    assert set(cache.iterdir()) == {mine, last, mean}
+    monkeypatch.setenv("PROBES_CACHE_GB", "0")
+    extract(1, "last")  # an old entry that this run adds to, beside one that another may be using
+    assert set(cache.iterdir()) == {mine, last, mean}
+    assert (last / "layer-0.bin").exists()
+    monkeypatch.setenv("PROBES_CACHE_GB", "lots")
+    with pytest.raises(probes.InputError, match="PROBES_CACHE_GB must be a number"):
+        extract(2, "last")
 
 
 def test_a_sweep_orders_by_step_warns_of_twins_holds_one_model_and_resumes(
@@ -225,3 +254,55 @@ def test_tuning_resumes_exactly_and_saves_an_ordinary_classifier(
     assert not (out / ".unfinished").exists()
     classifier = transformers.pipeline("text-classification", str(out))
     assert [own["label"] for own in classifier(["the n good", "the n dull"])] == ["yes", "no"]
+
+
+@contextlib.contextmanager
+def files_up_to(size):
+    """The system itself refuses larger files, in every library, as a full disk would."""
+    resource = pytest.importorskip("resource")
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+@pytest.mark.parametrize(
+    ("study", "options"),
+    [
+        ("classify", {"seeds": 1, "layers": [1], "dtype": "float32"}),
+        ("finetune", TUNING | {"epochs": 1}),
+        ("finetune", TUNING | {"epochs": 1, "checkpoints": 1}),
+    ],
+)
+def test_a_full_disk_is_a_message_and_the_same_call_then_works(
+    study, options, bert, reviews, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("probes.reports.publishing.write_page", lambda *_: None)  # for speed
+    monkeypatch.setattr("probes.method.classifiers.MAX_ROUNDS", 1)
+    with pytest.raises(probes.InputError, match="cannot write there"), files_up_to(2000):
+        getattr(probes, study)(bert, *reviews, out=tmp_path / "out", **options)
+    again = getattr(probes, study)(bert, *reviews, out=tmp_path / "out", **options)
+    monkeypatch.setenv("PROBES_CACHE", str(tmp_path / "cache"))
+    whole = getattr(probes, study)(bert, *reviews, out=tmp_path / "whole", **options)
+    assert (again.scores, again.details) == (whole.scores, whole.details)
+
+
+@pytest.mark.slow
+def test_tuning_survives_kill_9_between_a_state_and_its_record(bert, reviews, tmp_path):
+    script = f"""
+import os, sys
+sys.path[:0] = {sys.path!r}
+import probes
+from probes.studies import tuning_run as run
+run.SAVE_SECONDS, write, calls = 0, run.write_json, iter(range(10**6))
+run.write_json = lambda *given: os.kill(os.getpid(), 9) if next(calls) == 11 else write(*given)
+probes.finetune({str(bert)!r}, *{list(map(str, reviews))!r}, out="killed", **{TUNING!r})
+"""
+    killed = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=False)
+    assert killed.returncode == -9
+    assert len(json.loads((tmp_path / "killed/.unfinished/run.json").read_text())["losses"]) == 11
+    for name in ("killed", "whole"):
+        probes.finetune(bert, *reviews, out=tmp_path / name, **TUNING)
+    assert len({path.read_bytes() for path in tmp_path.glob("*/model.safetensors")}) == 1

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 from xml.etree import ElementTree
 
 import numpy as np
@@ -238,6 +239,12 @@ def test_parse_repeats_the_studys_tree_and_refuses_other_weights(bert, ud, tmp_p
     assert "'=SUM(A1" in (tmp_path / "odd/parse.csv").read_text()
     with pytest.raises(probes.InputError, match="other weights"):
         probes.parse(tmp_path / "run", "the film", model=save(tiny(seed=5), tmp_path / "other"))
+    recased = shutil.copytree(bert, tmp_path / "recased")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(bert)
+    tokenizer.backend_tokenizer.normalizer.lowercase = True
+    tokenizer.save_pretrained(recased)
+    with pytest.raises(probes.InputError, match="another tokenizer"):
+        probes.parse(tmp_path / "run", "the film", model=recased)
 
 
 def next_piece_model():
@@ -295,6 +302,10 @@ def test_compare_pairs_sentences(planted, sst, tmp_path):
         second.best("parent1").value - first.best("parent1").value, abs=1e-6
     )
     assert change.low < change.value < 0
+    f1 = result.best("parent1", "macro F1", "run 2")
+    before, after = (own.best("parent1", "macro F1").value for own in (first, second))
+    assert f1.low < f1.value == after - before < 0
+    assert "parent1: macro F1" in (tmp_path / "index.html").read_text()
     (same,) = result.rows(target="root", layer=0)
     assert (same.low, same.value, same.high) == (0, 0, 0)
     swapped = sst.train, sst.test, sst.dev

@@ -86,6 +86,16 @@ def test_few_labels_separate_real_classes_and_not_false_ones(tmp_path):
     )
 
 
+def test_the_same_weights_under_another_config_get_their_own_features(tmp_path):
+    images = find_images(paint(tmp_path / "images", {"a": (90, 120, 200)}, 2))
+    found = []
+    for heads in (2, 4):
+        tiny_vit(tmp_path / "vit", num_attention_heads=heads)
+        viewer = Viewer(tmp_path / "vit", None, Extraction(dtype="float32"))
+        found.append(viewer.class_tokens(images, "digest").layer(2))
+    assert not torch.allclose(*found, atol=1e-3)
+
+
 def test_images_as_people_save_them(tmp_path):
     upright = np.zeros((8, 8, 3), np.uint8)
     upright[:4] = 255

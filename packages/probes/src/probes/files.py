@@ -18,7 +18,6 @@ FORMAT_VERSION = 1
 PathLike = str | os.PathLike[str]
 _EARLIER = "earlier"
 _CLUTTER = {"Thumbs.db", "desktop.ini", "lost+found", "__MACOSX"}
-_VERSIONS = {"probes": __version__}
 
 
 @contextmanager
@@ -26,9 +25,14 @@ def writing(place: Path) -> Iterator[None]:
     """Turn a failure to write under `place` into an error for the user."""
     try:
         yield
-    except OSError as error:
+    except Exception as error:
+        # safetensors and tokenizers give the system's errors as text, in exceptions of their own.
+        number = re.search(r"\(os error (\d+)\)", str(error))
+        if not (number or isinstance(error, OSError)):
+            raise
+        cause = os.strerror(int(number[1])) if number else getattr(error, "strerror", error)
         raise InputError(
-            f"{place}: cannot write there ({error.strerror}). "
+            f"{place}: cannot write there ({cause}). "
             "Choose a folder that you may write to and that has space."
         ) from error
 
@@ -48,7 +52,8 @@ def write_bytes(path: Path, data: bytes) -> None:
 
 
 def write_json(path: Path, value: Mapping[str, Any]) -> None:
-    versions = _VERSIONS | {name: metadata.version(name) for name in ("torch", "transformers")}
+    versions = {"probes": __version__}
+    versions |= {name: metadata.version(name) for name in ("torch", "transformers")}
     stamped = {"format_version": FORMAT_VERSION, "versions": versions, **value}
     write_bytes(path, (to_json(stamped) + "\n").encode())
 

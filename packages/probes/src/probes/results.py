@@ -17,6 +17,7 @@ from probes.errors import InputError, first_line
 from probes.files import PathLike, read_json, write_bytes, write_json
 
 MODEL = "model"  # the condition of the thing studied; every other is a baseline or a control
+MACRO_F1 = "macro F1"
 RESULT_FILES = {"result.json", "scores.csv", "arrays.safetensors", "index.html", "figures"}
 
 
@@ -52,7 +53,8 @@ class Result:
     notes: list[str]
     minutes: float
     details: dict[str, Any] = field(default_factory=dict, repr=False)
-    # Under a score's key, its credit earned and possible in each test sentence; probes; pictures.
+    # Under a score's key, its credit earned and possible in each test sentence. For macro F1, each
+    # test row's sentence, label and predictions instead. Also probes and pictures.
     arrays: dict[str, NDArray[Any]] = field(default_factory=dict, repr=False, compare=False)
 
     def rows(self, **fields: Any) -> list[Score]:

@@ -3,6 +3,7 @@
 import ctypes
 import json
 import logging
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -12,7 +13,8 @@ import typer
 import probes
 from probes.cli import options as flag
 from probes.cli import probing
-from probes.cli.output import show, show_result
+from probes.cli.output import invitation, show, show_result
+from probes.cli.sharing import run, splits, with_flags
 from probes.reports import terminal
 
 app = typer.Typer(
@@ -27,7 +29,7 @@ for command in (probing.ancestors, probing.classify, probing.structure, probing.
 
 @app.command()
 def parse(
-    run: Annotated[Path, typer.Argument(help="The --out of `probes structure`.")],
+    folder: Annotated[Path, typer.Argument(metavar="RUN", help="The --out of `probes structure`.")],
     sentence: Annotated[list[str], typer.Argument(help="Any sentence.")],
     out: Annotated[
         Path | None, typer.Option(help="A folder for the drawing, JSON and CSV.")
@@ -39,20 +41,20 @@ def parse(
 ) -> None:
     """Draw the tree that a saved structural probe finds in a sentence."""
     text = " ".join(sentence)
-    found = probes.parse(run, text, out=out, model=model, device=device, overwrite=overwrite)
+    found = probes.parse(folder, text, out=out, model=model, device=device, overwrite=overwrite)
     show(terminal.tree_lines(found.words, found.heads))
     if out:
-        show([f"Open {out / 'index.html'}"])
+        show([invitation(out)])
 
 
 @app.command()
+@with_flags(run)
 def vision(
     invocation: typer.Context,
     model: flag.Model,
     images: Annotated[
         Path, typer.Argument(help="An image, a folder, or a folder of class folders.")
     ],
-    out: flag.Out,
     shots: Annotated[str, typer.Option(help="Labelled images a class.")] = "1,5,10",
     show: Annotated[int, typer.Option(help="Images to draw maps for.")] = 6,
     layer: Annotated[int | None, typer.Option(help="Of the maps.", show_default="the last")] = None,
@@ -60,37 +62,34 @@ def vision(
     size: Annotated[int | None, typer.Option(help="In pixels.", show_default="the model's")] = None,
     dtype: flag.Dtype = "auto",
     cache: flag.Cache = None,
-    seed: int = 0,
-    device: flag.Device = "auto",
-    overwrite: flag.Overwrite = False,
+    **_: object,
 ) -> None:
     """Draw a vision transformer's attention, and score its layers with few labels."""
-    show_result(probes.vision(**flag.for_api(invocation.params)), out)
+    given = flag.for_api(invocation.params)
+    show_result(probes.vision(**given), given["out"])
 
 
 @app.command()
+@with_flags(splits, run)
 def finetune(
     invocation: typer.Context,
     model: flag.Model,
-    train: flag.Train,
-    dev: flag.Dev,
-    test: flag.Test,
-    out: flag.Out,
     label: flag.Label = None,
     text_column: flag.TextColumn = None,
-    epochs: int = 3,
-    batch_size: int = 32,
-    learning_rate: Annotated[float, typer.Option("--learning-rate", "--lr")] = 3e-5,
+    epochs: Annotated[int, typer.Option(help="The best on dev is saved.")] = 3,
+    batch_size: Annotated[int, typer.Option(help="Sentences a step.")] = 32,
+    learning_rate: Annotated[
+        float, typer.Option("--learning-rate", "--lr", help="At its peak.")
+    ] = 3e-5,
     freeze: Annotated[int, typer.Option(help="Layers at the bottom to leave as they are.")] = 0,
     checkpoints: Annotated[int, typer.Option(help="To save along the way, for a sweep.")] = 0,
     dtype: flag.Dtype = "auto",
     skip_long: flag.SkipLong = False,
-    seed: int = 0,
-    device: flag.Device = "auto",
-    overwrite: flag.Overwrite = False,
+    **_: object,
 ) -> None:
     """Tune a model on sentence labels. Run the same command again to resume it."""
-    show_result(probes.finetune(**flag.for_api(invocation.params)), out)
+    given = flag.for_api(invocation.params)
+    show_result(probes.finetune(**given), given["out"])
 
 
 @app.command()
@@ -99,7 +98,7 @@ def compare(
         list[Path], typer.Argument(help="Two or more --out folders. The first is the reference.")
     ],
     out: flag.Out,
-    seed: int = 0,
+    seed: flag.Seed = 0,
     overwrite: flag.Overwrite = False,
 ) -> None:
     """Show what changed between models or checkpoints, with paired intervals."""
@@ -120,20 +119,21 @@ def inspect(
 
 
 @app.command()
+@with_flags(run)
 def demo(
     invocation: typer.Context,
-    out: flag.Out,
-    model: Annotated[str | None, typer.Option(show_default="distilbert-base-uncased")] = None,
-    seed: int = 0,
-    device: flag.Device = "auto",
-    overwrite: flag.Overwrite = False,
+    model: Annotated[
+        str | None, typer.Option(help="To probe.", show_default="distilbert-base-uncased")
+    ] = None,
+    **_: object,
 ) -> None:
     """Probe a small model on a small treebank, and show the results."""
     from probes.reports import tables
 
-    for result in probes.demo(**flag.for_api(invocation.params)):
+    given = flag.for_api(invocation.params)
+    for result in probes.demo(**given):
         show([result.command, *terminal.table_lines(tables.summary(result)), ""])
-    show([f"Open {out / 'index.html'}"])
+    show([invitation(given["out"])])
 
 
 def _show_version(asked: bool) -> None:
@@ -161,6 +161,8 @@ def _keep_freed_memory() -> None:
 
 def main() -> None:
     _keep_freed_memory()
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     log = logging.getLogger("probes")
     log.handlers, log.propagate = [logging.StreamHandler()], False
     log.setLevel(logging.INFO)

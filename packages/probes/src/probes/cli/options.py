@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from probes.errors import InputError
+from probes.features import options as extraction
 
 _FEATURES, _CONTROLS = "Features", "Controls"
 _MODEL_HELP = (
@@ -27,6 +28,7 @@ Dev = Annotated[Path, typer.Option(help="The file that makes every choice.")]
 Test = Annotated[Path, typer.Option(help="The file to score on.")]
 Out = Annotated[Path, typer.Option(help="The folder to write to.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Move earlier results aside.")]
+Seed = Annotated[int, typer.Option(help="Decides every random choice.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:1, ...")]
 Probe = Annotated[
     Literal["linear", "mlp"], typer.Option(help="mlp has one ReLU layer of model width.")
@@ -40,22 +42,23 @@ TextColumn = Annotated[str | None, typer.Option(help="The column of text, in CSV
 FunctionTags = Annotated[bool, typer.Option("--function-tags", help="Keep NP-SBJ apart from NP.")]
 Controls = Annotated[list[str] | None, typer.Option(help=_CONTROL_HELP, rich_help_panel=_CONTROLS)]
 RandomWeights = Annotated[
-    list[str] | None, typer.Option(help="random-weights.", rich_help_panel=_CONTROLS)
+    list[str] | None,
+    typer.Option(help="random-weights is the only one here.", rich_help_panel=_CONTROLS),
 ]
 Vectors = Annotated[
     Path | None, typer.Option(help="Static word vectors to probe too.", rich_help_panel=_CONTROLS)
 ]
 Layers = Annotated[str | None, _feature("Such as 0,4,8-12 or -1. 0 is the embeddings.", "all")]
 Dtype = Annotated[
-    Literal["auto", "float32", "bfloat16", "float16"],
+    extraction.Dtype,
     _feature("To run and store in. auto is bfloat16 where the hardware has it."),
 ]
 Pooling = Annotated[
-    Literal["auto", "first", "last", "mean"],
+    extraction.Pooling,
     _feature("Of a word's pieces. auto is mean, or last for a decoder."),
 ]
 Feed = Annotated[
-    Literal["auto", "text", "words"],
+    extraction.Feed,
     _feature("The surface text, or the words with spaces between."),
 ]
 SkipLong = Annotated[

@@ -14,11 +14,15 @@ def show(lines: Iterable[str]) -> None:
     print(printable("\n".join(lines)))
 
 
+def invitation(out: Path) -> str:
+    return f"Open {Path(out, 'index.html')}"
+
+
 def show_result(result: "Result", out: Path) -> None:
     from probes.reports import tables
 
     notes = [f"Note: {note}" for note in result.notes]
-    ending = f"Took {result.minutes:.1f} minutes. Open {Path(out, 'index.html')}"
+    ending = f"Took {result.minutes:.1f} minutes. {invitation(out)}"
     show([*table_lines(tables.summary(result)), *notes, ending])
 
 
@@ -26,4 +30,4 @@ def show_sweep(results: "list[Result]", out: Path) -> None:
     from probes.reports import tables
 
     notes = [f"Note: {note}" for note in tables.notes_across_models(results)]
-    show([*table_lines(tables.across_models(results)), *notes, f"Open {Path(out, 'index.html')}"])
+    show([*table_lines(tables.across_models(results)), *notes, invitation(out)])

@@ -7,9 +7,10 @@ import typer
 import probes
 from probes.cli import options as flag
 from probes.cli.output import show_result, show_sweep
+from probes.cli.sharing import features, run, splits, with_flags
 
 
-def _run(name: str, invocation: typer.Context) -> None:
+def _study(name: str, invocation: typer.Context) -> None:
     given, study = flag.for_api(invocation.params), getattr(probes, name)
     models = given.pop("models")
     if len(models) > 1:
@@ -18,13 +19,10 @@ def _run(name: str, invocation: typer.Context) -> None:
         show_result(study(models[0], **given), given["out"])
 
 
+@with_flags(splits, features, run)
 def ancestors(
     invocation: typer.Context,
     models: flag.Models,
-    train: flag.Train,
-    dev: flag.Dev,
-    test: flag.Test,
-    out: flag.Out,
     protocol: Annotated[
         Literal["default", "thesis"], typer.Option(help="thesis selects on test, as published.")
     ] = "default",
@@ -41,28 +39,16 @@ def ancestors(
     example: flag.Example = None,
     seeds: flag.Seeds = None,
     controls: flag.Controls = None,
-    vectors: flag.Vectors = None,
-    layers: flag.Layers = None,
-    dtype: flag.Dtype = "auto",
-    pooling: flag.Pooling = "auto",
-    feed: flag.Feed = "auto",
-    skip_long: flag.SkipLong = False,
-    cache: flag.Cache = None,
-    seed: int = 0,
-    device: flag.Device = "auto",
-    overwrite: flag.Overwrite = False,
+    **_: object,
 ) -> None:
     """Predict each word's ancestors from its vector, at every layer."""
-    _run("ancestors", invocation)
+    _study("ancestors", invocation)
 
 
+@with_flags(splits, features, run)
 def classify(
     invocation: typer.Context,
     models: flag.Models,
-    train: flag.Train,
-    dev: flag.Dev,
-    test: flag.Test,
-    out: flag.Out,
     label: Annotated[
         str | None,
         typer.Option(help="A CoNLL-U column or feature (upos, Case), or a table's column."),
@@ -71,48 +57,28 @@ def classify(
     probe: flag.Probe = "linear",
     seeds: flag.Seeds = None,
     controls: flag.Controls = None,
-    vectors: flag.Vectors = None,
-    layers: flag.Layers = None,
-    dtype: flag.Dtype = "auto",
-    pooling: flag.Pooling = "auto",
-    feed: flag.Feed = "auto",
-    skip_long: flag.SkipLong = False,
-    cache: flag.Cache = None,
-    seed: int = 0,
-    device: flag.Device = "auto",
-    overwrite: flag.Overwrite = False,
+    **_: object,
 ) -> None:
     """Predict a word's tag or feature, or a sentence's label, at every layer."""
-    _run("classify", invocation)
+    _study("classify", invocation)
 
 
+@with_flags(splits, features, run)
 def structure(
     invocation: typer.Context,
     models: flag.Models,
-    train: flag.Train,
-    dev: flag.Dev,
-    test: flag.Test,
-    out: flag.Out,
     ranks: Annotated[
         str, typer.Option(help="The largest at every layer, and the others at the best.")
     ] = "8,32,128",
     example: flag.Example = None,
     controls: flag.RandomWeights = None,
-    vectors: flag.Vectors = None,
-    layers: flag.Layers = None,
-    dtype: flag.Dtype = "auto",
-    pooling: flag.Pooling = "auto",
-    feed: flag.Feed = "auto",
-    skip_long: flag.SkipLong = False,
-    cache: flag.Cache = None,
-    seed: int = 0,
-    device: flag.Device = "auto",
-    overwrite: flag.Overwrite = False,
+    **_: object,
 ) -> None:
     """Find dependency trees in each layer's geometry, with distance and depth probes."""
-    _run("structure", invocation)
+    _study("structure", invocation)
 
 
+@with_flags(run)
 def heads(
     invocation: typer.Context,
     models: Annotated[
@@ -121,16 +87,13 @@ def heads(
     ],
     dev: flag.Dev,
     test: flag.Test,
-    out: flag.Out,
-    train: Annotated[str | None, typer.Option(hidden=True)] = None,
+    train: Annotated[str | None, typer.Option(help="Not used: nothing is trained.")] = None,
     min_arcs: Annotated[int, typer.Option(help="In dev, for a relation to get a row.")] = 100,
     dtype: flag.Dtype = "auto",
     feed: flag.Feed = "auto",
     skip_long: flag.SkipLong = False,
-    seed: int = 0,
-    device: flag.Device = "auto",
-    overwrite: flag.Overwrite = False,
+    **_: object,
 ) -> None:
     """Score every attention head as a classifier of dependency relations."""
     invocation.params.pop("train")  # accepted, so that the three splits can be pasted as they are
-    _run("heads", invocation)
+    _study("heads", invocation)

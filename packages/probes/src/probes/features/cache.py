@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from probes.errors import InputError
+from probes.features.eviction import make_room, mark_used
 from probes.files import read_json, write_json, writing
 from probes.progress import progress_bar
 
@@ -43,6 +44,7 @@ class Entry:
 
     def layer(self, layer: int) -> Tensor:
         """[rows, width], mapped: it leaves memory when the tensor is dropped."""
+        mark_used(self.folder)
         mapped = torch.from_numpy(np.memmap(self.path(layer), np.uint8, mode="c"))
         return mapped.view(self.dtype).view(self.content["rows"], -1)
 
@@ -150,9 +152,10 @@ class Entry:
 
 
 def reserve(entries: Sequence[Entry], layers: Sequence[int], name: str) -> None:
-    """Say how much the missing layers will take, and refuse if it will not fit."""
+    """Say how much the missing layers will take, make room, and refuse if it will not fit."""
     root = entries[0].folder.parent
     for entry in entries:
+        mark_used(entry.folder)
         entry.refresh()
         entry.warn_of_stale()
     needed = sum(e.layer_bytes for e in entries for layer in layers if layer not in e.done)
@@ -160,6 +163,7 @@ def reserve(entries: Sequence[Entry], layers: Sequence[int], name: str) -> None:
         return
     with writing(root):
         root.mkdir(parents=True, exist_ok=True)
+        make_room(root, needed)
         free = shutil.disk_usage(root).free
     if needed > free:
         raise InputError(

@@ -1,6 +1,7 @@
 """Loading from transformers, with its failures as messages."""
 
 import hashlib
+import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ import transformers
 from probes.errors import InputError, first_line
 
 _TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model")
+_INCIDENTAL = {"_name_or_path", "transformers_version", "architectures", "dtype", "use_cache"}
 
 
 def split_revision(name: str) -> tuple[str, str | None]:
@@ -87,6 +89,13 @@ def weights_digest(model: torch.nn.Module) -> str:
         if "pooler." not in name:  # which many checkpoints lack, and no layer depends on
             digest.update(weight.detach().cpu().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()[:16]
+
+
+def digest_with_config(config: Any, text: str) -> str:
+    """The same weights give other vectors under another config."""
+    settings = {k: v for k, v in config.to_dict().items() if k not in _INCIDENTAL}
+    content = json.dumps(settings, sort_keys=True, default=str) + text
+    return hashlib.sha256(content.encode()).hexdigest()[:16]
 
 
 @contextmanager

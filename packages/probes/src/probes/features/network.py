@@ -21,7 +21,8 @@ from probes.files import PathLike
 # Positions in these start after the padding index.
 _OFFSET_POSITIONS = {"roberta", "xlm-roberta", "camembert", "mpnet", "longformer", "luke"}
 _OFFSET_POSITIONS |= {"xlm-roberta-xl", "roberta-prelayernorm", "data2vec-text", "xmod", "ibert"}
-_INCIDENTAL = {"_name_or_path", "transformers_version", "architectures", "dtype", "use_cache"}
+_OFFSET_POSITIONS |= {"esm", "lilt", "markuplm"}
+_SAMPLE_TEXT = "The Café's  naïve owner paid $3,141.59 (twice)! Ελλάδα, 東京."
 
 
 class Network:
@@ -91,7 +92,7 @@ class Network:
     def max_pieces(self) -> int | None:
         limit: int = getattr(self._text, "max_position_embeddings", None) or 0
         if self.config.model_type in _OFFSET_POSITIONS:
-            limit -= self.config.pad_token_id + 1
+            limit -= (self.config.pad_token_id or 0) + 1
         return limit if limit > 0 else None
 
     @cached_property
@@ -126,16 +127,18 @@ class Network:
     @cached_property
     def digest(self) -> str:
         """Of the weights and the config: a name can come to mean other weights."""
-        return self._digest_with_config(self.weights_digest())
+        return loading.digest_with_config(self.config, self.weights_digest())
 
     @property
     def setup_digest(self) -> str:
         """Of the config and the tokenizer: all but the weights, which need not load."""
-        return self._digest_with_config(self.tokenizer.backend_tokenizer.to_str())
+        return loading.digest_with_config(self.config, self.tokenizer.backend_tokenizer.to_str())
 
-    def _digest_with_config(self, text: str) -> str:
-        config = {k: v for k, v in self.config.to_dict().items() if k not in _INCIDENTAL}
-        content = json.dumps(config, sort_keys=True, default=str) + text
+    @property
+    def tokenizer_digest(self) -> str:
+        """Of what it does, since the way it is saved changes with releases of transformers."""
+        ids = self.tokenizer(_SAMPLE_TEXT, verbose=False)["input_ids"]
+        content = json.dumps([self.tokenizer.get_vocab(), ids], sort_keys=True)
         return hashlib.sha256(content.encode()).hexdigest()[:16]
 
     def weights_digest(self) -> str:

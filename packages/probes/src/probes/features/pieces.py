@@ -5,12 +5,12 @@ import dataclasses
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from probes.corpus import Corpus, Sentence, Span, joined
+from probes.corpus import Corpus, Sentence, Span, Splits, joined
 from probes.errors import InputError, at_line
 from probes.features.network import Network
 from probes.features.options import Extraction
@@ -22,6 +22,12 @@ class Pieces:
     spans: tuple[Span, ...]  # each word's pieces
     without_piece: int  # words that the tokenizer erased, which borrow a neighbour's piece
     sharing: int  # words that share a piece with another
+
+
+class Admitted(NamedTuple):
+    corpus: Corpus
+    encoded: list[Pieces]
+    notes: list[str]
 
 
 def encode(network: Network, sentences: Sequence[Sentence], options: Extraction) -> list[Pieces]:
@@ -86,7 +92,7 @@ def _start_token(network: Network) -> int | None:
     return next((token for token in choices if token is not None), None)
 
 
-def admit(network: Network, corpus: Corpus, options: Extraction) -> tuple[Corpus, list[str]]:
+def admit(network: Network, corpus: Corpus, options: Extraction) -> Admitted:
     """The sentences that fit the model, with notes. Nothing is ever truncated."""
     encoded, limit = encode(network, corpus.sentences, options), network.max_pieces
     if (top := max(max(pieces.ids) for pieces in encoded)) >= network.vocabulary:
@@ -116,7 +122,15 @@ def admit(network: Network, corpus: Corpus, options: Extraction) -> tuple[Corpus
         notes.append(f"{count_sharing:,} words share a piece with another word.")
     sentences = tuple(itertools.compress(corpus.sentences, fits))
     notes = [f"{corpus.path.name}: {note}" for note in notes]
-    return dataclasses.replace(corpus, sentences=sentences), notes
+    return Admitted(dataclasses.replace(corpus, sentences=sentences), kept, notes)
+
+
+def admit_splits(
+    network: Network, corpora: Splits[Corpus], options: Extraction
+) -> tuple[Splits[Corpus], Splits[list[Pieces]], list[str]]:
+    admitted = corpora.map(lambda corpus: admit(network, corpus, options))
+    notes = [note for own in admitted for note in own.notes]
+    return admitted.map(lambda own: own.corpus), admitted.map(lambda own: own.encoded), notes
 
 
 def batches(encoded: Sequence[Pieces], budget: int) -> list[list[int]]:

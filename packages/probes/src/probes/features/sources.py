@@ -76,10 +76,7 @@ def settled(network: Network, corpus: Corpus, options: Extraction) -> Extraction
 def from_network(network: Network, corpora: Splits[Corpus], options: Extraction) -> Features:
     options = settled(network, corpora.train, options)
     layers = options.chosen_layers(network.depth + 1, network.name)
-    admitted = corpora.map(lambda corpus: pieces.admit(network, corpus, options))
-    corpora = admitted.map(lambda pair: pair[0])
-    notes = [note for _, some in admitted for note in some]
-    encoded = corpora.map(lambda corpus: pieces.encode(network, corpus.sentences, options))
+    corpora, encoded, notes = pieces.admit_splits(network, corpora, options)
     entries = Splits(
         *(
             extraction.entry_for(network, *pair, options)
@@ -94,6 +91,7 @@ def from_network(network: Network, corpora: Splits[Corpus], options: Extraction)
     about = {
         "source": network.source,
         "weights": network.weights_digest(),
+        "tokenizer": network.tokenizer_digest,
         "dtype": dtype_name(network.dtype),
         "pooling": options.pooling,
         "feed": options.feed,

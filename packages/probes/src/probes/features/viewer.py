@@ -95,7 +95,7 @@ class Viewer:
         """A row for each image, at layers 1 to `depth`, after the model's final norm."""
         step, dtype = max(1, _BATCH_TOKENS // self.side**2), loading.dtype_name(self.dtype)
         content = {
-            "model": loading.weights_digest(self.module),
+            "model": loading.digest_with_config(self._config, loading.weights_digest(self.module)),
             "images": digest,
             "rows": len(images.paths),
             "width": self._config.hidden_size,

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import sparse
 
 from probes.method.targets import UNSCORED
 
@@ -39,14 +40,35 @@ class Bootstrap:
             row[:] = np.bincount(random.integers(sentences, size=sentences), minlength=sentences)
 
     def interval(self, tally: Tally) -> tuple[float, float] | tuple[None, None]:
-        """The central 95%."""
         earned, possible = (
             self._counts @ np.stack([tally.earned, tally.possible], 1, dtype="f4")
         ).T
         if not possible.any():
             return None, None
-        low, high = np.percentile(earned[possible > 0] / possible[possible > 0], [2.5, 97.5])
-        return float(low), float(high)
+        return central(earned[possible > 0] / possible[possible > 0])
+
+    def macro_f1(self, predicted: Ints, labels: Ints, group: Ints) -> Floats:
+        """In each resample that has a label. Arguments are as for `accuracy`."""
+        scored = labels != UNSCORED
+        shape = self._counts.shape[1], max(labels.max(), predicted.max()) + 1
+
+        def by_class(classes: Ints, counted: NDArray[np.bool_]) -> Floats:
+            cells = np.ones(counted.sum()), (group[counted], classes[counted])
+            return np.asarray(self._counts @ sparse.csr_array(cells, shape))
+
+        support = by_class(labels, scored)
+        f1 = sum(
+            2 * by_class(own, own == labels) / (by_class(own, scored) + support).clip(min=1)
+            for own in predicted
+        )
+        classes = np.count_nonzero(support, axis=1)
+        return np.asarray(np.sum(f1, 1)[classes > 0] / classes[classes > 0] / len(predicted))
+
+
+def central(resampled: Floats) -> tuple[float, float]:
+    """The central 95%."""
+    low, high = np.percentile(resampled, [2.5, 97.5])
+    return float(low), float(high)
 
 
 def accuracy(predicted: Ints, labels: Ints, group: Ints) -> Tally:
@@ -67,7 +89,6 @@ def class_scores(predicted: Ints, labels: Ints, classes: int) -> dict[str, Float
     )
     return {
         "support": support,
-        "claimed": claimed,
         "precision": hits / claimed.clip(min=1),
         "recall": hits / support.clip(min=1),
         "f1": 2 * hits / (claimed + support).clip(min=1),

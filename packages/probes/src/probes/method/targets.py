@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from probes.corpus import NONE, Sentence, Splits
+from probes.corpus import NONE, Corpus, Sentence, Splits
 from probes.errors import InputError
 
 UNSCORED = -1
@@ -67,6 +67,11 @@ def column_labels(sentence: Sentence, name: str) -> list[str]:
     if name.lower() in sentence.columns:
         return [NONE if cell == "_" else cell for cell in sentence.columns[name.lower()]]
     return [own.get(name, NONE) for own in sentence.features()]
+
+
+def sentence_labels(corpus: Corpus) -> list[str]:
+    names = SENTIMENT if corpus.format == "sentiment" else {}
+    return [names.get(str(s.label), str(s.label)) for s in corpus.sentences]
 
 
 def control_task(target: Target, words: Splits[Sequence[str]], seed: int) -> Target:

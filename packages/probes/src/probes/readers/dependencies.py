@@ -39,13 +39,13 @@ def _sentence(path: Path, rows: list[_Row], dropped: Counter[str]) -> Sentence:
         due = len(words) + 1
         if fields[0] == str(due):
             words.append((number, fields))
-        elif (found := re.fullmatch(rf"{due}-([0-9]+)", fields[0])) and int(found[1]) >= due:
+        elif (found := re.fullmatch(rf"{due}-([0-9]{{1,9}})", fields[0])) and int(found[1]) >= due:
             multiword[due - 1] = int(found[1]), (number, fields)
         elif re.fullmatch(r"[0-9]+\.[0-9]+", fields[0]):
             dropped["empty nodes"] += 1
         else:
             hint = " Put a blank line between sentences." if fields[0] == "1" else ""
-            raise at_line(path, number, f"the id is {fields[0]!r} where {due} was due.{hint}")
+            raise at_line(path, number, f"the id is {fields[0][:40]!r} where {due} was due.{hint}")
     if not words:
         raise at_line(path, rows[0][0], "this sentence has no word.")
     for end, (number, fields) in multiword.values():
@@ -81,8 +81,8 @@ def _parents(path: Path, words: list[_Row]) -> tuple[int, ...]:
     if all(fields[6] == "_" for _, fields in words):
         return ()
     for number, fields in words:
-        if not fields[6].isdecimal() or int(fields[6]) > len(words):
-            problem = f"the head is {fields[6]!r}. It must be from 0 to {len(words)}."
+        if not re.fullmatch("[0-9]{1,9}", fields[6]) or int(fields[6]) > len(words):
+            problem = f"the head is {fields[6][:40]!r}. It must be from 0 to {len(words)}."
             raise at_line(path, number, problem)
     parents = tuple(int(fields[6]) - 1 for _, fields in words)
     roots = [word for word, parent in enumerate(parents) if parent < 0]

@@ -25,7 +25,7 @@ def read_vectors(
     for number, line in _lines(path):
         # Not str.split(): some words hold a no-break space.
         fields = line.replace("\t", " ").strip(" \n").split(" ")
-        if not width and len(fields) == 2 and all(field.isdecimal() for field in fields):
+        if not width and re.fullmatch("[0-9]+ [0-9]{1,9}", " ".join(fields)):
             width = int(fields[1])  # word2vec's header
             continue
         width = width or len(fields) - 1

@@ -8,7 +8,7 @@ from probes.reports import charts, drawings, tables
 from probes.reports.charts import Curve
 from probes.reports.layer_views import by_layer, layer_curves, layer_map
 from probes.reports.parts import Picture, Section, Table
-from probes.results import MODEL, Result
+from probes.results import MACRO_F1, MODEL, Result
 
 _PROTOCOLS = {
     "default": "The layer is chosen on dev. Scores are on test, and are means over seeds.",
@@ -36,7 +36,7 @@ def probe_sections(result: Result) -> Iterator[Section]:
             [layer_map("heat map", "Test accuracy, %", rows, colouring="by row")],
         )
     pictures = [layer_curves(result, target, "accuracy") for target in targets]
-    pictures += [layer_curves(result, targets[0], "macro F1")] if len(targets) == 1 else []
+    pictures += [layer_curves(result, targets[0], MACRO_F1)] if len(targets) == 1 else []
     yield Section("Beside the controls", "Bands are 95% intervals over test sentences.", pictures)
     if example := result.details.get("example"):
         is_sentiment = result.settings["format"] == "sentiment"
@@ -103,7 +103,7 @@ def _breakdowns(result: Result) -> Iterator[Section]:
     ]
     yield Section("Where it is right", "At each selected layer.", pictures)
     if len(found) > 1:
-        yield Section("Macro F1", table=tables.by_condition(result, ["macro F1"]), folded=True)
+        yield Section("Macro F1", table=tables.by_condition(result, [MACRO_F1]), folded=True)
     for target, own in found.items():
         rows = [
             [

@@ -14,6 +14,7 @@ from probes.results import RESULT_FILES, Result, write_csv, write_result
 from probes.version import __version__
 
 SWEEP_FILES = RESULT_FILES | {"sweep.json", "runs"}
+_OF_ONE_MODEL = {"weights", "tokenizer", "source"}
 _IN_DEMO = {"Every layer against every level", "One sentence", "By layer", "What they attend to"}
 _PAGES: Mapping[str, tuple[str, Callable[[Result], Iterable[Section]]]] = {
     "ancestors": ("What each word knows of its ancestors", label_pages.probe_sections),
@@ -59,7 +60,7 @@ def publish_sweep(
     ]
     write_csv(folder / "scores.csv", rows)
     write_json(folder / "sweep.json", {"command": results[0].command, "runs": runs, "notes": notes})
-    facts = {k: v for k, v in _facts(results[0]).items() if k not in ("weights", "source")}
+    facts = {k: v for k, v in _facts(results[0]).items() if k not in _OF_ONE_MODEL}
     facts["minutes"] = f"{sum(result.minutes for result in results):.1f}"
     links = {
         f"{place}/index.html": result.model for result, place in zip(results, places, strict=True)

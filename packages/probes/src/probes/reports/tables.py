@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from probes.reports.parts import Table
-from probes.results import MODEL, Result, Score, distinct
+from probes.results import MACRO_F1, MODEL, Result, Score, distinct
 
 # Those that are not shown as percentages, and their decimals.
 _PLAIN = {"Spearman": 3, "compression": 2, "kbits": 1, "own loss": 3, "own loss rise": 3}
@@ -34,7 +34,7 @@ def summary(result: Result) -> Table:
         return _comparison(result)
     if result.command == "structure":
         return by_condition(result, distinct(score.metric for score in result.scores))
-    return by_condition(result, ["accuracy"] + ["macro F1"] * (len(targets(result)) == 1))
+    return by_condition(result, ["accuracy"] + [MACRO_F1] * (len(targets(result)) == 1))
 
 
 def targets(result: Result) -> list[str]:

@@ -14,9 +14,9 @@ from probes.method.targets import Target
 from probes.readers.corpora import read_splits, require_trees
 from probes.reports.publishing import publish
 from probes.results import Result
-from probes.studies.classify import check_word_label
 from probes.studies.controls import Control, Controls
 from probes.studies.example import choose_example
+from probes.studies.label_checks import check_word_label
 from probes.studies.labelling import probe_targets
 from probes.studies.ledger import Ledger, described
 from probes.studies.probing import Probing, ProtocolName

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 from probes.errors import InputError, check_at_least
 from probes.files import PathLike, check_out
-from probes.method.scoring import Tally
+from probes.method.scoring import Bootstrap, Ints, Tally, central
 from probes.reports.publishing import publish
-from probes.results import MODEL, Result, Score, load_result
+from probes.results import MACRO_F1, MODEL, Result, Score, load_result
 from probes.studies.ledger import Ledger
 
 _TASK = ("binary", "label", "function_tags")
-_INCIDENTAL = {"weights", "source", "layers", "controls", "vectors", "causal"}
+_INCIDENTAL = {"weights", "tokenizer", "source", "layers", "controls", "vectors", "causal"}
 
 
 def compare(
@@ -49,18 +49,31 @@ def compare(
         if not pairs:
             raise InputError(f"{names[0]} and {name} have no score in common.")
         for before, after in pairs:
-            change = Tally(*other.arrays[after.key]) - Tally(*first.arrays[before.key])
-            if before.selected and after.selected:
-                ledger.add(before.target, before.metric, name, change)
+            arrays = first.arrays[before.key], other.arrays[after.key]
+            if is_selected := before.selected and after.selected:
                 ledger.details["pairs"].append(
                     {"name": name, "before": vars(before), "after": vars(after)}
                 )
+            if before.metric == MACRO_F1:
+                low, high = _macro_f1_interval(*arrays, seed)
+                gain = after.value - before.value
+                ledger.scores.append(Score(before.target, MACRO_F1, name, gain, low=low, high=high))
+                continue
+            change = Tally(*arrays[1]) - Tally(*arrays[0])
+            if is_selected:
+                ledger.add(before.target, before.metric, name, change)
             if before.layer is not None and before.layer == after.layer:
                 ledger.add(
                     before.target, before.metric, name, change, layer=before.layer, selected=False
                 )
     settings = {"of": first.command, "runs": names}
     return publish(ledger.result("compare", names[0], {"test": first.data["test"]}, settings), out)
+
+
+def _macro_f1_interval(before: Ints, after: Ints, seed: int) -> tuple[float, float]:
+    resamples = Bootstrap(int(before[0].max()) + 1, seed)
+    first, later = (resamples.macro_f1(own[2:], own[1], own[0]) for own in (before, after))
+    return central(later - first)
 
 
 def _scored(result: Result) -> list[Score]:

@@ -17,12 +17,12 @@ from probes.features.options import Dtype, Extraction
 from probes.features.sources import require_network, settled
 from probes.files import PathLike, check_out
 from probes.method import baselines
-from probes.method.targets import Target
+from probes.method.targets import Target, sentence_labels
 from probes.method.tuning import Recipe, Tuner
 from probes.readers.corpora import read_splits
 from probes.reports.publishing import publish
 from probes.results import MODEL, Result
-from probes.studies.classify import check_sentence_labels, sentence_labels
+from probes.studies.label_checks import check_sentence_labels
 from probes.studies.ledger import Ledger, described
 from probes.studies.probing import Scorer
 from probes.studies.tuning_run import TuningRun
@@ -68,12 +68,9 @@ def finetune(
     check_sentence_labels(corpora, label)
     network = Network(require_network(model, "finetune"), dtype, device)
     options = settled(network, corpora.train, options)
-    admitted = corpora.map(lambda corpus: pieces.admit(network, corpus, options))
-    corpora = admitted.map(lambda pair: pair[0])
-    ledger.notes += [note for _, notes in admitted for note in notes]
-    ids = corpora.map(
-        lambda c: [torch.tensor(p.ids) for p in pieces.encode(network, c.sentences, options)]
-    )
+    corpora, encoded, notes = pieces.admit_splits(network, corpora, options)
+    ledger.notes += notes
+    ids = encoded.map(lambda sentences: [torch.tensor(own.ids) for own in sentences])
     target = Target.of(label or "label", corpora.map(sentence_labels))
     ledger.notes += target.notes_on_unseen()
     recipe = Recipe(int(epochs), int(batch_size), learning_rate, ledger.seed)

@@ -49,12 +49,12 @@ def heads(
     ledger.notes = check_splits(corpora)
     require_trees(*corpora.values(), dependencies=True)
     network = Network(require_network(model, "heads"), dtype, device)
+    encoded = {}
     for split, corpus in corpora.items():
-        corpora[split], notes = pieces.admit(network, corpus, options)
+        corpora[split], encoded[split], notes = pieces.admit(network, corpus, options)
         ledger.notes += notes
         if max(corpora[split].lengths) < 2:
             raise InputError(f"{corpus.path} has no sentence of two words or more, so no arc.")
-    encoded = {split: pieces.encode(network, c.sentences, options) for split, c in corpora.items()}
     choices = [
         attention.attended_words(network, own, f"Attention on {s}") for s, own in encoded.items()
     ]

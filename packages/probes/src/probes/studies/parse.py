@@ -41,7 +41,7 @@ def parse(
     """Parse with the probes that `structure` saved in `run`. Give `model` if it has moved."""
     check_out(out, overwrite=overwrite)
     saved = load_result(run)
-    if saved.command != "structure" or "source" not in saved.settings:
+    if saved.command != "structure" or "tokenizer" not in saved.settings:
         raise InputError(f"{run} is not the --out of `probes structure` on a transformer.")
     typed = split_text(" ".join(sentence.encode(errors="replace").decode().split()), 1)
     kept = np.array([not is_punctuation(word) for word in typed.words])
@@ -58,13 +58,15 @@ def parse(
         require_network(model or settings["source"], "parse"), settings["dtype"], device
     )
     options = Extraction(pooling=settings["pooling"], feed=settings["feed"])
-    pieces.admit(network, Corpus(Path("The sentence"), "table", (typed,)), options)
+    if network.tokenizer_digest != settings["tokenizer"]:
+        raise InputError(
+            f"{network.name} has another tokenizer than the probe in {run} was fitted to."
+        )
+    admitted = pieces.admit(network, Corpus(Path("The sentence"), "table", (typed,)), options)
     if network.weights_digest() != settings["weights"]:
         raise InputError(f"{network.name} has other weights than the probe in {run} was fitted to.")
     layers = [saved.details["layers"][kind] for kind in KINDS]
-    vectors = word_vectors(
-        network, pieces.encode(network, [typed], options), layers, options.pooling
-    )
+    vectors = word_vectors(network, admitted.encoded, layers, options.pooling)
     for_distance, for_depth = (
         own.float() @ torch.tensor(saved.arrays[f"{kind} probe"])
         for own, kind in zip(vectors, KINDS, strict=True)

@@ -4,7 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ from probes.method.rows import Rows
 from probes.method.scoring import Ints
 from probes.method.targets import UNSCORED, Target
 from probes.progress import progress_bar
-from probes.results import Score
+from probes.results import MACRO_F1, MODEL, Score
 from probes.studies.ledger import Ledger
 
 ProtocolName = Literal["default", "thesis"]
@@ -102,8 +102,7 @@ class Scorer:
         labels, guesses = target.labels.test.numpy(), predicted.numpy()
         tally = scoring.accuracy(guesses[None], labels, self.sentence_of_row)
         self.ledger.add(target.name, "accuracy", condition, tally)
-        f1 = scoring.macro_f1(guesses, labels, len(target.classes))
-        self.ledger.scores.append(Score(target.name, "macro F1", condition, f1))
+        self._macro_f1(target, target.name, condition, guesses[None])
 
     def probes(
         self,
@@ -133,15 +132,23 @@ class Scorer:
                 steps=max(fit.steps for fit in own[number]),
                 **shared,
             )
-            f1 = np.mean([scoring.macro_f1(one, labels, len(target.classes)) for one in predicted])
-            self.ledger.scores.append(
-                Score(name, "macro F1", condition, float(f1), number, selected=number == layer)
-            )
+            self._macro_f1(target, name, condition, predicted, **shared)
         if short := sum(not fit.converged for seeds in own.values() for fit in seeds):
             self.ledger.notes.append(
                 f"{name}, {condition}: {short} probes were still improving when training ended."
             )
         return Chosen(layer, next(self._counted({layer: own[layer]}, test))[1])
+
+    def _macro_f1(
+        self, target: Target, name: str, condition: str, predicted: Ints, **fields: Any
+    ) -> None:
+        """It is no sum over sentences, so `compare` needs the selected predictions themselves."""
+        labels = target.labels.test.numpy()
+        f1 = np.mean([scoring.macro_f1(one, labels, len(target.classes)) for one in predicted])
+        self.ledger.scores.append(score := Score(name, MACRO_F1, condition, float(f1), **fields))
+        if score.selected and condition == MODEL:
+            rows = [self.sentence_of_row, labels, *predicted]
+            self.ledger.arrays[score.key] = np.stack(rows, dtype=np.int32)
 
     def _counted(
         self, own: Mapping[int, list[Fit]], test: Mapping[int, scoring.Floats]
