@@ -39,7 +39,7 @@ def test_generate_check_and_preview(run):
     assert run("check '<b>[red]' --out report")[0] == 0
     report = json.loads(Path("report/check.json").read_text())
     assert sum(report["histograms"]["mass"]["counts"]["train"]) == 8
-    assert "&lt;b&gt;[red]" in Path("report/check.html").read_text()
+    assert "&lt;b&gt;[red]" in Path("report/index.html").read_text()
     assert run("preview '<b>[red]' --out look --clips 2")[0] == 0
     assert Image.open("look/preview.gif").n_frames == 6
     assert run("preview '<b>[red]' --out look")[0] == 2
@@ -53,7 +53,9 @@ def test_an_mp4_of_fields_at_an_odd_size(run):
     assert run("preview wave --fields --frames 5 --size 257 --clips 1 --out w.mp4")[0] == 0
     with av.open("w.mp4") as video:
         assert [frame.height for frame in video.decode(video=0)] == [258] * 5
-    assert Path("w.png").exists()
+    first = Path("w.png").read_bytes()
+    assert run("preview moon --frames 2 --size 8 --clips 1 --out w.gif --overwrite")[0] == 0
+    assert Path("earlier/1/w.png").read_bytes() == first != Path("w.png").read_bytes()
 
 
 def test_the_contact_sheet_marks_the_true_position(tmp_path):

@@ -7,10 +7,10 @@ from simdata.ranges import Range
 from simdata.rendering.flat import Scene
 from simdata.rendering.painting import Body, Prop
 from simdata.rendering.shapes import Curve, Disc, Line, Polygon
-from simdata.reports.pages import save_check
+from simdata.reports.checks import check
 from simdata.reports.previews import preview
 from simdata.simulator import Simulator
-from simdata.storage.checking import CheckReport, check
+from simdata.storage.checking import CheckReport
 from simdata.storage.dataset import ClipDataset
 from simdata.storage.generating import Generated, generate
 from simdata.system import Motion, System, Trial
@@ -41,5 +41,4 @@ __all__ = [
     "generate",
     "integrate",
     "preview",
-    "save_check",
 ]

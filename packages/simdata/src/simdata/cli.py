@@ -8,7 +8,6 @@ from typing import Annotated, Any, Literal
 import typer
 
 import simdata
-from simdata import files
 from simdata.demo import run_demo
 from simdata.errors import InputError
 from simdata.ranges import Interval
@@ -94,7 +93,7 @@ def preview(
     clips: Annotated[int, typer.Option(help="How many to show.")] = 4,
     split: Annotated[str, typer.Option(help="train, val, test or ood.")] = "train",
     video: Annotated[
-        Literal["gif", "mp4"], typer.Option("--format", help="Where --out is a folder.")
+        Literal["gif", "mp4"], typer.Option(help="The format, where --out is a folder.")
     ] = "gif",
     frames: Frames = None,
     size: Size = None,
@@ -115,7 +114,7 @@ def preview(
         raise InputError(f"{source} is shown as it is stored: drop {', '.join(options)}.")
     shown = source if is_data_set(source) else simdata.Simulator(source, **options)
     paths = simdata.preview(shown, out, clips=clips, split=split, video=video, overwrite=overwrite)
-    print(*paths, sep="\n")
+    print(*(f"Open {path}" if path.suffix == ".html" else path for path in paths), sep="\n")
 
 
 @app.command()
@@ -125,12 +124,10 @@ def check(
     overwrite: Overwrite = False,
 ) -> None:
     """Read a data set through. Exits 1 for a fault in its clips, and 2 for a broken shard."""
-    if out and not overwrite and files.contents(out):
-        raise files.not_empty(out)
-    report = simdata.check(folder)
+    report = simdata.check(folder, out, overwrite=overwrite)
     print(*terminal.check_lines(report), sep="\n")
     if out:
-        print(simdata.save_check(report, out, overwrite=overwrite))
+        print(f"Open {out / 'index.html'}")
     if report.broken:
         raise InputError(terminal.broken_message(report))
     raise typer.Exit(0 if report.ok else 1)
@@ -209,7 +206,8 @@ def _options(
 
 
 def main() -> None:
-    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
+    if hasattr(sys.stdout, "reconfigure"):  # not every terminal can show the histograms
+        sys.stdout.reconfigure(errors="replace")
     try:
         app(prog_name="simdata")
     except InputError as error:

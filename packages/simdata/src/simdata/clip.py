@@ -9,6 +9,7 @@ import numpy as np
 from simdata.arrays import Array
 
 ABSENT_ATTRIBUTE = -1
+GROUPS = ("attributes", "parameters", "errors")
 # For each array over frames and bodies: its further axes, its type, and an absent body's value.
 TRACKS: Mapping[str, tuple[tuple[int, ...], type, float]] = {
     "positions": ((2,), np.float32, np.nan),
@@ -78,7 +79,7 @@ class Clip:
         arrays = {name: getattr(self, name) for name in ("frames", *TRACKS, "static")}
         if self.state is not None:
             arrays["state"] = self.state
-        for group in ("attributes", "parameters", "errors"):
+        for group in GROUPS:
             for name, value in getattr(self, group).items():
                 arrays[f"{group}/{name}"] = np.asarray(value)
         return arrays

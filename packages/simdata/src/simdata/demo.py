@@ -12,15 +12,16 @@ from simdata.idx import write_idx
 from simdata.reports import pictures
 from simdata.reports.pages import write_page, write_results
 from simdata.simulator import Simulator
-from simdata.storage.checking import check
+from simdata.storage.checking import examine
 from simdata.storage.dataset import ClipDataset
 from simdata.storage.generating import generate
 from simdata.systems.catalogue import SYSTEMS
 
 _DIGITS = "typed-digits-idx3-ubyte"
+_CLIPS = 10
 
 
-def run_demo(out: Path, *, seed: int = 0, clips: int = 10, overwrite: bool = False) -> Path:
+def run_demo(out: Path, *, seed: int = 0, overwrite: bool = False) -> Path:
     Simulator("pendulum", seed=seed)  # refuses a bad seed before anything is written
     files.claim(out, [*SYSTEMS, _DIGITS, "demo.json", "index.html"], overwrite=overwrite)
     with files.writing(out):
@@ -33,8 +34,8 @@ def run_demo(out: Path, *, seed: int = 0, clips: int = 10, overwrite: bool = Fal
     films = {}
     for name in SYSTEMS:
         simulator = Simulator(name, seed=seed, colour=True, settings=settings.get(name))
-        made = generate(simulator, out / name, clips=clips)
-        report, clip = check(out / name), ClipDataset(out / name).clip(0)
+        made = generate(simulator, out / name, clips=_CLIPS)
+        report, clip = examine(out / name), ClipDataset(out / name).clip(0)
         films[name] = (pictures.gif([clip]), pictures.contact_sheet([clip]))
         results.append(
             {"system": name, "clips": made.written, "seconds": made.seconds, "ok": report.ok}

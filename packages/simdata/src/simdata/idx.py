@@ -39,6 +39,8 @@ def _read(path: Path, dimensions: int, modified: int) -> Array:
             f"{path} is not an idx file of {kind}, such as train-{kind}-idx{dimensions}-ubyte.gz."
         )
     shape = np.frombuffer(data[4:start], ">u4").tolist()
+    if 0 in shape:
+        raise InputError(f"{path} holds nothing. Download it again.")
     if len(data) - start != math.prod(shape):
         raise InputError(
             f"{path} should hold {math.prod(shape):,} values, but holds {len(data) - start:,}. "

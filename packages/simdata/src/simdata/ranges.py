@@ -33,6 +33,11 @@ class Range:
         return float(rng.uniform(low, high))
 
     @property
+    def highest(self) -> float:
+        """In any split."""
+        return max(self.high, self.interval("ood")[1])
+
+    @property
     def overlaps_ood(self) -> bool:
         if self.ood is None:
             return False

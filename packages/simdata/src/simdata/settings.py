@@ -1,5 +1,6 @@
 """A system's settings: taken from the user as text or values, and recorded by content."""
 
+import contextlib
 import dataclasses
 import hashlib
 import inspect
@@ -63,10 +64,8 @@ def _converted(name: str, value: object, hint: Any) -> Any:
         return Path(str(value)).expanduser().absolute()
     if kind not in _KINDS:
         return value
-    try:
+    with contextlib.suppress(KeyError, ValueError, OverflowError):
         converted = _TRUTHS[text.lower()] if kind is bool else kind(text)
-    except (KeyError, ValueError):
-        converted = math.nan
-    if not math.isfinite(converted):
-        raise InputError(f"{name} must be {_KINDS[kind]}, not {value!r}.")
-    return converted
+        if math.isfinite(converted):
+            return converted
+    raise InputError(f"{name} must be {_KINDS[kind]}, not {value!r}.")

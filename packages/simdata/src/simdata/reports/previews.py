@@ -47,7 +47,7 @@ def preview(
         paths = [out, out.with_suffix(".png")]
         if taken := next((path for path in paths if path.exists() and not overwrite), None):
             raise InputError(f"{taken} exists. Choose another --out, or pass --overwrite.")
-        files.claim(out.parent, (), overwrite=True)
+        files.claim(out.parent, [path.name for path in paths], overwrite=True)
     else:
         paths = [out / f"preview.{video}", out / "contact-sheet.png", out / "index.html"]
         files.claim(out, _RESULTS, overwrite=overwrite)

@@ -51,7 +51,7 @@ class _Split:
     def add(self, reader: ShardReader) -> None:
         rows = range(reader.shard.clips)
         digests = [hashlib.sha256(reader.read(row)["frames"]).digest()[:12] for row in rows]
-        reader.labels()
+        reader.labels(0)  # which tests their checksum
         self.digests.update(digests)
         self.clips += len(digests)
         for group in ("parameters", "errors"):
@@ -59,15 +59,15 @@ class _Split:
                 self.columns[group, name].append(values)
 
 
-def check(folder: str | Path) -> CheckReport:
+def examine(folder: Path) -> CheckReport:
     """Every array is read, which tests its checksums."""
-    manifest = Manifest.read(Path(folder))
+    manifest = Manifest.read(folder)
     facts, shards, fingerprint = manifest.facts, manifest.shards(), manifest.fingerprint
     splits, broken = {name: _Split() for name in facts["splits"]}, []
     with progress_bar("Clips", sum(shard.clips for shard in shards)) as advance:
         for shard in shards:
             try:
-                splits[shard.split].add(ShardReader(Path(folder), shard, fingerprint))
+                splits[shard.split].add(ShardReader(folder, shard, fingerprint))
             except InputError as error:
                 broken.append(str(error))
             advance(shard.clips)

@@ -63,10 +63,7 @@ class ClipDataset:
     def clip(self, index: int) -> Clip:
         """A whole clip, with its labels."""
         reader, row = self._find(range(self.clips)[index])
-        item, labels = reader.read(row), reader.labels()
-        if labels:
-            item["labels"] = {key: value for key, value in labels[row].items() if key != "index"}
-        return Clip(**item)
+        return Clip(**reader.read(row), labels=reader.labels(row))
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_readers": OrderedDict()}

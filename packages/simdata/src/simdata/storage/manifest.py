@@ -11,7 +11,7 @@ from typing import Any, Self
 from simdata.errors import InputError, check_at_least, unknown
 from simdata.files import FORMAT_VERSION
 from simdata.ranges import check_held_out
-from simdata.simulator import Simulator
+from simdata.simulator import SPLITS, Simulator
 from simdata.version import __version__
 
 MANIFEST = "dataset.json"
@@ -22,6 +22,20 @@ _MOST_SHARDS = 99_999
 # Enough for the workers to finish together.
 _USUAL_SHARDS = 50
 _UNCOMPARED = ("versions", "shards")
+# What readers rely on. Each shard vouches for the settings, through the fingerprint.
+_NEEDED: Mapping[str, type | tuple[type, ...]] = {
+    "system": str,
+    "seed": int,
+    "frames": int,
+    "height": int,
+    "width": int,
+    "field_names": list,
+    "ranges": dict,
+    "ood_ranges": dict,
+    "splits": dict,
+    "tolerance": (int, float),
+    "shards": list,
+}
 
 
 @dataclass(frozen=True)
@@ -61,11 +75,6 @@ class Manifest:
         size = _shard_size(simulator, clips, shard_clips)
         if max(splits.values()) > size * _MOST_SHARDS:
             raise InputError(f"A split may have {_MOST_SHARDS:,} shards at most. Lower --clips.")
-        shards = [
-            Shard(f"{split}-{number:05d}.h5", split, start, min(size, count - start))
-            for split, count in splits.items()
-            for number, start in enumerate(range(0, count, size))
-        ]
         system = simulator.system
         facts = {
             "format_version": FORMAT_VERSION,
@@ -77,7 +86,7 @@ class Manifest:
             "state_names": system.state_names,
             "attribute_names": dict(system.attribute_names),
             "versions": {"simdata": __version__},
-            "shards": [asdict(shard) for shard in shards],
+            "shards": [asdict(shard) for shard in _cut(splits, size)],
         }
         return cls(json.loads(json.dumps(facts, default=str)))
 
@@ -91,15 +100,31 @@ class Manifest:
                     f"{path} has format_version {version}, and this simdata reads up to "
                     f"{FORMAT_VERSION}. Upgrade simdata."
                 )
-            manifest.shards()
+            manifest._check_facts(path)
         except OSError as error:
             raise InputError(
                 f"{folder} is not a data set: cannot read {MANIFEST} there ({error.strerror}). "
                 "Give the --out folder of `simdata generate`."
             ) from error
-        except (json.JSONDecodeError, UnicodeError, KeyError, TypeError) as error:
+        except InputError:
+            raise
+        except (ValueError, RecursionError, KeyError, TypeError) as error:
             raise InputError(f"{path} is damaged, or is not simdata's ({error!r}).") from error
         return manifest
+
+    def _check_facts(self, path: Path) -> None:
+        remedy = "Make the set again with `simdata generate --overwrite`."
+        for key, kind in _NEEDED.items():
+            if not isinstance(self.facts.get(key), kind):
+                raise InputError(f"{path} is damaged: {key} is missing or malformed. {remedy}")
+        splits, size = self.facts["splits"], self.facts["shard_clips"]
+        if not (
+            all(type(count) is int and count > 0 for count in (size, *splits.values()))
+            and splits.keys() <= set(SPLITS)
+            and max(splits.values()) <= size * _MOST_SHARDS
+            and self.shards() == _cut(splits, size)
+        ):
+            raise InputError(f"{path} is damaged: its shards do not match its splits. {remedy}")
 
     def shards(self, split: str | None = None) -> list[Shard]:
         if split is not None and split not in self.facts["splits"]:
@@ -126,6 +151,14 @@ class Manifest:
             return [f"system was {stored.facts.get('system')}, now {self.facts['system']}"]
         compared = {key: value for key, value in self.facts.items() if key not in _UNCOMPARED}
         return list(_changes(compared, {key: stored.facts.get(key) for key in compared}))
+
+
+def _cut(splits: Mapping[str, int], size: int) -> list[Shard]:
+    return [
+        Shard(f"{split}-{number:05d}.h5", split, start, min(size, splits[split] - start))
+        for split in SPLITS
+        for number, start in enumerate(range(0, splits.get(split, 0), size))
+    ]
 
 
 def _changes(new: Mapping[str, Any], old: Mapping[str, Any], prefix: str = "") -> Iterator[str]:

@@ -14,14 +14,13 @@ import numpy as np
 from isal import isal_zlib
 
 from simdata.arrays import Array
-from simdata.clip import TRACKS, Clip
+from simdata.clip import GROUPS, TRACKS, Clip
 from simdata.errors import InputError
 from simdata.files import FORMAT_VERSION, write_bytes
 from simdata.storage.manifest import Shard
 
 # A chunk holds frames of one clip. Reading a short window then inflates little else.
 _CHUNK_BYTES = 2**18
-GROUPS = ("attributes", "parameters", "errors")
 
 
 def encode(clips: Iterable[Clip], shard: Shard, fingerprint: str) -> tuple[memoryview, bytes]:
@@ -123,7 +122,7 @@ def open_shard(folder: Path, shard: Shard, fingerprint: str) -> h5py.File:
     return file
 
 
-def read_labels(folder: Path, shard: Shard, file: h5py.File) -> list[dict[str, Any]]:
+def _label_lines(folder: Path, shard: Shard, file: h5py.File) -> list[str]:
     if not file.attrs["labels_bytes"]:
         return []
     path = folder / shard.labels_file
@@ -132,7 +131,7 @@ def read_labels(folder: Path, shard: Shard, file: h5py.File) -> list[dict[str, A
         lines = [line + "\n" for line in text.splitlines() if line.strip()]
         if zlib.crc32("".join(lines).encode()) != file.attrs["labels_crc32"]:
             raise OSError("wrong checksum")
-    return [json.loads(line) for line in lines]
+    return lines
 
 
 class ShardReader:
@@ -141,6 +140,7 @@ class ShardReader:
     def __init__(self, folder: Path, shard: Shard, fingerprint: str) -> None:
         self.folder, self.shard, self.path = folder, shard, folder / shard.file
         self.file = file = open_shard(folder, shard, fingerprint)
+        self._lines: list[str] | None = None
         with reading(self.path):
             names = [
                 name for name in ("frames", *TRACKS, "state") if name == "frames" or name in file
@@ -160,5 +160,9 @@ class ShardReader:
             item[group] = {name: array[row].copy() for name, array in arrays.items()}
         return item
 
-    def labels(self) -> list[dict[str, Any]]:
-        return read_labels(self.folder, self.shard, self.file)
+    def labels(self, row: int) -> dict[str, Any] | None:
+        if self._lines is None:
+            self._lines = _label_lines(self.folder, self.shard, self.file)
+        if not self._lines:
+            return None
+        return {key: value for key, value in json.loads(self._lines[row]).items() if key != "index"}

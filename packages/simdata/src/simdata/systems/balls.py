@@ -37,7 +37,7 @@ class _Balls(System):
             raise InputError(f"variation must lie within 0:0.5, not {self.variation}.")
 
     def most_bodies(self, ranges: Mapping[str, Range]) -> int:
-        return int(max(ranges["count"].high, ranges["count"].interval("ood")[1]))
+        return int(ranges["count"].highest)
 
     def launch(self, trial: Trial, still_share: float = 0.0) -> Motion:
         rng, count = trial.rng, int(trial.parameters["count"])

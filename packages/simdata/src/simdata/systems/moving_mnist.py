@@ -49,7 +49,7 @@ class MovingMnist(System):
                 raise InputError(f"{labels} does not hold one label for each of {self.digits}.")
 
     def most_bodies(self, ranges: Mapping[str, Range]) -> int:
-        return int(max(ranges["count"].high, ranges["count"].interval("ood")[1]))
+        return int(ranges["count"].highest)
 
     def simulate(self, trial: Trial) -> Motion:
         rng, count, images = trial.rng, int(trial.parameters["count"]), self._images()
