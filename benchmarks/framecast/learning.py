@@ -7,12 +7,19 @@ MEDIA holds sst2/, mnist/, video/, and audio/, cifar10/ and tracking/ as folders
 
 import argparse
 import json
+import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 SCENES = "balls2d --labels --size 64 --frames 20 --clips 10000"
+# Next-frame prediction on the scenes' training clips, in the shape of the model for labels.
+PRETRAINING = (
+    "--steps 1000 --context 6 --set patch_size=16 --set width=96 --set heads=3 --set head_dim=32 "
+    "--set ffn_dim=192 --set global_layers=2 --set stem_frames=2 --set stem_overlap=0 "
+    "--set noise=none --set self_feeding=0 --set validations=1"
+)
 TEXT, IMAGE, AUDIO = (f"{kind}-classification" for kind in ("text", "image", "audio"))
 # The data of each task, and train's arguments.
 RUNS = {
@@ -22,13 +29,23 @@ RUNS = {
     "sst2": ({TEXT: "sst2"}, "--steps 1000"),
     "questions": ({"video-qa": "scenes"}, "--steps 1800"),
     "labels": ({"video-classification": "scenes"}, "--steps 1200"),
-    "tracking": ({"tracking": "scenes"}, "--steps 1500"),
-    "colour": ({"colorization": "scenes"}, "--steps 800"),
+    "tracking": ({"tracking": "scenes"}, "--steps 3000"),
+    "colour": ({"colorization": "scenes"}, "--steps 2500"),
+    "crossing": ({"tracking": "tracking"}, "--steps 400"),
+    "videos": ({"colorization": "video"}, "--steps 600"),
+    "labels-short": ({"video-classification": "scenes"}, "--steps 1200"),
+    "labels-pretrained": ({"video-classification": "scenes"}, "--steps 1200 --init {out}/pre"),
+    "joint": ({TEXT: "sst2", IMAGE: "cifar10", AUDIO: "audio"}, "--steps 3000"),
+    "cifar-alone": ({IMAGE: "cifar10"}, "--steps 1000"),
+    "digits-alone": ({AUDIO: "audio"}, "--steps 1000"),
 }
 
 
 def command(*parts):
+    """Returns its CPU minutes, which other work on the machine sways less than the clock."""
+    before = sum(os.times()[2:4])
     subprocess.run([sys.executable, "-m", *map(str, parts)], check=True)
+    return (sum(os.times()[2:4]) - before) / 60
 
 
 def data_of(name, media, out):
@@ -54,8 +71,13 @@ def main():
         sources, training = RUNS[name]
         data = {task: data_of(source, arguments.data, out) for task, source in sources.items()}
         tasks = [f"--task={task}={path}" for task, path in data.items()]
+        if "--init" in training:
+            scenes = out / "data" / "scenes"
+            minutes = command("psvit", "train", scenes, "--out", out / "pre", *PRETRAINING.split())
+            print(f"pre-training: {minutes:.1f} CPU minutes in this call", flush=True)
         training = [part.format(out=out) for part in training.split()]
-        command("framecast", "train", *tasks, "--out", out / name / "run", *training)
+        minutes = command("framecast", "train", *tasks, "--out", out / name / "run", *training)
+        print(f"{name}: {minutes:.1f} CPU minutes in this call of train", flush=True)
         for task, path in data.items():
             report, options = out / name / task, ["--task", task, "--examples", 1000]
             if not (report / "metrics.json").exists():

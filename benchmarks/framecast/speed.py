@@ -1,21 +1,25 @@
 """Rendering as a share of a training step, and templates beside Tesseract on predicted frames.
 
-OMP_NUM_THREADS=1 python benchmarks/framecast/speed.py RUN DATA
+OMP_NUM_THREADS=1 python benchmarks/framecast/speed.py TASK=DATA ... [--run RUN]
 """
 
+import argparse
 import itertools
-import statistics
-import sys
 import time
 
 import numpy as np
 import torch
 
+import framecast.clips
 import psvit
-from framecast import Label, answering, runs
+from framecast import TASKS, answering, runs
 from framecast.cli import _keep_freed_memory
+from framecast.clips import Clips
+from framecast.identity import Identities
 from framecast.lessons import Lessons
 from framecast.preparing import prepared, spread
+from framecast.presets import settings_for
+from framecast.readers.finding import read_examples
 from framecast.readers.options import Options
 from psvit.training.batches import batches
 from psvit.training.engine import Engine
@@ -28,16 +32,24 @@ def timed(work, *arguments):
     return time.process_time() - began, result
 
 
-def rendering(model, recipe, clips):
-    lessons = Lessons([clips], recipe.batch_size, 0, whole_loss=False)
-    engine = Engine(model, recipe, Processes("cpu"))
+def rendering(task, examples):
+    """Median CPU times, with the tiny preset, on a sample of the examples."""
+    chosen = settings_for("tiny", [task], {}, is_new=True)
+    recipe, sample = chosen.recipe, spread(examples, 20 * chosen.recipe.batch_size)
+    task = task.fitted(sample)
+    shape = {"image_size": 64, "context": task.most_frames - 1} | chosen.model
+    engine = Engine(
+        psvit.PSViT(psvit.PSViTConfig.preset("tiny", **shape)), recipe, Processes("cpu")
+    )
+    lessons = Lessons([Clips(task, sample, Identities())], recipe.batch_size, 0, whole_loss=False)
     orders = ((0, engine.examples_of(step)) for step in itertools.count())
-    source = batches([lessons], orders, 0, torch.device("cpu"))
-    shares = []
+    source, times = batches([lessons], orders, 0, torch.device("cpu")), []
     for _ in range(20):
         loading, batch = timed(next, source)
-        shares.append(loading / timed(lambda b: engine.step(b, 0, 0.0, self_fed=False), batch)[0])
-    print(f"rendering: {statistics.median(shares):.1%} of a step")
+        times.append([loading, timed(lambda b: engine.step(b, 0, 0.0, self_fed=False), batch)[0]])
+    loading, learning = 1e3 * np.median(times, axis=0)
+    step = loading + learning
+    print(f"{task.name}: rendering is {loading / step:.1%} of a step of {step:.0f} ms", flush=True)
 
 
 def reading(model, clips):
@@ -62,13 +74,19 @@ def reading(model, clips):
 
 def main():
     _keep_freed_memory()
-    run, data = sys.argv[1:]
-    trained, model = runs.Trained.read(run), psvit.load(run)
-    recipe = psvit.Recipe(**trained.run["recipe"])
-    ready = prepared(trained.task(None), data, Options(), recipe.seed)
-    rendering(model, recipe, ready.clips["train"])
-    if type(ready.task.answer) is Label:
-        reading(model, ready.clips["test"])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pairs", nargs="+", metavar="TASK=DATA")
+    parser.add_argument("--run", help="time the readers on this model's frames, not rendering")
+    parser.add_argument("--no-file", action="store_true", help="decode media again at each step")
+    arguments = parser.parse_args()
+    if arguments.no_file:
+        framecast.clips.MOST_KEPT_BYTES = 0
+    for name, data in (pair.split("=") for pair in arguments.pairs):
+        if arguments.run:
+            ready = prepared(runs.Trained.read(arguments.run).task(name), data, Options(), 0)
+            reading(psvit.load(arguments.run), ready.clips["test"])
+        else:
+            rendering(TASKS[name], read_examples(TASKS[name], data, Options()))
 
 
 if __name__ == "__main__":

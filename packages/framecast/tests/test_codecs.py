@@ -14,7 +14,7 @@ from framecast.codecs import boxes, glyphs
 from framecast.codecs.footage import Excerpt
 from framecast.codecs.labels import label_of
 from framecast.codecs.text import words_of
-from framecast.codecs.video import Run
+from framecast.codecs.video import Colours
 from framecast.tasks.metrics import iou
 
 WORDS = ["cat", "car", "cart", "0", "8", "Cat", "vehicle_turning_left", "vehicle_turning_right"]
@@ -78,6 +78,13 @@ def test_label_sets_read_back_and_stop_at_the_end_frame():
     assert {codec.parse([cell], None) for cell in cells} == {("a", "b")}
 
 
+def test_more_labels_than_any_in_training_are_counted_and_still_true():
+    codec, labels = Labels("labels").fitted([("a", "b"), ("c",)]), ("a", "b", "c")
+    frames = codec.encode(labels)
+    assert (len(frames), codec.truth(labels, frames)) == (codec.most_frames, labels)
+    assert [len(list(codec.changes(x))) for x in (labels, labels[:2])] == [1, 0]
+
+
 def test_text_keeps_its_end_and_reads_back():
     text, codec = "It's a well-made film, truly.", Text("text", words=6)
     words = ["It", "'", "s", "a", "well", "-", "made", "film", ",", "truly", "."]
@@ -136,7 +143,7 @@ def test_video_reads_back(tmp_path, name):
     video, _ = moving_square(13, (64, 64))
     value, wanted = Excerpt(write_video(tmp_path / name, video)), video.transpose(0, 3, 1, 2)
     assert np.abs(Video("video", 4).encode(value) - wanted[::4].astype(int)).mean() < 0.5
-    run = Run("video", 5)
+    run = Colours("video", 5)
     assert [piece.start for piece in run.pieces(value)] == [0, 5]
     found = run.answered(value, lambda piece: run.decode(floats(run.encode(piece))))
     assert np.abs(found - wanted.astype(int)).mean() < 0.5
@@ -153,6 +160,27 @@ def test_a_box_reads_back_even_on_a_red_scene(x, y, w, h):
     assert codec.decode(floats(codec.encode(value))).tolist() == [
         [x, y, min(w, 64 - x), min(h, 64 - y)]
     ]
+
+
+def test_training_shows_a_box_near_the_true_one_and_no_trace_of_that():
+    video, truth = moving_square(20, (64, 64))
+    codec = boxes.Boxes("video")
+    value, rng = codec.parse([video, truth], None), np.random.default_rng(0)
+    prompt, answer = replace(codec, first_only=True).encode(value), codec.encode(value)
+    shown = codec.shown(value, prompt, answer, rng)
+    found = codec.decode(floats(shown))
+    assert 0.5 < iou(found, np.array(truth, float)).mean() < 0.9
+    assert np.array_equal(shown, codec.encode(replace(value, boxes=found)))
+    assert replace(codec, augment=False).shown(value, prompt, answer, rng) is answer
+
+
+@pytest.mark.parametrize("feed_colour", [False, True])
+def test_a_colouriser_is_shown_in_training_what_it_is_fed_later(feed_colour):
+    value, codec = Excerpt(moving_square(10)[0]), Colours("video", feed_colour=feed_colour)
+    prompt, answer = replace(codec, grey=True).encode(value), codec.encode(value)
+    shown = codec.shown(value, prompt, answer, np.random.default_rng(0))
+    assert np.array_equal(floats(shown), codec.fed_back(floats(answer)))
+    assert np.ptp(shown, axis=1).any() == feed_colour
 
 
 def test_boxes_scale_with_the_video_and_are_followed_through_a_long_one():

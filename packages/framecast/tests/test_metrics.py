@@ -5,7 +5,7 @@ from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 from sklearn.metrics import accuracy_score, f1_score
 from sklearn.preprocessing import MultiLabelBinarizer
 
-from framecast import Example, Label
+from framecast import Example
 from framecast.tasks import metrics
 from framecast.tasks.baselines import QuestionAlone
 
@@ -78,9 +78,7 @@ def test_the_guess_from_the_question_backs_off_to_its_opening():
         [("how many cats?", "2")] * 5 + [("how many dogs?", "3")] * 6 + [("is it red?", "no")] * 12
     )
     baseline = QuestionAlone()
-    learnt = baseline.learn(
-        Label("answer"), [Example({"question": q, "answer": a}) for q, a in asked]
-    )
+    learnt = baseline.learn([Example({"question": q}) for q, _ in asked], [a for _, a in asked])
     questions = ["How many cats?", "how many cows?", "why?"]
     assert [baseline.guess(learnt, Example({"question": q}), None) for q in questions] == [
         "2",

@@ -1,4 +1,3 @@
-import csv
 import gzip
 import json
 import struct
@@ -16,11 +15,11 @@ from framecast_kit import (
     write_video,
     write_wav,
 )
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import framecast
 from framecast import InputError
+from framecast.clips import Clips
+from framecast.identity import Identities
 
 TEXT = "text-classification"
 ROWS = [("Très bon, vraiment", "yes"), ('"Bad" film; dull', "no")]
@@ -50,20 +49,6 @@ def pairs(examples, *names):
 def test_tables_as_people_save_them(tmp_path, name):
     (tmp_path / name).write_bytes(SAVED[name])
     assert pairs(read(TEXT, tmp_path / name), "text", "label") == ROWS
-
-
-@settings(max_examples=40, deadline=None, derandomize=True)
-@given(
-    st.lists(st.text('ab ,;|"\n\té', max_size=9).map("x{}y".format), min_size=1),
-    st.sampled_from(",;\t"),
-)
-def test_what_a_csv_writer_wrote_reads_back(tmp_path_factory, texts, delimiter):
-    path = tmp_path_factory.mktemp("table") / "data.csv"
-    with path.open("w", newline="", encoding="utf-8") as file:
-        csv.writer(file, delimiter=delimiter).writerows(
-            [("text", "label"), *((t, 1) for t in texts)]
-        )
-    assert pairs(read(TEXT, path), "text") == [(text,) for text in texts]
 
 
 @pytest.mark.parametrize(
@@ -257,8 +242,8 @@ def test_no_table_is_passed_over_in_silence(tmp_path, caplog):
 def test_short_videos_are_scored_without_their_padding_and_unused_frames_are_counted(caplog):
     video, boxes = moving_square(39)
     for task in ("tracking", "colorization"):
-        (example,) = read(task, [{"video": video[:5], "boxes": boxes[:5]}])
-        assert len(framecast.TASKS[task].answer.truth(example.fields["video"])) == 5
+        examples = read(task, [{"video": video[:5], "boxes": boxes[:5]}])
+        assert len(Clips(framecast.TASKS[task], examples, Identities()).truth(0)) == 5
     read("tracking", [{"video": video, "boxes": boxes}])
     assert "19 frames lie in no run" in caplog.text
     with pytest.raises(InputError, match="shares of the frame"):

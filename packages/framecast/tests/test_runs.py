@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import shutil
@@ -134,6 +135,32 @@ def test_predict_saves_a_whole_colourised_video(tmp_path, monkeypatch, capsys):
     assert framecast.predict(tmp_path / "run", video)[0].shape == (9, 3, 64, 64)
     arguments = "predict", tmp_path / "run", video, "--out", tmp_path / "a.gif"
     assert [command(monkeypatch, capsys, *arguments)[0] for _ in range(2)] == [0, 2]
+
+
+def test_a_prediction_encodes_its_input_once(joint, monkeypatch):
+    encode, calls = framecast.Text.encode, []
+    monkeypatch.setattr(framecast.Text, "encode", lambda *a: calls.append(a) or encode(*a))
+    assert (framecast.predict(joint[0] / "run", "so good"), len(calls)) == (["praise"], 1)
+
+
+def test_a_tracker_that_is_trained_further_keeps_its_short_window(tmp_path):
+    framecast.train("tracking", scenes(), tmp_path / "a", **QUICK, frames=4)
+    framecast.train("tracking", scenes(), tmp_path / "b", init=tmp_path / "a", steps=1, frames=4)
+    assert psvit.load(tmp_path / "b").config == psvit.load(tmp_path / "a").config
+
+
+def test_a_full_disk_is_named_and_the_earlier_report_is_kept(tmp_path, monkeypatch):
+    def full(*_, **__):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    data = class_folders(tmp_path / "data")
+    framecast.train(IMAGE, data, tmp_path / "run", **QUICK)
+    wanted = framecast.evaluate(tmp_path / "run", data, tmp_path / "report")
+    monkeypatch.setattr(Path, "write_bytes", full)
+    with pytest.raises(InputError, match="No space left"):
+        framecast.evaluate(tmp_path / "run", data, tmp_path / "report", overwrite=True)
+    (kept,) = (tmp_path / "report").rglob("metrics.json")
+    assert json.loads(kept.read_text())["accuracy"] == wanted["accuracy"]
 
 
 def test_a_task_from_outside_the_package(tmp_path, monkeypatch, capsys):

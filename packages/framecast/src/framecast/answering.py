@@ -59,9 +59,8 @@ def ceiling(clips: Clips, indices: Sequence[int]) -> Iterator[Outcome]:
 
 
 def judged(clips: Clips, indices: Sequence[int], frames: Floats) -> Iterator[Outcome]:
-    codec = clips.task.answer
-    for index, answer in zip(indices, codec.decode_all(frames), strict=True):
-        truth = codec.truth(clips.examples[index].fields[codec.field])
+    for index, answer in zip(indices, clips.task.answer.decode_all(frames), strict=True):
+        truth = clips.truth(index)
         yield Outcome(index, answer, truth, clips.task.metrics.judge(answer, truth))
 
 

@@ -1,5 +1,6 @@
 """Examples as clips, rendered when they are asked for."""
 
+import functools
 import os
 import tempfile
 from collections import Counter
@@ -20,6 +21,7 @@ MOST_KEPT_BYTES = 4 * 2**30
 _FRAME = (3, SIDE, SIDE)
 
 
+@functools.cache
 def separator() -> Frames:
     return as_rgb(glyphs.drawn(glyphs.SEPARATOR)[None])
 
@@ -27,17 +29,12 @@ def separator() -> Frames:
 def encoded(codec: Codec, value: Any) -> Frames:
     frames = codec.encode(value)
     is_valid = frames.dtype == np.uint8 and frames.shape[1:] == _FRAME
-    if not (is_valid and len(frames) > 0 and (len(frames) <= codec.most_frames or _is_set(codec))):
+    if not (is_valid and 0 < len(frames) <= codec.most_frames):
         raise InputError(
             f"{type(codec).__name__} must give uint8 of shape (1 to most_frames, 3, {SIDE}, "
             f"{SIDE}); got {frames.dtype} of shape {frames.shape}."
         )
     return frames
-
-
-def _is_set(codec: Codec) -> bool:
-    """A held-out example may have more labels than any in training."""
-    return hasattr(codec, "most_labels")
 
 
 class Clips:
@@ -64,7 +61,7 @@ class Clips:
                         self._places[index, number] = known[key][:2]
                         changes.update(known[key][2])
                     self.changes.update(changes)
-                advance(1)
+                advance()
         problems.raise_any()
         self.lengths[:, 0] += self._places[:, :-1, 1].sum(axis=1)
         self.lengths[:, 1] = self._places[:, -1, 1]
@@ -83,11 +80,19 @@ class Clips:
     def answer(self, index: int) -> Frames:
         return self._frames(index, -1)
 
-    def whole(self, index: int, rng: np.random.Generator) -> Frames:
-        """A training clip, with its inputs varied."""
-        inputs = enumerate(self.task.inputs)
-        varied = [codec.varied(self._frames(index, number), rng) for number, codec in inputs]
-        return np.concatenate([*varied, separator(), self.answer(index)])
+    def truth(self, index: int) -> Any:
+        codec = self.task.answer
+        return codec.truth(self.examples[index].fields[codec.field], self.answer(index))
+
+    def whole(self, index: int, rng: np.random.Generator) -> dict[str, Frames]:
+        """A training clip with its inputs varied, and what is `shown` instead, if that differs."""
+        inputs, codec, answer = enumerate(self.task.inputs), self.task.answer, self.answer(index)
+        varied = [one.varied(self._frames(index, number), rng) for number, one in inputs]
+        frames = np.concatenate([*varied, separator(), answer])
+        prompt = frames[: -len(answer)]
+        shown = codec.shown(self.examples[index].fields[codec.field], prompt, answer, rng)
+        changed = {} if shown is answer else {"shown": np.concatenate([prompt, shown])}
+        return {"frames": frames, **changed}
 
     def _frames(self, index: int, number: int) -> Frames:
         offset, count = self._places[index, number].tolist()

@@ -87,7 +87,7 @@ def _scored(model: psvit.PSViT, clips: Clips, learnt: Any) -> tuple[dict[str, An
             judged.append(outcome.judged)
             merits[outcome.index] = outcome.judged.merit
             unreadable += outcome.answer is None
-            advance(1)
+            advance()
     best = [outcome.judged for outcome in answering.ceiling(clips, every)]
     return {
         **task.metrics.summary(judged),

@@ -49,7 +49,6 @@ def check_folder(folder: Path, *, overwrite: bool) -> None:
 
 def move_aside(folder: Path, names: list[str]) -> None:
     with writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
         if earlier := [name for name in names if (folder / name).exists()]:
             places = (folder / _EARLIER / str(number) for number in itertools.count(1))
             place = next(place for place in places if not place.exists())
@@ -61,6 +60,7 @@ def move_aside(folder: Path, names: list[str]) -> None:
 def write_bytes(path: Path, data: bytes) -> None:
     temporary = path.with_name(f".{path.name}.tmp")
     with writing(path.parent):
+        path.parent.mkdir(parents=True, exist_ok=True)
         try:
             temporary.write_bytes(data)
             temporary.replace(path)
@@ -71,8 +71,8 @@ def write_bytes(path: Path, data: bytes) -> None:
 def write_report(folder: Path, name: str, results: Mapping[str, Any], page: str) -> None:
     """`name`.json and index.html. Earlier ones move aside: nothing is deleted."""
     versions = {"framecast": __version__, "psvit": psvit.__version__}
-    header = {"format_version": FORMAT_VERSION, "versions": versions}
     versions["torch"] = metadata.version("torch")
+    header = {"format_version": FORMAT_VERSION, "versions": versions}
     move_aside(folder, [f"{name}.json", "index.html"])
     write_bytes(
         folder / f"{name}.json", (json.dumps({**header, **results}, indent=1) + "\n").encode()

@@ -30,10 +30,10 @@ class Lessons:
         clips = self._sets[task]
         epoch, batch = divmod(turn, math.ceil(len(clips) / self._batch_size))
         index = int(self._batches(task, epoch)[batch, row])
-        frames = clips.whole(index, np.random.default_rng([self._seed, number]))
-        mask = np.zeros(len(frames), np.float32)
+        clip = clips.whole(index, np.random.default_rng([self._seed, number]))
+        mask = np.zeros(len(clip["frames"]), np.float32)
         mask[1 if self._whole_loss else clips.lengths[index, 0] :] = 1
-        return {"frames": torch.from_numpy(frames), "loss_mask": torch.from_numpy(mask)}
+        return {name: torch.from_numpy(x) for name, x in {**clip, "loss_mask": mask}.items()}
 
     def _batches(self, task: int, epoch: int) -> Array:
         if task not in self._epochs or self._epochs[task][0] != epoch:

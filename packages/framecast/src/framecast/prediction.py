@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -22,14 +21,18 @@ from framecast.tasks.task import Task, columns_of, parsed
 _MEDIA = frozenset().union(*(task.inputs[0].suffixes for task in TASKS.values()))
 
 
-@dataclass(frozen=True)
 class Question:
-    task: Task
-    fields: Mapping[str, Any]
+    """Making it refuses a bad input, so that none is answered before all are checked."""
+
+    def __init__(self, task: Task, fields: Mapping[str, Any]) -> None:
+        self.task, self.fields = task, fields
+        self._frames = [encoded(codec, fields[codec.field]) for codec in task.inputs]
 
     def prompt(self, **changes: Any) -> Frames:
-        fields = {**self.fields, **changes}
-        inputs = [encoded(codec, fields[codec.field]) for codec in self.task.inputs]
+        inputs = [
+            encoded(codec, changes[codec.field]) if codec.field in changes else frames
+            for codec, frames in zip(self.task.inputs, self._frames, strict=True)
+        ]
         return np.concatenate([*inputs, separator()])
 
 
@@ -75,7 +78,6 @@ def questions(
             raise InputError(f"{rest[0]} is a file, and {chosen.name} takes {columns[0]}.")
         row, rest = dict(zip(columns, rest, strict=False)), rest[len(columns) :]
         found.append(Question(chosen, parsed(chosen.inputs, row, Finder(Path()))))
-        found[-1].prompt()  # refuses a bad input before any is answered
         for codec in chosen.inputs:
             for change in codec.changes(found[-1].fields[codec.field]):
                 note(f"Input {len(found)}: {change}.")

@@ -38,6 +38,7 @@ def prepared(task: Task, data: Data, options: Options, seed: int) -> Prepared:
     examples = {name: [item.example for item in part] for name, part in splits.items()}
     task = task.fitted(examples["train"])
     clips = {name: Clips(task, part, identities) for name, part in examples.items()}
+    truths = map(clips["train"].truth, range(len(clips["train"])))
     facts = {
         "is_built_in": is_built_in,
         "data": name_of(data),
@@ -45,7 +46,7 @@ def prepared(task: Task, data: Data, options: Options, seed: int) -> Prepared:
         "codecs": task.stored(),
         "columns": dict(options.columns),
         "group_by": options.group_by,
-        "baseline": task.baseline.learn(task.answer, examples["train"]),
+        "baseline": task.baseline.learn(examples["train"], truths),
         "split": record,
     }
     contents = [

@@ -33,6 +33,7 @@ _PRESETS: Mapping[str, Mapping[str, Any]] = {
         "epochs": 100,
         "pad": True,
         "augment": False,
+        "feed_colour": True,
         **_COMMON,
     },
 }

@@ -9,16 +9,14 @@ from rich.progress import MofNCompleteColumn, Progress
 
 
 @contextmanager
-def progress_bar(
-    label: str, total: int | None, *, done: int = 0, shown: bool = True
-) -> Iterator[Callable[[int], None]]:
-    """Yield a function that advances the bar."""
+def progress_bar(label: str, total: int) -> Iterator[Callable[[], None]]:
+    """Yield a function that advances the bar by one."""
     with Progress(
         *Progress.get_default_columns(),
         MofNCompleteColumn(),
         console=Console(stderr=True),
-        disable=not (shown and sys.stderr.isatty()),
+        disable=not sys.stderr.isatty(),
         transient=True,
     ) as progress:
-        task = progress.add_task(label, total=total, completed=done)
-        yield lambda steps: progress.advance(task, steps)
+        task = progress.add_task(label, total=total)
+        yield lambda: progress.advance(task)

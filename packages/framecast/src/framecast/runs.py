@@ -14,6 +14,7 @@ from framecast.tasks.catalogue import TASKS, find_task
 from framecast.tasks.task import Task
 
 KEY = "framecast"
+_FACTS = {"is_built_in", "data", "examples", "codecs", "columns", "group_by", "baseline", "split"}
 TaskName = str | Path | Task
 
 
@@ -28,12 +29,20 @@ class Trained:
         run = psvit.read_run(source)
         if KEY not in run:
             raise InputError(f"{source} has no tasks: train it with `framecast train --init`.")
-        if (version := run[KEY]["format_version"]) > FORMAT_VERSION:
+        try:
+            version, tasks = run[KEY]["format_version"], run[KEY].get("tasks", {})
+            is_newer = version > FORMAT_VERSION
+            is_whole = tasks and all(facts.keys() >= _FACTS for facts in tasks.values())
+        except (KeyError, TypeError, AttributeError):
+            is_newer = is_whole = False
+        if is_newer:
             raise InputError(
                 f"{source} has format_version {version}, and this framecast reads up to "
                 f"{FORMAT_VERSION}. Upgrade framecast."
             )
-        return cls(source, run, run[KEY]["tasks"])
+        if not is_whole:
+            raise InputError(f"The run.json of {source} is damaged. Copy it again.")
+        return cls(source, run, tasks)
 
     def task(self, given: TaskName | None, reader: str = "templates") -> Task:
         """With its vocabulary. A model's folder never says which file to run, so the user must."""

@@ -39,7 +39,7 @@ def named(task: Task, examples: Sequence[Example], identities: Identities) -> li
                 own = keys[0] if source is values[0] else identities.of(source)
                 group = own if example.group is None else hashed("group", example.group)
                 found.append(Named(example, hashed(*keys), group))
-            advance(1)
+            advance()
     problems.raise_any()
     return found
 

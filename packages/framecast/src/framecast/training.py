@@ -48,6 +48,11 @@ def train(
     tasks, sources = _paired(task, data)
     chosen = settings_for(preset, tasks, settings, is_new=init is None)
     check_folder(Path(out), overwrite=overwrite or Path(out, "run.json").exists())
+    parent = {} if init is None else psvit.read_run(init)
+    if parent.get("model", {}).get("output") == "linear":
+        raise InputError(f"{init} predicts float fields, and framecast needs pixels.")
+    if parent.get("model", {}).get("stem_lag"):  # its window need not span a clip
+        chosen.model.setdefault("context", parent["model"]["context"])
     _model(preset, chosen, init, 2)  # refuses a bad shape before the data is read
     options, recipe = _options(tasks, options_of(columns, group_by, media)), chosen.recipe
     sets = [
@@ -66,7 +71,7 @@ def train(
         model.adapt_to(torch.cat([lessons(number)["frames"] for number in numbers]) / 255)
     if recipe.workers is None:
         recipe = replace(recipe, workers=2 * any(one.is_slow for one in clips))
-    stored = {one.task.name: _with_inherited(one, init) for one in sets}
+    stored = {one.task.name: _with_inherited(one, parent) for one in sets}
     inputs = {f"{one.task.name} data": one.digest for one in sets}
     inputs |= {"tasks": ", ".join(stored), "codecs": str(chosen.codecs)}
     return psvit.fit(
@@ -129,8 +134,6 @@ def _tell(one: Prepared) -> None:
 def _model(preset: str, chosen: Settings, init: str | Path | None, context: int) -> psvit.PSViT:
     shape: dict[str, Any] = {"image_size": SIDE, "channels": 3, "context": context} | chosen.model
     if init is not None:
-        if psvit.load(init).config.output != "sigmoid":
-            raise InputError(f"{init} predicts float fields, and framecast needs pixels.")
         return psvit.load(init, **shape)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(chosen.recipe.seed)
@@ -150,9 +153,9 @@ def _validated(sets: Sequence[Prepared], model: psvit.PSViT) -> psvit.Validation
     return psvit.Validation(float(np.mean(shortfalls)), figures)
 
 
-def _with_inherited(one: Prepared, init: str | Path | None) -> dict[str, Any]:
+def _with_inherited(one: Prepared, parent: Mapping[str, Any]) -> dict[str, Any]:
     """What trained the model that this one starts from is not held out either."""
-    earlier = psvit.read_run(init).get(runs.KEY, {}).get("tasks", {}) if init else {}
+    earlier = parent.get(runs.KEY, {}).get("tasks", {})
     records = [facts["split"] for facts in earlier.values()]
     return one.facts | {"split": splitting.with_earlier(one.facts["split"], records)}
 

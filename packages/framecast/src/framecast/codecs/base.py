@@ -74,13 +74,17 @@ class AnswerCodec(Codec):
     def decode_all(self, clips: Floats) -> list[Any]:
         return [self.decode(frames) for frames in clips]
 
-    def truth(self, value: Any) -> Any:
-        """What `decode` should give."""
+    def truth(self, value: Any, frames: Frames) -> Any:
+        """What `decode` should give. `frames` are this value's, already encoded."""
         return value
 
     def fed_back(self, frames: Floats) -> Floats:
         """What the model is shown of its own last frames, (B, 3, SIDE, SIDE)."""
         return frames
+
+    def shown(self, value: Any, prompt: Frames, answer: Frames, rng: np.random.Generator) -> Frames:
+        """What training shows the model of the true answer, in place of its own frames."""
+        return answer
 
     def classes(self, value: Any) -> Iterable[str]:
         """The labels in this value. A split keeps some of each for training."""

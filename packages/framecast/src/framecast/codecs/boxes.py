@@ -20,6 +20,7 @@ _RED = np.array([255, 0, 0], np.uint8)[:, None]
 _PURITY = 4
 # Of the reddest pixel: a side counts where it is redder. And the least that is a box at all.
 _SIDE_SHARE, _FAINTEST = 0.3, 0.03
+_JITTER = (1.2, 1.2, 0.5, 0.5)  # of x, y, w and h, in the frame's pixels
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Boxes(Run):
 
     frames: int = 20
     first_only: bool = False
+    augment: bool = True
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -37,16 +39,12 @@ class Boxes(Run):
         return replace(super().parse(cells, find), boxes=_parsed(cells[1], find))
 
     def encode(self, value: Excerpt) -> Frames:
-        frames = value.read(np.arange(self.frames))
+        frames = super().encode(value)
         np.maximum(frames[:, 1], frames[:, 0] // _PURITY + (frames[:, 0] > 0), out=frames[:, 1])
-        for frame, box in zip(
-            frames[: 1 if self.first_only else None], self.truth(value), strict=False
-        ):
-            if np.isfinite(box).all():
-                _draw(frame, box, _RED)
+        _draw_each(frames, self.truth(value, frames)[: 1 if self.first_only else None])
         return frames
 
-    def truth(self, value: Excerpt) -> Array:
+    def truth(self, value: Excerpt, frames: Frames) -> Array:
         """In the frame's own pixels, cut to its edges, and no longer than the video."""
         corners = self._corners(value).clip(0, SIDE)[: len(value.opened()) - value.start]
         return np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]])
@@ -63,12 +61,21 @@ class Boxes(Run):
 
     def fed_back(self, frames: Floats) -> Floats:
         """The model's own frames with its own box drawn firmly, or the box would fade away."""
-        frames = frames.copy()
+        frames, boxes = frames.copy(), np.array([_found(frame) for frame in frames])
         for frame in frames:
-            box = _found(frame)
             frame[0] -= _redness(frame)
-            if np.isfinite(box).all():
-                _draw(frame, box, _RED / 255)
+        _draw_each(frames, boxes, _RED / 255)
+        return frames
+
+    def shown(self, value: Any, prompt: Frames, answer: Frames, rng: np.random.Generator) -> Frames:
+        """Each box a little off, so that the model learns to move its own back to the object."""
+        if not self.augment:
+            return answer
+        frames, boxes = prompt[: self.frames].copy(), self.truth(value, answer)
+        boxes += rng.normal(0, _JITTER, boxes.shape)
+        boxes[:, :2] = boxes[:, :2].clip(0, SIDE - 1)
+        boxes[:, 2:] = boxes[:, 2:].clip(1, SIDE - boxes[:, :2])
+        _draw_each(frames[1:], boxes[1:])
         return frames
 
     def pieces(self, value: Excerpt) -> list[Excerpt]:
@@ -136,26 +143,42 @@ def _parsed(cell: Any, find: Find) -> Array:
     if isinstance(cell, str) and re.search(r"\.[a-zA-Z]{2,}\s*$", cell):
         cell = find(cell)
     place = f"{cell}: " if isinstance(cell, Path) else ""
-    cell = read_text(cell).strip() if isinstance(cell, Path) else cell
+    cell = read_text(cell) if isinstance(cell, Path) else cell
     try:
         if isinstance(cell, str) and cell.lstrip().startswith("["):
             cell = json.loads(cell)
         elif isinstance(cell, str):
-            cell = [re.split(r"[,;\s]+", row.strip()) for row in cell.splitlines() if row.strip()]
+            cell = list(_lines(cell))
         boxes = np.array(cell, float, ndmin=2)
         if boxes.shape[1:] != (4,):
             raise ValueError(f"found the shape {boxes.shape}")
-    except (ValueError, TypeError, RecursionError) as error:
+    except (ValueError, TypeError, OverflowError, RecursionError) as error:
         raise InputError(f"{place}each box must be four numbers, x,y,w,h ({error}).") from error
     boxes[~((boxes[:, 2:] > 0).all(axis=1) & np.isfinite(boxes).all(axis=1))] = np.nan
     return boxes
 
 
-def _draw(frame: Array, box: Array, colour: Array) -> None:
-    left, top = (min(round(side), SIDE - 1) for side in box[:2].tolist())
-    right, bottom = np.maximum(np.round(box[:2] + box[2:]).astype(int) - 1, (left, top)).tolist()
-    frame[:, top, left : right + 1] = frame[:, bottom, left : right + 1] = colour
-    frame[:, top : bottom + 1, left] = frame[:, top : bottom + 1, right] = colour
+def _lines(text: str) -> Iterator[list[float]]:
+    for number, line in enumerate(text.splitlines(), 1):
+        cells = re.findall(r'[^,;"\s]+', line)
+        if cells and [cell[0] for cell in map(str.lower, cells)] != list("xywh"):
+            try:
+                x, y, w, h = map(float, cells)
+            except ValueError:
+                raise ValueError(f"line {number} is {line.strip()[:40]!r}") from None
+            yield [x, y, w, h]
+
+
+def _draw_each(frames: Array, boxes: Array, colour: Array = _RED) -> None:
+    """A box on each frame, for as long as there are boxes."""
+    first = np.minimum(boxes[:, :2].round(), SIDE - 1)
+    last = np.maximum((boxes[:, :2] + boxes[:, 2:]).round() - 1, first)
+    present = np.flatnonzero(np.isfinite(boxes).all(axis=1))
+    corners = np.hstack([first, last])[present].astype(int).tolist()
+    for index, (left, top, right, bottom) in zip(present, corners, strict=True):
+        frame = frames[index]
+        frame[:, top, left : right + 1] = frame[:, bottom, left : right + 1] = colour
+        frame[:, top : bottom + 1, left] = frame[:, top : bottom + 1, right] = colour
 
 
 def _redness(frame: Floats) -> Array:

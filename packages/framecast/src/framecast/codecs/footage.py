@@ -69,12 +69,34 @@ def _fitted(frame: Array) -> Array:
 def _opened(video: Path | ShardClip, process: int, modified: int) -> Source:
     if isinstance(video, Path):
         return psvit.Footage(video)
-    return _InMemory(_shard_frames(video.path, process, modified)[video.row])
+    return _InShard(_shard_frames(video.path, process, modified), video.row)
 
 
 @functools.lru_cache(maxsize=4)
 def _shard_frames(path: Path, process: int, modified: int) -> Any:
     return h5py.File(path, "r", locking=False)["frames"]
+
+
+class _InShard:
+    """Its length and size are known without unpacking it."""
+
+    def __init__(self, clips: Any, row: int) -> None:
+        self._clips, self._row = clips, row
+        _, self._length, _, height, width = clips.shape
+        self.size = height, width
+
+    def __len__(self) -> int:
+        return int(self._length)
+
+    def frames(self, indices: Sequence[int]) -> Iterable[Array]:
+        return self._unpacked.frames(indices)
+
+    @functools.cached_property
+    def _unpacked(self) -> Source:
+        try:
+            return _InMemory(self._clips[self._row])
+        except OSError as error:
+            raise InputError(f"{self._clips.file.filename} is corrupt ({error}).") from error
 
 
 class _InMemory:

@@ -120,6 +120,11 @@ class Labels(Label):
         fitted = super().fitted([label for labels in values for label in labels])
         return replace(fitted, most_labels=max(1, *map(len, values)))
 
+    def changes(self, value: Any) -> Iterator[str]:
+        yield from super().changes(value)
+        if len(value) > self.most_labels:
+            yield f"more {self.field} than any training example, which cannot all be answered"
+
     def decode_all(self, clips: Floats) -> list[Any]:
         matcher, answers = templates(self._words), []
         for frames in clips:
@@ -144,7 +149,8 @@ class Labels(Label):
         return (*self.vocabulary, glyphs.COMMA, glyphs.END)
 
     def _written(self, value: Any) -> list[str]:
-        return [*[word for label in value for word in (glyphs.COMMA, label)][1:], glyphs.END]
+        words = [word for label in value[: self.most_labels] for word in (glyphs.COMMA, label)]
+        return [*words[1:], glyphs.END]
 
 
 def _listed(text: str) -> list[Any]:

@@ -56,32 +56,47 @@ class Video(Codec):
 class Run(Video, AnswerCodec):
     """`frames` consecutive frames. A longer video is cut into several examples."""
 
-    grey: bool = False
-
     @property
     def redraws(self) -> bool:
         return True
 
     def encode(self, value: Excerpt) -> Frames:
-        frames = value.read(np.arange(self.frames))
-        return greyed(frames) if self.grey else frames
-
-    def decode(self, frames: Floats) -> Any:
-        return (255 * frames).round().astype(np.uint8)
-
-    def truth(self, value: Excerpt) -> Array:
-        """Without the frames that pad a short video."""
-        return self.encode(value)[: len(value.opened()) - value.start]
+        return value.read(np.arange(self.frames))
 
     def pieces(self, value: Excerpt) -> list[Excerpt]:
         starts = self._starts(value)
         count = min(len(starts), _MOST_PIECES)
         return [replace(value, start=starts[i * len(starts) // count]) for i in range(count)]
 
+    def _starts(self, value: Excerpt) -> Sequence[int]:
+        return range(0, max(1, len(value.opened()) - self.frames + 1), self.frames)
+
+
+@dataclass(frozen=True)
+class Colours(Run):
+    """Shown its last frame in colour, a model learns to copy that, and not to find the colours."""
+
+    grey: bool = False
+    feed_colour: bool = False
+
+    def encode(self, value: Excerpt) -> Frames:
+        frames = super().encode(value)
+        return greyed(frames) if self.grey else frames
+
+    def decode(self, frames: Floats) -> Frames:
+        return (255 * frames).round().astype(np.uint8)
+
+    def truth(self, value: Excerpt, frames: Frames) -> Array:
+        """Without the frames that pad a short video."""
+        return frames[: len(value.opened()) - value.start]
+
+    def fed_back(self, frames: Floats) -> Floats:
+        return frames if self.feed_colour else greyed(self.decode(frames)) / np.float32(255)
+
+    def shown(self, value: Any, prompt: Frames, answer: Frames, rng: np.random.Generator) -> Frames:
+        return answer if self.feed_colour else prompt[: self.frames]
+
     def answered(self, value: Excerpt, ask: Callable[[Any], Any]) -> Array:
         length = len(value.opened())
         runs = [ask(replace(value, start=start)) for start in range(0, length, self.frames)]
         return np.concatenate(runs)[:length]
-
-    def _starts(self, value: Excerpt) -> Sequence[int]:
-        return range(0, max(1, len(value.opened()) - self.frames + 1), self.frames)

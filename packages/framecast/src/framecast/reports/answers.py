@@ -40,7 +40,6 @@ def save(answers: Sequence[Any], out: Path) -> None:
         )
     plain = [_as_lists(answer) for answer in answers]
     stored = {"format_version": files.FORMAT_VERSION, "answers": plain}
-    files.move_aside(out.parent, [])
     files.write_bytes(out, gif(np.concatenate(answers)) if is_gif else json.dumps(stored).encode())
 
 

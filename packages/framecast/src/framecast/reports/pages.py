@@ -47,7 +47,7 @@ def strip_of(
     clips: Clips, index: int, predicted: Floats | None = None, outcome: Outcome | None = None
 ) -> Strip:
     task, example, answer = clips.task, clips.examples[index], clips.answer(index)
-    truth = described(task.answer, task.answer.truth(example.fields[task.answer.field]))
+    truth = described(task.answer, clips.truth(index))
     rows = {
         "Input": (frame_pictures(clips.prompt(index)), ""),
         "Truth": (frame_pictures(answer), truth),

@@ -3,12 +3,11 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
-from framecast.codecs.base import AnswerCodec
 from framecast.codecs.text import words_of
 from framecast.codecs.video import greyed
 from framecast.example import Example
@@ -19,8 +18,8 @@ _LEAST_ASKED = 5
 class Baseline(ABC):
     name: ClassVar[str]
 
-    def learn(self, answer: AnswerCodec, examples: Sequence[Example]) -> Any:
-        """What it keeps of the training set, as JSON."""
+    def learn(self, examples: Sequence[Example], truths: Iterable[Any]) -> Any:
+        """What it keeps of the training examples and their true answers, as JSON."""
         return None
 
     @abstractmethod
@@ -35,8 +34,8 @@ def _commonest(counts: Counter[Any]) -> Any:
 class Majority(Baseline):
     name = "the commonest answer"
 
-    def learn(self, answer: AnswerCodec, examples: Sequence[Example]) -> Any:
-        return _commonest(Counter(answer.truth(e.fields[answer.field]) for e in examples))
+    def learn(self, examples: Sequence[Example], truths: Iterable[Any]) -> Any:
+        return _commonest(Counter(truths))
 
     def guess(self, learnt: Any, example: Example, truth: Any) -> Any:
         return tuple(learnt) if isinstance(learnt, list) else learnt
@@ -47,8 +46,8 @@ class EveryLabel(Baseline):
 
     name = "the best constant answer"
 
-    def learn(self, answer: AnswerCodec, examples: Sequence[Example]) -> list[str]:
-        return sorted({label for e in examples for label in e.fields[answer.field]})
+    def learn(self, examples: Sequence[Example], truths: Iterable[Any]) -> list[str]:
+        return sorted({label for labels in truths for label in labels})
 
     def guess(self, learnt: Any, example: Example, truth: Any) -> tuple[str, ...]:
         return tuple(learnt)
@@ -59,11 +58,11 @@ class QuestionAlone(Baseline):
 
     name = "a guess from the question alone"
 
-    def learn(self, answer: AnswerCodec, examples: Sequence[Example]) -> dict[str, str]:
+    def learn(self, examples: Sequence[Example], truths: Iterable[Any]) -> dict[str, str]:
         counts: dict[str, Counter[str]] = defaultdict(Counter)
-        for example in examples:
+        for example, truth in zip(examples, truths, strict=True):
             for opening in self._openings(example):
-                counts[opening][example.fields[answer.field]] += 1
+                counts[opening][truth] += 1
         least = min(_LEAST_ASKED, len(examples))
         return {key: _commonest(seen) for key, seen in counts.items() if seen.total() >= least}
 

@@ -11,7 +11,7 @@ from framecast.codecs.boxes import Boxes
 from framecast.codecs.image import Image
 from framecast.codecs.labels import Label, Labels
 from framecast.codecs.text import Text
-from framecast.codecs.video import Run, Video
+from framecast.codecs.video import Colours, Video
 from framecast.errors import InputError, unknown
 from framecast.tasks.baselines import EveryLabel, GreyInput, QuestionAlone, StillBox
 from framecast.tasks.metrics import Colour, MultiLabel, Overlap
@@ -20,6 +20,13 @@ from framecast.tasks.task import Task
 # Each word is one picture, which large patches learn fastest.
 _WORDS = {"patch_size": 32, "batch_size": 64}
 _MOTION = {"stem_frames": 2, "batch_size": 16}
+# The stem shows each patch all that it needs, so a short window spares the prompt's frames.
+_REDRAWING = {"global_layers": 1, "space_positions": "rotary", "batch_size": 1, "validations": 2}
+_BOXES = _REDRAWING | {"patch_size": 8, "stem_overlap": 4, "heads": 2, "ffn_dim": 256}
+_BOXES |= {"context": 2, "learning_rate": 0.015}
+# A large patch sums a grey's level with its area, and cannot tell a colour by it.
+_COLOURS = _REDRAWING | {"patch_size": 2, "width": 16, "heads": 1, "head_dim": 8, "ffn_dim": 64}
+_COLOURS |= {"layout": "LS+LT", "order": "joint", "context": 1, "learning_rate": 0.02}
 _BUILT_IN = (
     Task("text-classification", [Text("text")], Label("label"), tiny=_WORDS),
     Task("image-classification", [Image("image")], Label("label")),
@@ -45,15 +52,15 @@ _BUILT_IN = (
         Boxes("video"),
         Overlap(),
         StillBox(),
-        tiny={"batch_size": 3},
+        tiny=_BOXES,
     ),
     Task(
         "colorization",
-        [Run("video", grey=True)],
-        Run("video"),
+        [Colours("video", grey=True)],
+        Colours("video"),
         Colour(),
         GreyInput(),
-        tiny={"batch_size": 4},
+        tiny=_COLOURS,
     ),
 )
 TASKS: Mapping[str, Task] = MappingProxyType({task.name: task for task in _BUILT_IN})
