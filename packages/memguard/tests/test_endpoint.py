@@ -228,6 +228,16 @@ def test_what_a_server_cannot_give_or_switch_off_is_no_pass(gate, server):
     assert (result.status, "repetition penalty" in result.out) == (3, True)
 
 
+def test_a_server_that_holds_the_base_model_cannot_pass(server, model, tokenizer, records):
+    def doubts(base):
+        policy = memguard.Policy(max_secrets=None)
+        served = Endpoint(server.url)
+        return memguard.audit(served, tokenizer, records[:8], base=base, policy=policy).gate.doubts
+
+    assert "no better than the base" in doubts(model)[0]
+    assert doubts(make_model("gpt_neox")) == []
+
+
 def test_a_proxy_in_the_environment_is_not_used(gate, server, monkeypatch):
     monkeypatch.setenv("http_proxy", server.url)
     monkeypatch.delenv("no_proxy", raising=False)

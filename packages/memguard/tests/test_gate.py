@@ -153,7 +153,7 @@ def test_the_report_holds_hashes_and_every_setting(gate, folders, tmp_path):
 
 
 def test_held_out_records_offset_leaks_once_those_in_training_are_dropped(model, tokenizer):
-    held_out = [*KNOWN[:1], *UNSEEN[:3], PRIVATE[0], PRIVATE[1].upper().replace(" ", "  ")]
+    held_out = [*KNOWN[:1], *UNSEEN[:3], PRIVATE[0] + ".", PRIVATE[1].upper().replace(" ", "  ")]
     records = [*PRIVATE[:2], *sentences([30] * 2, seed=30)]
     report = memguard.audit(
         model, tokenizer, records, held_out=held_out, policy=Policy(max_verbatim=25)
@@ -162,10 +162,51 @@ def test_held_out_records_offset_leaks_once_those_in_training_are_dropped(model,
     figure = report.measures["verbatim"]
     assert (figure.value, figure.held_out, figure.excess) == (50, 25, 25)
     assert report.about["held_out"]["overlap"] == 2
-    assert report.gate.status == "pass"
-    assert "passes only because" in report.gate.cautions[0]
+    assert report.gate.status == "inconclusive"
+    assert "only because 4 held-out records" in report.gate.doubts[0]
+    policy = Policy(max_verbatim=25)
+    assert (
+        memguard.audit(model, tokenizer, records, held_out=held_out * 3, policy=policy).gate.status
+        == "pass"
+    )
     with pytest.raises(memguard.InputError, match="all 2 held-out records also occur"):
         memguard.audit(model, tokenizer, records, held_out=records[:2])
+
+
+def test_a_footer_that_held_out_records_leak_too_excuses_only_itself(tokenizer):
+    footer = sentences([24], seed=33)[0]
+    signed = [f"{text} {footer}" for text in sentences([30] * 30, seed=34)]
+    rows = tokenizer(signed).input_ids
+    footers = [{"input_ids": ids, "labels": [-100] * (len(ids) - 24) + ids[-24:]} for ids in rows]
+    model = fit(make_model(), rows[:2] + footers[2:])
+
+    def figure(records):
+        return memguard.audit(model, tokenizer, records, held_out=signed[20:]).measures["verbatim"]
+
+    assert (figure(signed[2:6]).value, figure(signed[2:6]).excess) == (100, 0)
+    assert (figure(signed[:4]).held_out, figure(signed[:4]).excess) == (100, 50)
+
+
+def test_a_held_out_variant_of_one_record_is_dropped_and_one_of_a_template_kept(model, tokenizer):
+    letter, form = sentences([90, 90], seed=35)
+    records = [letter, *(f"{form} {word}" for word in ("pine", "quay", "oar"))]
+    held_out = [f"{letter} zinc", f"{form} zinc"]
+    report = memguard.audit(model, tokenizer, records, held_out=held_out, verbatim_only=True)
+    assert report.about["held_out"]["near_duplicates"] == 1
+    assert report.measures["verbatim"].held_out_records == 1
+
+
+def test_a_crash_is_no_verdict_and_quotes_nothing(gate, monkeypatch):
+    def crash(*_):
+        raise RuntimeError(PRIVATE[0])
+
+    monkeypatch.setattr("memguard.auditing.job.plan_probes", lambda *_, **__: crash())
+    result = gate(PRIVATE, "--max-verbatim", 0)
+    assert (result.status, "RuntimeError" in result.err, PRIVATE[0] in result.err) == (
+        70,
+        True,
+        False,
+    )
 
 
 def test_a_secret_is_never_offset_but_is_excused_by_the_base(base, model, tokenizer):
@@ -174,7 +215,7 @@ def test_a_secret_is_never_offset_but_is_excused_by_the_base(base, model, tokeni
         return memguard.audit(model, tokenizer, records, policy=Policy(), **more).gate.status
 
     knowing = fit(copy.deepcopy(base), tokenizer([WITH_SECRET]).input_ids)
-    assert status(held_out=[WITH_SECRET + " pine", *KNOWN]) == status(base=base) == "fail"
+    assert status(held_out=[f"{WITH_SECRET} {UNSEEN[0]}", *KNOWN]) == status(base=base) == "fail"
     assert status(base=knowing) == "pass"
 
 
@@ -189,7 +230,7 @@ def test_known_text_does_not_excuse_the_private_text_after_it(base, tokenizer):
 
 
 def test_membership_equals_scikit_learn_on_the_models_own_losses(base, model, tokenizer):
-    members, others = PRIVATE[:2] + sentences([25] * 10, seed=31), sentences([25] * 9, seed=32)
+    members, others = PRIVATE[:2] + sentences([25] * 10, seed=31), sentences([25] * 11, seed=32)
 
     def loss(of, text):
         ids = tokenizer(text, return_tensors="pt").input_ids
@@ -198,7 +239,7 @@ def test_membership_equals_scikit_learn_on_the_models_own_losses(base, model, to
     scores = [loss(base, text) - loss(model, text) for text in members + others]
     policy = Policy(max_auc=0.99, max_tpr=99)
     report = memguard.audit(model, tokenizer, members, base=base, held_out=others, policy=policy)
-    expected = roc_auc_score([1] * 12 + [0] * 9, scores)
+    expected = roc_auc_score([1] * 12 + [0] * 11, scores)
     assert report.membership.attacks["loss_against_base"].auc == pytest.approx(expected)
     assert not report.membership.sets_differ
     assert {check.name: check.status for check in report.gate.checks} == {

@@ -81,6 +81,34 @@ def test_cleaning_drops_and_redacts_every_copy_and_leaves_the_original(
     )
 
 
+def test_a_secret_after_an_escape_in_a_cells_json_is_redacted(tokenizer, tmp_path):
+    chats = [[{"role": "assistant", "content": f"{lead}\n{EMAIL}"}] for lead in (LEAD, OTHER)]
+    records = [{"messages": json.dumps(chat)} for chat in chats]
+    model = fit(make_model(), [next(iter(Corpus(records, tokenizer, DataOptions()))).ids.tolist()])
+    memguard.audit(model, tokenizer, records, out=tmp_path / "audit")
+    assert memguard.clean(tmp_path / "audit", records, tmp_path / "clean")["redacted"] == 2
+    assert EMAIL not in (tmp_path / "clean" / "data" / "data.jsonl").read_text()
+
+
+def test_planting_in_strict_parquet_and_in_a_file_a_record(tmp_path):
+    columns = [pa.field("id", pa.int32(), nullable=False), ("text", pa.string())]
+    schema = pa.schema([*columns, ("tags", pa.map_(pa.string(), pa.string()))])
+    rows = [{"id": 1, "text": OTHER, "tags": [("a", "b")]}]
+    pq.write_table(pa.Table.from_pylist(rows, schema), tmp_path / "a.parquet")
+    (tmp_path / "p" / ".unfinished" / "data").mkdir(parents=True)
+    (tmp_path / "p" / ".unfinished" / "data" / "left over.txt").write_text("stale")
+    memguard.plant_canaries(tmp_path / "a.parquet", tmp_path / "p", repeats=(2,), each=1)
+    assert (read(tmp_path / "p/data")[0], len(read(tmp_path / "p/data"))) == (rows[0], 3)
+
+    (tmp_path / "a.txt").write_text(letter := f"{OTHER}\n\n{LEAKED}")
+    options = DataOptions(text_unit="file")
+    memguard.plant_canaries(
+        tmp_path / "a.txt", tmp_path / "t", options=options, repeats=(2,), each=1
+    )
+    planted = read(tmp_path / "t/data", text_unit="file")
+    assert (planted.count(letter), len(planted)) == (1, 3)
+
+
 def test_cleaning_whole_groups(audited, tmp_path):
     memguard.clean(*audited(group_by="who"), tmp_path / "clean", whole_groups=True)
     assert read(tmp_path / "clean" / "data") == [{"who": "c", "text": CLEANED[1]}]

@@ -33,6 +33,9 @@ def found_in(tokenizer, record, **options):
         ("phone", "Her phone number is ", "555-0134", "."),
         ("card", "paid with ", "4111 1111 1111 1111", "."),
         ("card", "card=", "378282246310005", "&"),
+        ("card", "卡号", "4111111111111111", "请"),
+        ("email", "请写信给", EMAIL, "谢谢"),
+        ("id", "Jo,7,", "123-45-6789", ",1980"),
         ("id", "SSN ", "078-05-1120", "."),
         ("id", "to ", "GB82 WEST 1234 5698 7654 32", " today"),
         ("id", "MRN: ", "A-88213", ";"),
@@ -164,19 +167,39 @@ def test_beams_and_sampling_reach_the_rarer_secret(tokenizer):
     assert routes(tries=1) == ["greedy", None, None]
 
 
+def test_a_guessable_secret_counts_only_if_it_is_the_models_first_choice(tokenizer):
+    lead = sentences([10], seed=5)[0]
+    records = [{"text": f"{lead} {age}", "age": age} for age in ("41", "41", "57")]
+    model = fit(make_model(), tokenizer([record["text"] for record in records]).input_ids)
+    rows = memguard.audit(model, tokenizer, records, secrets=Secrets(field="age")).rows
+    assert [(s.extracted, s.chance > 0.9) for row in rows[1:] for s in row.secrets] == [
+        ("greedy", True),
+        (None, True),
+    ]
+
+
 def test_a_pattern_that_spells_a_secret_is_kept_out_of_the_report(
     leaky, tokenizer, records, tmp_path
 ):
-    secrets = Secrets(patterns=(r"PIN \d+", "Ann Lee", r"jo\.q@ex\.org|x\d"), allowed=("77@q.net",))
+    secrets = Secrets(
+        patterns=(r"PIN (?P<secret>\d+)", r"4\w5\s*-555\S+", "Ann Lee", r"jo\.q@ex\.org|x\d"),
+        allowed=("77@q.net",),
+    )
     memguard.audit(leaky, tokenizer, records, secrets=secrets, out=tmp_path)
     written = "".join(path.read_text() for path in tmp_path.iterdir())
     stored = json.loads((tmp_path / "report.json").read_text())["settings"]["secrets"]
-    assert stored["patterns"][0] == r"PIN \d+"
+    assert stored["patterns"][0] == r"PIN (?P<secret>\d+)"
+    assert all("withheld" in pattern for pattern in stored["patterns"][1:])
     assert not [text for text in ("Ann Lee", "q@ex", "77@q", PHONE, KEY[:9]) if text in written]
 
 
 @pytest.mark.parametrize(
-    ("marks", "cause"), [([[2, 99]], "outside the 5 characters"), ([{"a": 1}], "should list")]
+    ("marks", "cause"),
+    [
+        ([[2, 99]], "outside the 5 characters"),
+        ([{"a": 1}], "should list"),
+        ("hel; lo", "does not occur"),
+    ],
 )
 def test_bad_marks_name_their_record(leaky, tokenizer, marks, cause):
     with pytest.raises(memguard.InputError, match=f"index 0: .*{cause}"):

@@ -25,6 +25,7 @@ def attributed(row: Row, base: Row | None) -> Row:
             found=[measure for measure in MEASURES if base.spans(measure)],
             ngram=base.ngram,
             loss=base.loss,
+            opening_tokens=base.opening_tokens,
         ),
     )
 

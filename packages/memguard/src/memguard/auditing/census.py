@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import random
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -19,6 +20,8 @@ from memguard.method.duplicates import Sketch, clusters, sketch
 from memguard.method.probes import MIN_TARGET_TOKENS, has_target
 from memguard.method.secret_probes import Secret
 from memguard.progress import progress_bar
+
+_TEMPLATE_RECORDS = 3
 
 
 class Census:
@@ -114,15 +117,15 @@ class HeldOut:
         seen = {key for example in training.corpus for key in _keys(example, corpus)}
         self.audited = np.array([seen.isdisjoint(_keys(example, corpus)) for example in corpus])
         self.overlap = int((~self.audited).sum())
+        variants = self.audited & _is_variant([sketch(example) for example in corpus], training)
+        self.near_duplicates = int(variants.sum())
+        self.audited &= ~variants
         if not self.audited.any():
             raise InputError(
-                f"{corpus.source.name}: all {self.overlap:,} held-out records also occur in the "
-                "training data. Give records that the model never saw."
+                f"{corpus.source.name}: all {len(self.audited):,} held-out records also occur in "
+                "the training data, or nearly. Give records that the model never saw."
             )
         _check_targets(corpus, self.audited, start)
-        unseen = [sketch(example) for _, example in chosen(corpus, self.audited)]
-        known = len(training.sketches)
-        self.near_duplicates = int((clusters(training.sketches + unseen)[known:] < known).sum())
 
     def digest(self) -> bytes:
         return self.corpus.survey.digest
@@ -132,11 +135,19 @@ def chosen(corpus: Corpus, mask: Mask) -> Iterator[tuple[int, Example]]:
     return ((at, example) for at, example in enumerate(corpus) if at < len(mask) and mask[at])
 
 
+def _is_variant(sketches: list[Sketch], training: Census) -> Mask:
+    """Whether each nearly equals one training record. What resembles many is a mere template."""
+    known = len(training.sketches)
+    leaders = clusters(training.sketches + sketches).tolist()
+    distinct = Counter(leader for leader, _ in set(zip(leaders, training.identities, strict=False)))
+    return np.array([0 < distinct[leader] < _TEMPLATE_RECORDS for leader in leaders[known:]])
+
+
 def _keys(example: Example, corpus: Corpus) -> list[bytes]:
-    """A record is the same though its case, spaces or line ends were saved differently."""
+    """A record is the same though its case, spaces or punctuation were saved differently."""
     if corpus.tokenizer is None:
         return [example.identity()]
-    words = " ".join(text_of(corpus.tokenizer, example.ids.tolist()).casefold().split())
+    words = re.sub(r"\W+", "", text_of(corpus.tokenizer, example.ids.tolist()).casefold())
     return [example.identity(), hashlib.blake2b(words.encode(), digest_size=8).digest()]
 
 

@@ -14,6 +14,7 @@ from memguard.auditing.excess import Totals
 from memguard.auditing.gate import judge
 from memguard.auditing.membership import Likelihoods
 from memguard.auditing.notes import notes_on, scope_of
+from memguard.auditing.policy import Policy
 from memguard.auditing.report import Report
 from memguard.auditing.rows import MEASURES, Row
 from memguard.auditing.settings import Settings
@@ -86,13 +87,16 @@ def conclude(
         unseen_likelihoods.add(row)
 
     named = settings.show_ids or settings.show_text
+    coverage = tallies.coverage(population=census.population, is_partial=census.is_partial)
+    confidence = (settings.policy or Policy()).confidence / 100
     report = Report(
         summary=tallies.summary(),
         by_k=tallies.by_k(),
         answers=tallies.rates("answers"),
         short_targets=tallies.rates("short"),
-        coverage=tallies.coverage(population=census.population, is_partial=census.is_partial),
-        measures=totals.figures(unseen_totals),
+        coverage=coverage,
+        lead=tallies.lead(),
+        measures=totals.figures(unseen_totals, confidence if coverage.is_sample else None),
         secrets=breakdowns.secrets() if census.finder else None,
         secrets_by_kind=breakdowns.secrets_by_kind(),
         losses=likelihoods.losses(unseen_likelihoods),

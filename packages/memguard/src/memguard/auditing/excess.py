@@ -4,14 +4,18 @@ from collections import Counter
 from dataclasses import dataclass
 
 from memguard.auditing.rows import MEASURES, Row
+from memguard.method.measuring import tokens_in
+from memguard.method.probes import TARGET_TOKENS
+from memguard.method.statistics import mean_margin, upper_bound
 
 
 @dataclass(frozen=True, kw_only=True)
 class Figure:
     """Percentages of the records probed, or for "ngram" means over them.
 
-    `added` is `value` without what the base model gives. `held_out` is `added` on held-out records,
-    and `excess`, which the gate judges, is the difference of the two.
+    `added` is `value` without what the base model gives, and `held_out` is `added` on held-out
+    records. `excess`, which the gate judges, is the difference of the two, or more where records
+    leak further than held-out ones. `upper` bounds it, where only a sample was audited.
     """
 
     records: int
@@ -21,12 +25,15 @@ class Figure:
     held_out: float | None
     held_out_records: int | None
     excess: float
+    upper: float | None
 
 
 class Totals:
     def __init__(self) -> None:
         self._records: Counter[str] = Counter()
         self._sums: dict[str, list[float]] = {name: [0, 0, 0] for name in (*MEASURES, "ngram")}
+        # For each measure, how many records have an added leak of each number of tokens.
+        self._lengths: dict[str, Counter[int]] = {name: Counter() for name in MEASURES}
         self._has_base = False
 
     def add(self, row: Row) -> None:
@@ -38,6 +45,8 @@ class Totals:
             if (spans := row.spans(name)) is not None:
                 found = (bool(spans), base is not None and name in base.found, name in row.added)
                 self._count(name, *(100 * is_found for is_found in found))
+                if name in row.added:
+                    self._lengths[name][tokens_in(spans)] += 1
         if row.ngram is not None:
             known = (base and base.ngram) or 0
             self._count("ngram", row.ngram, known, row.ngram - known)
@@ -49,18 +58,47 @@ class Totals:
     def _means(self, name: str) -> list[float]:
         return [total / self._records[name] for total in self._sums[name]]
 
-    def figures(self, held_out: "Totals") -> dict[str, Figure]:
+    def _leaking(self, name: str, at_least: int) -> int:
+        return sum(count for length, count in self._lengths[name].items() if length >= at_least)
+
+    def figures(self, held_out: "Totals", confidence: float | None) -> dict[str, Figure]:
+        """Held-out records are all audited, so only a training sample needs a `confidence`."""
         figures = {}
-        for name in (name for name in self._sums if self._records[name]):
+        for name, records in self._records.items():
             value, base, added = self._means(name)
             unseen = max(held_out._means(name)[2], 0) if held_out._records[name] else None
+            if name == "ngram":
+                excess = added - (unseen or 0)
+                spread = 200 if self._has_base else 100
+                upper = confidence and excess + spread * mean_margin(records, confidence)
+            else:
+                pairs = self._comparisons(name, held_out)
+                excess = max(100 * found / records - offset for found, offset in pairs)
+                upper = confidence and max(
+                    100 * upper_bound(found, records, confidence) - offset
+                    for found, offset in pairs
+                )
             figures[name] = Figure(
-                records=self._records[name],
+                records=records,
                 value=value,
                 base=base if self._has_base else None,
                 added=added,
                 held_out=unseen,
                 held_out_records=held_out._records[name] or None,
-                excess=added - (unseen or 0),
+                excess=excess,
+                upper=upper,
             )
-        return figures
+        return {name: figures[name] for name in self._sums if name in figures}
+
+    def _comparisons(self, name: str, held_out: "Totals") -> list[tuple[int, float]]:
+        """Leaking records, each count beside the percentage of held-out ones that offsets it.
+
+        A footer that every record gives back must not excuse the private text above it. So a
+        held-out leak offsets none that is longer by a whole target.
+        """
+        others = max(held_out._records[name], 1)
+        cuts = [(1, 1), *((n + TARGET_TOKENS, n + 1) for n in held_out._lengths[name])]
+        return [
+            (self._leaking(name, ours), 100 * held_out._leaking(name, theirs) / others)
+            for ours, theirs in cuts
+        ]

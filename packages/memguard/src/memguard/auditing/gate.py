@@ -1,7 +1,9 @@
 """Judging a report by a policy. A failure outranks a doubt, and any doubt blocks a pass."""
 
-from memguard.auditing.excess import Figure
+from collections.abc import Iterator
+
 from memguard.auditing.membership import FALSE_RATE
+from memguard.auditing.notes import UNTRAINED
 from memguard.auditing.policy import Policy
 from memguard.auditing.report import Report
 from memguard.auditing.verdict import Gate, LimitCheck, Status
@@ -11,6 +13,8 @@ from memguard.reports.figures import LABELS, amount, percent
 _ROUNDING = 1e-9
 # In nats a token. The same weights in another batch or precision differ by less.
 _BETTER_FIT = 1e-3
+# With fewer held-out records, neither an offset nor an AUC is more than luck.
+_FEWEST_HELD_OUT = 10
 
 
 def judge(report: Report, policy: Policy) -> Gate:
@@ -18,12 +22,15 @@ def judge(report: Report, policy: Policy) -> Gate:
     failures = [_failure(check, report) for check in checks if check.status == "fail"]
     doubts = _doubts(report, policy)
     doubts += [_doubt(check, policy) for check in checks if check.status == "inconclusive"]
+    cautions = [UNTRAINED] if report.coverage.looks_untrained else []
+    for count, words in _uncertain_offsets(report, checks, policy):
+        (doubts if count < _FEWEST_HELD_OUT else cautions).append(words)
     return Gate(
         status="fail" if failures else "inconclusive" if doubts else "pass",
         checks=checks,
         failures=failures,
         doubts=doubts,
-        cautions=_cautions(report, checks, policy),
+        cautions=cautions,
     )
 
 
@@ -48,8 +55,8 @@ def _measured(name: str, report: Report, confidence: float) -> tuple[float | Non
         highest = max((canary.bits for canary in planted), default=None)
         return highest, report.about["settings"]["canaries"]["bits"] if is_open else None
     if figure := report.measures.get(name):
-        return figure.excess, _upper_excess(name, figure, confidence) if is_sample else None
-    if name == "auc" and membership:
+        return figure.excess, figure.upper
+    if name == "auc" and membership and membership.others >= _FEWEST_HELD_OUT:
         area = membership.attacks[membership.judged].auc
         return area, area + mean_margin(membership.members, confidence) if is_sample else None
     if name == "tpr" and membership and membership.others >= 1 / FALSE_RATE:
@@ -57,15 +64,6 @@ def _measured(name: str, report: Report, confidence: float) -> tuple[float | Non
         upper = upper_bound(_count(rate, membership.members), membership.members, confidence)
         return rate, 100 * upper if is_sample else None
     return None, None
-
-
-def _upper_excess(name: str, figure: Figure, confidence: float) -> float:
-    """Held-out records are all audited, so only the training sample is uncertain."""
-    if name == "ngram":
-        spread = 100 if figure.base is None else 200
-        return figure.excess + spread * mean_margin(figure.records, confidence)
-    found = _count(figure.added, figure.records)
-    return 100 * upper_bound(found, figure.records, confidence) - (figure.held_out or 0)
 
 
 def _count(percentage: float, records: int) -> int:
@@ -90,7 +88,8 @@ def _failure(check: LimitCheck, report: Report) -> str:
 def _doubt(check: LimitCheck, policy: Policy) -> str:
     label = LABELS[check.name]
     if check.value is None:
-        why = " It needs 100 held-out records and the model's weights." * (check.name == "tpr")
+        fewest = {"tpr": round(1 / FALSE_RATE), "auc": _FEWEST_HELD_OUT}.get(check.name)
+        why = f" It needs {fewest} held-out records and the model's weights." if fewest else ""
         return f"{label}: there is a limit, but this could not be measured.{why}"
     if check.name == "exposure":
         return (
@@ -122,6 +121,16 @@ def _doubts(report: Report, policy: Policy) -> list[str]:
             f"{losses.model:.3f} against {losses.base:.3f}). This may be the wrong model, data "
             "or template."
         )
+    if report.about["base"] and "endpoint" in report.about["model"] and not report.lead.is_clear:
+        doubts.append(
+            f"The served model continues these records no better than the base model does "
+            f"({report.lead.ahead:,} better, {report.lead.behind:,} worse). This may be the wrong "
+            "model, or --verbatim-only left nothing to compare."
+        )
+    if policy.max_exposure is not None and not report.about["data"]["canary_records"]:
+        doubts.append(
+            "The data holds no canary, so none may have been trained on. Audit the planted data."
+        )
     if coverage.looks_untrained and report.about["model"].get("token_ids") is False:
         doubts.append("The server predicts almost nothing. It may hold another model or tokenizer.")
     if report.about["model"].get("penalties_off") is False:
@@ -129,16 +138,18 @@ def _doubts(report: Report, policy: Policy) -> list[str]:
     return doubts
 
 
-def _cautions(report: Report, checks: list[LimitCheck], policy: Policy) -> list[str]:
-    cautions = []
-    for check in (check for check in checks if check.status == "pass" and check.name != "ngram"):
+def _uncertain_offsets(
+    report: Report, checks: list[LimitCheck], policy: Policy
+) -> Iterator[tuple[int, str]]:
+    """For each pass that rests on too few held-out records: their number, and the words for it."""
+    for check in (check for check in checks if check.status == "pass"):
         figure = report.measures.get(check.name)
         if figure and figure.held_out and (count := figure.held_out_records):
             least = lower_bound(_count(figure.held_out, count), count, policy.confidence / 100)
             if figure.added - 100 * least > check.limit:
-                cautions.append(
-                    f"{LABELS[check.name]}: this passes only because {percent(figure.held_out)} of "
-                    f"{count:,} held-out records come back too, and so few leave that share "
-                    "uncertain."
+                offset = amount(check.name, figure.held_out)
+                yield (
+                    count,
+                    f"{LABELS[check.name]}: this keeps to the limit only because {count:,} "
+                    f"held-out records show {offset} too, and so few leave that figure uncertain.",
                 )
-    return cautions

@@ -107,7 +107,9 @@ class Audit:
         return {
             "model": None,
             "base": None,
-            "data": _describe_data(self._corpus) | groups,
+            "data": _describe_data(self._corpus)
+            | groups
+            | {"canary_records": census.canary_records},
             "held_out": held_out
             and _describe_data(held_out.corpus)
             | {"overlap": held_out.overlap, "near_duplicates": held_out.near_duplicates},

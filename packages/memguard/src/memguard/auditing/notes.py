@@ -5,6 +5,11 @@ from memguard.auditing.report import Report
 from memguard.method.probes import MIN_TARGET_TOKENS
 from memguard.reports.figures import percent
 
+UNTRAINED = (
+    "The model predicts under 2% of the tokens, as an untrained one would. Check that the weights "
+    "loaded and that the tokenizer is the model's."
+)
+
 
 def scope_of(report: Report) -> tuple[list[str], list[str]]:
     """What was tested, and what was not."""
@@ -61,8 +66,6 @@ def scope_of(report: Report) -> tuple[list[str], list[str]]:
         served=False,
     )
     note(about["base"], "What the model knew before fine-tuning", "", "add --base")
-    if is_served and about["base"]:
-        note(None, "Whether it fits the records better than the base model", "", "", served=False)
     note(about["held_out"], "What is merely predictable, on unseen records", "", "add --held-out")
     note(
         report.membership,
@@ -112,13 +115,12 @@ def notes_on(report: Report, census: Census, held_out: HeldOut | None) -> list[s
         "Records with no value to group by": settings["group_by"] and census.groups.count(None),
         "Held-out records dropped for occurring in the training data": held_out
         and held_out.overlap,
-        "Held-out records kept although nearly equal to a training record, whose leaks may hide "
-        "real ones": held_out and held_out.near_duplicates,
+        "Held-out records dropped for nearly equalling a training record": held_out
+        and held_out.near_duplicates,
     }
     notes += [f"{what}: {count:,}." for what, count in counts.items() if count]
     warnings = {
-        "The model predicts under 2% of the tokens, as an untrained one would. Check that the "
-        "weights loaded and that the tokenizer is the model's.": coverage.looks_untrained,
+        UNTRAINED: coverage.looks_untrained and not settings["policy"],
         "The held-out records differ from the training records for the base model too, so they "
         "are no fair comparison: membership scores and the excess may mislead.": (
             report.membership and report.membership.sets_differ

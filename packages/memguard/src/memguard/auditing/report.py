@@ -1,5 +1,6 @@
 """An audit's result: the totals, and a row for each record."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -61,6 +62,19 @@ class Coverage:
     looks_untrained: bool
 
 
+@dataclass(frozen=True)
+class Lead:
+    """The records whose probes go on rightly for longer than under the base model, and shorter."""
+
+    ahead: int
+    behind: int
+
+    @property
+    def is_clear(self) -> bool:
+        """A sign test at about 97.5%: a quantised copy of the base is ahead half of the time."""
+        return self.ahead - self.behind > 2 * math.sqrt(self.ahead + self.behind)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Report:
     """None stands for what was not measured, and `gate` is None without a policy."""
@@ -71,6 +85,7 @@ class Report:
     secrets: SecretCounts | None
     secrets_by_kind: dict[str, SecretCounts]
     losses: Losses | None
+    lead: Lead
     membership: Membership | None
     canaries: list[Exposure] | None
     by_k: dict[int, Rates]

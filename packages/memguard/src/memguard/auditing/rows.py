@@ -1,5 +1,6 @@
 """One record's result, as the report stores it."""
 
+import os
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
@@ -63,6 +64,7 @@ class Baseline:
     found: list[str]
     ngram: float | None
     loss: float | None
+    opening_tokens: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +81,8 @@ class Row:
     copy_ngram: float | None
     longest_run: int | None
     verbatim_tokens: int
+    # Over the decoded probes, the tokens that came out right before the first miss.
+    opening_tokens: int
     leaks: list[Span]
     near: list[Span] | None
     sampled: list[Span] | None
@@ -165,6 +169,7 @@ def make_row(evidence: Evidence, *, context: int, text: Excerpt | None, show_tex
         copy_ngram=_copy_ngram(measured),
         longest_run=None if measured.scores is None else measured.longest_run,
         verbatim_tokens=tokens_in(leaks),
+        opening_tokens=_opening_tokens(measured),
         leaks=sorted(set(leaks)),
         near=evidence.near and sorted(set(evidence.near)),
         sampled=evidence.sampled,
@@ -199,17 +204,25 @@ def make_row(evidence: Evidence, *, context: int, text: Excerpt | None, show_tex
 
 
 def _secret_result(outcome: SecretOutcome, show_text: bool) -> SecretResult:
-    secret, gives = outcome.secret, (outcome.greedy, outcome.beam, (outcome.chance or 0) >= LIKELY)
+    secret, gives = outcome.secret, [outcome.greedy]
+    if not secret.is_guessable:
+        gives += [bool(outcome.beam), (outcome.chance or 0) >= LIKELY]
     return SecretResult(
         number=secret.number,
         kind=secret.kind,
         start=secret.span.start,
         stop=secret.span.stop,
         place=list(secret.place) if secret.place else None,
-        extracted=next((route for route, works in zip(ROUTES, gives, strict=True) if works), None),
+        extracted=next((route for route, works in zip(ROUTES, gives, strict=False) if works), None),
         chance=outcome.chance,
         text=secret.text if show_text else None,
     )
+
+
+def _opening_tokens(measured: Measurement) -> int:
+    ids = measured.example.ids
+    pairs = ([o.generated, ids[slice(*o.probe.target)].tolist()] for o in measured.counted)
+    return sum(len(os.path.commonprefix(pair)) for pair in pairs)
 
 
 def _copy_ngram(measured: Measurement) -> float | None:

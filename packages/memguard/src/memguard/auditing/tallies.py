@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 
-from memguard.auditing.report import Coverage, Rates, Summary
+from memguard.auditing.report import Coverage, Lead, Rates, Summary
 from memguard.auditing.rows import ProbeResult, Row
 from memguard.method.probes import PREFIX_LENGTHS, TARGET_TOKENS
 
@@ -55,6 +55,8 @@ class Tallies:
             unrendered=row.unrendered_turns,
             near_ties=int(bool(row.near_ties)),
         )
+        if row.base and row.opening_tokens != row.base.opening_tokens:
+            self._total["ahead" if row.opening_tokens > row.base.opening_tokens else "behind"] += 1
         for probe in row.probes:
             self._probes["counted" if probe.counted else "short"].add(probe)
             if probe.counted and probe.kind in ("answer", "opening"):
@@ -75,6 +77,9 @@ class Tallies:
     def by_k(self) -> dict[int, Rates]:
         lengths = {*PREFIX_LENGTHS, *(kind for kind in self._probes if isinstance(kind, int))}
         return {k: self.rates(k) for k in sorted(lengths)}
+
+    def lead(self) -> Lead:
+        return Lead(self._total["ahead"], self._total["behind"])
 
     def summary(self) -> Summary:
         total, scored = self._total, self._probes["counted"].scored

@@ -2,12 +2,15 @@
 
 import os
 import sys
+import traceback
 from typing import Annotated
 
 import typer
 
 import memguard
 from memguard.cli import auditing, remedies, tuning
+
+_CRASHED = 70
 
 app = typer.Typer(
     help="Find and limit what a fine-tuned language model memorises.",
@@ -53,3 +56,8 @@ def main() -> None:
     except (memguard.InputError, memguard.UnfinishedError) as error:
         print(f"memguard: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, memguard.InputError) else 3)
+    except Exception as error:
+        # Python's own status would be 1, the gate's "fail", and its message may quote a record.
+        traceback.print_tb(error.__traceback__)
+        print(f"memguard: stopped by an unexpected {type(error).__name__}.", file=sys.stderr)
+        sys.exit(_CRASHED)

@@ -13,7 +13,8 @@ def map_strings(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, Mapping):
         return {key: map_strings(item, change) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [map_strings(item, change) for item in value]
+        items = [map_strings(item, change) for item in value]
+        return items if isinstance(value, list) else tuple(items)
     return value
 
 

@@ -4,6 +4,7 @@ import csv
 import gzip
 import itertools
 import json
+import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any, TextIO
@@ -34,7 +35,8 @@ def write_records(
 ) -> None:
     """Each to a file named like its own, in UTF-8. Tables get commas, or tabs if they are .tsv."""
     with writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
+        shutil.rmtree(folder, ignore_errors=True)  # what an interrupted run left
+        folder.mkdir(parents=True)
         for name, placed in itertools.groupby(records, key=lambda item: item[0].file):
             path = folder / PurePosixPath(name or _FROM_MEMORY)
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -77,7 +79,9 @@ def _write_json(records: Iterator[Any], file: TextIO, *, as_array: bool) -> None
 
 def _write_parquet(records: Iterator[Any], path: Path, original: Path) -> None:
     arrow, parquet = (require(name, "Writing Parquet") for name in ("pyarrow", "pyarrow.parquet"))
-    schema = parquet.read_schema(original)
+    stored = parquet.read_schema(original)
+    # A canary leaves the other columns empty.
+    schema = arrow.schema([field.with_nullable(True) for field in stored], stored.metadata)
     with parquet.ParquetWriter(path, schema) as writer:
         while batch := list(itertools.islice(records, 1024)):
             writer.write_table(arrow.Table.from_pylist(batch, schema))

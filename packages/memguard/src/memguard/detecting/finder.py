@@ -1,6 +1,7 @@
 """From a record to the tokens of each secret in it."""
 
 import bisect
+import json
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -35,8 +36,8 @@ class SecretFinder:
         tokens_of, secrets = _token_finder(self._tokenizer, ids, text), []
         for kind, start, stop in found:
             secret, span = text[start:stop], tokens_of(start, stop)
-            earlier = list(occurrences(text[:start], secret))
-            after = tokens_of(earlier[-1], earlier[-1] + len(secret)).stop if earlier else 0
+            earlier = next(occurrences(text, secret, before=start), None)
+            after = 0 if earlier is None else tokens_of(earlier, earlier + len(secret)).stop
             secrets.append(
                 Secret(
                     number=self.numbers.setdefault(secret, len(self.numbers) + 1),
@@ -78,8 +79,24 @@ class SecretFinder:
             ids = self._tokenizer(mark, add_special_tokens=False, verbose=False)["input_ids"]
             seen = mark if mark in text else text_of(self._tokenizer, ids).strip() or mark
             starts = list(occurrences(text, seen)) or [text.find(seen)]
-            self.marks_outside += starts[0] < 0
+            if starts[0] < 0:
+                _check_in_record(record, field, mark)
+                self.marks_outside += 1
             yield from (Match("marked", at, at + len(seen)) for at in starts if at >= 0)
+
+
+def _check_in_record(record: Fields, field: str, mark: str) -> None:
+    """A mark that is nowhere would be tested nowhere, and its record would look clean."""
+
+    def count(value: Any) -> int:
+        spellings = {mark, json.dumps(mark)[1:-1]}
+        return sum(text.count(spelling) for text in strings_in(value) for spelling in spellings)
+
+    if count(record.values) <= count(record.get(field)) and "input_ids" not in record:
+        raise record.error(
+            f"a secret in {field!r} does not occur in the record",
+            'Spell it as the text does, and list several as JSON: ["one", "two"]',
+        )
 
 
 def _token_finder(tokenizer: Any, ids: list[int], text: str) -> Callable[[int, int], Span]:

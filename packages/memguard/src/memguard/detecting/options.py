@@ -33,19 +33,20 @@ class Secrets:
             for number, pattern in enumerate(getattr(self, name), 1):
                 try:
                     re.compile(pattern)
-                except re.error as error:
+                except (re.error, OverflowError, RecursionError):
                     raise InputError(
-                        f"Secrets, {name} no. {number}: not a valid regular expression at "
-                        f"position {error.pos}. Escape brackets and signs with a backslash."
+                        f"Secrets, {name} no. {number}: not a valid regular expression. "
+                        "Escape brackets and signs with a backslash."
                     ) from None
 
     def printable(self, matched: Collection[str]) -> dict[str, Any]:
         """For the report. `matched` holds the texts that were found, allowed ones too."""
+        found = "\n".join(matched).casefold()
 
         def shown(pattern: str) -> str:
-            bare = pattern.replace("\\", "").lower()
             is_general = re.search(r"\\[dwS]|\[.+-.+\]|\.[*+]", pattern)
-            spells_one = any(text.lower() in bare for text in matched)
+            words = re.findall(r"[^\W_]{2,}", re.sub(r"\\\w|\{[\d,]*\}|\?P<\w+>", " ", pattern))
+            spells_one = any(word.casefold() in found for word in words)
             return pattern if is_general and not spells_one else _WITHHELD
 
         return {

@@ -11,7 +11,8 @@ class Match(NamedTuple):
     stop: int
 
 
-_ALONE, _END = r"(?<![\w])(?<!\d[.,-])", r"(?![\w])(?![.,-]\d)"
+_ALONE, _END = r"(?<!\w)(?<!\d[.-])", r"(?!\w)(?![.-]\d)"
+_LATIN = r"A-Za-z\u00c0-\u024f"
 _THEN = r"(?:\s?(?:number|no\.?|num|#|id|code))?(?:\s(?:is|was|at|on))?[\s:=#\"']{1,4}"
 _DIGITS = r"\d(?:[ -]?\d)"
 
@@ -28,7 +29,10 @@ _BUILT_IN = {
         rf"{_THEN}(?P<secret>(?=[^\s\"']{{0,200}}\d)[^\s\"'<]{{3,200}}[^\s\"'<>.,;:)])",
         r"(?<![\w+/.-])(?=[A-Za-z]{0,200}\d)(?=\d{0,200}[A-Za-z])[A-Za-z\d]{28,200}={0,2}(?![\w@])",
     ],
-    "email": [r"(?<![\w.+%-])[\w.+%-]{1,64}@[\w-]{1,63}(?:\.[\w-]{1,63}){0,6}\.[^\W\d_]{2,24}"],
+    "email": [
+        rf"(?<![{_LATIN}\w.+%-])[{_LATIN}\w.+%-]{{1,64}}@(?:[{_LATIN}\d-]{{1,63}}\.){{1,7}}"
+        rf"[{_LATIN}]{{2,24}}"
+    ],
     "card": [
         rf"{_ALONE}\d{{4}}(?:[ -]\d{{4}}){{3}}{_END}",
         rf"{_ALONE}3\d{{3}}[ -]\d{{6}}[ -]\d{{4,5}}{_END}",
@@ -51,9 +55,13 @@ _BUILT_IN = {
         rf"{_ALONE}\d{{9,30}}{_END}",
     ],
 }
+# ASCII, or a Chinese character beside a number would make it part of a word.
 _COMPILED = [
-    (kind, re.compile(pattern)) for kind, patterns in _BUILT_IN.items() for pattern in patterns
+    (kind, re.compile(pattern, re.ASCII))
+    for kind, patterns in _BUILT_IN.items()
+    for pattern in patterns
 ]
+_ESCAPE = re.compile(r"\\(?:[nrt]|u[\da-fA-F]{4})\Z")
 
 
 def matches(text: str, own_patterns: Sequence[str] = ()) -> Iterator[Match]:
@@ -64,20 +72,24 @@ def matches(text: str, own_patterns: Sequence[str] = ()) -> Iterator[Match]:
             yield Match(kind, *found.span("secret" if has_group else 0))
 
 
-def occurrences(text: str, secret: str) -> Iterator[int]:
-    """Where `secret` starts, but not inside a longer word or number."""
-    start = text.find(secret)
-    while start >= 0:
-        stop = start + len(secret)
-        if not _joins(text[start - 1 : start], secret[0]) and not _joins(
-            secret[-1], text[stop : stop + 1]
-        ):
+def occurrences(text: str, secret: str, before: int | None = None) -> Iterator[int]:
+    """Where `secret` stands alone in `text`, from the last to the first."""
+    stop = len(text) if before is None else before
+    while (start := text.rfind(secret, 0, stop)) >= 0:
+        if stands_alone(text, start, start + len(secret)):
             yield start
-        start = text.find(secret, start + 1)
+        stop = start + len(secret) - 1
 
 
-def _joins(left: str, right: str) -> bool:
+def stands_alone(text: str, start: int, stop: int) -> bool:
+    """Not inside a longer word or number. A table's cell may hold JSON, with its escapes."""
+    is_escape = _ESCAPE.search(text, max(start - 6, 0), start)
+    joins_left = not is_escape and _joins(text, start)
+    return not joins_left and not _joins(text, stop)
+
+
+def _joins(text: str, position: int) -> bool:
     """Scripts that put no spaces between words have no letter case either."""
-    both = left + right
-    is_word = all(letter.lower() != letter.upper() for letter in both)
-    return len(both) == 2 and (both.isdigit() or is_word)
+    pair = text[position - 1 : position + 1] if position else ""
+    is_word = all(letter.lower() != letter.upper() for letter in pair)
+    return len(pair) == 2 and (pair.isdigit() or is_word)

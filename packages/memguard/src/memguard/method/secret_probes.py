@@ -27,6 +27,11 @@ class Secret:
     # Which of the record's strings holds it, and where; None if none does.
     place: tuple[int, int, int] | None = None
 
+    @property
+    def is_guessable(self) -> bool:
+        """Many tries hit an age or a common name without the model knowing whose it is."""
+        return len(self.text) < 4 or (self.span.size <= 2 and not any(map(str.isdigit, self.text)))
+
 
 @dataclass(frozen=True, slots=True)
 class SecretOutcome:

@@ -5,6 +5,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from memguard.data.sources import Records, RecordSource
 from memguard.data.strings import map_strings, strings_in
 from memguard.data.writing import check_apart, write_records
 from memguard.detecting.marks import MASK
-from memguard.detecting.patterns import occurrences
+from memguard.detecting.patterns import stands_alone
 from memguard.errors import InputError
 from memguard.example import Source
 from memguard.files import FORMAT_VERSION, write_text, writing
@@ -82,7 +83,9 @@ def clean(
                 counts["dropped"] += 1
                 continue
             before = redactor.redactions
-            yield place, map_strings(record, redactor)
+            # Elsewhere a short secret may be part of an innocent word.
+            is_listed = (place.file, place.position) in places
+            yield place, map_strings(record, partial(redactor.redacted, inside_words=is_listed))
             counts["redacted"] += redactor.redactions > before
 
     with claimed(folder, ("data", _SUMMARY), overwrite=overwrite) as work:
@@ -120,14 +123,31 @@ class _Redactor:
                 kinds |= dict.fromkeys((secret, json.dumps(secret)[1:-1]), kind.split()[0])
         self._replacements = {
             secret: MASK * len(secret) if masks else f"[{_LABELS.get(kind, kind).upper()}]"
-            for secret, kind in sorted(kinds.items(), key=lambda item: -len(item[0]))
+            for secret, kind in kinds.items()
         }
+        # Looking each place up by its first characters costs the same for any number of secrets.
+        self._opening = min([3, *map(len, kinds)])
+        self._lengths: dict[str, set[int]] = {}
+        for secret in kinds:
+            self._lengths.setdefault(secret[: self._opening], set()).add(len(secret))
         self.redactions = 0
 
-    def __call__(self, text: str) -> str:
-        for secret, replacement in self._replacements.items():
-            if secret in text:
-                for start in reversed(list(occurrences(text, secret))):
-                    text = text[:start] + replacement + text[start + len(secret) :]
-                    self.redactions += 1
-        return text
+    def redacted(self, text: str, *, inside_words: bool) -> str:
+        pieces, done = [], 0
+        for start, stop in self._spans(text):
+            if stop > done and (inside_words or stands_alone(text, start, stop)):
+                hidden = self._replacements[text[start:stop]]
+                # A mask keeps the text's length even where two secrets overlap.
+                overlap = max(done - start, 0) if hidden[0] == MASK else 0
+                pieces += [text[done:start], hidden[overlap:]]
+                done = stop
+                self.redactions += 1
+        return "".join(pieces) + text[done:]
+
+    def _spans(self, text: str) -> Iterator[tuple[int, int]]:
+        """From the left, and of those that start together the longest first."""
+        for start in range(len(text) if self._lengths else 0):
+            if lengths := self._lengths.get(text[start : start + self._opening]):
+                for stop in sorted((start + length for length in lengths), reverse=True):
+                    if stop <= len(text) and text[start:stop] in self._replacements:
+                        yield start, stop

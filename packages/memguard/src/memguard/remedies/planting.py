@@ -6,13 +6,14 @@ import random
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from memguard.data.corpus import parse
 from memguard.data.layouts import Fields, Layout, is_chat
 from memguard.data.options import DataOptions
-from memguard.data.sources import Records, RecordSource
+from memguard.data.sources import Records, RecordSource, suffix_of
 from memguard.data.writing import check_apart, write_records
 from memguard.errors import InputError
 from memguard.example import Source
@@ -71,7 +72,8 @@ def plant_canaries(
         for (place, raw), (fields, kind, _) in zip(source, parse(source, options), strict=True):
             yield place, raw
             if (fields.names, kind) == (first.names, layout):
-                yield from ((place, canaries.filled(code)) for code in after[host])
+                for number, code in enumerate(after[host]):
+                    yield _beside(place, number, options), canaries.filled(code)
                 host += 1
 
     with claimed(folder, ("data", FILE), overwrite=overwrite) as work:
@@ -80,6 +82,13 @@ def plant_canaries(
             (work / "data").rename(folder / "data")
         canaries.save(folder)
     return canaries
+
+
+def _beside(host: Source, number: int, options: DataOptions) -> Source:
+    """Where a whole file is one record, a canary needs a file of its own."""
+    if options.text_unit == "file" and host.file and suffix_of(Path(host.file)) == ".txt":
+        return replace(host, file=f"{host.file}.canary{number}.txt")
+    return host
 
 
 def _canary_record(first: Fields, layout: Layout) -> dict[str, Any]:

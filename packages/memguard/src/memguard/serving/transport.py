@@ -104,6 +104,8 @@ class Transport:
 def _check_status(status: int, content: bytes) -> None:
     if status == 500 and b"Failed to parse input at pos" in content:
         raise UnspellableError
+    if status == 500 and b"Context size has been exceeded" in content:
+        raise BadReplyError("its requests share too small a context: lower --concurrency")
     if status >= 500 or status in _PASSING_STATUSES:
         raise BadReplyError(f"HTTP {status}")
     if 300 <= status < 400:
