@@ -23,8 +23,8 @@ def writing(place: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise InputError(
-            f"{place}: cannot write there ({error.strerror}). Finished files are whole. Free some "
-            "space and run the same command again, or choose a folder that you may write to."
+            f"{place}: cannot write there ({error.strerror}). Free some space, or choose a folder "
+            "that you may write to. `simdata generate` resumes from the shards that are finished."
         ) from error
 
 

@@ -35,9 +35,10 @@ def with_flags(*groups: Callable[..., None]) -> Callable[[Command], Command]:
     """Typer sees each group's parameters in place of the command's `**_`, required ones first."""
 
     def extend(command: Command) -> Command:
+        functions: list[Callable[..., None]] = [command, *groups]
         parameters = [
             parameter.replace(kind=parameter.KEYWORD_ONLY)
-            for function in (command, *groups)
+            for function in functions
             for parameter in inspect.signature(function).parameters.values()
             if parameter.kind is not parameter.VAR_KEYWORD
         ]

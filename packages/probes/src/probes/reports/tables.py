@@ -111,7 +111,7 @@ def _comparison(result: Result) -> Table:
         before, after = Score(**pair["before"]), Score(**pair["after"])
         change = result.best(before.target, before.metric, pair["name"])
         values = [
-            number(own.value, own.metric) + ("" if own.layer is None else f" (layer {own.layer})")
+            number(own.value, own.metric) + ("" if own.layer is None else f" ({own.layer})")
             for own in (before, after)
         ]
         is_clear = (
@@ -126,7 +126,14 @@ def _comparison(result: Result) -> Table:
                 interval(change, "+"),
             ]
         )
-    header = [*["run"] * has_several, "", "first", "later", "change", "paired 95% interval"]
+    header = [
+        *["run"] * has_several,
+        "score (layer)",
+        "first",
+        "later",
+        "change",
+        "paired 95% interval",
+    ]
     return Table(header, rows, labels=1 + has_several)
 
 

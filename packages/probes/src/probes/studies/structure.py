@@ -170,6 +170,8 @@ class _Study:
                 self.ledger.add(kind, metric, condition, tally)
         counts = np.array([mask.sum() for mask in self.kept.test])
         outside = sum(length not in tree_scores.SPEARMAN_LENGTHS for length in test.lengths)
+        if not outside and counts.min() > 1:
+            return
         self.ledger.notes.append(
             f"Of {len(counts):,} test sentences, {test.lengths.count(1):,} have one word and "
             f"{(counts == 0).sum():,} are punctuation alone. UUAS cannot score the "

@@ -41,6 +41,8 @@ def _chart(name: str, histogram: Histogram) -> bytes:
         colour = _SPLIT_COLOURS[split]
         axes.stairs(above, histogram.edges, baseline=below, fill=True, color=colour, label=split)
         below = above
+    if histogram.edges[0] % 1 == 0.5:  # a bin for each whole number
+        axes.locator_params("x", integer=True, min_n_ticks=1)
     axes.set_ylim(0, 1.25 * max(below))
     axes.legend(ncols=4, frameon=False, fontsize=9, loc="upper center", columnspacing=1)
     image = io.BytesIO()
