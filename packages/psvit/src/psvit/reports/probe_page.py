@@ -66,11 +66,12 @@ def _best(found: Mapping[str, Any], kind: str) -> tuple[str, Any]:
 
 def _verdict(metrics: Mapping[str, Any]) -> tuple[bool, str]:
     controls, (layer, scores) = metrics["controls"], _best(metrics, "linear")
-    others = _best(controls["random_weights"], "linear")[1], controls["mean"]
-    ours, random, mean = (found["test"]["mae"] for found in (scores, *others))
-    return ours < min(random, mean, controls["pixels"]["linear"]["test"]["mae"]), (
+    others = _best(controls["random_weights"], "linear")[1], controls["pixels"]["linear"]
+    ours, random, pixels, mean = (x["test"]["mae"] for x in (scores, *others, controls["mean"]))
+    return ours < min(random, pixels, mean), (
         f"A linear probe reads {metrics['settings']['parameter']} from {layer} with an error of "
-        f"{ours:.2f}, against {random:.2f} for random weights and {mean:.2f} for guessing the mean"
+        f"{ours:.2f}, against {random:.2f} from random weights, {pixels:.2f} from raw pixels and "
+        f"{mean:.2f} for guessing the mean"
     )
 
 

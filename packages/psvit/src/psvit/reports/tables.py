@@ -13,7 +13,7 @@ LABELS = {
 Table = list[list[str]]
 
 
-def cell(value: float | None, style: str = ".2f") -> str:
+def cell(value: float | None, style: str = "z.2f") -> str:
     return "-" if value is None else format(value, style)
 
 

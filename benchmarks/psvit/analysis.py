@@ -1,0 +1,96 @@
+"""Probe, inspect and intervene on the contest's `tiny` models, which it trains if need be.
+
+python benchmarks/psvit/analysis.py --out DIR [SYSTEM ...]
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+from psvit_ledger import STEPS, Contender, Entry, generated, print_table, trained
+
+import psvit
+from psvit.cli import _keep_freed_memory
+
+STUDIES = {
+    "probe": (psvit.probe, {}),
+    "probe-later": (psvit.probe, {"start": 40}),
+    "inspect": (psvit.inspect, {}),
+    "intervene": (psvit.intervene, {}),
+}
+
+
+def studied(system, out):
+    entry, data, found = Entry(system, Contender()), generated(system, out), {}
+    trained(entry, data, entry.folder(out), STEPS)
+    for name, (study, options) in STUDIES.items():
+        report = out / "reports" / system / name
+        if not (report / "index.html").exists():
+            study(entry.folder(out), data, report, overwrite=True, **options)
+        found[name] = json.loads((report / "metrics.json").read_text())
+    return found
+
+
+def probe_row(found, kind):
+    controls = found["controls"]
+    ours, random = (
+        x["layers"][x["best_layer"][kind]][kind] for x in (found, controls["random_weights"])
+    )
+    errors = (
+        x["test"]["mae"] for x in (found["mix"][kind], controls["pixels"][kind], controls["mean"])
+    )
+    return [
+        f"{ours['test']['mae']:.2f} ({ours['test']['r2']:.2f})",
+        f"{random['test']['mae']:.2f}",
+        f"{ours['test']['mae'] / random['test']['mae']:.2f}",
+        *(f"{error:.2f}" for error in errors),
+        f"{ours['ood']['mae']:.2f} / {random['ood']['mae']:.2f}",
+    ]
+
+
+def best_head(found, state):
+    scores = [(head, head["follows"][state]) for head in found["heads"] if state in head["follows"]]
+    if not scores:
+        return "none occur"
+    head, best = max(scores, key=lambda pair: abs(pair[1]["correlation"]) - pair[1]["shuffled"])
+    return (
+        f"`{head['attention']}:{head['head']}` {best['correlation']:+.2f} ({best['shuffled']:.2f})"
+    )
+
+
+def intervention_row(found):
+    worst, steering = found["switched_off"][0], found["steering"]
+    return [
+        f"{found['intact']:.1f}",
+        f"`{worst['part']}` {worst['change']:+.1f} ± {worst['standard_error']:.1f}",
+        *(f"{x['slope']:.2f} ± {x['standard_error']:.2f}" for x in steering["directions"].values()),
+        "{true_frames:.2f} / {rollouts:.2f}".format(**steering["fit_mae"]),
+    ]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("systems", nargs="*", default=["pendulum", "moon", "roller"])
+    options = parser.parse_args()
+    _keep_freed_memory()
+    found = {system: studied(system, options.out) for system in options.systems}
+    header = ["System", "Probe", "Best layer (R²)", "Random weights", "Ratio", "Mix", "Pixels"]
+    header += ["The mean", "Out of range: best / random"]
+    for study in ("probe", "probe-later"):
+        pairs = [(system, kind) for kind in ("linear", "mlp") for system in found]
+        print_table(header, [[s, kind, *probe_row(found[s][study], kind)] for s, kind in pairs])
+    states = ["objects", "speed", "collisions"]
+    print_table(
+        ["System", *map(str.title, states)],
+        [[s, *(best_head(x["inspect"], state) for state in states)] for s, x in found.items()],
+    )
+    header = ["System", "Intact", "The head most missed", "Slope: weights", "Pattern", "Random"]
+    print_table(
+        [*header, "Fit's error: true / rollout"],
+        [[system, *intervention_row(x["intervene"])] for system, x in found.items()],
+    )
+
+
+if __name__ == "__main__":
+    main()
