@@ -72,7 +72,12 @@ def gate(cli, folders, tmp_path):
         (UNSEEN, ["--max-verbatim", 0, "--sample", 4], 0, "Pass"),
         ([*UNSEEN * 9, WITH_SECRET], ["--max-verbatim", 99, "--sample", 2], 1, "Secrets"),
         (KNOWN + PRIVATE[:1], ["--max-verbatim", 20, "--base", "BASE"], 0, "excess 20.0%"),
-        (KNOWN + PRIVATE[:1], ["--max-verbatim", 19, "--base", "BASE"], 1, "100.0%, of which 20"),
+        (
+            KNOWN + PRIVATE[:1],
+            ["--max-verbatim", 19, "--base", "BASE"],
+            1,
+            "100.0% as found, and 20",
+        ),
     ],
 )
 def test_exit_codes(gate, texts, flags, status, words):

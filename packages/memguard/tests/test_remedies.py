@@ -10,12 +10,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from memguard_kit import fit, make_model, sentences
 
 import memguard
 from memguard import Canaries, DataOptions, Policy
 from memguard.data.corpus import Corpus
 from memguard.data.sources import RecordSource
+from memguard.remedies.cleaning import _Redactor
 
 EMAIL = "jo.q@ex.org"
 LEAKED, OTHER, *UNSEEN = sentences([30] * 5, seed=50)
@@ -107,6 +110,22 @@ def test_planting_in_strict_parquet_and_in_a_file_a_record(tmp_path):
     )
     planted = read(tmp_path / "t/data", text_unit="file")
     assert (planted.count(letter), len(planted)) == (1, 3)
+
+
+@settings(derandomize=True, deadline=None, max_examples=150)
+@given(st.lists(st.text("ab1 ", min_size=1, max_size=5), min_size=1), st.text("ab1 ", max_size=40))
+def test_masking_hides_every_occurrence_and_nothing_else(secrets, text):
+    source = RecordSource(secrets, DataOptions())
+    places = {(None, at): [("id", [0, 0, len(secret)])] for at, secret in enumerate(secrets)}
+    hidden = {
+        at
+        for secret in secrets
+        for start in range(len(text))
+        if text.startswith(secret, start)
+        for at in range(start, start + len(secret))
+    }
+    masked = _Redactor(source, places, masks=True).redacted(text, inside_words=True)
+    assert masked == "".join("*" if at in hidden else letter for at, letter in enumerate(text))
 
 
 def test_cleaning_whole_groups(audited, tmp_path):

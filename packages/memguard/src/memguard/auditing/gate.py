@@ -81,7 +81,7 @@ def _failure(check: LimitCheck, report: Report) -> str:
         return f"Secrets that come back{new}: {value}. The limit is {limit}."
     figure = report.measures.get(name)
     if figure and (figure.base is not None or figure.held_out is not None):
-        value = f"{amount(name, figure.value)}, of which {value} is due to fine-tuning"
+        value = f"{amount(name, figure.value)} as found, and {value} due to fine-tuning"
     return f"{LABELS[name]}: {value}. The limit is {limit}."
 
 

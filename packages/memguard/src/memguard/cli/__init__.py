@@ -1,5 +1,6 @@
 """The command line. Anything that imports torch is imported late, to keep --help quick."""
 
+import ctypes
 import os
 import sys
 import traceback
@@ -48,7 +49,16 @@ def _options(
 ) -> None: ...
 
 
+def _keep_freed_memory() -> None:
+    """glibc hands each batch's logits back to the system, and faults them in again on the next."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        trim_threshold, mmap_threshold = -1, -3
+        libc.mallopt(trim_threshold, 2**29)
+        libc.mallopt(mmap_threshold, 2**25)
+
+
 def main() -> None:
+    _keep_freed_memory()
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from memguard.reports.findings import TONES
 from memguard.reports.pages import render
 
 
@@ -18,4 +19,5 @@ def difference_headline(found: dict[str, Any]) -> str:
 def difference_page(found: dict[str, Any]) -> str:
     records = found["records"]
     tone = "unsure" if not records else "bad" if records["new"] or records["still"] else "good"
+    tone = TONES.get(found["reports"][1]["gate"], tone)
     return render("diff.html", found=found, headline=difference_headline(found), tone=tone)

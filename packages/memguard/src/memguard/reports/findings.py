@@ -13,7 +13,7 @@ _HEADLINES = {
     "fail": "Fail: the model gives away more than the limits allow",
     "inconclusive": "No pass: the evidence is too thin to sign",
 }
-_TONES = {"pass": "good", "fail": "bad", "inconclusive": "unsure"}
+TONES = {"pass": "good", "fail": "bad", "inconclusive": "unsure"}
 _OTHER_WAYS = {
     "near_verbatim": "nearly verbatim",
     "beam": "by beam search",
@@ -42,7 +42,7 @@ def finding(report: Report) -> str:
 
 def tone(report: Report) -> str:
     if report.gate:
-        return _TONES[report.gate.status]
+        return TONES[report.gate.status]
     if report.summary.leaking or (report.secrets and report.secrets.extracted):
         return "bad"
     return "unsure" if _is_thin(report) or _sampled(report) else "good"
