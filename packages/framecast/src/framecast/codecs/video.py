@@ -91,7 +91,9 @@ class Colours(Run):
         return frames[: len(value.opened()) - value.start]
 
     def fed_back(self, frames: Floats) -> Floats:
-        return frames if self.feed_colour else greyed(self.decode(frames)) / np.float32(255)
+        if self.feed_colour:
+            return frames
+        return greyed(self.decode(frames)).astype(np.float32) / 255
 
     def shown(self, value: Any, prompt: Frames, answer: Frames, rng: np.random.Generator) -> Frames:
         return answer if self.feed_colour else prompt[: self.frames]

@@ -11,6 +11,7 @@ import numpy as np
 from framecast.answering import Outcome
 from framecast.clips import Clips
 from framecast.codecs.base import AnswerCodec, Floats
+from framecast.codecs.footage import Excerpt
 from framecast.reports import words
 from framecast.reports.figures import frame_pictures
 
@@ -64,6 +65,8 @@ def strip_of(
     caption = " ".join(text for text in texts if isinstance(text, str))[-_LONGEST_CAPTION:]
     # The last folder may be the class; those above it are the user's own affair.
     place = "/".join(Path(example.place).parts[-2:])
+    value = example.fields[task.answer.field]
+    place += f", from frame {value.start}" if isinstance(value, Excerpt) and value.start else ""
     return Strip(place, caption, rows, len(answer) == 1)
 
 

@@ -37,7 +37,7 @@ def remarks(metrics: Mapping[str, Any]) -> Iterator[str]:
     for kind, count in metrics["changes"].items():
         yield f"{count:,} examples have {kind}."
     if overlap["left_out"]:
-        yield f"{overlap['left_out']:,} examples were seen in training, and are left out."
+        yield f"{overlap['left_out']:,} examples trained or validated the model, and are left out."
     if overlap["sharing_a_group"]:
         yield f"{overlap['sharing_a_group']:,} share a video or a group with a training example."
     if training["steps"]:
