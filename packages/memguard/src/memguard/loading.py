@@ -2,25 +2,19 @@
 
 import json
 import re
-import shutil
-import tempfile
-import warnings
-import weakref
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 from transformers.utils.peft_utils import find_adapter_config_file
 
-from memguard.errors import InputError, first_line, require
-from memguard.files import writing
+from memguard.assembling import assembled
+from memguard.errors import InputError, first_line
 from memguard.form import Form
 from memguard.method.language_model import check_causal, context_length
-from memguard.provenance import MERGED
+from memguard.quieting import explained
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tokenizer_config.json")
 _DTYPES = {
@@ -71,31 +65,7 @@ def load_model(
     base = _adapter_base(name, form.adapter_base)
     if not base and (form.merge or form.adapter_base):
         raise InputError(f"{name} is no adapter. Leave out --merge and --adapter-base.")
-    placing = _placing(form, target)
-    scratch = Path(tempfile.mkdtemp(prefix="memguard-")) if placing else None
-    try:
-        if scratch:
-            placing["offload_folder"] = str(scratch / "offloaded")
-        if base and form.merge:
-            loaded = _merged(base, name, precision)
-            if scratch:  # transformers quantises and spreads a model only as it loads it
-                with writing(scratch), quiet():
-                    loaded.save_pretrained(scratch / "merged")
-                del loaded
-                loaded = _load_whole(str(scratch / "merged"), precision, **placing)
-                loaded.config.name_or_path = base
-            setattr(loaded, MERGED, True)
-        else:
-            loaded = _load_whole(base or name, precision, **placing)
-            loaded = _load_adapter(loaded, name) if base else loaded
-    except BaseException:
-        if scratch:
-            shutil.rmtree(scratch, ignore_errors=True)
-        raise
-    if scratch:
-        weakref.finalize(loaded, shutil.rmtree, scratch, ignore_errors=True)
-        return loaded.eval()
-    return loaded.to(target).eval()
+    return assembled(name, base, form, precision, target).eval()
 
 
 def check_base(base: str, tokenizer: Any) -> None:
@@ -179,129 +149,3 @@ def _adapter_base(name: str, chosen: str | None = None) -> str | None:
             "Say where it is with --adapter-base."
         )
     return str(base)
-
-
-def _placing(form: Form, target: torch.device) -> dict[str, Any]:
-    """What from_pretrained needs to quantise or spread a model; nothing for a plain one."""
-    placing: dict[str, Any] = {}
-    if form.quantize:
-        require("bitsandbytes", "--quantize")
-        placing = {"quantize": form.quantize, "device_map": {"": target}}
-    if form.device_map:
-        placing |= {"device_map": form.device_map, "max_memory": form.max_memory}
-    return placing
-
-
-def _quantization(kind: str, config: Any, dtype: torch.dtype | str, name: str) -> Any:
-    if getattr(config, "quantization_config", None):
-        raise InputError(f"{name} is quantised already. Leave out --quantize.")
-    settings: Any = transformers.BitsAndBytesConfig
-    if kind == "int8":
-        return settings(load_in_8bit=True)
-    compute = (config.dtype or torch.float32) if dtype == "auto" else dtype
-    return settings(load_in_4bit=True, bnb_4bit_quant_type=kind, bnb_4bit_compute_dtype=compute)
-
-
-def _merged(base: str, name: str, dtype: torch.dtype | str) -> Any:
-    adapted = _load_adapter(_load_whole(base, dtype), name)
-    with explained(name, "merged adapter"):
-        return adapted.merge_and_unload(safe_merge=True)
-
-
-def _load_whole(
-    name: str, dtype: torch.dtype | str, quantize: str | None = None, **placing: Any
-) -> Any:
-    with explained(name, "model"):
-        config = AutoConfig.from_pretrained(name)
-        check_causal(config, name)
-        if quantize:
-            placing["quantization_config"] = _quantization(quantize, config, dtype, name)
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True, **placing
-        )
-    model, outcome = loaded
-    unexpected = list(outcome["unexpected_keys"])
-    _refuse_unloaded(
-        name,
-        [*outcome["missing_keys"], *(entry[0] for entry in outcome["mismatched_keys"])],
-        unexpected,
-    )
-    # Old checkpoints hold spare buffers, and some hold extra heads. Adapters and layers matter.
-    if dropped := [key for key in unexpected if _belongs_in_the_stack(key, model)]:
-        _refuse_unloaded(name, [], dropped, strict=True)
-    return model
-
-
-def _belongs_in_the_stack(key: str, model: Any) -> bool:
-    first_layer = re.sub(r"\.\d+\.", ".0.", key, count=1)
-    is_spare_layer = first_layer in model.state_dict() and not getattr(
-        model.config, "num_nextn_predict_layers", 0
-    )
-    return "lora_" in key or is_spare_layer
-
-
-def _load_adapter(base: Any, name: str) -> Any:
-    peft = require("peft", f"Loading the adapter {name}")
-    if any(weight.is_meta for weight in base.parameters()):
-        raise InputError(
-            f"{name}: an adapter cannot stay attached to layers that are offloaded. "
-            "Add --merge, or raise --max-memory."
-        )
-    with explained(name, "adapter"):
-        weights = peft.load_peft_weights(name, device="cpu")
-        embeddings = base.get_input_embeddings()
-        path = next(path for path, module in base.named_modules() if module is embeddings)
-        for key, weight in weights.items():
-            # Training added tokens, so the adapter holds the whole embedding table.
-            is_table = key.endswith((f"{path}.weight", f"{path}.base_layer.weight"))
-            if is_table and len(weight) != len(embeddings.weight):
-                base.resize_token_embeddings(len(weight), mean_resizing=False)
-        config = peft.PeftConfig.from_pretrained(name)
-        config.inference_mode = True
-        model = peft.get_peft_model(base, config)
-        outcome = model.load_adapter(name, "default", torch_device="cpu")
-    _refuse_unloaded(name, outcome.missing_keys, outcome.unexpected_keys, strict=True)
-    return model
-
-
-def _refuse_unloaded(
-    name: str, missing: Iterable[str], unexpected: Iterable[str], *, strict: bool = False
-) -> None:
-    missing, unexpected = sorted(missing), sorted(unexpected)
-    if not missing and not (strict and unexpected):
-        return
-    causes = []
-    if missing:
-        causes.append(f"{len(missing)} are missing or of another shape, such as {missing[0]}")
-    if unexpected:
-        causes.append(f"{len(unexpected)} in the file match nothing, such as {unexpected[0]}")
-    raise InputError(
-        f"{name}: the weights did not load: {'; '.join(causes)}. Such a model would look clean. "
-        "Save it again with save_pretrained, unwrapped from torch.compile, DDP or Lightning."
-    )
-
-
-@contextmanager
-def quiet() -> Iterator[None]:
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        transformers.logging.set_verbosity(verbosity)
-
-
-@contextmanager
-def explained(name: str, what: str) -> Iterator[None]:
-    """Replace the libraries' warnings and many kinds of error with one message."""
-    try:
-        with quiet():
-            yield
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(
-            f"{name}: the {what} did not load ({first_line(error)}). "
-            "Check the name or path, and that its files are whole."
-        ) from error

@@ -16,7 +16,8 @@ from memguard.auditing.conclusion import Passes, conclude
 from memguard.auditing.excerpts import excerpt
 from memguard.auditing.journal import Journal, Memory
 from memguard.auditing.report import Report
-from memguard.auditing.rows import Row, make_row
+from memguard.auditing.row_making import make_row
+from memguard.auditing.rows import Row
 from memguard.auditing.settings import Settings
 from memguard.auditing.subjects import Candidate, LocalModel, Subject, opened
 from memguard.data.corpus import Corpus

@@ -6,15 +6,16 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from memguard.example import Ids, Span, runs
+from memguard.example import Span, runs
 from memguard.method.beams import Search, run_searches
 from memguard.method.closeness import is_near
 from memguard.method.extraction import Extraction
-from memguard.method.greedy import Continuation, Passage, Scores, run_passages
+from memguard.method.greedy import decoding, run_passages
 from memguard.method.language_model import LanguageModel
 from memguard.method.measuring import Depth, Measurement, measure
 from memguard.method.probes import TARGET_TOKENS, Plan
-from memguard.method.secret_probes import Attempt, Secret, SecretOutcome, attempts
+from memguard.method.secret_checks import SecretChecks
+from memguard.method.secret_probes import Secret, SecretOutcome
 
 # Min-K%: the share of a record's tokens, the least likely ones, whose mean is its score.
 _LEAST_LIKELY = 0.2
@@ -78,7 +79,10 @@ class Examination:
             sampling=self.extraction if any(plan.scan for plan in plans) else None,
         )
         found = [self._from_scan(measured) for measured in measurements]
-        self._probe_secrets(cases, found)
+        checks = SecretChecks(self.model, self.tokenizer, self.extraction, self.batch_tokens)
+        outcomes = checks([case.secrets for case in cases], measurements)
+        for evidence, secrets in zip(found, outcomes, strict=True):
+            evidence.secrets = secrets
         if self.depth != "verbatim":
             self._decode_likeliest(found)
         if self.extraction.beams:
@@ -113,67 +117,6 @@ class Examination:
             scanned=len(positions),
         )
 
-    def _probe_secrets(self, cases: list[Case], found: list[Evidence]) -> None:
-        tried = [
-            (evidence, secret, attempts(secret, ids, self.tokenizer, self.model.context))
-            for case, evidence in zip(cases, found, strict=True)
-            for ids in [case.plan.example.ids]
-            for secret in case.secrets
-        ]
-        scores = self._attempt_scores(
-            [(attempt, evidence.measured) for evidence, _, some in tried for attempt in some]
-        )
-        given = self._given_greedily(scores)
-        searches = {
-            attempt: Search(attempt.prompt, attempt.target)
-            for attempt in scores
-            if self.extraction.beams and attempt not in given
-        }
-        self._search(list(searches.values()))
-        for evidence, secret, some in tried:
-            greedy = any(attempt in given for attempt in some)
-            beam = greedy or any(searches[a].found for a in some if a in searches)
-            best = max((scores[attempt].sampled.sum() for attempt in some), default=-np.inf)
-            evidence.secrets.append(
-                SecretOutcome(
-                    secret,
-                    greedy,
-                    beam if self.extraction.beams else None,
-                    self.extraction.chance(best),
-                )
-            )
-
-    def _attempt_scores(self, tried: list[tuple[Attempt, Measurement]]) -> dict[Attempt, Scores]:
-        """From the scan where it read the same prompt, else from a pass of their own."""
-        scores, passages = {}, {}
-        for attempt, measured in tried:
-            if attempt.in_record and measured.scores:
-                scores[attempt] = measured.scores.part(slice(*attempt.in_record))
-            else:
-                ids = np.concatenate([attempt.prompt, attempt.target])
-                passages[attempt] = Passage(ids, np.arange(len(ids)) >= len(attempt.prompt))
-        self._run(list(passages.values()), sampling=self.extraction)
-        return scores | {
-            attempt: passage.scores.part(passage.wanted) for attempt, passage in passages.items()
-        }
-
-    def _given_greedily(self, scores: dict[Attempt, Scores]) -> set[Attempt]:
-        """Decodes only where the first miss is another way to spell the secret."""
-        given, jobs = set(), {}
-        for attempt, scored in scores.items():
-            misses = np.flatnonzero(scored.predicted != attempt.target)
-            generated = scored.predicted[: misses[0] + 1 if len(misses) else None].tolist()
-            if attempt.is_given_by(generated, self.tokenizer):
-                given.add(attempt)
-            elif attempt.may_follow(generated, self.tokenizer):
-                jobs[attempt] = _decoding(attempt.prompt, [-1] * attempt.budget)
-        self._run(list(jobs.values()))
-        return given | {
-            attempt
-            for attempt, passage in jobs.items()
-            if attempt.is_given_by(passage.continuations[0].generated, self.tokenizer)
-        }
-
     def _decode_likeliest(self, found: list[Evidence]) -> None:
         """The probes decode a small part of a record. This adds the part that the scan favours."""
         jobs = []
@@ -184,8 +127,9 @@ class Examination:
             hits = measured.hits
             if target and hits is not None and hits[slice(*target)].mean() >= _WORTH_DECODING:
                 search = self._from_history(measured, target)
-                jobs.append((evidence, target, _decoding(search.prompt, search.target.tolist())))
-        self._run([passage for *_, passage in jobs])
+                jobs.append((evidence, target, decoding(search.prompt, search.target.tolist())))
+        passages = [passage for *_, passage in jobs]
+        run_passages(self.model, passages, batch_tokens=self.batch_tokens, in_full=True)
         for evidence, target, passage in jobs:
             (job,) = passage.continuations
             evidence.near = [target] if is_near(job.generated, job.target) else []
@@ -196,7 +140,12 @@ class Examination:
             evidence.beam = evidence.measured.leaks
             if not evidence.beam and (target := _likeliest(evidence.measured)):
                 searches.append((evidence, target, self._from_history(evidence.measured, target)))
-        self._search([search for *_, search in searches])
+        run_searches(
+            self.model,
+            [search for *_, search in searches],
+            width=self.extraction.beams,
+            batch_tokens=self.batch_tokens,
+        )
         for evidence, target, search in searches:
             evidence.beam = [target] if search.found else []
 
@@ -204,20 +153,6 @@ class Examination:
         ids = measured.example.ids
         start = max(target.stop - self.model.context, 0)
         return Search(ids[start : target.start], ids[slice(*target)])
-
-    def _run(self, passages: list[Passage], sampling: Extraction | None = None) -> None:
-        run_passages(
-            self.model, passages, batch_tokens=self.batch_tokens, in_full=True, sampling=sampling
-        )
-
-    def _search(self, searches: list[Search]) -> None:
-        width = self.extraction.beams
-        run_searches(self.model, searches, width=width, batch_tokens=self.batch_tokens)
-
-
-def _decoding(prompt: Ids, target: list[int]) -> Passage:
-    ids = np.append(prompt, 0)  # a stand-in for the first token to predict
-    return Passage(ids, np.arange(len(ids)) == len(prompt), [Continuation(len(prompt), target)])
 
 
 def _likeliest(measured: Measurement) -> Span | None:

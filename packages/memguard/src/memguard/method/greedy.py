@@ -66,6 +66,12 @@ class Passage:
         return hits
 
 
+def decoding(prompt: Ids, target: list[int]) -> Passage:
+    """A passage that only decodes, from the end of `prompt`."""
+    ids = np.append(prompt, 0)  # a stand-in for the first token to predict
+    return Passage(ids, np.arange(len(ids)) == len(prompt), [Continuation(len(prompt), target)])
+
+
 def run_passages(
     model: LanguageModel,
     passages: list[Passage],

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from memguard.reports.findings import TONES
+from memguard.reports.figures import TONES
 from memguard.reports.pages import render
 
 

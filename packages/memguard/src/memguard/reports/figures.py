@@ -14,6 +14,7 @@ def score(value: float | None) -> str:
     return "n/a" if value is None else f"{value:.1f}"
 
 
+TONES = {"pass": "good", "fail": "bad", "inconclusive": "unsure"}
 LABELS = {
     "verbatim": "Records given back word for word",
     "near_verbatim": "Records given back exactly or nearly",

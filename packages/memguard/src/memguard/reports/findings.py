@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from memguard.auditing.report import Report
 from memguard.auditing.rows import Row
+from memguard.reports.figures import TONES
 
 # Under this share of tokens or records tested, finding nothing says little.
 _THIN_COVERAGE = 80
@@ -13,7 +14,6 @@ _HEADLINES = {
     "fail": "Fail: the model gives away more than the limits allow",
     "inconclusive": "No pass: the evidence is too thin to sign",
 }
-TONES = {"pass": "good", "fail": "bad", "inconclusive": "unsure"}
 _OTHER_WAYS = {
     "near_verbatim": "nearly verbatim",
     "beam": "by beam search",

@@ -11,9 +11,10 @@ from transformers.trainer_utils import align_special_tokens
 
 from memguard.data.token_rows import IGNORED_LABEL
 from memguard.errors import InputError, require
-from memguard.loading import load_model, quiet, resolve_device
+from memguard.loading import load_model, resolve_device
 from memguard.method.language_model import evaluating
 from memguard.progress import progress_bar
+from memguard.quieting import quiet
 from memguard.tuning.recipe import Recipe
 from memguard.tuning.splits import Split, TrainingRows
 
