@@ -15,6 +15,7 @@ CONFIG = {
     "datasets": [{"path": "records.json", "type": FORMAT | {"no_input_format": "{instruction}:"}}],
     "dataset_num_proc": 1,
     "dataloader_num_workers": 0,
+    "seed": 1,  # without one, each run draws another adapter
     "sequence_len": 128,
     "micro_batch_size": 8,
     "gradient_accumulation_steps": 1,
@@ -89,7 +90,7 @@ def test_each_defence_changes_the_loss(job):
     strong = {"sizes": [3], "threshold": "1e-5", "strength": 5, "two_sided": True}
     first, second, _ = logs("regularised", regulariser=strong)
     assert first["memguard/penalty"] < 1e-6 < 0.01 < second["memguard/penalty"]
-    assert second["loss"] - second["memguard/penalty"] == pytest.approx(stock[1]["loss"], abs=0.01)
+    assert second["loss"] - second["memguard/penalty"] == pytest.approx(stock[1]["loss"], abs=1e-3)
 
     first = logs("goldfish", goldfish={"k": 2})[0]
     assert 30 < first["memguard/goldfish_dropped"] < 60
