@@ -196,3 +196,12 @@ def test_boxes_scale_with_the_video_and_are_followed_through_a_long_one():
 
     found = codec.answered(codec.parse([video, "0,8,12,8"], None), oracle)
     assert iou(found, np.array(truth, float)).min() > 0.85
+
+
+def test_labels_that_a_reader_could_confuse(caplog):
+    assert {label_of(x) for x in ("\ufefftrue", "true\u200b", True, np.True_)} == {"true"}
+    with pytest.raises(InputError, match="is invisible"):
+        Label("label").fitted(["a", "\ufeff"])
+    assert not caplog.text
+    Label("label").fitted(["Yes", "no", "yes"])
+    assert "'Yes' and 'yes'" in caplog.text

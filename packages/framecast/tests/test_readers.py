@@ -1,6 +1,7 @@
 import gzip
 import json
 import struct
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -248,3 +249,111 @@ def test_short_videos_are_scored_without_their_padding_and_unused_frames_are_cou
     assert "19 frames lie in no run" in caplog.text
     with pytest.raises(InputError, match="shares of the frame"):
         read("tracking", [{"video": video, "boxes": np.array(boxes) / 48}])
+
+
+def test_doubled_split_folders_and_classes_that_sound_like_splits(tmp_path):
+    doubled = [f"seg_{s}/seg_{s}/{c}/1.jfif" for s in ("train", "test") for c in ("sea", "sky")]
+    assert homes(tmp_path / "a", *doubled, "seg_pred/seg_pred/1.png") == {
+        (s, c) for s in ("train", "test") for c in ("sea", "sky")
+    }
+    classes = ["bullet_train", "test_tube", "cat", "dog", "owl"]
+    assert homes(tmp_path / "b", *(f"{c}/1.png" for c in classes)) == {(None, c) for c in classes}
+
+
+def test_pictures_without_their_table_do_not_train_as_one_class(tmp_path, caplog):
+    class_folders(tmp_path, each=20, classes=["images"])
+    rows = [{"file": f"images/{n}.png", "label": n % 2} for n in range(20)]
+    table = write_jsonl(tmp_path / "pets.jsonl", rows)
+    with pytest.raises(InputError, match="has the label 'images'"):
+        framecast.preview("image-classification", tmp_path)
+    assert "not read: pets.jsonl" in caplog.text
+    assert framecast.preview("image-classification", table)["vocabulary"] == ["0", "1"]
+
+
+def test_a_table_of_something_else_does_not_hide_the_folders(tmp_path, caplog):
+    (tmp_path / "metadata.json").write_text('{"licence": "none"}')
+    assert homes(tmp_path, "cat/1.png", "dog/1.png") == {(None, "cat"), (None, "dog")}
+    assert "metadata.json is not read" in caplog.text
+    with pytest.raises(InputError, match="there is no photo"):
+        read("image-classification", tmp_path, columns={"image": "photo"})
+
+
+def test_files_that_cannot_be_read_are_named(tmp_path):
+    with pytest.raises(InputError, match=r"such as .*1\.heic, .* end in .*\.png"):
+        homes(tmp_path, "cat/1.heic", "dog/1.heic")
+    (tmp_path / "a.xlsx").touch()
+    with pytest.raises(InputError, match="Save it as CSV"):
+        read(TEXT, tmp_path / "a.xlsx")
+    with pytest.raises(InputError, match=r"no groundtruth\.txt"):
+        read("tracking", tmp_path)
+
+
+def test_a_stray_file_does_not_turn_digits_into_speakers(tmp_path, caplog):
+    names = [f"{s}/{digit}_{s}_0.wav" for s in ("ann", "bob") for digit in range(10)]
+    for name in (*names, "ann/0_ann_0 (1).wav"):
+        write_wav(tmp_path / name, np.zeros(9), 8000)
+    assert {e.fields["label"] for e in read("audio-classification", tmp_path)} == set("0123456789")
+    assert "0_ann_0 (1).wav" in caplog.text
+    write_wav(tmp_path / "noise/hum.wav", np.zeros(9), 8000)
+    labels = {e.fields["label"] for e in read("audio-classification", tmp_path)}
+    assert labels == {"ann", "bob", "noise"}
+
+
+@pytest.mark.parametrize("start", ["/content/drive/set/", "C:\\Users\\me\\set\\"])
+def test_whole_paths_from_another_machine(tmp_path, start):
+    class_folders(tmp_path, each=1)
+    rows = [{"file": f"{start}{name}/0.png", "label": name} for name in ("cat", "dog", "owl")]
+    examples = read("image-classification", write_jsonl(tmp_path / "a.jsonl", rows[:2]))
+    assert [e.fields["image"] for e in examples] == [tmp_path / "cat/0.png", tmp_path / "dog/0.png"]
+    with pytest.raises(InputError, match=r"line 3: .* is missing"):
+        read("image-classification", write_jsonl(tmp_path / "a.jsonl", rows))
+
+
+def test_a_video_file_with_its_boxes_beside_it(tmp_path):
+    video, boxes = moving_square(3)
+    clip = write_video(tmp_path / "walk/clip.mp4", video)
+    np.savetxt(tmp_path / "walk/groundtruth.txt", boxes)
+    assert [e.fields["video"].video for e in read("tracking", tmp_path)] == [clip]
+
+
+def test_a_test_split_is_left_out_only_if_it_has_no_answer_at_all(tmp_path, caplog):
+    write_jsonl(tmp_path / "train.jsonl", sentences(4))
+    write_jsonl(tmp_path / "test.jsonl", [{"text": "a"}, {"text": "b", "label": float("nan")}])
+    assert len(read(TEXT, tmp_path)) == 4
+    assert "2 test records have no answers" in caplog.text
+    write_jsonl(tmp_path / "test.jsonl", [{"text": "a"}, *sentences(2)])
+    with pytest.raises(InputError, match="line 1: the record has no label"):
+        read(TEXT, tmp_path)
+
+
+def test_a_data_frame_whose_empty_cells_are_not_the_word_nan():
+    frame = pytest.importorskip("pandas").DataFrame(sentences()).assign(split=np.nan)
+    assert pairs(read(TEXT, frame), "text") == [(row["text"],) for row in sentences()]
+    frame.loc[6, "text"] = np.nan
+    with pytest.raises(InputError, match="Example 7: the text is empty"):
+        framecast.preview(TEXT, frame)
+
+
+def test_bad_records_of_every_split_are_named_at_once():
+    rows = [*sentences(), *({"text": "", "label": "praise", "split": "test"} for _ in range(11))]
+    rows += [{"text": "new", "label": "prase", "split": "val"}]
+    with pytest.raises(InputError, match=r"(?s)12 records.*'prase'.*is empty.*and 2 more"):
+        framecast.preview(TEXT, rows)
+
+
+def test_parquet_files_as_the_hub_lays_them_out(tmp_path, monkeypatch, caplog):
+    datasets = pytest.importorskip("datasets")
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    names = ["test-00000", "train-00000-of-00002", "train-00001-of-00002", "unsupervised-00000"]
+    parts = {name: datasets.Dataset.from_list([{"text": name, "label": "a"}]) for name in names}
+    for name, part in parts.items():
+        part.to_parquet(tmp_path / "set/data" / f"{name}.parquet")
+    for data in (datasets.DatasetDict(parts), tmp_path / "set"):
+        found = [(e.fields["text"], e.split) for e in read(TEXT, data)]
+        assert found == list(zip(names, ["test", "train", "train"], strict=False))
+    assert caplog.text.count("is not train, val or test") == 2
+
+
+def test_a_tasks_own_reader_may_give_plain_records(tmp_path):
+    task = replace(framecast.TASKS[TEXT], reader=lambda _: sentences())
+    assert framecast.preview(task, tmp_path)["examples"] == {"train": 32, "val": 4, "test": 4}

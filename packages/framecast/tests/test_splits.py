@@ -9,6 +9,7 @@ import framecast
 from framecast import InputError, clips, splitting
 from framecast.identity import Identities
 from framecast.lessons import Lessons
+from framecast.preparing import spread
 
 TEXT = "text-classification"
 
@@ -124,3 +125,25 @@ def test_two_objects_in_one_video_are_cut_at_the_same_time():
     splits, _ = divided("tracking", [{"video": video, "boxes": x} for x in (boxes, late)])
     starts = [[item.example.fields["video"].start for item in part] for part in splits.values()]
     assert max(starts[0]) + 20 <= min(starts[1]) <= max(starts[1]) + 20 <= min(starts[2])
+
+
+def test_a_sample_does_not_fall_in_step_with_the_datas_order():
+    for period in (2, 5, 10):
+        sample = spread(range(1000 * period), 1000)
+        assert [item // period for item in sample] == list(range(1000))
+        counts = Counter(item % period for item in sample)
+        assert min(counts[phase] for phase in range(period)) > 700 / period
+    assert spread("abc", 5) == list("abc")
+
+
+def test_a_group_may_be_a_number_and_too_few_groups_are_counted():
+    rows = [framecast.Example(row, group=n // 5) for n, row in enumerate(sentences(50))]
+    assert [len(part) for part in divided(TEXT, rows)[0].values()] == [40, 5, 5]
+    with pytest.raises(InputError, match="10 examples, in groups that number 2,"):
+        divided(TEXT, rows[:10])
+
+
+def test_mappings_are_told_apart_by_all_that_they_hold():
+    signals = [{"rate": 8, "samples": np.arange(5000) == peak} for peak in (2000, 2001)]
+    first, second = map(Identities().of, signals)
+    assert second != first == Identities().of(dict(reversed(signals[0].items())))

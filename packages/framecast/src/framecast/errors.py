@@ -22,6 +22,13 @@ def note(message: str) -> None:
     logging.getLogger("framecast").warning(message)
 
 
+class _BadRecordsError(InputError):
+    """Keeps its list, so that an outer `Problems` can join it to others."""
+
+    listed: list[str]
+    count: int
+
+
 class Problems:
     """Bad records, gathered so that one message names them together."""
 
@@ -30,13 +37,16 @@ class Problems:
         self._count = 0
 
     @contextmanager
-    def at(self, place: str) -> Iterator[None]:
+    def at(self, place: str = "") -> Iterator[None]:
         try:
             yield
+        except _BadRecordsError as error:
+            self._count += error.count
+            self._listed += error.listed
         except InputError as error:
             self._count += 1
-            if self._count <= _MOST_LISTED:
-                self._listed.append(str(error) if place in str(error) else f"{place}: {error}")
+            self._listed.append(str(error) if place in str(error) else f"{place}: {error}")
+        del self._listed[_MOST_LISTED:]
 
     def raise_any(self) -> None:
         if self._count == 1:
@@ -44,4 +54,6 @@ class Problems:
         if self._count:
             rest = [f"and {self._count - _MOST_LISTED:,} more."] * (self._count > _MOST_LISTED)
             lines = [f"{self._count:,} records cannot be used:", *self._listed, *rest]
-            raise InputError("\n  ".join(lines))
+            error = _BadRecordsError("\n  ".join(lines))
+            error.listed, error.count = self._listed, self._count
+            raise error

@@ -1,6 +1,7 @@
 """Naming examples by what they hold, so that a moved or renamed copy is the same example."""
 
 import hashlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +43,8 @@ class Identities:
             return hashed(value)
         if isinstance(value, tuple | list):
             return hashed(*map(self.of, value))
+        if isinstance(value, Mapping):  # its repr would leave out the middle of a long array
+            return self.of(sorted(value.items(), key=lambda item: str(item[0])))
         if isinstance(value, PIL.Image.Image) or hasattr(value, "__array__"):
             return hashed(str(np.shape(value)), np.asarray(value).tobytes())
         return hashed(repr(value))

@@ -1,6 +1,8 @@
 """From a task and its data to checked clips, split three ways."""
 
 import hashlib
+import itertools
+import random
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,6 +11,8 @@ from typing import Any, TypeVar
 
 from framecast import splitting
 from framecast.clips import Clips
+from framecast.errors import InputError, Problems
+from framecast.example import Example
 from framecast.identity import Identities
 from framecast.readers.finding import Data, name_of, read_examples
 from framecast.readers.options import Options
@@ -36,8 +40,12 @@ def prepared(task: Task, data: Data, options: Options, seed: int) -> Prepared:
     items = splitting.named(task, read_examples(task, data, options), identities)
     splits, record = splitting.for_training(task, items, seed)
     examples = {name: [item.example for item in part] for name, part in splits.items()}
-    task = task.fitted(examples["train"])
-    clips = {name: Clips(task, part, identities) for name, part in examples.items()}
+    _check_answers_differ(task, examples["train"], name_of(data))
+    task, clips, problems = task.fitted(examples["train"]), {}, Problems()
+    for name, part in examples.items():
+        with problems.at():
+            clips[name] = Clips(task, part, identities)
+    problems.raise_any()
     truths = map(clips["train"].truth, range(len(clips["train"])))
     facts = {
         "is_built_in": is_built_in,
@@ -65,9 +73,20 @@ def options_of(
 
 
 def spread(items: Sequence[Item], count: int) -> list[Item]:
-    """At most `count`, evenly."""
-    count = min(count, len(items))
-    return [items[i * len(items) // count] for i in range(count)]
+    """One from each of `count` even stretches. A fixed stride could meet one label alone."""
+    if count >= len(items):
+        return list(items)
+    rng, edges = random.Random(0), (i * len(items) // count for i in range(count + 1))
+    return [items[a + int(rng.random() * (b - a))] for a, b in itertools.pairwise(edges)]
+
+
+def _check_answers_differ(task: Task, examples: Sequence[Example], name: str) -> None:
+    answers = {tuple(task.answer.classes(e.fields[task.answer.field])) for e in examples}
+    if len(answers) == 1 and (only := answers.pop()):
+        raise InputError(
+            f"Every training example in {name} has the label {', '.join(only)!r}. Give a folder "
+            "that holds one for each class, or the path of the table that holds the labels."
+        )
 
 
 def _is_built_in(task: Task) -> bool:

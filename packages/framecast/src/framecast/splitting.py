@@ -37,7 +37,7 @@ def named(task: Task, examples: Sequence[Example], identities: Identities) -> li
                 source = values[0].video if isinstance(values[0], Excerpt) else values[0]
                 keys = [identities.of(value) for value in values]
                 own = keys[0] if source is values[0] else identities.of(source)
-                group = own if example.group is None else hashed("group", example.group)
+                group = own if example.group is None else hashed("group", str(example.group))
                 found.append(Named(example, hashed(*keys), group))
             advance()
     problems.raise_any()
@@ -67,9 +67,11 @@ def for_training(task: Task, items: Sequence[Named], seed: int) -> tuple[Splits,
         splits |= carved
     splits = {"train": train, "val": splits["val"], "test": splits["test"]}
     if not all(splits.values()):
+        count = len({item.group for item in items})
+        within = f", in groups that number {count:,}," if count < len(items) else ""
         raise InputError(
-            f"{len(items):,} examples are too few to hold any out, with some of each label left "
-            "to train on. Give more, or give a train, a val and a test split."
+            f"{len(items):,} examples{within} are too few to hold any out, with some of each label "
+            "left to train on. Give more, or give a train, a val and a test split."
         )
     seen = [*train, *splits["val"], *spent]
     groups = [item.group for item in [*train, *splits["val"]] if by_group]
@@ -154,7 +156,8 @@ def _groups(task: Task, items: Sequence[Named]) -> tuple[list[bytes | None], lis
     """Each item's group, or None if it must train; and whether it is fit to be scored."""
     texts = [item.example.fields[task.inputs[0].field] for item in items]
     is_text = len(task.inputs) == 1 and all(isinstance(text, str) for text in texts)
-    owners = phrases.owners(texts) if is_text and items and not items[0].example.group else None
+    is_ungrouped_text = is_text and items and items[0].example.group is None
+    owners = phrases.owners(texts) if is_ungrouped_text else None
     if owners is None:
         return [item.group for item in items], [True] * len(items)
     groups = [None if owner == phrases.SHARED else items[owner].group for owner in owners]

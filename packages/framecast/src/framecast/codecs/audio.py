@@ -32,7 +32,8 @@ class Audio(Codec):
 
     is_slow = True
     suffixes = frozenset(
-        [".wav", ".flac", ".ogg", ".opus", ".mp3", ".m4a", ".aac", ".aif", ".aiff", ".wma"]
+        {".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".m4a", ".aac", ".aif", ".aiff", ".wma"}
+        | {".au", ".amr", ".caf", ".sph"}
     )
 
     rate: int = 16_000

@@ -38,7 +38,8 @@ class Image(Codec):
 
     is_slow = True
     suffixes = frozenset(
-        [".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp", ".pgm", ".ppm", ".gif", ".avif"]
+        {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".avif"}
+        | {".pbm", ".pgm", ".ppm"}
     )
 
     augment: bool = True

@@ -13,7 +13,7 @@ import numpy as np
 from framecast.codecs import glyphs, tesseract
 from framecast.codecs.base import AnswerCodec, Array, Find, Floats, Frames, as_rgb
 from framecast.codecs.templates import templates
-from framecast.errors import InputError
+from framecast.errors import InputError, note
 
 _MOST_WORDS = 5000
 
@@ -22,8 +22,10 @@ def label_of(cell: Any) -> str:
     """1, 1.0 and " 1" are one label, however a program saved it."""
     if not isinstance(cell, str | int | float | np.generic | None):
         raise InputError(f"a label must be text or a number, not {cell!r:.40}.")
-    text = "" if cell is None or cell != cell else " ".join(str(cell).split())
-    text = text.lower() if isinstance(cell, bool) else re.sub(r"^(-?\d+)\.0+$", r"\1", text)
+    text = "" if cell is None or cell != cell else str(cell)
+    text = " ".join(re.sub("[\ufeff\u200b]", "", text).split())
+    is_truth = isinstance(cell, bool | np.bool_)
+    text = text.lower() if is_truth else re.sub(r"^(-?\d+)\.0+$", r"\1", text)
     if not text:
         raise InputError("the label is empty. Fill it in, or take the record out.")
     if len(glyphs.spelled(text)) > glyphs.LONGEST_WORD:
@@ -57,9 +59,15 @@ class Label(AnswerCodec):
             )
         seen: dict[bytes, str] = {}
         for word in fitted._words:
+            if not glyphs.drawn(word).any():
+                raise InputError(f"The label {word!a} is invisible. Rename it.")
             if (twin := seen.get(picture := glyphs.drawn(word).tobytes())) is not None:
                 raise InputError(f"The labels {twin!a} and {word!a} look the same. Rename one.")
             seen[picture] = word
+        last = {word.casefold(): word for word in fitted.vocabulary}
+        if others := [word for word in fitted.vocabulary if last[word.casefold()] != word]:
+            pair = f"{others[0]!r} and {last[others[0].casefold()]!r}"
+            note(f"Labels that differ only in case are different answers, such as {pair}.")
         return fitted
 
     def encode(self, value: Any) -> Frames:

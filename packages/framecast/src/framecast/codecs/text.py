@@ -35,7 +35,8 @@ class Text(Codec):
     def parse(self, cells: Sequence[Any], find: Find) -> str:
         if not isinstance(cells[0], str | int | float | None):
             raise InputError(f"the {self.field} must be text, not {type(cells[0]).__name__}.")
-        return "" if cells[0] is None else str(cells[0]).strip()
+        # pandas writes NaN for an empty cell.
+        return "" if cells[0] is None or cells[0] != cells[0] else str(cells[0]).strip()
 
     def encode(self, value: str) -> Frames:
         if not (words := words_of(value)[-self.words :]):

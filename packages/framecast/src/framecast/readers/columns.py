@@ -45,35 +45,35 @@ def examples_of(
     options: Options,
     split: str | None,
 ) -> Iterator[Example]:
-    """Rows with their places. A held-out table without the answer's column gives nothing."""
+    """Rows with their places. A test record may lack the answer, as benchmarks publish them."""
     known: dict[tuple[Any, ...], dict[str, Any]] = {}
     for place, row in rows:
         if not isinstance(row, Mapping):
             raise InputError(f"{place}: a record must have named fields, not be {row!r:.40}.")
         if (names := tuple(row)) not in known:
-            found = matched(wanted, names, options)
-            if not known and split == "test" and list(found) == wanted[:-1]:
-                return
-            known[names] = _complete(found, wanted, names, options, place)
+            known[names] = _columns(wanted, names, options, place)
         columns = known[names]
-        own = str(row[columns[" split"]] or "") if " split" in columns else ""
-        if own.strip() and not split_named(own):
-            raise InputError(f"{place}: the split must be train, val or test, not {own!r}.")
-        group = row[columns[" group"]] if " group" in columns else None
-        fields = {name: row[columns[name]] for name in wanted}
-        yield Example(fields, place, split_named(own) or split, _group(group))
-
-
-def _complete(
-    found: dict[str, Any], wanted: Sequence[str], names: Sequence[Any], options: Options, place: str
-) -> dict[str, Any]:
-    for column in wanted:
-        if column not in found:
+        own, group = (_text(row[columns[x]]) if x in columns else "" for x in (" split", " group"))
+        if own and not split_named(own):
             raise InputError(
-                f"{place}: there is no {options.columns.get(column, column)} among "
-                f"{', '.join(map(str, names))[:300]}. Name it with --column {column}=NAME."
+                f"{place}: the split must be train, val or test, not {own!r}. "
+                f"Correct it, or rename the column {columns[' split']}."
             )
-    present = {plain(name): name for name in names}
+        home = split_named(own) or split
+        for column in wanted[:-1] if home == "test" and len(wanted) > 1 else wanted:
+            if column not in columns:
+                raise InputError(
+                    f"{place}: there is no {options.columns.get(column, column)} among "
+                    f"{', '.join(map(str, names))[:300]}. Name it with --column {column}=NAME."
+                )
+        fields = {name: row[columns[name]] for name in wanted if name in columns}
+        yield Example(fields, place, home, group or None)
+
+
+def _columns(
+    wanted: Sequence[str], names: Sequence[Any], options: Options, place: str
+) -> dict[str, Any]:
+    found, present = matched(wanted, names, options), {plain(name): name for name in names}
     # The space keeps these two apart from a task's own columns.
     if named := [present[name] for name in _SPLIT if name in present]:
         found[" split"] = named[0]
@@ -84,5 +84,6 @@ def _complete(
     return found
 
 
-def _group(cell: object) -> str | None:
-    return None if cell is None else str(cell).strip() or None
+def _text(cell: object) -> str:
+    """pandas writes NaN for an empty cell."""
+    return "" if cell is None or cell != cell else str(cell).strip()

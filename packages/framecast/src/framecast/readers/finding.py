@@ -1,6 +1,7 @@
 """From what the user gives as DATA to examples with parsed fields."""
 
 import functools
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +18,7 @@ from framecast.tasks.task import Task, parsed
 
 Data = Any
 _ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".7z", ".rar")
+_SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
 _MANIFEST_NAMES = ("metadata", "manifest", "labels", "annotations", "data")
 Batch = tuple[Iterable[Example], Finder]
 
@@ -55,7 +57,7 @@ def read_examples(task: Task, data: Data, options: Options) -> list[Example]:
 
 def name_of(data: Data) -> str:
     """Without its folders, which would go wherever a report or an export goes."""
-    return Path(data).absolute().name if isinstance(data, str | Path) else "the data"
+    return Path(os.path.abspath(data)).name if isinstance(data, str | Path) else "the data"
 
 
 def _unused_frames(task: Task, pieces: list[Example]) -> int:
@@ -66,8 +68,13 @@ def _unused_frames(task: Task, pieces: list[Example]) -> int:
 
 def _without_answers(records: list[Example], task: Task) -> int:
     answers = [e.fields.get(task.columns[-1]) for e in records if e.split == "test"]
-    is_blank = all(x is None or (isinstance(x, str) and not x.strip()) for x in answers)
-    return len(answers) if is_blank else 0
+    return len(answers) if all(map(_is_blank, answers)) else 0
+
+
+def _is_blank(cell: Any) -> bool:
+    if isinstance(cell, float):
+        return cell != cell
+    return cell is None or (isinstance(cell, str) and not cell.strip())
 
 
 def _pieces(task: Task, example: Example, finder: Finder) -> list[Example]:
@@ -96,13 +103,14 @@ def _batches(task: Task, data: Data, options: Options) -> Iterator[Batch]:
     elif not (path := Path(data).expanduser()).exists():
         raise InputError(f"{path}: there is no such file or folder.")
     elif task.reader is not None:
-        yield task.reader(path), finder(path if path.is_dir() else path.parent)
-    elif found := _tables(path):
+        folder = path if path.is_dir() else path.parent
+        yield _given(task.reader(path), task, options), finder(folder)
+    elif found := _tables(path, task, options):
         for table, split in found:
             rows = tables.rows_of(table, task.columns, options)
             examples = list(examples_of(rows, task.columns, options, split))
             if not examples:
-                note(f"{table} has no answers, and is left out.")
+                note(f"{table} has no records.")
             yield _by_source_video(examples), finder(table.parent)
     else:
         yield _laid_out(path, task, options), here
@@ -111,10 +119,12 @@ def _batches(task: Task, data: Data, options: Options) -> Iterator[Batch]:
 def _given(data: Data, task: Task, options: Options) -> Iterator[Example]:
     if not isinstance(data, Iterable):
         raise InputError(f"Data must be a path, or hold examples; got {type(data).__name__}.")
-    for part, items in (data if isinstance(data, Mapping) else {"": data}).items():
+    parts: Mapping[Any, Any] = data if isinstance(data, Mapping) else {"": data}
+    for part, items in parts.items():
         if part and not split_named(str(part)):
             raise unknown("split", part, ("train", "val", "test"))
-        for number, item in enumerate(items, 1):
+        is_data_frame = hasattr(items, "iloc") and hasattr(items, "columns")
+        for number, item in enumerate(items.to_dict("records") if is_data_frame else items, 1):
             place = f"{part} example {number}".strip().capitalize()
             if isinstance(item, Example):
                 yield replace(item, place=item.place or place, split=item.split or part or None)
@@ -122,7 +132,7 @@ def _given(data: Data, task: Task, options: Options) -> Iterator[Example]:
                 yield from examples_of([(place, item)], task.columns, options, part or None)
 
 
-def _tables(path: Path) -> list[tuple[Path, str | None]]:
+def _tables(path: Path, task: Task, options: Options) -> list[tuple[Path, str | None]]:
     """A table; or a folder's tables that are named for splits, or else its manifests."""
     if path.is_file():
         return [(path, None)] if tables.is_table(path) or path.suffix == ".txt" else []
@@ -142,6 +152,12 @@ def _tables(path: Path) -> list[tuple[Path, str | None]]:
         usual = beside
     chosen: list[tuple[Path, str | None]] = [*(named or within)]
     chosen = chosen or [(table, None) for table in usual[:1]]
+    if chosen and _are_bystanders([table for table, _ in chosen], path, task, options):
+        note(
+            f"{chosen[0][0]} is not read: it has no {' or '.join(task.columns)}. "
+            "If it lists the examples, name its columns with --column FIELD=NAME."
+        )
+        return []
     unread = [table for table in beside if table not in dict(chosen)]
     if {split for _, split in chosen} & {"val", "test"} and "train" not in dict(chosen).values():
         folders = [entry for entry in listed(path) if split_within(entry.name) == "train"]
@@ -150,9 +166,19 @@ def _tables(path: Path) -> list[tuple[Path, str | None]]:
                 f"{path} has {chosen[0][0].name}, and no table named for train. Is {other.name} "
                 "the training data? Give its own path, or list it in a table named train."
             )
-    if chosen and unread:
-        note(f"Tables in {path} that are not read: {', '.join(table.name for table in unread)}.")
+    if unread:
+        names = ", ".join(table.name for table in unread[:5]) + ", ..." * (len(unread) > 5)
+        note(f"Tables in {path} that are not read: {names}. To read one, give its own path.")
     return chosen
+
+
+def _are_bystanders(found: list[Path], folder: Path, task: Task, options: Options) -> bool:
+    """Beside the media, such as a list of speakers or a download's record."""
+    suffixes = task.inputs[0].suffixes
+    has_media = any(path.is_dir() or path.suffix.lower() in suffixes for path in listed(folder))
+    if options.columns or not has_media:
+        return False
+    return not any(tables.names_any(table, task.columns, options) for table in found)
 
 
 def _by_source_video(examples: list[Example]) -> Iterator[Example]:
@@ -166,6 +192,8 @@ def _by_source_video(examples: list[Example]) -> Iterator[Example]:
 def _laid_out(path: Path, task: Task, options: Options) -> Iterable[Example]:
     if path.name.lower().endswith(_ARCHIVES) and path.is_file():
         raise InputError(f"{path} is an archive. Unpack it, and give the folder.")
+    if path.suffix.lower() in _SPREADSHEETS:
+        raise InputError(f"{path} is a spreadsheet. Save it as CSV, and give that.")
     if scenes.is_scenes(path):
         return scenes.scene_examples(path, task)
     if idx := list(filter(published.is_idx_images, listed(path) if path.is_dir() else [path])):

@@ -18,6 +18,7 @@ from framecast.text_files import read_text
 _SPOKEN = re.compile(r"(\d)_([^_]+)_(\d+)")
 # The spoken digits' own test split is each speaker's first five recordings of a digit.
 _TESTED_RECORDINGS = 5
+_LEAST_SPOKEN = 0.9  # of the files; the rest are strays
 _TEXT_SUFFIXES = frozenset({".txt"})
 
 
@@ -44,15 +45,22 @@ def _fields(task: Task, path: Path, label: str) -> dict[str, object]:
 
 
 def _media(root: Path, task: Task) -> list[Path]:
-    codec, found, ignored = task.inputs[0], [], 0
+    codec, found, ignored = task.inputs[0], [], []
+    suffixes = codec.suffixes or _TEXT_SUFFIXES
     for folder, paths in walk(root):
-        kept = [p for p in paths if p.suffix.lower() in (codec.suffixes or _TEXT_SUFFIXES)]
+        kept = [p for p in paths if p.suffix.lower() in suffixes]
         frames = [p for p in paths if p.suffix.lower() in Image.suffixes]
         is_clip = isinstance(codec, Video) and not kept and len(frames) > 1
         found += [folder] if is_clip else kept
-        ignored += len(paths) - len(frames if is_clip else kept)
-    if ignored and found:
-        note(f"{ignored:,} files in {root} are not {codec.field}, and are ignored.")
+        used = Image.suffixes if is_clip else suffixes
+        ignored += [p for p in paths if p.suffix.lower() not in used]
+    if ignored and not found:
+        raise InputError(
+            f"{root} holds no examples of {task.name}: it has files such as {ignored[0]}, and "
+            f"those that are read end in {', '.join(sorted(suffixes))}."
+        )
+    if ignored:
+        note(f"{len(ignored):,} files are not {codec.field}, and are ignored: {ignored[0]}")
     return found
 
 
@@ -79,9 +87,15 @@ def _are_splits(
     above: tuple[str, ...], children: Mapping[tuple[str, ...], set[str]], root: Path
 ) -> bool:
     names = sorted(children[above])
-    splits = set(filter(None, map(split_within, names)))
-    if len(splits) > 1 or (len(names) == 1 and split_named(names[0])):
+    named = [name for name in names if split_within(name)]
+    splits = set(map(split_within, named))
+    # Among many classes, two may be called bullet_train and test_tube.
+    are_classes = 2 * len(named) < len(names) and not any((*above, n) in children for n in named)
+    if len(splits) > 1 and not are_classes:
         return True
+    # Unpacking an archive often gives test_set/test_set.
+    if len(names) == 1 and splits:
+        return bool(split_named(names[0])) or splits == set(map(split_within, above[-1:]))
     below = [children.get((*above, name), set()) for name in names]
     if splits and len(names) > 1 and len(below[0]) > 1 and all(x == below[0] for x in below):
         raise InputError(
@@ -113,15 +127,20 @@ def _labelled(homes: Mapping[Path, Home], root: Path) -> Iterator[tuple[Path, st
 def _are_spoken_digits(homes: Mapping[Path, Home]) -> bool:
     """So named, and in one folder or in one for each speaker, as AudioMNIST's are."""
     names = {path: match for path in homes if (match := _SPOKEN.fullmatch(path.stem))}
-    folders = {home.folders for home in homes.values()}
+    folders = {homes[path].folders for path in names}
     speakers = {(homes[path].folders, match[2]) for path, match in names.items()}
     digits = {(homes[path].folders, match[1]) for path, match in names.items()}
     is_by_speaker = len(speakers) == len(folders) < len(digits)
-    return 0 < len(names) == len(homes) and (len(folders) == 1 or is_by_speaker)
+    has_other_class = any(home.folders not in {*folders, ()} for home in set(homes.values()))
+    is_most = len(names) > _LEAST_SPOKEN * len(homes) and not has_other_class
+    return is_most and (len(folders) == 1 or is_by_speaker)
 
 
 def _spoken_digits(homes: Mapping[Path, Home], task: Task, options: Options) -> Iterator[Example]:
-    paths = list(homes)
+    paths = [path for path in homes if _SPOKEN.fullmatch(path.stem)]
+    if strays := [path for path in homes if not _SPOKEN.fullmatch(path.stem)]:
+        note(f"{len(strays):,} files are not named digit_speaker_n, and are left out: {strays[0]}")
+    note("The files are named as spoken digits are, so each label is its name's first digit.")
     by_speaker = (options.group_by or "").lower() == "speaker"
     names = [path.stem.split("_") for path in paths]
     has_own_split = not by_speaker and max(int(n[2]) for n in names) >= 2 * _TESTED_RECORDINGS

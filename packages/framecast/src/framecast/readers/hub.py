@@ -6,11 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from framecast.errors import InputError
+from framecast.errors import InputError, note, unknown
 from framecast.example import Example
 from framecast.readers.columns import examples_of, matched
 from framecast.readers.options import Options
-from framecast.readers.places import split_within
+from framecast.readers.places import listed, split_within
+from framecast.readers.tables import is_table
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::([\w.-]+))?")
 _SAVED = ("dataset_dict.json", "dataset_info.json")
@@ -18,25 +19,46 @@ _SAVED = ("dataset_dict.json", "dataset_info.json")
 
 def is_dataset(data: Any) -> bool:
     if isinstance(data, str | Path):
-        path = Path(data)
+        path = Path(data).expanduser()
         if not path.exists():
             return bool(_HUB_NAME.fullmatch(str(data))) and not (
                 path.parent.exists() or path.suffix
             )
-        return path.suffix == ".parquet" or any((path / name).exists() for name in _SAVED)
+        return path.suffix == ".parquet" or _is_saved(path) or bool(_parquet_parts(path))
     datasets = sys.modules.get("datasets")
     return datasets is not None and isinstance(data, datasets.Dataset | datasets.DatasetDict)
 
 
 def dataset_examples(data: Any, wanted: Sequence[str], options: Options) -> Iterator[Example]:
     name = data if isinstance(data, str | Path) else "the data set"
-    loaded = _loaded(Path(data)) if isinstance(data, str | Path) else data
-    for part, table in (loaded if isinstance(loaded, Mapping) else {"": loaded}).items():
+    loaded = _loaded(Path(data).expanduser()) if isinstance(data, str | Path) else data
+    parts = loaded if isinstance(loaded, Mapping) else {"": loaded}
+    for part, table in parts.items():
+        # Such as IMDB's unsupervised part, or a held-out one: neither may pass for training data.
+        if len(parts) > 1 and not split_within(part):
+            if "train" not in map(split_within, parts):
+                raise unknown("split", part, ("train", "val", "test"))
+            note(f"{len(table):,} rows are left out, as {part} is not train, val or test.")
+            continue
         place = f"{name}, {part} row" if part else f"{name}, row"
         rows = enumerate(_rows(table, matched(wanted, table.column_names, options)))
         yield from examples_of(
             ((f"{place} {index}", row) for index, row in rows), wanted, options, split_within(part)
         )
+
+
+def _is_saved(path: Path) -> bool:
+    return any((path / name).exists() for name in _SAVED)
+
+
+def _parquet_parts(path: Path) -> dict[str, list[str]]:
+    """As the hub lays them out: train-00000-of-00002.parquet, here or in data/."""
+    entries = [x for folder in (path, path / "data") if folder.is_dir() for x in listed(folder)]
+    parts: dict[str, list[str]] = {}
+    for file in (entry for entry in entries if entry.suffix == ".parquet"):
+        parts.setdefault(re.sub(r"-\d.*", "", file.stem), []).append(str(file))
+    has_tables = any(is_table(entry) and split_within(entry.name) for entry in entries)
+    return parts if any(map(split_within, parts)) and not has_tables else {}
 
 
 def _loaded(path: Path) -> Any:
@@ -48,8 +70,10 @@ def _loaded(path: Path) -> Any:
     try:
         if path.is_file():
             return datasets.Dataset.from_parquet(str(path))
-        if path.is_dir():
+        if _is_saved(path):
             return datasets.load_from_disk(str(path))
+        if parts := _parquet_parts(path):
+            return {part: datasets.Dataset.from_parquet(files) for part, files in parts.items()}
         return datasets.load_dataset(*str(path).split(":"))
     except Exception as error:  # the hub's errors share no base class
         what = "cannot be read" if path.exists() else "is no file or folder, and the hub said"

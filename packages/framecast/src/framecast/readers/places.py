@@ -5,7 +5,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 from framecast.errors import InputError
 from framecast.files import is_clutter
@@ -65,12 +65,19 @@ class Finder:
         for form in forms:
             if os.path.exists(path := self._folder / os.path.expanduser(form)):
                 return path
-        parts = Path(list(forms)[-1]).parts
-        if self._searches and parts and (found := self._search(parts, split)):
+        clean = list(forms)[-1]
+        parts = Path(clean).parts
+        if self._searches and parts and (found := self._moved(clean) or self._search(parts, split)):
             self.searched[found] = name
             return found
         remedy = "Correct the path, or give its folder with --media." * self._searches
         raise InputError(f"{self._folder / name.strip()} is missing. {remedy}".strip())
+
+    def _moved(self, name: str) -> Path | None:
+        """A whole path from another machine, by the longest end of it that is in the folder."""
+        path = PureWindowsPath(name)  # which knows drives, and either kind of slash
+        ends = (self._folder.joinpath(*path.parts[start:]) for start in range(1, len(path.parts)))
+        return next(filter(os.path.exists, ends), None) if path.root else None
 
     def _search(self, parts: tuple[str, ...], split: str | None) -> Path | None:
         found = [

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from framecast.codecs.image import Image
+from framecast.codecs.video import Video
 from framecast.errors import InputError, note
 from framecast.example import Example
 from framecast.readers.places import split_named, split_within, walk
@@ -48,9 +50,10 @@ def json_rows(stored: Any, path: Path) -> Iterator[tuple[str, Mapping[Any, Any]]
 
 
 def tracked_sequences(root: Path) -> Iterator[Example]:
-    """Folders with img/ and a file of boxes. LaSOT's testing_set.txt names the test sequences."""
+    """Folders with frames or one video, and a file of boxes. LaSOT lists its test sequences."""
     tested = root / "testing_set.txt"
     held_out = set(read_text(tested).split()) if tested.exists() else None
+    is_empty = True
     for folder, paths in walk(root):
         for found in (p for p in paths if _BOX_FILE.fullmatch(p.name) and p.stat().st_size):
             lines = [line for line in read_text(found).split("\n") if line.strip()]
@@ -64,8 +67,21 @@ def tracked_sequences(root: Path) -> Iterator[Example]:
             split = next(filter(None, map(split_named, folder.relative_to(root).parts)), None)
             if held_out is not None:
                 split = "test" if folder.name in held_out else "train"
-            video = folder / "img" if (folder / "img").is_dir() else folder
+            is_empty, video = False, _video_in(folder, paths)
             yield Example({"video": video, "boxes": "\n".join(lines)}, str(found), split)
+    if is_empty:
+        raise InputError(
+            f"{root} holds no groundtruth.txt. Put one beside each video or img/ folder, with a "
+            "line x,y,w,h for each frame, or give a table with the columns video and boxes."
+        )
+
+
+def _video_in(folder: Path, paths: list[Path]) -> Path:
+    if (folder / "img").is_dir():
+        return folder / "img"
+    files = [path for path in paths if path.suffix.lower() in Video.suffixes]
+    has_frames = sum(path.suffix.lower() in Image.suffixes - Video.suffixes for path in paths) > 1
+    return files[0] if len(files) == 1 and not has_frames else folder
 
 
 def is_idx_images(path: Path) -> bool:

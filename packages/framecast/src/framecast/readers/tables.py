@@ -34,6 +34,12 @@ def rows_of(path: Path, wanted: Sequence[str], options: Options) -> Rows:
     return _delimited_rows(text, path, wanted, options)
 
 
+def names_any(path: Path, wanted: Sequence[str], options: Options) -> bool:
+    """Whether its first record has any of the wanted columns."""
+    _, row = next(rows_of(path, wanted, options), ("", {}))
+    return isinstance(row, Mapping) and bool(matched(wanted, row, options))
+
+
 def _json_rows(text: str, path: Path) -> Rows:
     lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     ends = [line.strip()[0] + line.strip()[-1] for _, line in lines[:1]]
