@@ -24,11 +24,12 @@ MEDIA = Path(os.environ.get("REAL_DATA", "")) / "media"
         ("audio-classification", "audio/fsdd_recordings.tar.gz", 300),
     ],
 )
-def test_whole_sets(tmp_path, task, source, tested):
+def test_whole_sets(tmp_path, caplog, task, source, tested):
     if source.endswith(".gz"):
         shutil.unpack_archive(MEDIA / source, tmp_path, filter="data")
     results = framecast.preview(task, tmp_path if source.endswith(".gz") else MEDIA / source)
     assert (results["ceiling"]["accuracy"], results["examples"]["test"]) == (100, tested)
+    assert "Misread" not in caplog.text
 
 
 def test_the_labels_of_tgif_qa_and_tinyvirat():

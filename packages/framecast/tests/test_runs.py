@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -283,3 +284,62 @@ def test_a_prompt_holds_no_later_box_and_no_colour():
         False,
         True,
     ]
+
+
+def test_predict_reads_a_text_file_and_never_answers_for_a_files_name(
+    joint, tmp_path, monkeypatch, caplog
+):
+    run = joint[0] / "run"
+    monkeypatch.chdir(tmp_path)
+    Path("good").mkdir()
+    Path("a.heic").touch()
+    Path("1.txt").write_text("it is bad", encoding="utf-16")
+    Path("2.txt").write_text("so good")
+    assert framecast.predict(run, "1.txt", Path("2.txt")) == ["blame", "praise"]
+    assert len(framecast.predict(run, "good", "3.txt")) == 2
+    assert "There is no file '3.txt'" in caplog.text
+    for name in ("a.heic", "./good"):
+        with pytest.raises(InputError, match="Give --task"):
+            framecast.predict(run, name)
+        with pytest.raises(InputError, match="is a file or folder"):
+            framecast.predict(run, name, task=TEXT)
+
+
+def test_a_video_that_trained_one_task_is_not_scored_in_another(tmp_path):
+    rows = scenes(14)
+    coloured = {"train": rows[:6], "val": rows[6:8], "test": rows[8:]}
+    labelled = {"train": rows[:4] + rows[8:12], "val": rows[4:6], "test": rows[12:]}
+    tasks = ["colorization", "video-classification"]
+    framecast.train(tasks, [coloured, labelled], tmp_path, **QUICK, frames=4)
+    own = framecast.evaluate(tmp_path, coloured, task=tasks[0])
+    carved = framecast.evaluate(tmp_path, rows, task=tasks[0])
+    assert (own["overlap"]["left_out"], own["examples"], carved["examples"]) == (4, 2, 2)
+
+
+def test_a_users_metrics_may_give_numpys_numbers(tmp_path):
+    class Hits(framecast.Metrics):
+        main = "hits"
+
+        def judge(self, answer, truth):
+            return framecast.Judged(float(answer == truth))
+
+        def summary(self, judged):
+            return super().summary(judged) | {"count": np.int64(len(judged))}
+
+    task = replace(framecast.TASKS[TEXT], metrics=Hits())
+    framecast.train(task, sentences(20), tmp_path / "run", **QUICK)
+    framecast.evaluate(tmp_path / "run", sentences(20), tmp_path / "report", task=task)
+    assert json.loads((tmp_path / "report/metrics.json").read_text())["count"] == 2
+    assert (tmp_path / "report/index.html").read_text().count('class="strip"') == 2
+
+
+def test_a_previews_ceiling_counts_test_answers_that_training_lacks():
+    rows = scenes()
+    parts = {"train": rows[:8], "test": [*rows[8:11], rows[11] | {"answer": "new"}]}
+    assert framecast.preview("video-qa", parts)["ceiling"]["accuracy"] == 75
+
+
+@pytest.mark.skipif(not shutil.which("tesseract"), reason="needs tesseract-ocr")
+def test_a_preview_names_a_rare_label_that_cannot_be_read(caplog):
+    framecast.preview(TEXT, [*sentences(), {"text": "odd", "label": "Жизнь"}], reader="tesseract")
+    assert "Misread even from the true frames: Жизнь." in caplog.text

@@ -45,9 +45,8 @@ def attention(
             }
             for result, prompt in zip(results, map(Question.prompt, asked), strict=True)
         ]
-        files.write_report(
-            Path(out), "attention", {"inputs": results}, page("attention.html", shown=shown)
-        )
+        html = page("attention.html", shown=shown, lag=model.config.stem_lag)
+        files.write_report(Path(out), "attention", {"inputs": results}, html)
     return results
 
 

@@ -51,7 +51,9 @@ def evaluate(
     options = replace(options, remembered=facts["columns"], may_lack_group=True)
     found = read_examples(chosen, data, options)
     named = splitting.named(chosen, found, identities)
-    items, overlap = splitting.for_evaluation(named, split, facts["split"])
+    # One video may be held out for this task, and have trained the model in another.
+    record = splitting.with_earlier(facts["split"], [x["split"] for x in trained.tasks.values()])
+    items, overlap = splitting.for_evaluation(named, split, record)
     kept = [item.example for item in spread(items, examples or len(items))]
     clips, model = Clips(chosen, kept, identities), psvit.load(run, device=device)
     scores, merits = _scored(model, clips, facts["baseline"])
@@ -104,7 +106,9 @@ def _sections(model: psvit.PSViT, clips: Clips, merits: Sequence[float]) -> dict
         wrong = ranked[: len(ranked) - len(right)]
         picks = {"Right": spread(right, _SHOWN), "Wrong": spread(wrong, _SHOWN)}
     else:
-        picks = {"Median": ranked[len(ranked) // 2 :][:2], "Worst": ranked[:2], "Best": ranked[-2:]}
+        median = ranked[len(ranked) // 2 :][:2]
+        worst, best = ([i for i in end if i not in median] for end in (ranked[:2], ranked[:-3:-1]))
+        picks = {"Median": median, "Worst": worst, "Best": [i for i in best if i not in worst]}
     return {title: [_strip(model, clips, i) for i in part] for title, part in picks.items() if part}
 
 

@@ -68,13 +68,20 @@ def write_bytes(path: Path, data: bytes) -> None:
             temporary.unlink(missing_ok=True)
 
 
+def as_json(value: Any, indent: int | None = None) -> bytes:
+    """A user's own codec or metrics may give NumPy's numbers, or any object."""
+
+    def plain(other: Any) -> Any:
+        return other.tolist() if hasattr(other, "tolist") else str(other)
+
+    return (json.dumps(value, indent=indent, default=plain) + "\n").encode()
+
+
 def write_report(folder: Path, name: str, results: Mapping[str, Any], page: str) -> None:
     """`name`.json and index.html. Earlier ones move aside: nothing is deleted."""
     versions = {"framecast": __version__, "psvit": psvit.__version__}
     versions["torch"] = metadata.version("torch")
     header = {"format_version": FORMAT_VERSION, "versions": versions}
     move_aside(folder, [f"{name}.json", "index.html"])
-    write_bytes(
-        folder / f"{name}.json", (json.dumps({**header, **results}, indent=1) + "\n").encode()
-    )
+    write_bytes(folder / f"{name}.json", as_json({**header, **results}, indent=1))
     write_bytes(folder / "index.html", page.encode(errors="backslashreplace"))

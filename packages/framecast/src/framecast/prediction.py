@@ -12,11 +12,13 @@ import psvit
 from framecast import runs
 from framecast.answering import generated
 from framecast.clips import encoded, separator
-from framecast.codecs.base import Frames
+from framecast.codecs.base import Codec, Frames
+from framecast.codecs.text import Text
 from framecast.errors import InputError, note
 from framecast.readers.places import Finder
 from framecast.tasks.catalogue import TASKS
 from framecast.tasks.task import Task, columns_of, parsed
+from framecast.text_files import read_text
 
 _MEDIA = frozenset().union(*(task.inputs[0].suffixes for task in TASKS.values()))
 
@@ -74,9 +76,10 @@ def questions(
         columns = columns_of(chosen.inputs)
         if len(rest) < len(columns):
             raise InputError(f"{chosen.name} takes {' and '.join(columns)}, in that order.")
-        if not chosen.inputs[0].suffixes and _suffix(rest[0]) in _MEDIA and os.path.exists(rest[0]):
-            raise InputError(f"{rest[0]} is a file, and {chosen.name} takes {columns[0]}.")
         row, rest = dict(zip(columns, rest, strict=False)), rest[len(columns) :]
+        for codec in chosen.inputs:
+            if not codec.suffixes and codec.field in row:
+                row[codec.field] = _content(row[codec.field], codec, chosen.name)
         found.append(Question(chosen, parsed(chosen.inputs, row, Finder(Path()))))
         for codec in chosen.inputs:
             for change in codec.changes(found[-1].fields[codec.field]):
@@ -88,11 +91,33 @@ def _suffix(given: Any) -> str:
     return Path(given).suffix.lower() if isinstance(given, str | Path) else ""
 
 
+def _is_path(given: Any) -> bool:
+    """A plain word is not one, though a folder here may have its name."""
+    if not isinstance(given, str):
+        return isinstance(given, Path)
+    return bool(_suffix(given) or os.sep in given) and os.path.exists(given)
+
+
+def _content(given: Any, codec: Codec, task: str) -> Any:
+    """For a codec that reads no files: a file's name must not be answered for in its place."""
+    is_text, suffix = isinstance(codec, Text), _suffix(given)
+    if _is_path(given):
+        if is_text and suffix == ".txt":
+            return read_text(Path(given))
+        if is_text or suffix in _MEDIA:
+            way = ": the words themselves, or a .txt file" * is_text
+            raise InputError(f"{given} is a file or folder, and {task} takes {codec.field}{way}.")
+    elif is_text and suffix in {*_MEDIA, ".txt"}:
+        note(f"There is no file {given!r:.80}, so it is taken as the {codec.field} itself.")
+    return given
+
+
 def _fitting(trained: runs.Trained, given: Any) -> str | None:
     """Of several tasks, the only one that takes such an input."""
     suffix, fitting = _suffix(given), []
+    is_words = isinstance(given, str) and suffix not in _MEDIA and not _is_path(given)
+    is_text = is_words or suffix == ".txt"
     for name in filter(trained.is_built_in, trained.tasks):
         suffixes = TASKS[name].inputs[0].suffixes
-        is_text = isinstance(given, str) and suffix not in _MEDIA
         fitting += [name] if suffix in suffixes or (is_text and not suffixes) else []
     return fitting[0] if len(fitting) == 1 else None

@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from framecast import answering, files, runs
+from framecast.clips import Clips
+from framecast.errors import note
 from framecast.preparing import options_of, prepared, spread
 from framecast.presets import settings_for
 from framecast.readers.finding import Data
@@ -35,13 +37,9 @@ def preview(
         files.check_folder(Path(out), overwrite=overwrite)
     ready = prepared(found, data, options_of(columns, group_by, media), chosen.recipe.seed)
     clips, answer = ready.clips["train"], ready.task.answer
-    with_label = {
-        label: index
-        for index, example in enumerate(clips.examples)
-        for label in answer.classes(example.fields[answer.field])
-    }
-    read = sorted({*spread(range(len(clips)), _MOST_READ), *with_label.values()})
-    judged = [outcome.judged for outcome in answering.ceiling(clips, read)]
+    _note_misread_labels(clips)
+    tested = ready.clips["test"]
+    judged = [o.judged for o in answering.ceiling(tested, spread(range(len(tested)), _MOST_READ))]
     results = {
         "task": found.name,
         "data": ready.facts["data"],
@@ -57,3 +55,16 @@ def preview(
         html = page("preview.html", results=results, strips=strips)
         files.write_report(Path(out), "preview", results, html)
     return results
+
+
+def _note_misread_labels(clips: Clips) -> None:
+    """One example of each, since the test split may lack a rare label."""
+    answer = clips.task.answer
+    with_label = {
+        label: index
+        for index, example in enumerate(clips.examples)
+        for label in answer.classes(example.fields[answer.field])
+    }
+    read = answering.ceiling(clips, sorted(set(with_label.values())))
+    if wrong := [answer.describe(one.truth) for one in read if one.answer != one.truth]:
+        note(f"Misread even from the true frames: {'; '.join(wrong)[:300]}.")

@@ -1,6 +1,5 @@
 """`predict`'s answers, printed or saved."""
 
-import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -27,7 +26,7 @@ def lines(answers: Sequence[Any]) -> Iterator[str]:
         elif isinstance(answer, np.ndarray):
             yield from (",".join(f"{x:.1f}" for x in row) for row in np.atleast_2d(answer))
         elif isinstance(answer, tuple):
-            yield ", ".join(map(str, answer))
+            yield ", ".join(map(str, answer)) or "(no label)"
         else:
             yield "(unreadable)" if answer is None else str(answer)
 
@@ -40,7 +39,7 @@ def save(answers: Sequence[Any], out: Path) -> None:
         )
     plain = [_as_lists(answer) for answer in answers]
     stored = {"format_version": files.FORMAT_VERSION, "answers": plain}
-    files.write_bytes(out, gif(np.concatenate(answers)) if is_gif else json.dumps(stored).encode())
+    files.write_bytes(out, gif(np.concatenate(answers)) if is_gif else files.as_json(stored))
 
 
 def _is_film(answer: Any) -> bool:

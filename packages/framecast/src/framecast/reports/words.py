@@ -18,9 +18,17 @@ def figure(value: float) -> str:
     return f"{value:.1f}" if abs(value) > 1 else f"{value:.3f}" if value else "0"
 
 
+def with_unit(name: str, value: float) -> str:
+    unit = NAMES.get(name, "").partition(", ")[2]
+    return f"{figure(value)}{unit if unit == '%' else f' {unit}'}".strip()
+
+
 def scored(name: str, value: float) -> str:
-    title, _, unit = NAMES.get(name, name).partition(", ")
-    return f"{title} {figure(value)}{unit if unit == '%' else f' {unit}'}".strip()
+    return f"{NAMES.get(name, name).partition(', ')[0]} {with_unit(name, value)}"
+
+
+def examples(count: int) -> str:
+    return f"{count:,} example{'s' * (count != 1)}"
 
 
 def score_rows(metrics: Mapping[str, Any]) -> list[list[str]]:
@@ -33,13 +41,13 @@ def score_rows(metrics: Mapping[str, Any]) -> list[list[str]]:
 def remarks(metrics: Mapping[str, Any]) -> Iterator[str]:
     overlap, training = metrics["overlap"], metrics["training"]
     yield f"The baseline is {metrics['baseline']['name']}."
-    yield f"{metrics['unreadable']:.1%} of {metrics['examples']:,} answers are unreadable."
+    yield f"Unreadable answers: {metrics['unreadable']:.1%} of {examples(metrics['examples'])}."
     for kind, count in metrics["changes"].items():
-        yield f"{count:,} examples have {kind}."
+        yield f"With {kind}: {examples(count)}."
     if overlap["left_out"]:
-        yield f"{overlap['left_out']:,} examples trained or validated the model, and are left out."
+        yield f"Left out, as seen in training or validation: {examples(overlap['left_out'])}."
     if overlap["sharing_a_group"]:
-        yield f"{overlap['sharing_a_group']:,} share a video or a group with a training example."
+        yield f"From a video or a group seen in training: {examples(overlap['sharing_a_group'])}."
     if training["steps"]:
         yield (
             f"{training['parameters']:,} parameters, trained for {training['steps']:,} steps in "
@@ -55,18 +63,18 @@ def evaluation_lines(metrics: Mapping[str, Any]) -> Iterator[str]:
 
 
 def preview_lines(results: Mapping[str, Any]) -> Iterator[str]:
-    examples, frames, words = results["examples"], results["frames"], results["vocabulary"]
-    yield "Examples: " + ", ".join(f"{count:,} {name}" for name, count in examples.items()) + "."
+    sizes, frames, words = results["examples"], results["frames"], results["vocabulary"]
+    yield "Examples: " + ", ".join(f"{count:,} {name}" for name, count in sizes.items()) + "."
     yield f"Frames, at most: {frames['input']} in, with the separator, and {frames['answer']} out."
     if words:
         yield f"{len(words):,} answers: {', '.join(words[:20])}{', ...' if words[20:] else '.'}"
     for kind, counts in results["changes"].items():
-        shares = [f"{n:,} {name} ({n / examples[name]:.0%})" for name, n in counts.items()]
+        shares = [f"{n:,} {name} ({n / sizes[name]:.0%})" for name, n in counts.items()]
         yield f"With {kind}: {', '.join(shares)}."
     if not results["changes"]:
         yield "Nothing is truncated."
     scores = (scored(name, value) for name, value in results["ceiling"].items())
-    yield f"Ceiling, from reading the true frames: {'; '.join(scores)}."
+    yield f"Ceiling, from reading the test's true frames: {'; '.join(scores)}."
 
 
 def training_lines(run: Any) -> Iterator[str]:
