@@ -19,6 +19,7 @@ VARIANTS = [
     {"time_positions": "sinusoidal", "space_positions": "sinusoidal", "stem_frames": 2},
     {"merges": 2, "registers": 0},
     {"merges": 0, "stem_frames": 3, "stem_overlap": 1, "output": "linear"},
+    {"merges": 0, "patch_size": 8, "stem_filters": 3, "stem_frames": 2},
 ]
 variants = pytest.mark.parametrize("changes", VARIANTS, ids=str)
 
@@ -106,14 +107,29 @@ def test_a_trace_holds_each_layer_and_weights_that_sum_to_one():
     torch.testing.assert_close(in_time.sum(-1), torch.ones(2, 26, 2, 5))
 
 
-def test_grey_weights_give_the_same_frames_in_colour_and_positions_stretch():
-    grey = kit.model(channels=1, stem_frames=2)
+@pytest.mark.parametrize("stem", [{}, {"merges": 0, "patch_size": 8, "stem_filters": 3}], ids=str)
+def test_grey_weights_give_the_same_frames_in_colour(stem):
+    grey = kit.model(channels=1, stem_frames=2, **stem)
     colour = PSViT(replace(grey.config, channels=3))
     colour.load_state_dict(adapted_weights(grey, colour.config))
     frames = kit.frames(grey, 3)
     torch.testing.assert_close(
         colour(frames.repeat(1, 1, 3, 1, 1)), grey(frames).repeat(1, 1, 3, 1, 1)
     )
+
+
+@pytest.mark.parametrize(("filters", "is_same"), [(4, True), (0, False)])
+def test_pooled_filters_embed_a_thing_alike_across_its_patch(filters, is_same):
+    model = kit.model(image_size=64, merges=0, patch_size=64, registers=0, stem_filters=filters)
+    frames = torch.zeros(1, 3, 2, 64, 64)
+    frames[0, 0, :, 18:24, 18:24] = frames[0, 1, :, 34:40, 26:32] = torch.rand(2, 6, 6)
+    here, there, empty = model.trace(frames).activations["embed"][0]
+    assert torch.allclose(here, there, atol=1e-5) == is_same
+    assert not torch.allclose(here, empty, atol=1e-2)
+
+
+def test_positions_stretch_to_another_size():
+    grey = kit.model(channels=1)
     table = adapted_weights(grey, replace(grey.config, image_size=(32, 48)))["positions.space"]
     torch.testing.assert_close(table[[0, 23, -1]], grey.positions.space[[0, 11, -1]])
 
@@ -124,6 +140,7 @@ def test_grey_weights_give_the_same_frames_in_colour_and_positions_stretch():
         ({"image_size": 30}, "multiples of 8"),
         ({"layout": "GS"}, "layout must be one of GS"),
         ({"width": 0, "heads": "2"}, "width must be above 0.*heads must be a whole number"),
+        ({"patch_size": 4, "stem_filters": 8}, "multiple of 8, not 4"),
         ({"widht": 8}, "Did you mean width"),
     ],
 )

@@ -19,8 +19,9 @@ def adapted_weights(trained: PSViT, config: PSViTConfig) -> dict[str, Tensor]:
             weights[name] = stretched[0].flatten(1).T
     if (old.channels, config.channels) == (1, 3) and old.output == "sigmoid":
         # The same function on grey frames, from which colour can be learnt.
-        embed = weights["embed.weight"].unflatten(1, (len(old.stem_ages), 1, -1))
-        weights["embed.weight"] = embed.expand(-1, -1, 3, -1).flatten(1) / 3
+        first = "embed.first.weight" if old.stem_filters else "embed.weight"
+        embed = weights[first].unflatten(1, (len(old.stem_ages), 1, -1))
+        weights[first] = torch.cat([embed] * 3, dim=2).flatten(1, 3) / 3
         for name in weights.keys() & {"head.weight", "head.bias", "mean", "std", "skip_gain"}:
             weights[name] = torch.cat([weights[name]] * 3)
     return weights

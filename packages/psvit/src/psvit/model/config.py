@@ -27,7 +27,8 @@ _PRESETS: Mapping[str, Mapping[str, Any]] = {
     "thesis": {"time_positions": "learned"},
 }
 PRESETS = tuple(_PRESETS)
-_MAY_BE_ZERO = ("local_layers", "registers", "stem_overlap", "stem_lag", "radius")
+FILTER_STRIDE = 8
+_MAY_BE_ZERO = ("local_layers", "registers", "stem_overlap", "stem_lag", "stem_filters", "radius")
 _LIMITS = dict.fromkeys(_MAY_BE_ZERO, (0, math.inf)) | {"dropout": (0, 0.99), "merges": (0, 8)}
 
 
@@ -58,6 +59,7 @@ class PSViTConfig:
     stem_frames: int = 1
     stem_overlap: int = 0
     stem_lag: int = 0  # it also sees the frame this far back, for clips that retell their start
+    stem_filters: int = 0  # if any, it is convolutions that are pooled over the patch
     # Add the last frame, or the one `stem_lag` back, to the output, as detailed video needs.
     pixel_skip: bool = False
     dropout: float = 0.0
@@ -74,6 +76,11 @@ class PSViTConfig:
             raise InputError(
                 f"Frames of {self.size[0]}x{self.size[1]} do not divide into patches of "
                 f"{self.patch_size} merged {self.merges} times. Use multiples of {self.size_step}."
+            )
+        if self.stem_filters and self.patch_size % FILTER_STRIDE:
+            raise InputError(
+                f"stem_filters needs a patch_size that is a multiple of {FILTER_STRIDE}, not "
+                f"{self.patch_size}. Change it, or set stem_filters=0."
             )
         if self.head_dim % 2 or self.head_dim < 8 or self.width % 4:
             raise InputError("head_dim must be even and at least 8, and width a multiple of 4.")

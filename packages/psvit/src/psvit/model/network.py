@@ -14,6 +14,7 @@ from psvit.errors import InputError
 from psvit.model.cache import Cache
 from psvit.model.config import PSViTConfig
 from psvit.model.layers import Layer, Merge, Pass, Unmerge
+from psvit.model.pooling import PooledFilters
 from psvit.model.positions import AddedPositions, Rotations
 
 
@@ -36,7 +37,10 @@ class PSViT(nn.Module):
         levels, reach = range(config.merges), config.patch_size + 2 * config.stem_overlap
         self.register_buffer("mean", torch.zeros(config.channels, 1, 1))
         self.register_buffer("std", torch.ones(config.channels, 1, 1))
-        self.embed = nn.Linear(len(config.stem_ages) * config.channels * reach**2, config.width)
+        values = len(config.stem_ages) * config.channels * reach**2
+        self.embed = (
+            PooledFilters(config) if config.stem_filters else nn.Linear(values, config.width)
+        )
         self.positions = AddedPositions(config)
         registers = 0.3 * torch.randn(config.registers, config.width)
         self.registers = nn.Parameter(registers) if config.registers else None
@@ -164,7 +168,7 @@ class PSViT(nn.Module):
         if shared.cache is None and (unseen := start - self._reach()) > 0:
             seen, start = seen[:, unseen:], start - unseen
             shared = self._pass(seen)
-        x = self.embed(self._patches(seen)).to(frames.dtype)
+        x = self.embed(seen if self.config.stem_filters else self._patches(seen)).to(frames.dtype)
         x = self.positions(x, shared.cache.frames if shared.cache else 0)
         patches = x.shape[2]
         if self.registers is not None:
