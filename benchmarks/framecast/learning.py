@@ -14,11 +14,11 @@ import sys
 from pathlib import Path
 
 SCENES = "balls2d --labels --size 64 --frames 20 --clips 10000"
-# Next-frame prediction on the scenes' training clips, in the shape of the model for labels.
+# Next-frame prediction on the real videos, in the shape of the tiny preset.
 PRETRAINING = (
-    "--steps 1000 --context 6 --set patch_size=16 --set width=96 --set heads=3 --set head_dim=32 "
-    "--set ffn_dim=192 --set global_layers=2 --set stem_frames=2 --set stem_overlap=0 "
-    "--set noise=none --set self_feeding=0 --set validations=1"
+    "--steps 500 --size 64 --context 4 --set patch_size=16 --set width=96 --set heads=3 "
+    "--set head_dim=32 --set ffn_dim=192 --set global_layers=2 --set stem_frames=1 "
+    "--set stem_overlap=0 --set noise=none --set self_feeding=0 --set validations=1"
 )
 TEXT, IMAGE, AUDIO = (f"{kind}-classification" for kind in ("text", "image", "audio"))
 # The data of each task, and train's arguments.
@@ -33,10 +33,9 @@ RUNS = {
     "colour": ({"colorization": "scenes"}, "--steps 2500"),
     "crossing": ({"tracking": "tracking"}, "--steps 400"),
     "videos": ({"colorization": "video"}, "--steps 600"),
-    "labels-short": ({"video-classification": "scenes"}, "--steps 1200"),
-    "labels-pretrained": ({"video-classification": "scenes"}, "--steps 1200 --init {out}/pre"),
     "joint": ({TEXT: "sst2", IMAGE: "cifar10", AUDIO: "audio"}, "--steps 3000"),
     "cifar-alone": ({IMAGE: "cifar10"}, "--steps 1000"),
+    "cifar-pretrained": ({IMAGE: "cifar10"}, "--steps 1000 --init {out}/pre"),
     "digits-alone": ({AUDIO: "audio"}, "--steps 1000"),
 }
 
@@ -72,8 +71,8 @@ def main():
         data = {task: data_of(source, arguments.data, out) for task, source in sources.items()}
         tasks = [f"--task={task}={path}" for task, path in data.items()]
         if "--init" in training:
-            scenes = out / "data" / "scenes"
-            minutes = command("psvit", "train", scenes, "--out", out / "pre", *PRETRAINING.split())
+            videos = arguments.data / "video"
+            minutes = command("psvit", "train", videos, "--out", out / "pre", *PRETRAINING.split())
             print(f"pre-training: {minutes:.1f} CPU minutes in this call", flush=True)
         training = [part.format(out=out) for part in training.split()]
         minutes = command("framecast", "train", *tasks, "--out", out / name / "run", *training)

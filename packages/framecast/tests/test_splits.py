@@ -86,15 +86,17 @@ def test_one_video_is_split_by_time():
 
 
 def test_an_epoch_shows_every_example_once_in_batches_of_like_length():
-    rows = [{"text": f"w{n} " + "x " * (n % 4), "label": n % 2} for n in range(32)]
+    rows = [
+        {"text": f"w{n} " + "x " * (8 * (n % 2) + n % 4 // 2), "label": n % 2} for n in range(32)
+    ]
     examples = read(TEXT, rows)
     task = framecast.TASKS[TEXT].fitted(examples)
     lessons = Lessons([clips.Clips(task, examples, Identities())], 4, 0, whole_loss=False)
     shown = [lessons(number) for number in range(32)]
     assert len({item["frames"].numpy().tobytes() for item in shown}) == 32
-    assert Counter(
-        len({len(item["frames"]) for item in shown[i : i + 4]}) for i in range(0, 32, 4)
-    ) == {1: 8}
+    lengths = {frozenset(len(x["frames"]) for x in shown[i : i + 4]) for i in range(0, 32, 4)}
+    assert {11, 12} in lengths
+    assert all(max(batch) - min(batch) <= 1 for batch in lengths)
     assert all(
         item["loss_mask"].tolist() == [0] * (len(item["frames"]) - 1) + [1] for item in shown
     )

@@ -45,7 +45,7 @@ def attention(
             }
             for result, prompt in zip(results, map(Question.prompt, asked), strict=True)
         ]
-        html = page("attention.html", shown=shown, lag=model.config.stem_lag)
+        html = page("attention.html", shown=shown, config=model.config)
         files.write_report(Path(out), "attention", {"inputs": results}, html)
     return results
 

@@ -12,6 +12,8 @@ from framecast.codecs.base import Array
 
 # Clips of like length share a batch, within a pool of this many, so that little is padding.
 _POOL_BATCHES = 64
+# Lengths this far apart still mix: a batch of one exact length may hold one kind of question only.
+_LENGTH_SLACK = 1.3
 
 
 class Lessons:
@@ -41,6 +43,7 @@ class Lessons:
             lengths = self._sets[task].lengths[:, 0]
             order = np.resize(rng.permutation(len(lengths)), size * math.ceil(len(lengths) / size))
             pools = np.arange(len(order)) // (size * _POOL_BATCHES)
-            order = order[np.lexsort((lengths[order], pools))]
+            blurred = lengths[order] * rng.uniform(1, _LENGTH_SLACK, len(order))
+            order = order[np.lexsort((blurred, pools))]
             self._epochs[task] = epoch, rng.permutation(order.reshape(-1, size))
         return self._epochs[task][1]

@@ -51,7 +51,8 @@ def train(
     parent = {} if init is None else psvit.read_run(init)
     if parent.get("model", {}).get("output") == "linear":
         raise InputError(f"{init} predicts float fields, and framecast needs pixels.")
-    if parent.get("model", {}).get("stem_lag"):  # its window need not span a clip
+    if parent.get("model", {}).get("stem_lag") and all(t.answer.redraws for t in tasks):
+        # Its window need not span a clip.
         chosen.model.setdefault("context", parent["model"]["context"])
     _model(preset, chosen, init, 2)  # refuses a bad shape before the data is read
     options, recipe = _options(tasks, options_of(columns, group_by, media)), chosen.recipe
@@ -147,7 +148,7 @@ def _validated(sets: Sequence[Prepared], model: psvit.PSViT) -> psvit.Validation
         clips, metrics = one.clips["val"], one.task.metrics
         count = max(1, int(_VALIDATION_FRAMES / clips.lengths.sum(axis=1).mean()))
         found = answering.outcomes(model, clips, spread(range(len(clips)), count))
-        score = metrics.summary([outcome.judged for outcome in found])[metrics.main]
+        score = float(metrics.summary([outcome.judged for outcome in found])[metrics.main])
         figures[f"{one.task.name}/{metrics.main}"] = score
         shortfalls.append(1 - score / metrics.scale)
     return psvit.Validation(float(np.mean(shortfalls)), figures)

@@ -39,6 +39,8 @@ class Boxes(Run):
         return replace(super().parse(cells, find), boxes=_parsed(cells[1], find))
 
     def encode(self, value: Excerpt) -> Frames:
+        if self.first_only and not value.start and np.isfinite(first := _boxes_of(value)[:1]).all():
+            _check_inside(first, value.opened().size)
         frames = super().encode(value)
         np.maximum(frames[:, 1], frames[:, 0] // _PURITY + (frames[:, 0] > 0), out=frames[:, 1])
         _draw_each(frames, self.truth(value, frames)[: 1 if self.first_only else None])

@@ -93,7 +93,7 @@ class Colours(Run):
     def fed_back(self, frames: Floats) -> Floats:
         if self.feed_colour:
             return frames
-        return greyed(self.decode(frames)).astype(np.float32) / 255
+        return np.divide(greyed(self.decode(frames)), 255, dtype=np.float32)
 
     def shown(self, value: Any, prompt: Frames, answer: Frames, rng: np.random.Generator) -> Frames:
         return answer if self.feed_colour else prompt[: self.frames]
