@@ -10,6 +10,7 @@ from scipy import stats
 
 SYSTEM, SEEDS = "pendulum", range(3)
 FULL_BUDGET = 3  # at which a winner is confirmed
+FACTORS = 10  # the first changes are one for each, and are run first
 # A change, and what the thesis expects of it: None where it makes no claim.
 CHANGES = [
     ({"registers": 4}, "better"),
@@ -80,7 +81,8 @@ def main():
     ledger = Ledger(__doc__)
     # `tiny`'s seeds come first: without their spread, no row can be judged.
     ledger.run([Entry(SYSTEM, TINY, seed) for seed in SEEDS])
-    ledger.run([Entry(SYSTEM, variant, seed) for seed in SEEDS for variant, _ in VARIANTS])
+    for some in (VARIANTS[:FACTORS], VARIANTS[FACTORS:]):
+        ledger.run([Entry(SYSTEM, variant, seed) for seed in SEEDS for variant, _ in some])
     winners = [
         (variant, claim)
         for variant, claim in VARIANTS

@@ -25,7 +25,9 @@ from psvit.training.engine import Engine
 from psvit.training.processes import Processes
 
 # `tiny` takes about four core-minutes for these. Others get the steps that take as long.
-STEPS = 3000
+STEPS = 1500
+# Not every CPU has bfloat16, and one ledger may be filled on several.
+PRECISION = "fp32"
 SIZE, CLIPS, GIVEN, ROLLED = 32, 2000, 12, 50
 _CALIBRATION_ROUNDS = 3
 
@@ -128,7 +130,8 @@ def generated(system, out):
 
 def trained(entry, data, folder, steps):
     """With one validation the last weights are kept, so that no split chooses them."""
-    options = {"steps": steps, "seed": entry.seed, **entry.contender.settings}
+    options = {"steps": steps, "seed": entry.seed, "precision": PRECISION}
+    options |= entry.contender.settings
     return psvit.train(data, folder, validations=1, workers=0, device="cpu", **options)
 
 
@@ -162,7 +165,7 @@ def _timed_steps(contender, data):
     """The CPU time of eight steps, of which one is self-fed as in a run, again and again."""
     shape, training = video._divided(contender.settings)
     config = psvit.PSViTConfig.preset("tiny", image_size=SIZE, channels=1, **shape)
-    recipe = psvit.Recipe.preset("tiny", **training)
+    recipe = psvit.Recipe.preset("tiny", precision=PRECISION, **training)
     engine = Engine(contender.network(config), recipe, Processes("cpu"))
     examples = video._examples(data, data.splits["train"], config, recipe)[:2]
     orders = ((step % 8 == 7, engine.examples_of(step)) for step in range(STEPS))
