@@ -109,6 +109,23 @@ def test_watching_leaves_training_bit_identical(train, held_out, tmp_path):
     assert same_weights(weights_of(watched_model), weights_of(stock_model))
 
 
+@pytest.mark.parametrize(
+    ("strategy", "saving", "warns"),
+    [("every_save", "steps", True), ("end", "steps", False), ("every_save", "no", False)],
+)
+def test_it_warns_that_the_hub_gets_checkpoints_whatever_their_verdict(
+    train, tmp_path, caplog, strategy, saving, warns
+):
+    callbacks = [MemGuardCallback(), Crash(0)]
+    trainer = make_trainer(
+        make_model(), train, tmp_path, callbacks, hub_strategy=strategy, save_strategy=saving
+    )
+    trainer.args.push_to_hub = True  # only now, or the Trainer would make a repository
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    assert ("hub_strategy" in caplog.text) == warns
+
+
 def test_stop_false_only_warns(train, tmp_path, caplog):
     guard = MemGuardCallback(every=40, stop=False)
     trainer = make_trainer(make_model(), train, tmp_path, [guard])

@@ -5,6 +5,7 @@ import random
 from dataclasses import replace
 
 import pytest
+import torch
 from memguard_kit import collate, fit, make_model, same_weights, sentences, weights_of
 
 import memguard
@@ -181,6 +182,40 @@ def test_finish_checks_weights_that_changed_since_the_last_check():
     fit(model, records)
     assert monitor.finish(1).rolled_back
     assert model(**collate(records)).loss > 5
+
+
+def test_weights_that_trained_only_between_checks_are_never_left_out_of_a_rollback():
+    records, model = random_ids(8, 40), make_model()
+    model.transformer.h.requires_grad_(False)
+    monitor = Monitor(model, None, records, settings=MonitorSettings(every=2))
+    model.transformer.h.requires_grad_(True)  # as a block-wise optimiser does
+    monitor.due(1)
+    fit(model, records).transformer.h.requires_grad_(False)
+    with pytest.raises(memguard.InputError, match="some weights were unfrozen"):
+        monitor.finish(2)
+
+
+def test_a_rollback_after_a_resume_restores_weights_that_are_frozen_by_then(tmp_path):
+    records, model = random_ids(8, 40), make_model()
+    start = weights_of(model)
+    state = Monitor(model, None, records, folder=tmp_path).state_dict()
+    fit(model, records).transformer.h.requires_grad_(False)
+    assert Monitor(model, None, records, folder=tmp_path, state=state).finish(1).rolled_back
+    assert same_weights(weights_of(model), start)
+
+
+@pytest.mark.parametrize("sharding", ["FSDP1", "DeepSpeed ZeRO-3"])
+def test_sharding_that_hides_the_weights_is_refused(sharding):
+    """By the marks that each leaves on a model: neither runs without an accelerator."""
+    records, model = random_ids(8, 40), make_model()
+    if sharding == "FSDP1":
+        model.wrapped = type("FullyShardedDataParallel", (torch.nn.Module,), {})()
+    else:
+        model.lm_head.weight.ds_id = 0
+    with pytest.raises(memguard.InputError, match=f"restore weights under {sharding}"):
+        Monitor(model, None, records)
+    with pytest.raises(memguard.InputError, match=f"{sharding} spreads them"):
+        memguard.Guard(model, torch.utils.data.DataLoader(records, collate_fn=collate))
 
 
 def test_a_monitor_that_could_see_nothing_is_refused():

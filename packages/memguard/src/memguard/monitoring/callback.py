@@ -67,6 +67,8 @@ class MemGuardCallback(TrainerCallback):
         self._trainer = trainer = trainer_access.find_trainer(self)
         check_can_restore(trainer.model_wrapped)
         self.outcome = None
+        if state.is_world_process_zero and trainer_access.pushes_checkpoints(args):
+            logger.warning("memguard: %s", messages.PUSHED_CHECKPOINTS)
         saved = _callback_states(state).get(STATE_KEY) if state.global_step else None
         loader = kwargs["train_dataloader"]
         tokenizer = trainer_access.tokenizer_of(trainer)

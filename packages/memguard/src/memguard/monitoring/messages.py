@@ -5,6 +5,10 @@ from collections.abc import Iterator
 from memguard.monitoring.checks import Check
 from memguard.monitoring.schedule import Schedule
 
+PUSHED_CHECKPOINTS = (
+    "Each checkpoint is pushed to the hub even if it fails its check, and stays in the "
+    "repository's history after a rollback. Set hub_strategy to end."
+)
 _NAMES_SHOWN = 8
 
 

@@ -122,6 +122,7 @@ class Monitor:
                 "This monitor has no interval. Give it run=RunSize(...) or "
                 "settings=MonitorSettings(every=...), or call check() when you choose."
             )
+        self._snapshots.track()  # some weights may train only between two checks
         return self._state.schedule.is_due(step)
 
     def check(self, step: int) -> Check:

@@ -33,6 +33,10 @@ class Snapshots:
         self._in_memory: dict[int, dict[str, Tensor]] = {}
         self._tracked: set[str] = set()
 
+    def track(self) -> None:
+        """Once trainable, always tracked: a reload or a block-wise optimiser may freeze it."""
+        self._tracked |= {name for name, w in self._model.named_parameters() if w.requires_grad}
+
     def fingerprint(self) -> list[list[int]]:
         """Tells cheaply whether anything has changed the weights."""
 
@@ -66,11 +70,13 @@ class Snapshots:
                 path.unlink()
 
     def restore(self, step: int) -> None:
-        trainable = self._trainable()
+        self.track()
         stored: dict[str, Tensor] = {}
-        self._ranks.on_main(lambda: stored.update(self._fetch(step, set(trainable))))
+        self._ranks.on_main(lambda: stored.update(self._fetch(step, self._tracked)))
+        # After a resume, some of those that were kept may be frozen.
+        self._tracked = self._ranks.on_main(lambda: set(stored))
         with torch.no_grad():
-            for name, weight in trainable.items():
+            for name, weight in self._trainable().items():
                 if self._ranks.is_main:
                     whole = stored[name].to(weight.device, weight.dtype)
                 else:
@@ -84,10 +90,8 @@ class Snapshots:
                 weight.copy_(whole)
 
     def _trainable(self) -> dict[str, Any]:
-        """Once trainable, always tracked: reloading an adapter may freeze it."""
-        weights = dict(self._model.named_parameters())
-        self._tracked |= {name for name, weight in weights.items() if weight.requires_grad}
-        return {name: weight for name, weight in weights.items() if name in self._tracked}
+        self.track()
+        return {name: w for name, w in self._model.named_parameters() if name in self._tracked}
 
     def _path(self, step: int) -> Path:
         return Path(self._folder or "", f"{self._run}-step-{step}.safetensors")

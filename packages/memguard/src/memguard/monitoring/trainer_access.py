@@ -45,6 +45,10 @@ def step_rows(args: Any, loader: Any) -> int:
     return int(rows * args.gradient_accumulation_steps)
 
 
+def pushes_checkpoints(args: Any) -> bool:
+    return bool(args.push_to_hub and args.hub_strategy != "end" and args.save_strategy != "no")
+
+
 def saved_checkpoints(output_dir: Path) -> dict[int, Path]:
     found = {
         path.name.removeprefix("checkpoint-"): path for path in output_dir.glob("checkpoint-*")
