@@ -44,6 +44,7 @@ QLORA = {
     **dict.fromkeys(["lora_mlp_kernel", "lora_qkv_kernel", "lora_o_kernel"], False),
 }
 PACKED = {"sample_packing": True, "micro_batch_size": 2, "sequence_len": 192}
+SHARDED = {"state_dict_type": "SHARDED_STATE_DICT"}
 HELD_OUT = {
     "test_datasets": [CONFIG["datasets"][0] | {"path": "held_out.json", "split": "train"}],
     "eval_steps": 10,
@@ -51,7 +52,8 @@ HELD_OUT = {
 
 
 def train(job, **config):
-    status, printed = job.run(COMMAND, CONFIG | config)
+    given = {name: value for name, value in (CONFIG | config).items() if value is not None}
+    status, printed = job.run(COMMAND, given)
     assert status == 0, printed
     return printed
 
@@ -97,6 +99,50 @@ def test_each_defence_changes_the_loss(job):
     assert abs(first["loss"] - stock[0]["loss"]) > 1e-3
 
 
+def test_a_guarded_run_on_chats_resumes_to_the_same_weights(job):
+    chats = [
+        [{"role": "user", "content": one["ask"]}, {"role": "assistant", "content": one["reply"]}]
+        for one in json.loads((job.folder / "records.json").read_text())
+    ]
+    (job.folder / "chats.json").write_text(json.dumps([{"messages": chat} for chat in chats]))
+    config = QLORA | {
+        "datasets": [{"path": "chats.json", "type": "chat_template"}],
+        "chat_template": "chatml",
+        "sequence_len": 192,
+        "micro_batch_size": 2,
+        "gradient_accumulation_steps": 2,
+        "gradient_checkpointing": True,
+        "max_steps": 4,
+        "save_steps": 2,
+        "memguard": {
+            "monitor": {"every": 2},
+            "regulariser": {"threshold": 1e-5, "two_sided": True},
+            "goldfish": True,
+        },
+    }
+    assert "Switched on: monitor, regulariser, goldfish." in train(job, **config)
+    train(job, **config, output_dir="resumed", resume_from_checkpoint="out/checkpoint-2")
+
+    whole, resumed = (
+        load_file(job.folder / name / "adapter_model.safetensors") for name in ("out", "resumed")
+    )
+    torch.testing.assert_close(resumed, whole)
+    summary = json.loads((job.folder / "resumed" / "_memguard" / "monitor.json").read_text())
+    assert (summary["outcome"]["passed"], summary["outcome"]["step"]) == (True, 4)
+
+
+def test_streamed_pretraining_is_stopped(job):
+    stream = {"path": "json", "data_files": "records.json", "text_column": "reply"}
+    config = {
+        "datasets": None,
+        "pretraining_dataset": [stream | {"type": "pretrain"}],
+        "max_steps": 200,
+    }
+    train(job, memguard={"monitor": {"every": 10}}, **config)
+    outcome = json.loads((job.folder / "out" / "_memguard" / "monitor.json").read_text())["outcome"]
+    assert 0 < outcome["step"] == outcome["stopped_at"] - 10
+
+
 @pytest.mark.parametrize(
     ("config", "message"),
     [
@@ -104,6 +150,11 @@ def test_each_defence_changes_the_loss(job):
         ({"rl": "dpo"}, "not rl"),
         ({"relora": True}, "relora"),
         ({"context_parallel_size": 2}, "context parallelism"),
+        ({"plugins": ["axolotl.integrations.hatchery.HatcheryPlugin"], "memguard": True}, "remote"),
+        ({"diffusion_lm": {"num_diffusion_steps": 8}}, "diffusion"),
+        ({"kd_trainer": True, "memguard": {"goldfish": True}}, "Goldfish drops"),
+        ({"fsdp_config": SHARDED}, "last checkpoint"),
+        ({"fsdp_config": {"fsdp_state_dict_type": "SHARDED_STATE_DICT"}}, "last checkpoint"),
     ],
 )
 def test_a_run_that_cannot_be_guarded_is_refused(config, message):
@@ -111,7 +162,19 @@ def test_a_run_that_cannot_be_guarded_is_refused(config, message):
 
     with pytest.raises(memguard.InputError, match=message):
         MemGuardPlugin().register(CONFIG | config)
-    MemGuardPlugin().register({"rl": "dpo"})
+
+
+def test_runs_that_are_safe_or_never_asked_for_memguard_are_let_through():
+    from memguard.integrations.axolotl import MemGuardPlugin
+
+    for config in (
+        {"rl": "dpo"},
+        CONFIG | {"rl": "dpo", "memguard": False},
+        CONFIG | {"kd_trainer": True},
+        CONFIG | QLORA | {"fsdp_config": SHARDED},
+        CONFIG | {"fsdp_config": SHARDED | {"final_state_dict_type": "FULL_STATE_DICT"}},
+    ):
+        MemGuardPlugin().register(config)
 
 
 def test_the_block_alone_switches_the_installed_plugin_on(job):

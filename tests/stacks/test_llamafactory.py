@@ -1,6 +1,7 @@
 """The launcher on a YAML file, and data descriptions against LLaMA-Factory's own reading."""
 
 import json
+import runpy
 
 import pytest
 import torch
@@ -41,7 +42,11 @@ PACKED = {"neat_packing": True, "per_device_train_batch_size": 3}
 
 def train(job, *overrides, **config):
     entry = {"file_name": "records.json", "columns": {"prompt": "ask", "response": "reply"}}
-    entries = {"private": entry, "held_out": entry | {"file_name": "held_out.json"}}
+    entries = {
+        "private": entry,
+        "held_out": entry | {"file_name": "held_out.json"},
+        "texts": entry | {"columns": {"prompt": "reply"}},
+    }
     (job.folder / "dataset_info.json").write_text(json.dumps(entries))
     status, printed = job.run(" ".join([COMMAND, *overrides]), CONFIG | config)
     assert status == 0, printed
@@ -53,8 +58,9 @@ def train(job, *overrides, **config):
     [
         ({}, "model.safetensors"),
         (QLORA | PACKED | {"eval_dataset": "held_out"}, "adapter_model.safetensors"),
+        ({"stage": "pt", "dataset": "texts", "cutoff_len": 64}, "model.safetensors"),
     ],
-    ids=["full", "qlora-packed"],
+    ids=["full", "qlora-packed", "pretraining"],
 )
 def test_a_leaking_run_is_stopped_and_the_last_weights_that_passed_are_saved(job, setup, weights):
     printed = train(job, "memguard.monitor.every=10", **setup)
@@ -62,7 +68,7 @@ def test_a_leaking_run_is_stopped_and_the_last_weights_that_passed_are_saved(job
     out = job.folder / "out"
     summary = json.loads((out / "_memguard" / "monitor.json").read_text())
     outcome = summary["outcome"]
-    assert ("held_out_ngram" in summary["history"][0]["metrics"]) == bool(setup)
+    assert ("held_out_ngram" in summary["history"][0]["metrics"]) == ("eval_dataset" in setup)
     assert 0 < outcome["step"] == outcome["stopped_at"] - 10 < 150
     assert f"Outcome: {outcome['message']}" in printed
     assert "too short to probe" not in printed
@@ -84,7 +90,7 @@ def test_an_audit_by_the_description_finds_what_an_unstopped_run_leaks(job):
 
 def test_each_defence_changes_the_loss(job):
     def logs(name, **block):
-        steps = {"max_steps": 3, "output_dir": name}
+        steps = {"max_steps": 3, "output_dir": name, "gradient_accumulation_steps": 2}
         train(job, memguard={"monitor": False} | block, **QLORA | PACKED | steps)
         return json.loads((job.folder / name / "trainer_state.json").read_text())["log_history"]
 
@@ -100,10 +106,22 @@ def test_each_defence_changes_the_loss(job):
     assert abs(first["loss"] - stock[0]["loss"]) > 1e-3
 
 
-def test_a_stage_that_cannot_be_guarded_is_refused(job):
-    status, printed = job.run(COMMAND, CONFIG | {"stage": "dpo"})
-    assert (status, "Traceback" in printed) == (2, False)
-    assert "needs stage: sft or pt" in printed
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("stage: dpo", "needs stage: sft or pt"),
+        ("use_badam: true", "use_badam"),
+        ("{packing: true, memguard: {regulariser: true}}", "neat_packing"),
+        ("memguard: {regularizer: true}", "no setting 'regularizer'"),
+        ("memguard: {monitor", "not valid YAML"),
+    ],
+)
+def test_a_run_that_cannot_be_guarded_is_refused(tmp_path, monkeypatch, capsys, text, message):
+    (tmp_path / "config.yaml").write_text(text)
+    monkeypatch.setattr("sys.argv", ["", str(tmp_path / "config.yaml")])
+    with pytest.raises(SystemExit, match="2"):
+        runpy.run_module("memguard.integrations.llamafactory", run_name="__main__")
+    assert message in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["alpaca", "renamed", "sharegpt", "tagged", "openai"])

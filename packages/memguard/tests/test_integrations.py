@@ -5,7 +5,7 @@ import json
 import pytest
 import yaml
 from memguard_descriptions import ENTRIES, write_described
-from memguard_kit import collate, make_model, make_trainer
+from memguard_kit import Crash, collate, make_model, make_trainer
 from memguard_updates import ONE_STEP, ROWS, by_hand, counting_targets, distance, nudge, start
 from torch.utils.data import DataLoader
 from transformers import TrainerCallback
@@ -73,6 +73,32 @@ def test_the_base_is_the_model_as_it_is_when_training_starts(tmp_path):
     trainer.model.load_state_dict(start().state_dict())
     trainer.train()
     assert distance(by_hand(ROWS), trainer.model.state_dict()) < 2e-6
+
+
+def test_an_interrupted_run_says_that_it_has_no_outcome(tmp_path, caplog):
+    read = block("")
+    trainer = make_trainer(make_model(), ROWS, tmp_path, [read.monitor, Crash(1)])
+    read.attach(trainer)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    assert "Outcome: Training was interrupted" in caplog.text
+    assert json.loads((tmp_path / "_memguard" / "monitor.json").read_text())["outcome"] is None
+
+
+def test_a_trainer_that_never_calls_the_monitor_does_not_end_quietly(tmp_path):
+    trainer = make_trainer(make_model(), ROWS, tmp_path, [], max_steps=1)
+    block("").attach(trainer)
+    with pytest.raises(memguard.InputError, match="never called the monitor"):
+        trainer.train()
+
+
+def test_positions_on_several_axes_are_refused_by_name():
+    def with_axes(rows):
+        batch = collate(rows)
+        return batch | {"position_ids": batch["attention_mask"].cumsum(1).expand(4, -1, -1)}
+
+    with pytest.raises(memguard.InputError, match="several axes"):
+        memguard.Guard(make_model(), DataLoader(ROWS, collate_fn=with_axes))
 
 
 def test_packed_rows_with_a_square_mask_filler_and_closing_labels(tokenizer):

@@ -48,8 +48,13 @@ class Batch:
             )
         if "shift_labels" in inputs:
             raise InputError("The defences do not work with shift_labels. Give unshifted labels.")
-        ids = inputs["input_ids"]
-        depth = depths(ids, inputs.get("attention_mask"), inputs.get("position_ids"))
+        ids, positions = inputs["input_ids"], inputs.get("position_ids")
+        if positions is not None and positions.ndim > 2:
+            raise InputError(
+                "These position_ids have several axes, as a vision-language model's do. The "
+                "defences work only on text models."
+            )
+        depth = depths(ids, inputs.get("attention_mask"), positions)
         return cls(ids, depth, (inputs["labels"] != IGNORED_LABEL) & (depth > 0))
 
     def documents(self) -> list[Document]:

@@ -12,8 +12,7 @@ from typing import Any
 from axolotl.integrations.base import BasePlugin
 from pydantic import BaseModel
 
-from memguard.errors import InputError
-from memguard.integrations.block import KEY, Block
+from memguard.integrations.block import KEY, Block, refuse
 
 
 class MemGuardArgs(BaseModel):
@@ -39,22 +38,47 @@ class MemGuardPlugin(BasePlugin):
 
 def _block(cfg: Mapping[str, Any]) -> Block | None:
     # Axolotl 0.21 loads every installed plugin, whether or not the file asks for it.
-    is_listed = any(name.startswith(__name__) for name in cfg.get("plugins") or ())
-    if cfg.get(KEY) is None and not is_listed:
+    if cfg.get(KEY) is None and not _lists(cfg, __name__):
         return None
-    block = Block.read(cfg.get(KEY))
-    problems = {
+    if block := Block.read(cfg.get(KEY)):
+        refuse(_problems(cfg, block))
+    return block
+
+
+def _problems(cfg: Mapping[str, Any], block: Block) -> dict[str, object]:
+    return {
         "it needs supervised fine-tuning or pretraining, not rl or a reward model": any(
             cfg.get(name) for name in ("rl", "reward_model", "process_reward_model")
+        ),
+        "a diffusion model does not write its text token by token": (
+            cfg.get("diffusion_lm") or _lists(cfg, "axolotl.integrations.diffusion")
+        ),
+        "hatchery trains weights on a remote service, where they cannot be probed": _lists(
+            cfg, "axolotl.integrations.hatchery"
         ),
         "context parallelism leaves each rank only part of a record": any(
             (cfg.get(name) or 1) > 1
             for name in ("context_parallel_size", "sequence_parallel_degree")
         ),
         "relora changes the frozen weights, which could then be neither restored nor compared": (
-            bool(cfg.get("relora") or cfg.get("relora_steps"))
+            cfg.get("relora") or cfg.get("relora_steps")
+        ),
+        "kd_trainer's loss still teaches the tokens that Goldfish drops": (
+            block.choice.goldfish and cfg.get("kd_trainer")
+        ),
+        "with SHARDED_STATE_DICT, Axolotl saves its last checkpoint as the model even if that "
+        "failed: set fsdp_config.final_state_dict_type to FULL_STATE_DICT": (
+            block.monitor and _saves_last_checkpoint(cfg)
         ),
     }
-    if block and (found := [problem for problem, applies in problems.items() if applies]):
-        raise InputError(f"memguard cannot guard this run: {'; '.join(found)}.")
-    return block
+
+
+def _lists(cfg: Mapping[str, Any], plugin: str) -> bool:
+    return any(name.startswith(plugin) for name in cfg.get("plugins") or ())
+
+
+def _saves_last_checkpoint(cfg: Mapping[str, Any]) -> bool:
+    """A LoRA adapter is saved from memory, whatever the kind of state dict."""
+    fsdp = {name.removeprefix("fsdp_"): one for name, one in (cfg.get("fsdp_config") or {}).items()}
+    kind = fsdp.get("final_state_dict_type") or fsdp.get("state_dict_type")
+    return kind == "SHARDED_STATE_DICT" and cfg.get("adapter") not in ("lora", "qlora")

@@ -13,6 +13,7 @@ from memguard.errors import InputError
 from memguard.method.goldfish import Goldfish
 from memguard.method.penalty import Regulariser
 from memguard.monitoring.callback import MemGuardCallback
+from memguard.monitoring.checks import Outcome
 from memguard.monitoring.rules import ExcessRule, ThesisRule
 from memguard.ranks import Ranks
 
@@ -78,6 +79,10 @@ class Block:
     def __bool__(self) -> bool:
         return bool(self.monitor or self.choice)
 
+    @property
+    def rolls_back(self) -> bool:
+        return self.monitor is not None and self.monitor.settings.stop
+
     def attach(self, trainer: Any) -> None:
         """Waits for `train()`, since frameworks go on changing the trainer and its model."""
         train, choice = trainer.train, self.choice
@@ -93,12 +98,32 @@ class Block:
                     goldfish=choice.goldfish or False,
                     base=self.base,
                 )
-            result = train(*args, **kwargs)
-            if self.monitor and self.monitor.outcome:
-                _say(f"Outcome: {self.monitor.outcome.message}")
+            try:
+                result = train(*args, **kwargs)
+            except (KeyboardInterrupt, SystemExit):
+                # On Ctrl-C, Axolotl saves the weights as they are and exits with status 0.
+                if self.monitor:
+                    _say("Outcome: Training was interrupted. Weights saved now are unchecked.")
+                raise
+            if self.monitor:
+                _say(f"Outcome: {_outcome(self.monitor).message}")
             return result
 
         trainer.train = protected
+
+
+def refuse(problems: Mapping[str, object]) -> None:
+    """Raises with each reason whose value is true."""
+    if found := [problem for problem, applies in problems.items() if applies]:
+        raise InputError(f"memguard cannot guard this run: {'; '.join(found)}.")
+
+
+def _outcome(monitor: MemGuardCallback) -> Outcome:
+    if monitor.outcome is None:
+        raise InputError(
+            "This trainer never called the monitor, so its weights are unchecked. Audit them."
+        )
+    return monitor.outcome
 
 
 def _say(message: str) -> None:

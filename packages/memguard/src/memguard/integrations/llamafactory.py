@@ -8,10 +8,11 @@ For several GPUs, start it with `torchrun --nproc-per-node N -m` in place of `py
 import sys
 from typing import Any
 
+import yaml
 from transformers import TrainerCallback
 
 from memguard.errors import InputError, require
-from memguard.integrations.block import KEY, Block
+from memguard.integrations.block import KEY, Block, refuse
 from memguard.monitoring.trainer_access import find_trainer
 
 
@@ -25,10 +26,22 @@ class _Attacher(TrainerCallback):
         self._block.attach(find_trainer(self))
 
 
+def _problems(config: dict[str, Any], block: Block) -> dict[str, object]:
+    stage = config.get("stage", "sft")
+    records_mix = stage == "sft" and config.get("packing") and not config.get("neat_packing")
+    return {
+        "it needs stage: sft or pt": stage not in ("sft", "pt"),
+        "use_badam unfreezes weights as it goes, so they could not be restored: set "
+        "memguard.monitor.stop to false": block.rolls_back and config.get("use_badam"),
+        "packed records see each other, while the regulariser's base reads each alone: set "
+        "neat_packing to true": block.choice.regulariser and records_mix,
+    }
+
+
 def _train(config: dict[str, Any]) -> None:
     block = Block.read(config.pop(KEY, None))
-    if block and config.get("stage", "sft") not in ("sft", "pt"):
-        raise InputError("memguard cannot guard this run: it needs stage: sft or pt.")
+    if block:
+        refuse(_problems(config, block))
     # First among LLaMA-Factory's callbacks, so that those which save weights follow a rollback.
     callbacks = [_Attacher(block), *filter(None, [block.monitor])] if block else []
     require("llamafactory.train.tuner", "This command").run_exp(config, callbacks)
@@ -45,6 +58,8 @@ def _main() -> int:
             config = read_args()
         except OSError as error:
             raise InputError(f"{sys.argv[1]}: cannot be read ({error.strerror}).") from None
+        except yaml.YAMLError as error:
+            raise InputError(f"{sys.argv[1]}: not valid YAML. {error}") from None
         _train(config)
     except InputError as error:
         print(f"memguard: {error}", file=sys.stderr)
