@@ -1,30 +1,20 @@
 """The code blocks of the docs, and their shell lines as bash would expand them."""
 
-import importlib
 import re
 import subprocess
 import textwrap
 from pathlib import Path
 
+from public_surface import PROGRAMS
+
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("packages/*/*.md"), *ROOT.glob("docs/**/*.md")])
-PROGRAMS = {
-    "memguard": "memguard.cli",
-    "probes": "probes.cli.app",
-    "simdata": "simdata.cli",
-    "psvit": "psvit.cli",
-    "framecast": "framecast.cli",
-}
 _BLOCK = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 _CALL = re.compile(rf"(?:python run\.py )?((?:{'|'.join(PROGRAMS)}) .*?)(?: +(?:#|&&|\||>).*)?")
 
 
 def name_of(page):
     return page.relative_to(ROOT).as_posix()
-
-
-def program(name):
-    return importlib.import_module(PROGRAMS[name])
 
 
 def blocks(page):

@@ -6,11 +6,11 @@ import re
 import shutil
 
 import pytest
-import typer.main
-from markdown_blocks import PAGES, PROGRAMS, blocks, calls, name_of, program, prose
+from markdown_blocks import PAGES, blocks, calls, name_of, prose
+from public_surface import PACKAGES, PROGRAMS, commands
 
 every_page = pytest.mark.parametrize("page", PAGES, ids=name_of)
-OURS = {*PROGRAMS, "psvit_kernels"}
+_NUMBER = re.compile(r"\d+(?:[.,]\d+)*")
 
 
 def broken_links(page):
@@ -23,6 +23,15 @@ def broken_links(page):
     return broken
 
 
+def stale_figures(page):
+    """A link's text that quotes figures must take them from the page that it leads to."""
+    stale = []
+    for text, file in re.findall(r"\[([^]]*)\]\(([^)#]*(?:results|findings)\.md)", prose(page)):
+        source = _NUMBER.findall((page.parent / file).read_text(encoding="utf-8"))
+        stale += [number for number in _NUMBER.findall(text) if number not in source]
+    return stale
+
+
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings}
@@ -30,10 +39,9 @@ def anchors(page):
 
 def unknown_flags(words):
     name, command, *arguments = words
-    group = typer.main.get_command(program(name).app)
-    if command not in group.commands:
+    if command not in (known_commands := commands(name)):
         return [] if command in ("--help", "--version") else [command]
-    parameters = group.commands[command].params
+    parameters = known_commands[command].params
     known = {"--help", *(flag for own in parameters for flag in own.opts + own.secondary_opts)}
     return [word for word in arguments if word[:2] == "--" and word.split("=")[0] not in known]
 
@@ -41,9 +49,9 @@ def unknown_flags(words):
 def unknown_names(code):
     used = []
     for node in ast.walk(ast.parse(code)):
-        if isinstance(node, ast.ImportFrom) and node.module in OURS:
+        if isinstance(node, ast.ImportFrom) and node.module in PACKAGES:
             used += [(node.module, alias.name) for alias in node.names]
-        elif isinstance(node, ast.Attribute) and getattr(node.value, "id", None) in OURS:
+        elif isinstance(node, ast.Attribute) and getattr(node.value, "id", None) in PACKAGES:
             used.append((node.value.id, node.attr))
     return [name for home, name in used if name not in importlib.import_module(home).__all__]
 
@@ -51,18 +59,24 @@ def unknown_names(code):
 def test_the_checks_catch_what_they_should(tmp_path):
     (tmp_path / "a.md").write_text("# A `b`, c\n[x](#a-b-c) [y](a.md#d) [z](b.md)")
     assert broken_links(tmp_path / "a.md") == ["a.md#d", "b.md"]
+    (tmp_path / "results.md").write_text("5,500 in 1.25.")
+    (tmp_path / "b.md").write_text("[5,500 in 1.2](results.md#speed)")
+    assert stale_figures(tmp_path / "b.md") == ["1.2"]
     assert unknown_flags(["simdata", "check", "x", "--out=y", "--fast"]) == ["--fast"]
     assert unknown_names("from probes import cli\nsimdata.check(simdata.files)") == ["cli", "files"]
 
 
 @every_page
-def test_links(page):
+def test_links_lead_somewhere_and_quote_current_figures(page):
     assert not broken_links(page)
+    assert not stale_figures(page)
 
 
 @every_page
 @pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
 def test_examples_use_what_is_public(page):
+    inline = re.findall(rf"`((?:{'|'.join(PROGRAMS)}) [a-z][^`]*)`", prose(page))
+    assert not [flag for call in inline for flag in unknown_flags(call.split())]
     for language, code in blocks(page):
         if language == "bash":
             assert not [flag for words in calls(code) for flag in unknown_flags(words)], code

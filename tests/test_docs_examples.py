@@ -9,9 +9,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import transformers
-from markdown_blocks import PAGES, ROOT, blocks, calls, name_of, program
+from markdown_blocks import PAGES, ROOT, blocks, calls, name_of
 from PIL import Image
 from probes_kit import SPLITS, STORED, save, tiny
+from public_surface import program
 
 pytestmark = pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
 # A folder with a hub model's name stands in for it.

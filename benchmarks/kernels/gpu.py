@@ -49,8 +49,8 @@ def stages():
         Stage("warm-up", kernels.warm_up, 2.0, workers=6),
         Stage("timings", kernels.timings, 2.5),
         Stage("tuning", kernels.tuning, 1.5),
-        Stage("psvit step", psvit_stages.training_step, 1.0),
-        Stage("psvit run", psvit_stages.training_run, 2.5),
+        Stage("training step", psvit_stages.training_step, 1.0),
+        Stage("training run", psvit_stages.training_run, 2.5),
     ]
 
 
