@@ -21,6 +21,7 @@ SCRIPTS = {
     "psvit/speed": "",
     "probes/speed": "--data {data}",
     "memguard/speed": "--data {data}/finetune --out {out}",
+    "memguard/scan_cost": "--data {data}/finetune --out {out}",
     "memguard/step_cost": "--data {data}/finetune --out {out}",
 }
 

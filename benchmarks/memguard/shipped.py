@@ -22,7 +22,7 @@ def findings(model, tokenizer, records):
         "records": [row.verbatim for row in report.rows],
         "secrets": [[s.extracted == "greedy" for s in row.secrets] for row in report.rows],
         "near_ties": [bool(row.near_ties) for row in report.rows],
-        "loss": report.losses and report.losses.model,
+        "loss": report.losses and round(report.losses.model, 3),
     }
 
 
