@@ -27,11 +27,12 @@ RUNS = {
     "mnist": ({IMAGE: "mnist"}, "--steps 1500"),
     "cifar": ({IMAGE: "cifar10"}, "--steps 1500"),
     "sst2": ({TEXT: "sst2"}, "--steps 1000"),
-    "questions": ({"video-qa": "scenes"}, "--steps 1800"),
-    "labels": ({"video-classification": "scenes"}, "--steps 1200"),
+    "questions": ({"video-qa": "scenes"}, "--steps 4000"),
+    "labels": ({"video-classification": "scenes"}, "--steps 2000"),
     "tracking": ({"tracking": "scenes"}, "--steps 3000"),
     "colour": ({"colorization": "scenes"}, "--steps 2500"),
     "crossing": ({"tracking": "tracking"}, "--steps 400"),
+    "crossing-after-scenes": ({"tracking": "tracking"}, "--steps 400 --init {out}/tracking/run"),
     "videos": ({"colorization": "video"}, "--steps 600"),
     "joint": ({TEXT: "sst2", IMAGE: "cifar10", AUDIO: "audio"}, "--steps 3000"),
     "cifar-alone": ({IMAGE: "cifar10"}, "--steps 1000"),
@@ -70,7 +71,7 @@ def main():
         sources, training = RUNS[name]
         data = {task: data_of(source, arguments.data, out) for task, source in sources.items()}
         tasks = [f"--task={task}={path}" for task, path in data.items()]
-        if "--init" in training:
+        if "{out}/pre" in training:
             videos = arguments.data / "video"
             minutes = command("psvit", "train", videos, "--out", out / "pre", *PRETRAINING.split())
             print(f"pre-training: {minutes:.1f} CPU minutes in this call", flush=True)

@@ -19,7 +19,10 @@ from framecast.tasks.task import Task
 
 # Each word is one picture, which large patches learn fastest.
 _WORDS = {"patch_size": 32, "batch_size": 64}
-_MOTION = {"stem_frames": 2, "batch_size": 16}
+# What happens in a scene matters more than where, and filters learn it once for all places.
+_EVENTS = {"patch_size": 64, "stem_filters": 24, "stem_frames": 2, "batch_size": 16}
+# With many small heads, it learns sooner to match a word to a thing in the scene.
+_QUESTIONS = {"patch_size": 64, "stem_filters": 32, "heads": 12, "head_dim": 8}
 # The stem shows each patch all that it needs, so a short window spares the prompt's frames.
 _REDRAWING = {"global_layers": 1, "space_positions": "rotary", "batch_size": 1, "validations": 2}
 _BOXES = _REDRAWING | {"patch_size": 8, "stem_overlap": 4, "heads": 2, "ffn_dim": 256}
@@ -37,14 +40,14 @@ _BUILT_IN = (
         Labels("labels"),
         MultiLabel(),
         EveryLabel(),
-        tiny=_MOTION,
+        tiny=_EVENTS,
     ),
     Task(
         "video-qa",
         [Video("video", frames=4), Text("question", words=16)],
         Label("answer", is_open=True),
         baseline=QuestionAlone(),
-        tiny={"batch_size": 16},
+        tiny=_QUESTIONS | {"learning_rate": 3e-3},
     ),
     Task(
         "tracking",
