@@ -13,10 +13,10 @@ import psvit
 from psvit.analysis.attention import Maps, attention_maps
 from psvit.analysis.following import Following, cover
 from psvit.data.finding import find_clips
+from psvit.data.tracks import Tracks
 from psvit.model import layers
-from psvit.scoring.tracking import Tracks
 
-LAYOUTS = [{}, {"layout": "GS+LT"}, {"layout": "LS+LT", "order": "joint"}]
+LAYOUTS = [{}, {"layout": "GS+LT"}, {"layout": "LS+LT"}, {"layout": "LS+LT", "order": "joint"}]
 
 
 @torch.no_grad()
@@ -115,3 +115,14 @@ def test_the_report_has_every_head_register_and_position(tmp_path, changes):
         float(torch.cosine_similarity(first, second, 0)), abs=1e-6
     )
     assert (tmp_path / "out/index.html").read_text().count("<figure>") == 3 * depth
+
+
+@pytest.mark.parametrize(
+    ("order", "readers"), [("space-first", ["middle.0.space"] * 2), ("joint", [])]
+)
+def test_registers_are_reported_only_where_they_can_see_a_patch(tmp_path, order, readers):
+    network = kit.plain_model(layout="LS+LT", order=order)
+    found = psvit.inspect(network, kit.write_set(tmp_path / "data", {"test": 4}), tmp_path / "out")
+    assert [row["attention"] for row in found["registers"]] == readers
+    assert all(row["on_patches"] > 0 for row in found["registers"])
+    assert ("no register attends" in (tmp_path / "out/index.html").read_text()) == (not readers)

@@ -1,3 +1,6 @@
+import errno
+import io
+import itertools
 import json
 import os
 import shlex
@@ -12,7 +15,7 @@ import numpy as np
 import psvit_kit as kit
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageSequence
 from skimage.metrics import structural_similarity
 
 import psvit
@@ -112,7 +115,10 @@ def test_predict_continues_the_end_of_a_video(run):
         assert run(f"predict run clips.npy --clip 2 --steps 4 --out {name}")[0] == 0
     context = torch.tensor(np.load("clips.npy")[2:3, -3:]) / 255
     np.testing.assert_allclose(np.load("new.npy"), psvit.load("run").rollout(context, 4)[0])
-    assert Image.open("new.gif").size == (256, 256)
+    with Image.open("new.gif") as film:
+        corners = [frame.convert("RGB").getpixel((0, 0)) for frame in ImageSequence.Iterator(film)]
+    assert film.size == (256, 256)
+    assert [red > blue + 99 for red, _, blue in corners[:4]] == [False, False, False, True]
     with av.open("films/new.mp4") as film:
         assert sum(1 for _ in film.decode(video=0)) == 7
 
@@ -139,7 +145,7 @@ def test_an_export_moves_loads_by_hub_name_and_fine_tunes_at_another_size(run, m
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_toml_file_with_flags_on_top(run, encoding):
     Path("setups").mkdir()
-    model = "\r\n".join(f"{name} = {value}" for name, value in kit.SMALL.items())
+    model = "\r\n".join(f"{name} = {value!r}" for name, value in kit.SMALL.items())
     text = (
         f'data = "../clips.npy"\r\nout = "é"\r\nminutes = 9\r\nBatch-Size = 2\r\n[model]\r\n{model}'
     )
@@ -171,7 +177,9 @@ def test_a_toml_file_with_flags_on_top(run, encoding):
         ("train nan.npy --context 3", "holds NaN"),
         ("evaluate run colour.mp4", "has 3 channels, and the model takes 1"),
         ("evaluate run nan.npy", "float fields"),
-        ("evaluate run clips.npy --split ood", "no split 'ood'"),
+        ("evaluate run clips.npy --split ood", "no split 'ood'. Choose from: val, test, all."),
+        ("evaluate run colour.mp4 --fps 0", "fps must be above 0"),
+        ("train clips.npy --set context=3 --set ffn_dim=9999999999999", "Out of memory"),
         ("evaluate run clips.npy --i3d clips.npy", "not a TorchScript I3D"),
         ("evaluate . clips.npy", "not a psvit run"),
         ("predict run clips.npy", "must end in .gif"),
@@ -217,6 +225,32 @@ def test_missing_weights_and_newer_formats_are_refused(run):
     assert "head.bias is missing" in run("export run --out out")[2]
     Path("run/config.json").write_text('{"format_version": 2}')
     assert "format_version 2" in run("export run --out out")[2]
+
+
+@pytest.mark.parametrize("command", ["evaluate run clips.npy", "export run"])
+def test_a_full_disk_leaves_earlier_results_and_no_half_of_new_ones(run, monkeypatch, command):
+    def contents(folder):
+        return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+    def full_at_the_second_file(_):
+        if next(written) % 2:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    assert run(f"{command} --out old")[0] == 0
+    before, written = contents("old"), itertools.count()
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", full_at_the_second_file)
+        for out in ("old --overwrite", "new"):
+            code, _, errors = run(f"{command} --out {out}")
+            assert (code, "No space left" in errors) == (2, True)
+    assert (contents("old"), contents("new")) == (before, {})
+    assert run(f"{command} --out new")[0] == 0
+
+
+def test_a_terminal_that_lacks_a_character_still_gets_the_results(run, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    assert run("export run --out é")[0] == 0
+    assert sys.stdout.buffer.getvalue().strip() == b"?"
 
 
 def test_help_does_not_load_torch():

@@ -16,7 +16,7 @@ from psvit.data import splitting
 from psvit.data.examples import Windows
 from psvit.data.finding import find_clips
 from psvit.data.framing import Framing, as_floats, usual_size
-from psvit.scoring.tracking import Tracks
+from psvit.data.tracks import Tracks
 
 
 def read(clip, start=0, stop=None):
@@ -219,6 +219,15 @@ def test_one_video_is_split_by_time_and_evaluation_stays_out_of_what_trained(tmp
     kit.write_video(tmp_path / "new.mp4", kit.numbered(9))
     new, old = splitting.for_evaluation(find_clips(tmp_path), "test", recorded)
     assert (numbers(new), numbers(old)) == (list(range(9)), list(range(42, 50)))
+
+
+def test_evaluation_finds_the_runs_own_val_and_test_clips(tmp_path):
+    np.save(tmp_path / "clips.npy", kit.drifting(20))
+    data, digests = find_clips(tmp_path), splitting.Digests()
+    splits = splitting.for_training(data, 4, digests)
+    recorded = splitting.record(splits, digests, {})
+    for name in ("val", "test"):
+        assert splitting.for_evaluation(data, name, recorded) == splits[name]
 
 
 def test_copies_of_a_clip_fall_on_one_side(tmp_path):

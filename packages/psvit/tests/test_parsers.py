@@ -11,12 +11,14 @@ import numpy as np
 import psvit_kit as kit
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 
 import psvit
 from psvit import InputError, train_options
 from psvit.data import bair, bouncing
 from psvit.data.arrays import in_usual_order
 from psvit.data.clips import UNSPLIT, split_within
+from psvit.data.finding import find_clips
 from psvit.data.images import natural
 
 seeded = settings(derandomize=True, max_examples=60, deadline=None, database=None)
@@ -59,6 +61,13 @@ def test_any_text_gives_options_or_an_input_error(tmp_path_factory, name, text):
 
 
 @seeded
+@given(st.integers(0, 999), st.sampled_from([".{}", "{}.", "0{}", "{}e-3", "{}E2", "+{}"]))
+def test_a_number_may_be_written_as_on_a_calculator(digits, form):
+    text = form.format(digits)
+    assert train_options.from_assignments([f"lr={text}"]) == {"learning_rate": float(text)}
+
+
+@seeded
 @given(st.integers(1, 9999), st.integers(1, 9999), st.sampled_from(["x", " X ", "\u00d7"]))
 def test_a_size_comes_back(height, width, times):
     options = {"data": "a", "out": "b", "size": f"{height}{times}{width}"}
@@ -80,6 +89,44 @@ def test_axes_undo_any_order(order):
 def test_frames_sort_by_number(prefix, numbers, digits):
     paths = {number: Path(f"{prefix}{number:0{digits}}.png") for number in numbers}
     assert sorted(paths.values(), key=natural) == [paths[number] for number in sorted(numbers)]
+
+
+@settings(seeded, max_examples=20)
+@given(
+    st.dictionaries(st.sampled_from(["a_", "b 1-", "É", ""]), st.integers(2, 11), min_size=1),
+    st.integers(0, 1),
+)
+def test_frames_in_one_folder_are_a_clip_for_each_prefix(tmp_path_factory, lengths, first):
+    folder = tmp_path_factory.mktemp("frames")
+    for prefix, length in lengths.items():
+        for time in range(length):
+            Image.new("L", (8, 8), time).save(folder / f"{prefix}{first + time}.png")
+    clips = find_clips(folder).clips()
+    levels = [[block.max() for block in clip.blocks(0, clip.length)] for clip in clips]
+    assert sorted(levels) == sorted(list(range(length)) for length in lengths.values())
+
+
+@settings(seeded, max_examples=20)
+@given(st.lists(st.integers(1, 3), min_size=3, max_size=12), st.sampled_from(["mp4", "mkv"]))
+def test_each_sample_of_a_video_is_the_frame_then_on_show(tmp_path_factory, holds, suffix):
+    path, stamps = tmp_path_factory.mktemp("video") / f"a.{suffix}", 100 * np.cumsum([0, *holds])
+    kit.write_video(path, kit.numbered(len(stamps)), stamps=stamps.tolist())
+    (clip,) = find_clips(path, fps=10).clips()
+    shown = [round(block[0, 1, -1, -1] / 5) for block in clip.blocks(0, sum(holds))]
+    assert shown == np.repeat(range(len(holds)), holds).tolist()
+
+
+@seeded
+@given(
+    st.sampled_from(["shards", "ood_ranges", "format_version"]),
+    VALUES | st.lists(st.fixed_dictionaries({"file": VALUES | st.text()}), max_size=2),
+)
+def test_an_edited_manifest_is_read_or_refused(tmp_path_factory, name, value):
+    folder = tmp_path_factory.getbasetemp() / "edited set"
+    manifest = shutil.copytree(kit.STORED / "set", folder, dirs_exist_ok=True) / "dataset.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {name: value}))
+    with contextlib.suppress(InputError):
+        assert find_clips(folder).splits.keys() == {"train", "val", "test"}
 
 
 @seeded

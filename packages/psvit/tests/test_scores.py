@@ -7,11 +7,11 @@ from scipy import linalg, ndimage
 from skimage import metrics
 
 from psvit.data.bouncing import bouncing_ball
+from psvit.data.tracks import Tracks
 from psvit.scoring import similarity
 from psvit.scoring.divergence import ClipScorer
 from psvit.scoring.fvd import frechet_distance
 from psvit.scoring.summary import Summary
-from psvit.scoring.tracking import Tracks
 from psvit.training.losses import frame_losses
 
 

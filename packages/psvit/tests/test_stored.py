@@ -19,6 +19,14 @@ def test_a_run_predicts_what_it_did():
     np.testing.assert_allclose(predicted, np.load(kit.STORED / "predicted.npy"), atol=1e-5)
 
 
+def test_a_config_and_weights_alone_are_a_model(tmp_path):
+    for name in ("config.json", "model.safetensors"):
+        shutil.copy(kit.STORED / "run" / name, tmp_path)
+    exported = psvit.export(tmp_path, tmp_path / "exported")
+    predicted = psvit.predict(exported, kit.STORED / "set", steps=3)
+    np.testing.assert_allclose(predicted, np.load(kit.STORED / "predicted.npy"), atol=1e-5)
+
+
 def test_a_stopped_run_resumes_from_its_toml_file(tmp_path):
     folder = shutil.copytree(kit.STORED, tmp_path / "stored")
     for name in ("model.safetensors", "history.json"):

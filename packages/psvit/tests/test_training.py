@@ -147,6 +147,12 @@ def test_a_resume_names_what_changed_and_overwriting_keeps_the_old_run(tmp_path)
     torch.testing.assert_close(kit.last_weights(tmp_path / "earlier/1"), old)
 
 
+def test_a_finished_run_whose_state_was_deleted_is_not_trained_over(tmp_path):
+    first = fit(tmp_path, example)[1]
+    (tmp_path / "resume.safetensors").unlink()
+    assert fit(tmp_path, lambda _: pytest.fail("it trains again"))[1] == first
+
+
 def fit(folder, example, validate=lambda model: 0.0, **settings):
     model = kit.model(image_size=16, channels=1, merges=0, patch_size=8)
     recipe = Recipe(**{"steps": 8, "batch_size": 2, "validations": 4} | settings)

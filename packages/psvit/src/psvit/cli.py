@@ -3,15 +3,37 @@
 import ctypes
 import logging
 import os
+import re
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
 import psvit
 from psvit import train_options
+from psvit.cli_options import (
+    DATA_HELP,
+    DEVICE_HELP,
+    SEED_HELP,
+    Axes,
+    Clips,
+    Data,
+    Fps,
+    Grey,
+    Model,
+    Out,
+    Overwrite,
+    Parameter,
+    Replace,
+    Split,
+    UnusedSeed,
+    reading,
+    running,
+    with_flags,
+)
+from psvit.errors import first_line
 from psvit.reports import tables
 
 app = typer.Typer(
@@ -20,28 +42,14 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-
-_DATA_HELP = "A simdata set, videos, folders of frames, .npy, HDF5, TFRecords or MNIST's idx file."
-Model = Annotated[str, typer.Argument(metavar="RUN", help="A run, an export or a hub name.")]
-Out = Annotated[Path, typer.Option(help="The folder to write to.")]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Move earlier results aside.")]
-Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:1, ...")]
-Fps = Annotated[float | None, typer.Option(help="Resample videos to this rate.")]
-Axes = Annotated[str | None, typer.Option(help="An array's axes, such as NTHWC, if misread.")]
-Grey = Annotated[bool, typer.Option("--grey", "--gray", help="Drop the data's colour.")]
-Data = Annotated[str, typer.Argument(help=_DATA_HELP)]
-Split = Annotated[str, typer.Option(help="test, val, ood, train or all.")]
-Clips = Annotated[int, typer.Option(help="At most this many.")]
-Parameter = Annotated[
-    str | None, typer.Option(help="Of the simulation.", show_default="the one held out")
-]
-UnusedSeed = Annotated[int, typer.Option("--seed", help="A rollout draws no random numbers.")]
+# On a CPU, torch has no class for this error.
+_OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|not enough memory")
 
 
 @app.command()
 def train(
     invocation: typer.Context,
-    data: Annotated[str | None, typer.Argument(help=f"{_DATA_HELP} Or a TOML file.")] = None,
+    data: Annotated[str | None, typer.Argument(help=f"{DATA_HELP} Or a TOML file.")] = None,
     out: Annotated[str | None, typer.Option(help="The run's folder.")] = None,
     config: Annotated[Path | None, typer.Option(help="A TOML file of these options.")] = None,
     preset: Annotated[
@@ -64,7 +72,9 @@ def train(
         str | None, typer.Option(help="cross-entropy, mse, l1, ssim or ms-ssim.")
     ] = None,
     batch_size: Annotated[int | None, typer.Option(help="Over all processes.")] = None,
-    learning_rate: Annotated[float | None, typer.Option("--learning-rate", "--lr")] = None,
+    learning_rate: Annotated[
+        float | None, typer.Option("--learning-rate", "--lr", help="At its peak.")
+    ] = None,
     precision: Annotated[str | None, typer.Option(help="auto, fp32, bf16 or fp16.")] = None,
     accumulation: Annotated[int | None, typer.Option(help="Parts to cut a batch into.")] = None,
     activation_checkpointing: Annotated[
@@ -75,8 +85,8 @@ def train(
     assignments: Annotated[
         list[str] | None, typer.Option("--set", help="NAME=VALUE, for any model or recipe setting.")
     ] = None,
-    seed: Annotated[int | None, typer.Option(show_default="0")] = None,
-    device: Annotated[str | None, typer.Option(show_default="auto")] = None,
+    seed: Annotated[int | None, typer.Option(help=SEED_HELP, show_default="0")] = None,
+    device: Annotated[str | None, typer.Option(help=DEVICE_HELP, show_default="auto")] = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Train a model. Run the same command again to resume it."""
@@ -99,6 +109,7 @@ def train(
 
 
 @app.command()
+@with_flags(reading, running, seed=UnusedSeed)
 def evaluate(
     invocation: typer.Context,
     model: Model,
@@ -110,14 +121,11 @@ def evaluate(
     ] = None,
     split: Split = "test",
     clips: Annotated[int | None, typer.Option(help="At most this many a split.")] = None,
-    protocol: Literal["default", "openstl"] = "default",
+    protocol: Annotated[
+        Literal["default", "openstl"], typer.Option(help="openstl: 10 frames from 10.")
+    ] = "default",
     i3d: Annotated[Path | None, typer.Option("--i3d", help="A TorchScript I3D, for FVD.")] = None,
-    fps: Fps = None,
-    axes: Axes = None,
-    grey: Grey = False,
-    seed: UnusedSeed = 0,
-    device: Device = "auto",
-    overwrite: Overwrite = False,
+    **_: object,
 ) -> None:
     """Score free rollouts on held-out clips, beside their baselines."""
     metrics = psvit.evaluate(**{k: v for k, v in invocation.params.items() if k != "seed"})
@@ -125,6 +133,7 @@ def evaluate(
 
 
 @app.command()
+@with_flags(running)
 def probe(
     invocation: typer.Context,
     model: Model,
@@ -134,9 +143,7 @@ def probe(
     start: Annotated[int, typer.Option(help="The first frame that the model sees.")] = 0,
     cells: Annotated[int, typer.Option(help="Pool the patches into this many a side.")] = 1,
     grey: Grey = False,
-    seed: int = 0,
-    device: Device = "auto",
-    overwrite: Overwrite = False,
+    **_: object,
 ) -> None:
     """Read a simulation's parameter from each layer, beside three controls."""
     from psvit.reports.probe_page import text
@@ -145,6 +152,7 @@ def probe(
 
 
 @app.command()
+@with_flags(reading, running)
 def inspect(
     invocation: typer.Context,
     model: Model,
@@ -153,12 +161,7 @@ def inspect(
     split: Split = "test",
     clips: Clips = 100,
     clip: Annotated[int, typer.Option(help="Which of those to draw.")] = 0,
-    fps: Fps = None,
-    axes: Axes = None,
-    grey: Grey = False,
-    seed: int = 0,
-    device: Device = "auto",
-    overwrite: Overwrite = False,
+    **_: object,
 ) -> None:
     """Show each head's attention, and rank the heads by what they follow."""
     from psvit.reports.inspection_page import text
@@ -167,6 +170,7 @@ def inspect(
 
 
 @app.command()
+@with_flags(reading, running)
 def intervene(
     invocation: typer.Context,
     model: Model,
@@ -182,12 +186,7 @@ def intervene(
     ] = None,
     steps: Annotated[int, typer.Option(help="Of a rollout with a part off.")] = 20,
     clips: Clips = 64,
-    fps: Fps = None,
-    axes: Axes = None,
-    grey: Grey = False,
-    seed: int = 0,
-    device: Device = "auto",
-    overwrite: Overwrite = False,
+    **_: object,
 ) -> None:
     """Switch off heads and registers, and steer a parameter along its probe's direction."""
     from psvit.reports.intervention_page import text
@@ -196,6 +195,7 @@ def intervene(
 
 
 @app.command()
+@with_flags(reading, running, seed=UnusedSeed, overwrite=Replace)
 def predict(
     invocation: typer.Context,
     model: Model,
@@ -206,12 +206,7 @@ def predict(
     start: Annotated[
         int | None, typer.Option(help="The context's first frame.", show_default="the end")
     ] = None,
-    fps: Fps = None,
-    axes: Axes = None,
-    grey: Grey = False,
-    seed: UnusedSeed = 0,
-    device: Device = "auto",
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file.")] = False,
+    **_: object,
 ) -> None:
     """Continue a video."""
     psvit.predict(**{k: v for k, v in invocation.params.items() if k != "seed"})
@@ -225,18 +220,16 @@ def export(model: Model, out: Out, overwrite: Overwrite = False) -> None:
 
 
 @app.command()
+@with_flags(running)
 def demo(
     out: Out,
     minutes: Annotated[float, typer.Option(help="Of training.")] = 3.0,
-    seed: int = 0,
-    device: Device = "auto",
-    overwrite: Overwrite = False,
+    **shared: Any,
 ) -> None:
     """Train on a bouncing ball, and show the rollouts."""
     from psvit.demo import run_demo
 
-    metrics = run_demo(out, minutes=minutes, seed=seed, device=device, overwrite=overwrite)
-    _report(tables.as_text(metrics), out)
+    _report(tables.as_text(run_demo(out, minutes=minutes, **shared)), out)
 
 
 def _report(lines: Iterable[str], out: Path) -> None:
@@ -273,8 +266,21 @@ def _keep_freed_memory() -> None:
 def main() -> None:
     _keep_freed_memory()
     logging.getLogger("psvit").disabled = not _is_main()
+    if hasattr(sys.stdout, "reconfigure"):  # not every terminal has every character
+        sys.stdout.reconfigure(errors="replace")
     try:
         app(prog_name="psvit")
     except psvit.InputError as error:
-        print(f"psvit: {error}", file=sys.stderr)
-        sys.exit(2)
+        _fail(str(error))
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not _OUT_OF_MEMORY.search(str(error)):
+            raise
+        _fail(
+            f"Out of memory ({first_line(error)}). Use a smaller model, --size or --steps, or "
+            "train with --accumulation or --activation-checkpointing."
+        )
+
+
+def _fail(message: str) -> None:
+    print(f"psvit: {message}", file=sys.stderr)
+    sys.exit(2)

@@ -17,9 +17,8 @@ def export(run: str | Path, out: str | Path, *, overwrite: bool = False) -> Path
     folder, out = storage.model_folder(run), Path(out)
     card = _card(storage.load(folder), storage.read_run(folder))
     stored = {name: (folder / name).read_bytes() for name in _COPIED if (folder / name).exists()}
-    files.claim(out, (_CARD, *_COPIED), overwrite=overwrite)
-    for name, data in {_CARD: card.encode(errors="backslashreplace"), **stored}.items():
-        files.write_bytes(out / name, data)
+    results = {_CARD: card.encode(errors="backslashreplace"), **stored}
+    files.publish(out, results, overwrite=overwrite)
     return out
 
 
@@ -32,7 +31,9 @@ def _card(model: PSViT, run: Mapping[str, Any]) -> str:
     if progress:
         facts["Budget"] = f"{progress['step']:,} steps, {progress['seconds'] / 60:.1f} minutes"
         best = (row for row in progress["history"] if row["step"] == progress["best_step"])
-        facts |= {f"At the best validation: {k}": f"{v:.4g}" for k, v in next(best, {}).items()}
+        scores = {name: f"{x:.4g}" for name, x in next(best, {}).items()}
+        scores["step"] = f"{progress['best_step']:,}"
+        facts |= {f"At the best validation: {name}": text for name, text in scores.items()}
     return f"""---
 library_name: psvit
 tags: [video-prediction]

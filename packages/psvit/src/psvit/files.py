@@ -31,22 +31,46 @@ def writing(
 
 
 def write_bytes(path: Path, data: bytes) -> None:
-    temporary = path.with_name(f".{path.name}.tmp")
-    with writing(path.parent):
+    with _staged(path.parent, {path.name: data}):
+        pass
+
+
+def publish(folder: Path, results: Mapping[str, bytes], *, overwrite: bool) -> None:
+    """All are on disk before any takes its name, so a full disk leaves the folder as it was."""
+    check_folder(folder, overwrite=overwrite)
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    with _staged(folder, results):
+        claim(folder, results, overwrite=overwrite)
+
+
+@contextmanager
+def _staged(folder: Path, contents: Mapping[str, bytes]) -> Iterator[None]:
+    """Write under hidden names, which become the real ones as the block ends."""
+    hidden = {name: folder / f".{name}.tmp" for name in contents}
+    with writing(folder):
         try:
-            with temporary.open("wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            temporary.replace(path)
+            for name, data in contents.items():
+                with hidden[name].open("wb") as file:
+                    file.write(data)
+                    file.flush()
+                    os.fsync(file.fileno())
+            yield
+            for name, path in hidden.items():
+                path.replace(folder / name)
         finally:
-            temporary.unlink(missing_ok=True)
+            for path in hidden.values():
+                path.unlink(missing_ok=True)
+
+
+def stamped_json(value: Mapping[str, Any]) -> bytes:
+    versions = {"psvit": __version__, "torch": metadata.version("torch")}
+    stamped = {"format_version": FORMAT_VERSION, "versions": versions, **value}
+    return (json.dumps(stamped, indent=1) + "\n").encode()
 
 
 def write_json(path: Path, value: Mapping[str, Any]) -> None:
-    versions = {"psvit": __version__, "torch": metadata.version("torch")}
-    stamped = {"format_version": FORMAT_VERSION, "versions": versions, **value}
-    write_bytes(path, (json.dumps(stamped, indent=1) + "\n").encode())
+    write_bytes(path, stamped_json(value))
 
 
 def read_json(path: Path, **kinds: type | UnionType) -> dict[str, Any]:

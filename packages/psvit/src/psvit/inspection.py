@@ -111,7 +111,8 @@ def _signals(maps: Maps, context: int) -> dict[str, tuple[Tensor, Tensor]]:
         full = ages[:, min(context, ages.shape[1]) - 1 :]
         return {"time": (ages / oldest[:, None], full.mean(dim=(1, 2)))}
     signals = {"space": (maps.received(), maps.distance())}
-    if len(read := maps.read_by_registers()):
+    if maps.has_readers:
+        read = maps.read_by_registers()
         signals["registers"] = read, read.sum(dim=2).mean(dim=1)
     return signals
 
@@ -122,8 +123,8 @@ def _shown(study: Study, clip: Clip, length: int) -> Shown:
     for maps in attention_maps(study.model, frames):
         if maps.axis == "space":
             shown.space[maps.name] = maps.received().unflatten(2, maps.grid)
-            if len(read := maps.read_by_registers()):
-                shown.registers[maps.name] = read.unflatten(2, maps.grid)
+            if maps.has_readers:
+                shown.registers[maps.name] = maps.read_by_registers().unflatten(2, maps.grid)
         else:
             shares = torch.full((length, maps.patches), 1e-6)
             shares += cover(track, study.model.config.size, maps.grid) if track else 0

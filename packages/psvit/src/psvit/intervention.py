@@ -11,6 +11,7 @@ import torch
 from psvit.analysis import switches
 from psvit.analysis.targets import chosen_parameter, targets_for
 from psvit.data.sources import Source
+from psvit.data.tracks import Array
 from psvit.errors import InputError, check_counts, check_seed, unknown
 from psvit.model.network import PSViT
 from psvit.notes import note
@@ -18,7 +19,6 @@ from psvit.progress import progress_bar
 from psvit.reports.intervention_page import page
 from psvit.rollouts import Trials
 from psvit.scoring.summary import Summary
-from psvit.scoring.tracking import Array
 from psvit.steering import Steering
 from psvit.study import Study
 

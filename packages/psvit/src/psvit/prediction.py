@@ -11,10 +11,12 @@ from psvit import files, storage
 from psvit.data.framing import Framing, as_floats
 from psvit.data.sources import Source, open_source
 from psvit.errors import InputError
+from psvit.model.network import PSViT
 from psvit.notes import note
-from psvit.reports import pictures
+from psvit.progress import progress_bar
+from psvit.reports import films
 
-_ENCODERS = {".gif": pictures.gif, ".mp4": pictures.mp4}
+_ENCODERS = {".gif": films.gif, ".mp4": films.mp4}
 _USUAL_FPS = 25.0
 _MOST_STEPS = 5000
 
@@ -43,7 +45,7 @@ def predict(
         _check_target(Path(out), overwrite)
     folder = storage.model_folder(model)
     network = storage.load(folder, device=device)
-    fps = fps or storage.read_run(folder).get("inputs", {}).get("fps")
+    fps = storage.frame_rate(storage.read_run(folder), fps)
     found = open_source(video, fps=fps, axes=axes)
     clips = found.splits.get("test") or found.clips()
     if not 0 <= clip < len(clips):
@@ -56,12 +58,23 @@ def predict(
     given = as_floats(framing.read(chosen, start, min(start + context, chosen.length)))
     if len(given) < context:
         note(f"The clip gives {len(given)} of the model's {context} frames of context.")
-    predicted = network.rollout(given[None].to(network.mean.device), steps)[0].cpu()
+    predicted = _rolled_out(network, given, steps)
     if out is not None:
         files.claim(Path(out).parent, (), overwrite=True)
         rate = chosen.fps or fps or _USUAL_FPS
         files.write_bytes(Path(out), _encoded(Path(out), given, predicted, framing.is_fields, rate))
     return predicted
+
+
+def _rolled_out(network: PSViT, given: Tensor, steps: int) -> Tensor:
+    with progress_bar("Predicting", steps) as advance:
+
+        def counted(frame: Tensor) -> Tensor:
+            advance(1)
+            return frame
+
+        context = given[None].to(network.mean.device)
+        return network.rollout(context, steps, feedback=counted)[0].cpu()
 
 
 def _check_target(out: Path, overwrite: bool) -> None:
@@ -74,7 +87,7 @@ def _check_target(out: Path, overwrite: bool) -> None:
 
 def _encoded(out: Path, given: Tensor, predicted: Tensor, is_fields: bool, fps: float) -> bytes:
     if encoder := _ENCODERS.get(out.suffix.lower()):
-        return encoder(pictures.continued(given, predicted, is_fields), fps)
+        return encoder(films.continued(given, predicted, is_fields), fps)
     file = io.BytesIO()
     np.save(file, predicted.numpy())
     return file.getvalue()

@@ -10,12 +10,12 @@ from torch import Tensor
 from psvit.analysis import features, paths, probes, switches
 from psvit.analysis.targets import Targets
 from psvit.data.clips import Clip
+from psvit.data.tracks import Array
 from psvit.errors import InputError, unknown
 from psvit.model.layers import Layer
 from psvit.model.network import traced_names
 from psvit.progress import progress_bar
 from psvit.rollouts import Trials
-from psvit.scoring.tracking import Array
 from psvit.study import Study
 
 _QUANTILES = (0.1, 0.3, 0.5, 0.7, 0.9)

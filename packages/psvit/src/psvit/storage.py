@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from psvit import files
+from psvit.devices import chosen_device
 from psvit.errors import InputError, check_names, first_line
 from psvit.model.adapting import adapted_weights
 from psvit.model.config import PSViTConfig
@@ -71,24 +72,20 @@ def read_run(source: str | Path) -> dict[str, Any]:
     folder = model_folder(source)
     run = read_settings(folder) if (folder / RUN).exists() else {}
     if (folder / HISTORY).exists():
-        run["progress"] = _read_history(folder / HISTORY)
+        run["progress"] = read_history(folder / HISTORY)
     return run
 
 
-def _read_history(path: Path) -> dict[str, Any]:
+def frame_rate(run: Mapping[str, Any], given: float | None) -> float | None:
+    """Videos are read at the rate that the model was trained on, unless another is given."""
+    return run.get("inputs", {}).get("fps") if given is None else given
+
+
+def read_history(path: Path) -> dict[str, Any]:
     progress = files.read_json(path, step=int, seconds=float | int, best_step=int, history=list)
     if not all(isinstance(row, dict) and "step" in row for row in progress["history"]):
         raise InputError(f"{path} is damaged: it has no valid 'history'.")
     return progress
-
-
-def chosen_device(name: str | torch.device) -> torch.device:
-    if name == "auto":
-        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-    try:
-        return torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError) as error:
-        raise InputError(f"Cannot use the device {name}: {first_line(error)}") from error
 
 
 def load(source: str | Path, *, device: str | torch.device = "cpu", **changes: Any) -> PSViT:

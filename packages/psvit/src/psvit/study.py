@@ -51,7 +51,7 @@ class Study:
         if not isinstance(model, PSViT):
             folder = storage.model_folder(model)
             model, run = storage.load(folder, device=device), storage.read_run(folder)
-        data = open_source(source, fps=fps or run.get("inputs", {}).get("fps"), axes=axes)
+        data = open_source(source, fps=storage.frame_rate(run, fps), axes=axes)
         if data.is_sequential:
             data = Data({UNSPLIT: data.splits["val"]})
             note(f"Of a stream, the first {len(data.clips())} clips are scored.")
@@ -96,6 +96,6 @@ class Study:
 
     def write(self, metrics: Mapping[str, Any], page: str) -> None:
         assert self.out is not None
-        files.claim(self.out, (METRICS, PAGE), overwrite=self.overwrite)
-        files.write_json(self.out / METRICS, metrics)
-        files.write_bytes(self.out / PAGE, page.encode(errors="backslashreplace"))
+        html = page.encode(errors="backslashreplace")
+        results = {METRICS: files.stamped_json(metrics), PAGE: html}
+        files.publish(self.out, results, overwrite=self.overwrite)

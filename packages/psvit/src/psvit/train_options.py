@@ -1,5 +1,6 @@
 """The options of `psvit train` as text: a TOML file, `--set`, and `--size`."""
 
+import contextlib
 import os
 import re
 import tomllib
@@ -8,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from psvit.errors import InputError
+from psvit.training.recipe import BUDGETS
 
 _PATHS = ("data", "out", "validation", "init")
-_BUDGETS = ("steps", "minutes", "epochs")
+_ALIASES = {"lr": "learning_rate", "gray": "grey"}
 _KINDS: dict[str, tuple[type, ...]] = {"fps": (int, float), "grey": (bool,), "overwrite": (bool,)}
 _KINDS |= dict.fromkeys((*_PATHS, "preset", "axes", "device"), (str,))
 
@@ -40,17 +42,23 @@ def from_assignments(items: Iterable[str]) -> dict[str, Any]:
         name, equals, text = (part.strip() for part in item.partition("="))
         if not equals:
             raise InputError(f"--set takes NAME=VALUE, not {item!r}.")
-        try:
-            pairs.append((name, tomllib.loads(f"value = {text.lower()}")["value"]))
-        except (tomllib.TOMLDecodeError, RecursionError):
-            pairs.append((name, text))
+        pairs.append((name, _value(text)))
     return _named(pairs, "--set")
+
+
+def _value(text: str) -> Any:
+    with contextlib.suppress(ValueError, RecursionError):
+        return tomllib.loads(f"value = {text.lower()}")["value"]
+    for number in (int, float):  # TOML refuses 08 and .5
+        with contextlib.suppress(ValueError):
+            return number(text)
+    return text
 
 
 def merged(stored: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     """What is given on the command line wins, and its budget replaces the file's."""
-    if given.keys() & _BUDGETS:
-        stored = {name: value for name, value in stored.items() if name not in _BUDGETS}
+    if given.keys() & BUDGETS:
+        stored = {name: value for name, value in stored.items() if name not in BUDGETS}
     options = stored | given
     if isinstance(size := options.get("size"), str):
         if not (sides := re.fullmatch(r"\s*(\d{1,5})\s*(?:[xX\u00d7]\s*(\d{1,5})\s*)?", size)):
@@ -65,7 +73,8 @@ def merged(stored: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
 def _named(pairs: Iterable[tuple[str, Any]], place: object) -> dict[str, Any]:
     options = {}
     for key, value in pairs:
-        if (name := key.lower().replace("-", "_")) in options:
+        name = key.lower().replace("-", "_")
+        if (name := _ALIASES.get(name, name)) in options:
             raise InputError(f"{place} gives {name} twice.")
         if not isinstance(value, _KINDS.get(name, object)):
             raise InputError(

@@ -3,16 +3,21 @@
 T frames    H heads    S tokens of a frame    P its patches
 """
 
+import functools
 import itertools
-from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
 from torch import Tensor
 
+from psvit.analysis.switches import attentions
 from psvit.errors import InputError
+from psvit.model.layers import Attention, Pass
 from psvit.model.network import PSViT
+
+Axis = Literal["space", "time"]
 
 
 @dataclass(frozen=True)
@@ -20,9 +25,10 @@ class Maps:
     """One attention on one clip. One that spans both axes gives a map for each."""
 
     name: str
-    axis: Literal["space", "time"]
+    axis: Axis
     grid: tuple[int, int]
     weights: Tensor  # query, then key: (H, T, S, S) in space, and (H, S, T, T) in time
+    has_readers: bool = False  # registers that see the patches, which local space-time's do not
 
     @property
     def patches(self) -> int:
@@ -50,21 +56,40 @@ class Maps:
         return ((weights * gaps).sum(dim=3) / weights.sum(dim=3).clamp(min=1e-12)).mean(dim=(1, 2))
 
 
-def attention_maps(model: PSViT, frames: Tensor) -> Iterator[Maps]:
-    """For one clip, (T, C, H, W)."""
-    for name, found in model.trace(frames[None]).attention.items():
-        weights = found[0].float().cpu()
-        if not weights.isfinite().all():
-            raise InputError(f"The model's attention reaches NaN or infinity in {name}.")
-        if weights.ndim == 5:  # heads, then the query's frame and token, then the key's
-            grid = model.config.grid_of(weights.shape[-1])
-            yield Maps(name, "space", grid, weights.sum(dim=3))
-            yield Maps(name, "time", grid, weights.sum(dim=4).transpose(1, 2))
-        elif name.endswith("space"):
-            grid = model.config.grid_of(weights.shape[-1])
-            yield Maps(name, "space", grid, weights.transpose(0, 1))
-        else:
-            yield Maps(name, "time", model.config.grid_of(len(weights)), weights.transpose(0, 1))
+def attention_maps(model: PSViT, frames: Tensor) -> list[Maps]:
+    """For one clip, (T, C, H, W), in the order that the attentions run."""
+    found: list[Maps] = []
+
+    def record(name: str, part: Attention, inputs: tuple[Tensor, Pass]) -> None:
+        q, k, _ = part.projected(*inputs)
+        grid = model.config.grid_of(q.shape[2])
+        is_local_in_time = part.span == "spacetime" and part.pattern["radius"] is not None
+        has_readers = model.config.registers > 0 and not is_local_in_time
+        for axis, weights in _by_axis(part, q, k).items():
+            if not weights.isfinite().all():
+                raise InputError(f"The model's attention reaches NaN or infinity in {name}.")
+            found.append(Maps(name, axis, grid, weights.float().cpu(), has_readers))
+
+    with ExitStack() as stack:
+        for name, part in attentions(model).items():
+            stack.enter_context(part.register_forward_pre_hook(functools.partial(record, name)))
+        model.trace(frames[None], attention=False)
+    return found
+
+
+def _by_axis(part: Attention, q: Tensor, k: Tensor) -> dict[Axis, Tensor]:
+    if part.span != "spacetime":
+        axis: Axis = "space" if part.span == "spatial" else "time"
+        return {axis: part.weights(q, k)[0].transpose(0, 1)}
+    _, length, tokens, heads, _ = q.shape
+    space = q.new_empty(heads, length, tokens, tokens)
+    time = q.new_zeros(heads, tokens, length, length)
+    # A frame at a time: the whole weights, of (T * S)^2 a head, would take gigabytes.
+    for frame in range(length):
+        seen = slice(max(0, frame + 1 - part.config.context), frame + 1)
+        weights = part.weights(q[:, frame : frame + 1], k[:, seen])[0, :, 0]
+        space[:, frame], time[:, :, frame, seen] = weights.sum(dim=2), weights.sum(dim=3)
+    return {"space": space, "time": time}
 
 
 def position_similarity(model: PSViT) -> dict[str, Tensor]:

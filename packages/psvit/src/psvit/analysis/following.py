@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from psvit.scoring.tracking import Array, Tracks
+from psvit.data.tracks import Array, Tracks
 
 SHUFFLES = 20
 # A head has nothing to go by until it has seen some motion.

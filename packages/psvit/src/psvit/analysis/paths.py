@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from psvit.analysis import probes
-from psvit.scoring.tracking import Array, Tracker, Tracks
+from psvit.data.tracks import Array, Tracks
+from psvit.scoring.tracking import Tracker
 
 STRETCH = 12
 _STEPS, _CHUNK_CLIPS = 4000, 256

@@ -10,9 +10,9 @@ import numpy as np
 
 from psvit.data.clips import Clip, reading
 from psvit.data.images import deep_white, over_black
+from psvit.data.tracks import Array
 from psvit.errors import InputError
 from psvit.notes import note
-from psvit.scoring.tracking import Array
 
 _ORDER = "NTCHW"
 _BLOCK = 32

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from psvit.data.clips import Clip, reading
-from psvit.scoring.tracking import Array
+from psvit.data.tracks import Array
 
 SUFFIXES = {".tfrecords", ".tfrecord"}
 _SIDE = 64

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from psvit.data.clips import Clip, Data, reading
-from psvit.scoring.tracking import Array, Tracks
+from psvit.data.tracks import Array, Tracks
 
 _SPLITS = ("train", "val", "test")
 _LENGTH = 100

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from psvit.data.clips import Clip
 from psvit.data.framing import Framing
+from psvit.data.tracks import Array
 from psvit.progress import progress_bar
-from psvit.scoring.tracking import Array
 
 _MOST_KEPT_BYTES = 2**30
 

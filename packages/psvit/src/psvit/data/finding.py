@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from psvit.data import bair, bouncing, hdf5, images, videos
+from psvit.data import bair, bouncing, handles, hdf5, images, shards, videos
 from psvit.data.arrays import npy_clips
 from psvit.data.clips import UNSPLIT, Clip, Data, split_within
 from psvit.errors import InputError
@@ -24,11 +24,11 @@ def find_clips(path: Path, *, fps: float | None = None, axes: str | None = None)
         raise InputError(f"fps must be above 0 and at most 1000, not {fps}.")
     if not path.exists():
         raise InputError(f"{path}: there is no such file or folder.")
-    hdf5.close_files()
+    handles.close_files()
     if path.is_file() and bouncing.is_idx(path):
         return bouncing.moving_mnist(path)
-    if (path / hdf5.MANIFEST).is_file() and any(path.glob("*-00000.h5")):
-        return hdf5.simdata_set(path)
+    if shards.is_set(path):
+        return shards.simdata_set(path)
     groups = list(_groups(path)) if path.is_dir() else [[path]]
     opened = {
         g[0]: videos.open_video(g[0]) for g in groups if g[0].suffix.lower() in videos.SUFFIXES

@@ -7,9 +7,9 @@ import numpy as np
 
 from psvit.data import images, videos
 from psvit.data.clips import reading
+from psvit.data.tracks import Array
 from psvit.errors import InputError
 from psvit.files import is_clutter
-from psvit.scoring.tracking import Array
 
 
 class Footage:

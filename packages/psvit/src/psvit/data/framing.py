@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from psvit.data.clips import Clip
+from psvit.data.tracks import Array, Tracks
 from psvit.errors import InputError
 from psvit.model.config import PSViTConfig
 from psvit.notes import note
-from psvit.scoring.tracking import Array, Tracks
 
 _LUMA = torch.tensor([0.299, 0.587, 0.114])[:, None, None]
 

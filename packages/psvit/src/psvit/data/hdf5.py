@@ -1,8 +1,7 @@
-"""HDF5: simdata's data sets, The Well, PDEBench, and any file with one array of clips."""
+"""HDF5: The Well, PDEBench, and any file with one array of clips."""
 
 import functools
 import math
-import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -13,46 +12,14 @@ import h5py
 import numpy as np
 
 from psvit.data.arrays import array_clips
-from psvit.data.clips import Clip, Data, reading, split_within
+from psvit.data.clips import Clip, reading, split_within
+from psvit.data.handles import kept_open
+from psvit.data.shards import is_shard, shard_clips
+from psvit.data.tracks import Array
 from psvit.errors import InputError
-from psvit.files import read_json
 from psvit.notes import note
-from psvit.scoring.tracking import Array, Tracks
 
 SUFFIXES = {".h5", ".hdf5", ".hdf"}
-MANIFEST = "dataset.json"
-_SHARD_KEYS = ("frames", "positions", "boxes", "visible", "static")
-
-
-@functools.lru_cache(maxsize=256)
-def _open(path: Path, name: str, process: int, modified: int) -> Any:
-    return h5py.File(path, "r", locking=False)[name]
-
-
-def _array(path: Path, name: str) -> Any:
-    """Open handles are kept, but never cross a fork or outlive their file."""
-    return _open(path, name, os.getpid(), os.stat(path).st_mtime_ns)
-
-
-def close_files() -> None:
-    """HDF5 answers for an open file from memory, whatever has since happened on disk."""
-    _open.cache_clear()
-
-
-def simdata_set(folder: Path) -> Data:
-    manifest, data = folder / MANIFEST, Data()
-    facts = read_json(manifest, shards=list)
-    with reading(manifest, TypeError):
-        paths = [folder / Path(shard["file"]).name for shard in facts["shards"]]
-        data.held_out_parameters = tuple(facts.get("ood_ranges", ()))
-    if missing := [path for path in paths if not path.exists()]:
-        raise InputError(
-            f"{missing[0]} is missing, as are {len(missing) - 1} other shards. "
-            "Run the same `simdata generate` command again to finish the set."
-        )
-    for path in paths:
-        data.splits.setdefault(path.name.partition("-")[0], []).extend(hdf5_clips(path, None))
-    return data
 
 
 def hdf5_clips(path: Path, axes: str | None) -> list[Clip]:
@@ -66,8 +33,8 @@ def hdf5_clips(path: Path, axes: str | None) -> list[Clip]:
                 pixels.add(name)
 
     with reading(path, RuntimeError), h5py.File(path, "r", locking=False) as file:
-        if all(name in file for name in _SHARD_KEYS):
-            return _shard_clips(path, file)
+        if is_shard(file):
+            return shard_clips(path, file)
         file.visititems(collect)
         dimensions = file.attrs.get("n_spatial_dims", 2)
     if dimensions != 2 or "z-coordinate" in arrays:
@@ -96,7 +63,7 @@ def _each_array(path: Path, names: Sequence[str], axes: str | None) -> list[Clip
         (name, clip)
         for name in names
         for clip in array_clips(
-            functools.partial(_array, path, name), path, axes, floats_are_fields=True
+            functools.partial(kept_open, path, name), path, axes, floats_are_fields=True
         )
     ]
     return [
@@ -132,40 +99,6 @@ def _field_blocks(
     path: Path, names: Sequence[str], row: int, start: int, stop: int
 ) -> Iterator[Array]:
     with reading(path):
-        parts = [_array(path, name)[row, start:stop] for name in names]
+        parts = [kept_open(path, name)[row, start:stop] for name in names]
     channels = [part.reshape(*part.shape[:3], -1) for part in parts]
     yield np.concatenate(channels, axis=3, dtype=np.float32).transpose(0, 3, 1, 2)
-
-
-def _shard_clips(path: Path, file: h5py.File) -> list[Clip]:
-    count, length, *shape = file["frames"].shape
-    has_bodies, is_fields = file["positions"].shape[2] > 0, file["frames"].dtype.kind == "f"
-    parameters = {name: values[:].tolist() for name, values in file.get("parameters", {}).items()}
-    if any(np.shape(values) != (count,) for values in parameters.values()):
-        raise ValueError("its parameters are not a number for each clip")
-    return [
-        Clip(
-            f"{path}[{row}]",
-            tuple(shape),
-            length,
-            functools.partial(_shard_blocks, path, row),
-            (path,),
-            row,
-            is_fields=is_fields,
-            tracks=functools.partial(_shard_tracks, path, row) if has_bodies else None,
-            parameters={name: values[row] for name, values in parameters.items()},
-        )
-        for row in range(count)
-    ]
-
-
-def _shard_blocks(path: Path, row: int, start: int, stop: int) -> list[Array]:
-    with reading(path):
-        return [_array(path, "frames")[row, start:stop]]
-
-
-def _shard_tracks(path: Path, row: int) -> Tracks:
-    with reading(path), h5py.File(path, "r", locking=False) as file:
-        moving = ~file["static"][row]
-        names = ["positions", "boxes", "visible", *["collisions"] * ("collisions" in file)]
-        return Tracks(*(file[name][row][:, moving] for name in names))

@@ -9,8 +9,8 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from psvit.data.clips import Clip, reading
+from psvit.data.tracks import Array
 from psvit.errors import InputError
-from psvit.scoring.tracking import Array
 
 SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp", ".pgm", ".ppm"}
 # What a lossy codec leaves of colour in a grey picture.

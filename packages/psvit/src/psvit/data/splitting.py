@@ -110,16 +110,20 @@ def for_evaluation(data: Data, split: str, recorded: Mapping[str, Any]) -> list[
         return data.splits[split]
     pool = data.splits.get(split) or (data.clips() if split == "val" else data.splits.get(UNSPLIT))
     if split not in ("val", "test") or not pool:
-        raise unknown("split", split, [*data.splits.keys() - {UNSPLIT}, UNSPLIT])
+        carved = ("val", "test") if UNSPLIT in data.splits else ()
+        raise unknown("split", split, dict.fromkeys([*carved, *data.splits, UNSPLIT]))
     if not recorded and split not in data.splits:
         note("The model has no record of what trained it, so all of this data is scored.")
     digests, trained = Digests(), set(recorded.get("trained", ()))
     held_out, clips = recorded.get("held_out", {}).get(split, {}), []
+    # Beside the run's own val clips, those that it has not seen are its test clips.
+    is_own_val = split == "val" and any(digests.of_clip(clip) in held_out for clip in pool)
+    takes_unseen = not is_own_val and data.splits.keys() & {UNSPLIT, split}
     for clip in pool:
         if span := held_out.get(digests.of_clip(clip)):
             start, stop = (min(round(end * (clip.fps or 1)), clip.length) for end in span)
             clips.append(replace(clip, start=start, length=stop - start))
-        elif digests.of_clip(clip) not in trained and data.splits.keys() & {UNSPLIT, split}:
+        elif takes_unseen and digests.of_clip(clip) not in trained:
             clips.append(clip)
     if not clips:
         raise InputError("All of this data trained the model. Give other data, or --split all.")

@@ -11,8 +11,8 @@ import numpy as np
 
 from psvit.data.clips import Clip, reading
 from psvit.data.images import is_grey, sampled_times
+from psvit.data.tracks import Array
 from psvit.errors import InputError
-from psvit.scoring.tracking import Array
 
 SUFFIXES = {".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm"}
 SUFFIXES |= {".mpg", ".mpeg", ".ogv", ".wmv", ".gif"}

@@ -51,17 +51,23 @@ class Attention(nn.Module):
         self.proj = nn.Linear(inner, config.width, bias=False)
 
     def forward(self, x: Tensor, shared: Pass) -> Tensor:
-        config, in_time = self.config, self.span != "spatial"
-        q, k, v = self.qkv(self.norm(x)).unflatten(-1, (3, config.heads, -1)).unbind(-3)
-        q = shared.rotations.apply(q, grid=self.pattern.get("grid"), time=in_time)
-        k = shared.rotations.apply(k, grid=self.pattern.get("grid"), time=in_time)
-        if in_time and shared.cache is not None:
+        config, (q, k, v) = self.config, self.projected(x, shared)
+        if self.span != "spatial" and shared.cache is not None:
             k = shared.cache.extended((self, "keys"), k, config.context - 1)
             v = shared.cache.extended((self, "values"), v, config.context - 1)
         if shared.weights is not None:
-            shared.weights[self] = _WEIGHTS[self.span](q, k, **self.pattern)
+            shared.weights[self] = self.weights(q, k)
         attended = _ATTEND[self.span](q, k, v, **self.pattern, backend=config.backend)
         return self.proj(attended.flatten(-2))  # type: ignore[no-any-return]
+
+    def projected(self, x: Tensor, shared: Pass) -> tuple[Tensor, Tensor, Tensor]:
+        q, k, v = self.qkv(self.norm(x)).unflatten(-1, (3, self.config.heads, -1)).unbind(-3)
+        grid, in_time = self.pattern.get("grid"), self.span != "spatial"
+        q, k = (shared.rotations.apply(part, grid=grid, time=in_time) for part in (q, k))
+        return q, k, v
+
+    def weights(self, q: Tensor, k: Tensor) -> Tensor:
+        return _WEIGHTS[self.span](q, k, **self.pattern)  # type: ignore[no-any-return]
 
 
 class FeedForward(nn.Module):

@@ -7,7 +7,7 @@ from typing import Any
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
-from psvit.reports import pictures, tables
+from psvit.reports import films, pictures, tables
 from psvit.reports.page import BLUE, GREEN, GREY, ORANGE, RED, new_chart, rendered, svg
 
 _STYLES: dict[str, dict[str, Any]] = {
@@ -45,8 +45,8 @@ def page(metrics: Mapping[str, Any], examples: Sequence[Example]) -> str:
     shown = []
     for example in examples:
         strips = pictures.film_strips(example.truth[None], example.predicted[None], is_fields)
-        film = pictures.side_by_side(example.truth, example.predicted, is_fields)
-        shown.append((example, pictures.png(strips), pictures.gif(film, _FPS)))
+        film = films.side_by_side(example.truth, example.predicted, is_fields)
+        shown.append((example, pictures.png(strips), films.gif(film, _FPS)))
     return rendered(
         "evaluation.html",
         metrics=metrics,

@@ -125,10 +125,10 @@ def _over_frames(caption: str, maps: Tensor, frames: Tensor, is_fields: bool) ->
 def _head_strips(shown: Shown, is_fields: bool) -> dict[str, list[Strip]]:
     folds = defaultdict(list)
     for name, maps in shown.space.items():
-        caption = "In space: the attention that each patch gets. A row for each head, from 0."
+        caption = f"{name}: the attention that each patch gets. A row for each head, from 0."
         folds[name.rpartition(".")[0]].append(_over_frames(caption, maps, shown.frames, is_fields))
     for name, maps in shown.time.items():
-        caption = "In time, at the objects: each frame (down) attends to earlier ones (across)."
+        caption = f"{name}, at the objects: each frame (down) attends to earlier ones (across)."
         picture = pictures.heat_maps(maps[None] / maps[:, -1].amax(dim=1)[:, None, None])
         strip = Strip(caption, [f"head {head}" for head in range(len(maps))], pictures.png(picture))
         folds[name.rpartition(".")[0]].append(strip)
@@ -136,8 +136,10 @@ def _head_strips(shown: Shown, is_fields: bool) -> dict[str, list[Strip]]:
 
 
 def _registers(metrics: Mapping[str, Any], shown: Shown, is_fields: bool) -> Section:
-    if not shown.registers:
+    if not metrics["model"]["registers"]:
         return Section("Registers", "This model has none.")
+    if not shown.registers:
+        return Section("Registers", "In this layout and order, no register attends to a patch.")
     ranked, caption = _ranked(metrics["registers"], "objects"), "A row for each register, from 0."
     return Section(
         "Registers",

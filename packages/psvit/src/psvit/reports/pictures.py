@@ -1,7 +1,6 @@
-"""Frames as pictures and films."""
+"""Frames as pictures."""
 
 import io
-from fractions import Fraction
 
 import numpy as np
 import torch
@@ -9,10 +8,10 @@ from matplotlib import colormaps
 from PIL import Image
 from torch import Tensor
 
-from psvit.scoring.tracking import Array
+from psvit.data.tracks import Array
 
-_GAP, _CELL = 2, 96
-_PREDICTED = (230, 126, 34)
+_CELL = 96
+ORANGE = (230, 126, 34)
 
 
 def coloured(frames: Tensor, is_fields: bool, like: Tensor | None = None) -> Array:
@@ -45,7 +44,7 @@ def overlays(frames: Tensor, maps: Tensor, is_fields: bool) -> Array:
     scene = enlarged(coloured(frames[:, :1] if is_fields else frames, is_fields), _CELL)
     levels = maps / maps.amax(dim=(1, 2, 3), keepdim=True).clamp(min=1e-12)
     opacity = 0.75 * torch.nn.functional.interpolate(levels, scene.shape[1:3]).numpy()[..., None]
-    return _sheet((scene * (1 - opacity) + opacity * _PREDICTED).astype(np.uint8))
+    return _sheet((scene * (1 - opacity) + opacity * ORANGE).astype(np.uint8))
 
 
 def heat_maps(levels: Tensor) -> Array:
@@ -64,50 +63,7 @@ def enlarged(frames: Array, side: int = 256) -> Array:
     return frames.repeat(zoom, axis=-3).repeat(zoom, axis=-2)
 
 
-def continued(context: Tensor, predicted: Tensor, is_fields: bool) -> Array:
-    """The context and then the prediction, which an orange border marks."""
-    frames = enlarged(coloured(torch.cat([context, predicted]), is_fields, context))
-    for edge in (np.s_[:_GAP], np.s_[-_GAP:]):
-        frames[len(context) :, edge] = frames[len(context) :, :, edge] = _PREDICTED
-    return frames
-
-
-def side_by_side(truth: Tensor, predicted: Tensor, is_fields: bool) -> Array:
-    given = len(truth) - len(predicted)
-    left = enlarged(coloured(truth, is_fields, truth[:given]))
-    gap = np.full((*left.shape[:2], 4 * _GAP, 3), 255, np.uint8)
-    return np.concatenate([left, gap, continued(truth[:given], predicted, is_fields)], axis=2)
-
-
 def png(picture: Array) -> bytes:
     file = io.BytesIO()
     Image.fromarray(picture).save(file, "PNG")
-    return file.getvalue()
-
-
-def gif(frames: Array, fps: float) -> bytes:
-    # One palette for all frames: a palette for each would flicker.
-    sample = np.vstack([*frames[:: max(1, len(frames) // 6)], frames[-1]])
-    palette = Image.fromarray(sample).quantize(255, Image.Quantize.MAXCOVERAGE)
-    first, *rest = (
-        Image.fromarray(f).quantize(palette=palette, dither=Image.Dither.NONE) for f in frames
-    )
-    file, delay = io.BytesIO(), max(20, 10 * round(100 / fps))
-    first.save(
-        file, "GIF", save_all=True, append_images=rest, duration=delay, loop=0, optimize=False
-    )
-    return file.getvalue()
-
-
-def mp4(frames: Array, fps: float) -> bytes:
-    import av
-
-    even = np.pad(frames, [(0, 0), *((0, side % 2) for side in frames.shape[1:3]), (0, 0)], "edge")
-    file, rate = io.BytesIO(), Fraction(fps).limit_denominator(1001)
-    with av.open(file, "w", format="mp4") as container:
-        stream = container.add_stream("libx264", rate=rate, options={"crf": "16"})
-        stream.height, stream.width, stream.pix_fmt = even.shape[1], even.shape[2], "yuv420p"
-        for frame in even:
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
-        container.mux(stream.encode())
     return file.getvalue()

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from psvit.scoring.tracking import Array, Tracker, Tracks
+from psvit.data.tracks import Array, Tracks
+from psvit.scoring.tracking import Tracker
 
 SCALE = 128
 LOST_COST = SCALE / 2

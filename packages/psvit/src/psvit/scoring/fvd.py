@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from psvit.scoring.tracking import Array
+from psvit.data.tracks import Array
 
 LEAST_FRAMES = 9
 _SIDE = 224

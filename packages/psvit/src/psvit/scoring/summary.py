@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from psvit.data.tracks import Array, Tracks
 from psvit.scoring import similarity
 from psvit.scoring.divergence import HORIZON_PIXELS, ClipScorer, Divergence
-from psvit.scoring.tracking import Array, Tracks
 
 _FIRST_STEPS = 5
 

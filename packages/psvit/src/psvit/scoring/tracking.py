@@ -3,43 +3,16 @@
 The truth supplies only the background, and the objects' number, contrast and mass.
 """
 
-from dataclasses import dataclass, replace
-from typing import Any, Self
-
 import numpy as np
-from numpy.typing import NDArray
 from scipy import ndimage
 
-Array = NDArray[Any]
+from psvit.data.tracks import Array, Tracks
+
 # As shares of the objects' contrast with the background: what is an object, and what is nothing.
 _BRIGHT, _FAINT = 0.5, 0.15
 # An object that keeps less of its mass than this is lost.
 _LEAST_MASS = 0.25
-_HIDDEN = 0.5
 _NEIGHBOURS = np.ones((3, 3), bool)
-
-
-@dataclass(frozen=True)
-class Tracks:
-    """Where a clip's objects truly are, in pixels. NaN is absent."""
-
-    positions: Array  # (T, K, 2)
-    boxes: Array  # (T, K, 4)
-    visible: Array  # (T, K)
-    collisions: Array | None = None  # (T, K): whether it hit something since the frame before
-
-    def __getitem__(self, frames: slice) -> Self:
-        hits = None if self.collisions is None else self.collisions[frames]
-        return type(self)(self.positions[frames], self.boxes[frames], self.visible[frames], hits)
-
-    def mapped(self, scale: tuple[float, float], offset: tuple[float, float]) -> Self:
-        """After a crop that starts at `offset`, and a resize."""
-        boxes = (self.boxes - (*offset, 0, 0)) * (*scale, *scale)
-        return replace(self, positions=(self.positions - offset) * scale, boxes=boxes)
-
-    @property
-    def shown(self) -> Array:
-        return np.asarray(np.isfinite(self.positions).all(axis=2) & (self.visible >= _HIDDEN))
 
 
 class Tracker:

@@ -20,7 +20,7 @@ from psvit.training.processes import Processes
 from psvit.training.recipe import Recipe
 from psvit.training.sharding import laid_out_like, whole
 
-_DTYPES = {"fp32": None, "no": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+_DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 _LONGEST_GRADIENT = 1.0
 # fp16 needs a scaled loss, and an overflow then means only that the scale is too high.
 _FIRST_SCALE, _GROWTH_STEPS = 2.0**14, 1000

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, distributed, nn
 
+from psvit.devices import chosen_device
 from psvit.errors import InputError
 from psvit.model.layers import Layer
-from psvit.storage import chosen_device
 
 Result = TypeVar("Result")
 

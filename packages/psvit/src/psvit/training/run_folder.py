@@ -76,6 +76,13 @@ class RunFolder:
         files.write_json(self.path / storage.HISTORY, asdict(progress))
         (self.path / _STATES[1]).unlink(missing_ok=True)
 
+    def finished(self) -> Progress | None:
+        """A finished run needs no state, and its owner may have deleted that to save space."""
+        if not all((self.path / name).exists() for name in (storage.HISTORY, storage.WEIGHTS)):
+            return None
+        stored = storage.read_history(self.path / storage.HISTORY)
+        return Progress(**{name: stored[name] for name in asdict(Progress()) if name in stored})
+
     def read_state(self) -> tuple[dict[str, Tensor], Progress] | None:
         damage = None
         for path in (self.path / name for name in _STATES if (self.path / name).exists()):

@@ -89,7 +89,7 @@ def fit(
             stored = {**settings, **(facts or {}), "steps": steps, "parameters": parameters}
             processes.on_main(lambda: folder.start(stored, overwrite=overwrite))
         processes.on_main(lambda: storage.write_config(folder.path, model.config))
-        progress = loop.run(stored["steps"], began)
+        progress = processes.on_main(folder.finished) or loop.run(stored["steps"], began)
     model.load_state_dict(storage.read_tensors(folder.path / storage.WEIGHTS)[0])
     best = progress.best_step, progress.best_score
     return Run(
