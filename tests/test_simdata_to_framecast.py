@@ -33,5 +33,5 @@ def test_questions_and_boxes_belong_to_their_clip(scenes):
         [e for e in read(task, scenes) if e.split == "test"] for task in ("video-qa", "tracking")
     )
     assert asked[0].fields["answer"] == str(clip.labels["count"])
-    assert np.array_equal(list(asked[0].fields["video"].opened().frames(range(6))), clip.frames)
+    assert np.array_equal(list(asked[0].fields["video"].read_whole(range(6))), clip.frames)
     assert np.allclose(tracked[0].fields["video"].boxes, clip.boxes[:, 0])

@@ -63,6 +63,22 @@ def test_what_a_csv_writer_wrote_reads_back(folder, cells, delimiter):
 
 
 @seeded
+@given(
+    st.permutations(["id", "text", "label"]),
+    st.lists(st.sampled_from(["Review, May", "Class; 2026", "label\t(0 or 1)", "a|b", ""])),
+    st.sampled_from(",;\t|"),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+)
+def test_the_header_is_found_in_any_order_under_any_title(folder, names, title, delimiter, quoting):
+    with (folder / "a.csv").open("w", newline="") as file:
+        file.writelines(f"{line}\r\n" for line in title[:19])
+        writer = csv.DictWriter(file, names, delimiter=delimiter, quoting=quoting)
+        writer.writeheader()
+        writer.writerow({"id": 1, "text": "review", "label": "class"})
+    assert texts_in(folder / "a.csv") == ["review"]
+
+
+@seeded
 @given(texts, st.sampled_from([None, 1]))
 def test_json_reads_back_as_lines_a_list_or_a_list_in_an_object(folder, cells, indent):
     rows = [{"text": text, "label": 1} for text in cells]
@@ -117,7 +133,8 @@ def test_boxes_read_back_and_those_without_area_are_absent(boxes, separator):
     wanted = [box if min(box[2:]) > 0 else [np.nan] * 4 for box in boxes]
     lines = "\r\n\r\n".join(separator.join(map(str, box)) for box in boxes)
     sheet = "".join('"{}","{}","{}","{}",\n,,,,\n'.format(*box) for box in boxes)
-    for cell in (lines, f"X,Y,Width,Height\n{sheet}", json.dumps(boxes), boxes):
+    predicted = json.dumps([box if min(box[2:]) > 0 else None for box in boxes])
+    for cell in (lines, f"X,Y,Width,Height\n{sheet}", json.dumps(boxes), predicted, boxes):
         np.testing.assert_array_equal(boxes_in(cell), wanted)
     with pytest.raises(InputError, match=f"line {2 * len(boxes)} is '1,2,3'"):
         boxes_in(f"{lines}\n1,2,3")

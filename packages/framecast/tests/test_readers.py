@@ -30,6 +30,7 @@ SAVED = {
     "wide.csv": CLEAN.replace("\n", "\r\n").encode("utf-16"),
     "excel.CSV": CLEAN.replace("\n", "\r\n\r\n").encode("cp1252"),
     "title.csv": ("Review text, 2026\n,\n" + CLEAN.replace("text,label", " Text , LABEL")).encode(),
+    "comma.csv": ("Review, exported in May\n" + CLEAN).encode(),
     "semi.csv": (
         'sep=;\nid;sentence;class;\n1;Très bon, vraiment;yes;\n2;"""Bad"" film; dull";no;\n'
     ).encode(),
@@ -357,3 +358,28 @@ def test_parquet_files_as_the_hub_lays_them_out(tmp_path, monkeypatch, caplog):
 def test_a_tasks_own_reader_may_give_plain_records(tmp_path):
     task = replace(framecast.TASKS[TEXT], reader=lambda _: sentences())
     assert framecast.preview(task, tmp_path)["examples"] == {"train": 32, "val": 4, "test": 4}
+
+
+def test_lists_in_a_data_frame_that_was_saved_and_loaded(tmp_path):
+    pandas = pytest.importorskip("pandas")
+    video, boxes = moving_square(3)
+    path = str(write_video(tmp_path / "a.gif", video))
+    rows = [{"video": path, "labels": labels, "boxes": boxes} for labels in (["a", "b"], [])]
+    pandas.DataFrame(rows).to_parquet(tmp_path / "a.parquet")
+    (tmp_path / "a.csv").write_text(f"video,labels\n{path},a;b\n{path},\n")
+    stored = pandas.read_parquet(tmp_path / "a.parquet")
+    for table in (stored, pandas.read_csv(tmp_path / "a.csv")):
+        assert pairs(read("video-classification", table), "labels") == [(("a", "b"),), ((),)]
+    assert read("tracking", stored)[0].fields["video"].boxes.tolist() == boxes
+
+
+def test_a_path_in_place_of_a_splits_examples_is_refused(tmp_path):
+    for path in (tmp_path / "a.csv", "a.csv"):
+        with pytest.raises(InputError, match="The train split must hold examples"):
+            read(TEXT, {"train": path})
+
+
+def test_a_link_to_no_boxes_is_named(tmp_path):
+    (tmp_path / "groundtruth.txt").symlink_to(tmp_path / "gone.txt")
+    with pytest.raises(InputError, match=r"groundtruth\.txt: cannot read it"):
+        read("tracking", tmp_path)

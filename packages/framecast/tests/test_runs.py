@@ -1,4 +1,5 @@
 import errno
+import itertools
 import json
 import os
 import shutil
@@ -84,7 +85,7 @@ def test_one_model_learns_three_modalities(joint, tmp_path):
 def test_an_export_answers_alone_and_knows_its_training_data(joint, tmp_path, monkeypatch, capsys):
     root, data = joint
     shutil.move(framecast.export(root / "run", tmp_path / "a"), tmp_path / "moved")
-    inputs = ["it is bad", root / "pictures/light/1.png", root / "sounds/low/0.wav", "so good"]
+    inputs = ["it is bad", root / "pictures/light/1.png", root / "sounds/low/0.wav", "is good"]
     code, out, _ = command(monkeypatch, capsys, "predict", tmp_path / "moved", *inputs)
     assert (code, out.split()) == (0, ["blame", "light", "low", "praise"])
     assert framecast.evaluate(tmp_path / "moved", data[TEXT])["examples"] == 6
@@ -141,7 +142,7 @@ def test_predict_saves_a_whole_colourised_video(tmp_path, monkeypatch, capsys):
 def test_a_prediction_encodes_its_input_once(joint, monkeypatch):
     encode, calls = framecast.Text.encode, []
     monkeypatch.setattr(framecast.Text, "encode", lambda *a: calls.append(a) or encode(*a))
-    assert (framecast.predict(joint[0] / "run", "so good"), len(calls)) == (["praise"], 1)
+    assert (framecast.predict(joint[0] / "run", "is good"), len(calls)) == (["praise"], 1)
 
 
 def test_a_tracker_that_is_trained_further_keeps_its_short_window(tmp_path):
@@ -154,18 +155,35 @@ def test_a_tracker_that_is_trained_further_keeps_its_short_window(tmp_path):
         framecast.attention(tmp_path / "a", scenes(1)[0]["video"], "900,900,5,5")
 
 
-def test_a_full_disk_is_named_and_the_earlier_report_is_kept(tmp_path, monkeypatch):
-    def full(*_, **__):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+@pytest.mark.parametrize("failing", [0, 1])
+def test_a_full_disk_is_named_and_leaves_a_report_as_it_was(joint, tmp_path, monkeypatch, failing):
+    writes, (root, data) = itertools.cycle(range(failing + 1)), joint
 
-    data = class_folders(tmp_path / "data")
-    framecast.train(IMAGE, data, tmp_path / "run", **QUICK)
-    wanted = framecast.evaluate(tmp_path / "run", data, tmp_path / "report")
-    monkeypatch.setattr(Path, "write_bytes", full)
-    with pytest.raises(InputError, match="No space left"):
-        framecast.evaluate(tmp_path / "run", data, tmp_path / "report", overwrite=True)
-    (kept,) = (tmp_path / "report").rglob("metrics.json")
-    assert json.loads(kept.read_text())["accuracy"] == wanted["accuracy"]
+    def filling(_):
+        if next(writes) == failing:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    framecast.evaluate(root / "run", data[IMAGE], tmp_path / "old", examples=1)
+    before = {path: path.read_bytes() for path in tmp_path.glob("*/*")}
+    monkeypatch.setattr(os, "fsync", filling)
+    for name in ("old", "new"):
+        with pytest.raises(InputError, match="No space left"):
+            framecast.evaluate(root / "run", data[IMAGE], tmp_path / name, overwrite=True)
+    assert {path: path.read_bytes() for path in tmp_path.glob("*/*")} == before != {}
+
+
+def test_the_demo_resumes_its_own_folder_and_no_other(tmp_path, monkeypatch, capsys):
+    def stop(*_, **__):
+        raise InputError("stopped in training")
+
+    monkeypatch.setattr("framecast.demo_data._EACH", 1)
+    monkeypatch.setattr("framecast.demo.train", stop)
+    for _ in range(2):
+        assert "stopped" in command(monkeypatch, capsys, "demo", "--out", tmp_path / "own")[2]
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/sentences.csv").write_text("mine")
+    assert "is not empty" in command(monkeypatch, capsys, "demo", "--out", tmp_path)[2]
+    assert (tmp_path / "data/sentences.csv").read_text() == "mine"
 
 
 def test_a_task_from_outside_the_package(tmp_path, monkeypatch, capsys):
@@ -232,6 +250,7 @@ def test_the_thesis_preset_has_its_layout_and_loss(tmp_path):
     ("arguments", "message"),
     [
         (["--set", "word=3"], "Did you mean words"),
+        (["--set", "is_open=true"], "no setting"),
         (["--set", "words=0"], "words must be a whole number"),
         (["--set", "patch_size=7"], "do not divide"),
         (["--column", "txt=a"], "Did you mean text"),
@@ -298,7 +317,7 @@ def test_predict_reads_a_text_file_and_never_answers_for_a_files_name(
     Path("good").mkdir()
     Path("a.heic").touch()
     Path("1.txt").write_text("it is bad", encoding="utf-16")
-    Path("2.txt").write_text("so good")
+    Path("2.txt").write_text("is good")
     assert framecast.predict(run, "1.txt", Path("2.txt")) == ["blame", "praise"]
     assert len(framecast.predict(run, "good", "3.txt")) == 2
     assert "There is no file '3.txt'" in caplog.text

@@ -1,11 +1,13 @@
 import shutil
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from framecast_kit import class_folders, moving_square, read, sentences
+from framecast_kit import class_folders, moving_square, read, sentences, write_video
 
 import framecast
+import psvit
 from framecast import InputError, clips, splitting
 from framecast.identity import Identities
 from framecast.lessons import Lessons
@@ -149,3 +151,27 @@ def test_mappings_are_told_apart_by_all_that_they_hold():
     signals = [{"rate": 8, "samples": np.arange(5000) == peak} for peak in (2000, 2001)]
     first, second = map(Identities().of, signals)
     assert second != first == Identities().of(dict(reversed(signals[0].items())))
+
+
+def test_the_temporary_file_leaves_half_of_the_disk(tmp_path, monkeypatch):
+    examples, frame = read("image-classification", class_folders(tmp_path)), 3 * 64 * 64
+    free = iter(range(10 * frame, 0, -frame))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=next(free)))
+    kept = clips.Clips(framecast.TASKS["image-classification"], examples, Identities())
+    assert (kept.is_slow, kept._file.seek(0, 2)) == (True, 5 * frame)
+
+
+def test_a_trackers_training_opens_no_video_again(tmp_path, monkeypatch):
+    films = [moving_square(3, row=row) for row in range(8)]
+    rows = [
+        {"video": write_video(tmp_path / f"{n}.gif", video), "boxes": boxes}
+        for n, (video, boxes) in enumerate(films)
+    ]
+    opened, footage = [], psvit.Footage
+    monkeypatch.setattr(psvit, "Footage", lambda path: opened.append(path) or footage(path))
+    kept = clips.Clips(framecast.TASKS["tracking"], read("tracking", rows), Identities())
+    assert len(set(opened)) == len(kept) == 8
+    opened.clear()
+    for index in range(8):
+        kept.whole(index, np.random.default_rng(0))
+    assert opened == []

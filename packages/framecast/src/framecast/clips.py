@@ -2,6 +2,7 @@
 
 import functools
 import os
+import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Sequence
@@ -113,11 +114,13 @@ class Clips:
         return offset, len(frames), list(codec.changes(value))
 
     def _kept(self, frames: Frames) -> int:
-        """Its offset. Past the limit, or on a full disk, frames are made again each time."""
+        """Its offset. Past the limit, frames are made again each time."""
         try:
             self._file = self._file or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
             offset = self._file.seek(0, os.SEEK_END)
-            if offset < MOST_KEPT_BYTES and self._file.write(frames.tobytes()) == frames.size:
+            # At most half of what was free, since the run may need the same disk.
+            limit = min(MOST_KEPT_BYTES, shutil.disk_usage(tempfile.gettempdir()).free)
+            if offset < limit and self._file.write(frames.tobytes()) == frames.size:
                 return offset
         except OSError:
             pass

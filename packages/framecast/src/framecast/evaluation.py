@@ -13,9 +13,10 @@ from framecast import answering, files, runs, splitting
 from framecast.clips import Clips
 from framecast.errors import InputError
 from framecast.identity import Identities
-from framecast.preparing import options_of, spread
+from framecast.preparing import spread
 from framecast.progress import progress_bar
 from framecast.readers.finding import Data, name_of, read_examples
+from framecast.readers.options import options_of
 from framecast.reports.pages import Strip, page, strip_of
 
 _SHOWN = 6

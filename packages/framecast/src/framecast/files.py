@@ -5,7 +5,7 @@ import json
 import os
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -58,14 +58,22 @@ def move_aside(folder: Path, names: list[str]) -> None:
 
 
 def write_bytes(path: Path, data: bytes) -> None:
+    with writing(path.parent), _staged(path, data) as temporary:
+        temporary.replace(path)
+
+
+@contextmanager
+def _staged(path: Path, data: bytes) -> Iterator[Path]:
     temporary = path.with_name(f".{path.name}.tmp")
-    with writing(path.parent):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            temporary.write_bytes(data)
-            temporary.replace(path)
-        finally:
-            temporary.unlink(missing_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with temporary.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        yield temporary
+    finally:
+        temporary.unlink(missing_ok=True)
 
 
 def as_json(value: Any, indent: int | None = None) -> bytes:
@@ -78,10 +86,16 @@ def as_json(value: Any, indent: int | None = None) -> bytes:
 
 
 def write_report(folder: Path, name: str, results: Mapping[str, Any], page: str) -> None:
-    """`name`.json and index.html. Earlier ones move aside: nothing is deleted."""
+    """`name`.json and index.html. Earlier ones move aside, once both new ones are on the disk."""
     versions = {"framecast": __version__, "psvit": psvit.__version__}
     versions["torch"] = metadata.version("torch")
     header = {"format_version": FORMAT_VERSION, "versions": versions}
-    move_aside(folder, [f"{name}.json", "index.html"])
-    write_bytes(folder / f"{name}.json", as_json({**header, **results}, indent=1))
-    write_bytes(folder / "index.html", page.encode(errors="backslashreplace"))
+    contents = {
+        f"{name}.json": as_json({**header, **results}, indent=1),
+        "index.html": page.encode(errors="backslashreplace"),
+    }
+    with writing(folder), ExitStack() as stack:
+        staged = {n: stack.enter_context(_staged(folder / n, x)) for n, x in contents.items()}
+        move_aside(folder, list(staged))
+        for file_name, temporary in staged.items():
+            temporary.replace(folder / file_name)

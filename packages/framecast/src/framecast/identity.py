@@ -52,8 +52,8 @@ class Identities:
     def _stored(self, place: Path | ShardClip) -> bytes:
         """A large file is sampled at 16 places, and a folder at 16 frames."""
         if isinstance(place, ShardClip):
-            clip = Excerpt(place).opened()
-            return hashed(*(frame.tobytes() for frame in clip.frames([0, len(clip) - 1])))
+            clip = Excerpt(place)
+            return hashed(*(frame.tobytes() for frame in clip.read_whole([0, clip.length - 1])))
         if place.is_dir():
             frames = listed(place)
             return hashed(

@@ -4,9 +4,8 @@ import hashlib
 import itertools
 import random
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from typing import Any, TypeVar
 
 from framecast import splitting
@@ -51,7 +50,7 @@ def prepared(task: Task, data: Data, options: Options, seed: int) -> Prepared:
         "is_built_in": is_built_in,
         "data": name_of(data),
         "examples": {name: len(part) for name, part in examples.items()},
-        "codecs": task.stored(),
+        "codecs": [asdict(codec) for codec in task.codecs],
         "columns": dict(options.columns),
         "group_by": options.group_by,
         "baseline": task.baseline.learn(examples["train"], truths),
@@ -64,12 +63,6 @@ def prepared(task: Task, data: Data, options: Options, seed: int) -> Prepared:
         for part in (name.encode(), item.key, identities.of(item.example.fields[task.answer.field]))
     ]
     return Prepared(task, clips, facts, hashlib.sha256(b"".join(contents)).hexdigest())
-
-
-def options_of(
-    columns: Mapping[str, str] | None, group_by: str | None, media: str | Path | None
-) -> Options:
-    return Options(columns or {}, group_by, None if media is None else Path(media).expanduser())
 
 
 def spread(items: Sequence[Item], count: int) -> list[Item]:

@@ -7,9 +7,10 @@ from typing import Any
 from framecast import answering, files, runs
 from framecast.clips import Clips
 from framecast.errors import note
-from framecast.preparing import options_of, prepared, spread
+from framecast.preparing import prepared, spread
 from framecast.presets import settings_for
 from framecast.readers.finding import Data
+from framecast.readers.options import options_of
 from framecast.reports.pages import page, strip_of
 from framecast.tasks.catalogue import find_task
 

@@ -11,7 +11,7 @@ from framecast.codecs.labels import Label
 from framecast.errors import InputError, unknown
 from framecast.files import FORMAT_VERSION
 from framecast.tasks.catalogue import TASKS, find_task
-from framecast.tasks.task import Task
+from framecast.tasks.task import Task, restored
 
 KEY = "framecast"
 _FACTS = {"is_built_in", "data", "examples", "codecs", "columns", "group_by", "baseline", "split"}
@@ -56,7 +56,7 @@ class Trained:
         task = find_task(given)
         if task.name not in self.tasks:
             raise unknown(f"task in {self.source} called", task.name, self.tasks)
-        return with_reader(task.restored(self.tasks[task.name]["codecs"]), reader)
+        return with_reader(restored(task, self.tasks[task.name]["codecs"]), reader)
 
     def is_built_in(self, name: str) -> bool:
         return name in TASKS and bool(self.tasks[name]["is_built_in"])

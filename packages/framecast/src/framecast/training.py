@@ -16,10 +16,10 @@ from framecast.codecs.base import SIDE
 from framecast.errors import InputError, note, unknown
 from framecast.files import FORMAT_VERSION, check_folder
 from framecast.lessons import Lessons
-from framecast.preparing import Prepared, options_of, prepared, spread
+from framecast.preparing import Prepared, prepared, spread
 from framecast.presets import Settings, settings_for
 from framecast.readers.finding import Data
-from framecast.readers.options import Options
+from framecast.readers.options import Options, options_of
 from framecast.tasks.catalogue import find_task
 from framecast.tasks.task import Task
 

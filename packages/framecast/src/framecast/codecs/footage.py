@@ -42,7 +42,31 @@ class Excerpt:
     start: int = 0
     boxes: Array | None = None
 
-    def opened(self) -> Source:
+    @property
+    def length(self) -> int:
+        """Of the whole video."""
+        return self._extent[0]
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self._extent[1]
+
+    def read(self, indices: Array) -> Frames:
+        """Frames past the end repeat the last."""
+        wanted = np.minimum(self.start + indices, self.length - 1).tolist()
+        return np.array([_fitted(frame) for frame in self.read_whole(wanted)])
+
+    def read_whole(self, indices: Sequence[int]) -> Iterable[Array]:
+        """At the video's own size."""
+        return self._source().frames(indices)
+
+    @functools.cached_property
+    def _extent(self) -> tuple[int, tuple[int, int]]:
+        """Kept, since training asks at every step and opening a file reads it through."""
+        source = self._source()
+        return len(source), source.size
+
+    def _source(self) -> Source:
         place = self.video.path if isinstance(self.video, ShardClip) else self.video
         if not isinstance(place, Path):
             return _InMemory(self.video)
@@ -50,12 +74,6 @@ class Excerpt:
             return _opened(self.video, os.getpid(), place.stat().st_mtime_ns)
         except (OSError, KeyError) as error:
             raise InputError(f"{place} is missing or corrupt ({error}).") from error
-
-    def read(self, indices: Array) -> Frames:
-        """Frames past the end repeat the last."""
-        source = self.opened()
-        wanted = np.minimum(self.start + indices, len(source) - 1).tolist()
-        return np.array([_fitted(frame) for frame in source.frames(wanted)])
 
 
 def _fitted(frame: Array) -> Array:

@@ -118,8 +118,9 @@ class Labels(Label):
         cell = cells[0]
         if isinstance(cell, str):
             cell = _listed(cell.strip())
-        parts = cell if isinstance(cell, list | tuple | set) else [] if cell is None else [cell]
-        return tuple(sorted({label_of(part) for part in parts}))
+        elif not isinstance(cell, list | tuple | set | np.ndarray):
+            cell = [] if cell is None or cell != cell else [cell]  # pandas writes NaN for empty
+        return tuple(sorted({label_of(part) for part in cell}))
 
     def classes(self, value: Any) -> Iterable[str]:
         return tuple(value)

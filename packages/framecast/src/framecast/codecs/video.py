@@ -39,11 +39,11 @@ class Video(Codec):
         return Excerpt(super().parse(cells, find))
 
     def encode(self, value: Excerpt) -> Frames:
-        last = len(value.opened()) - 1
+        last = value.length - 1
         return value.read(np.linspace(0, last, self.frames).round().astype(int))
 
     def changes(self, value: Excerpt) -> Iterator[str]:
-        if len(value.opened()) < value.start + self.frames:
+        if value.length < value.start + self.frames:
             yield f"{self.field} of under {self.frames} frames, some of which repeat"
 
     def describe(self, value: Any) -> str:
@@ -69,7 +69,7 @@ class Run(Video, AnswerCodec):
         return [replace(value, start=starts[i * len(starts) // count]) for i in range(count)]
 
     def _starts(self, value: Excerpt) -> Sequence[int]:
-        return range(0, max(1, len(value.opened()) - self.frames + 1), self.frames)
+        return range(0, max(1, value.length - self.frames + 1), self.frames)
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class Colours(Run):
 
     def truth(self, value: Excerpt, frames: Frames) -> Array:
         """Without the frames that pad a short video."""
-        return frames[: len(value.opened()) - value.start]
+        return frames[: value.length - value.start]
 
     def fed_back(self, frames: Floats) -> Floats:
         if self.feed_colour:
@@ -99,6 +99,5 @@ class Colours(Run):
         return answer if self.feed_colour else prompt[: self.frames]
 
     def answered(self, value: Excerpt, ask: Callable[[Any], Any]) -> Array:
-        length = len(value.opened())
-        runs = [ask(replace(value, start=start)) for start in range(0, length, self.frames)]
-        return np.concatenate(runs)[:length]
+        runs = [ask(replace(value, start=start)) for start in range(0, value.length, self.frames)]
+        return np.concatenate(runs)[: value.length]

@@ -25,7 +25,7 @@ _SPLIT = ("split", "subset")
 
 
 def plain(name: object) -> str:
-    return re.sub(r"[\s_-]+", "_", str(name).strip(' \t"\ufeff').lower())
+    return re.sub(r"[\s_-]+", "_", str(name).strip(' \t\n"\ufeff').lower())
 
 
 def matched(wanted: Sequence[str], names: Iterable[Any], options: Options) -> dict[str, Any]:

@@ -10,16 +10,15 @@ from typing import Any
 from framecast.codecs.footage import Excerpt
 from framecast.errors import InputError, Problems, note, unknown
 from framecast.example import Example
-from framecast.readers import folders, hub, published, scenes, tables
+from framecast.readers import folders, hub, manifests, published, scenes, tables
 from framecast.readers.columns import examples_of
 from framecast.readers.options import Options
-from framecast.readers.places import Finder, listed, split_named, split_within
+from framecast.readers.places import Finder, listed, split_named
 from framecast.tasks.task import Task, parsed
 
 Data = Any
 _ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".7z", ".rar")
 _SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
-_MANIFEST_NAMES = ("metadata", "manifest", "labels", "annotations", "data")
 Batch = tuple[Iterable[Example], Finder]
 
 
@@ -63,7 +62,7 @@ def name_of(data: Data) -> str:
 def _unused_frames(task: Task, pieces: list[Example]) -> int:
     value = pieces[0].fields[task.answer.field]
     is_video = isinstance(value, Excerpt)
-    return max(0, len(value.opened()) - len(pieces) * task.answer.most_frames) if is_video else 0
+    return max(0, value.length - len(pieces) * task.answer.most_frames) if is_video else 0
 
 
 def _without_answers(records: list[Example], task: Task) -> int:
@@ -105,24 +104,25 @@ def _batches(task: Task, data: Data, options: Options) -> Iterator[Batch]:
     elif task.reader is not None:
         folder = path if path.is_dir() else path.parent
         yield _given(task.reader(path), task, options), finder(folder)
-    elif found := _tables(path, task, options):
+    elif found := manifests.tables_in(path, task, options):
         for table, split in found:
             rows = tables.rows_of(table, task.columns, options)
             examples = list(examples_of(rows, task.columns, options, split))
             if not examples:
                 note(f"{table} has no records.")
-            yield _by_source_video(examples), finder(table.parent)
+            yield published.by_source_video(examples), finder(table.parent)
     else:
         yield _laid_out(path, task, options), here
 
 
 def _given(data: Data, task: Task, options: Options) -> Iterator[Example]:
-    if not isinstance(data, Iterable):
-        raise InputError(f"Data must be a path, or hold examples; got {type(data).__name__}.")
     parts: Mapping[Any, Any] = data if isinstance(data, Mapping) else {"": data}
     for part, items in parts.items():
         if part and not split_named(str(part)):
             raise unknown("split", part, ("train", "val", "test"))
+        if isinstance(items, str) or not isinstance(items, Iterable):
+            wanted = f"The {part} split must" if part else "Data must be a path, or"
+            raise InputError(f"{wanted} hold examples; got {type(items).__name__}.")
         is_data_frame = hasattr(items, "iloc") and hasattr(items, "columns")
         for number, item in enumerate(items.to_dict("records") if is_data_frame else items, 1):
             place = f"{part} example {number}".strip().capitalize()
@@ -130,63 +130,6 @@ def _given(data: Data, task: Task, options: Options) -> Iterator[Example]:
                 yield replace(item, place=item.place or place, split=item.split or part or None)
             else:
                 yield from examples_of([(place, item)], task.columns, options, part or None)
-
-
-def _tables(path: Path, task: Task, options: Options) -> list[tuple[Path, str | None]]:
-    """A table; or a folder's tables that are named for splits, or else its manifests."""
-    if path.is_file():
-        return [(path, None)] if tables.is_table(path) or path.suffix == ".txt" else []
-    if scenes.is_scenes(path):
-        return []
-    beside = [entry for entry in listed(path) if entry.is_file() and tables.is_table(entry)]
-    named = [(table, split) for table in beside if (split := split_within(table.name))]
-    within = [
-        (table, split)
-        for folder in listed(path)
-        if folder.is_dir() and (split := split_named(folder.name))
-        for table in listed(folder)
-        if table.is_file() and tables.is_table(table)
-    ]
-    usual = [table for table in beside if table.name.lower().startswith(_MANIFEST_NAMES)]
-    if len(beside) == 1 and not any(entry.is_dir() for entry in listed(path)):
-        usual = beside
-    chosen: list[tuple[Path, str | None]] = [*(named or within)]
-    chosen = chosen or [(table, None) for table in usual[:1]]
-    if chosen and _are_bystanders([table for table, _ in chosen], path, task, options):
-        note(
-            f"{chosen[0][0]} is not read: it has no {' or '.join(task.columns)}. "
-            "If it lists the examples, name its columns with --column FIELD=NAME."
-        )
-        return []
-    unread = [table for table in beside if table not in dict(chosen)]
-    if {split for _, split in chosen} & {"val", "test"} and "train" not in dict(chosen).values():
-        folders = [entry for entry in listed(path) if split_within(entry.name) == "train"]
-        for other in (*unread, *folders):
-            raise InputError(
-                f"{path} has {chosen[0][0].name}, and no table named for train. Is {other.name} "
-                "the training data? Give its own path, or list it in a table named train."
-            )
-    if unread:
-        names = ", ".join(table.name for table in unread[:5]) + ", ..." * (len(unread) > 5)
-        note(f"Tables in {path} that are not read: {names}. To read one, give its own path.")
-    return chosen
-
-
-def _are_bystanders(found: list[Path], folder: Path, task: Task, options: Options) -> bool:
-    """Beside the media, such as a list of speakers or a download's record."""
-    suffixes = task.inputs[0].suffixes
-    has_media = any(path.is_dir() or path.suffix.lower() in suffixes for path in listed(folder))
-    if options.columns or not has_media:
-        return False
-    return not any(tables.names_any(table, task.columns, options) for table in found)
-
-
-def _by_source_video(examples: list[Example]) -> Iterator[Example]:
-    """TinyVIRAT's clips of one camera recording share a folder, named for its date."""
-    for example in examples:
-        folder = str(example.fields.get("video", "")).rpartition("/")[0]
-        is_virat = folder.startswith(("VIRAT_", "2018-")) and example.group is None
-        yield replace(example, group=folder) if is_virat else example
 
 
 def _laid_out(path: Path, task: Task, options: Options) -> Iterable[Example]:

@@ -12,3 +12,9 @@ class Options:
     media: Path | None = None  # where a table's files are, if not beside it
     remembered: Mapping[str, str] = field(default_factory=dict)  # columns to try first
     may_lack_group: bool = False  # as a later set may, or one of several
+
+
+def options_of(
+    columns: Mapping[str, str] | None, group_by: str | None, media: str | Path | None
+) -> Options:
+    return Options(columns or {}, group_by, None if media is None else Path(media).expanduser())

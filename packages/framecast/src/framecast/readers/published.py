@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -49,13 +50,21 @@ def json_rows(stored: Any, path: Path) -> Iterator[tuple[str, Mapping[Any, Any]]
         note(f"{path}: {skipped:,} multiple-choice questions are left out, as in the thesis.")
 
 
+def by_source_video(examples: list[Example]) -> Iterator[Example]:
+    """TinyVIRAT's clips of one camera recording share a folder, named for its date."""
+    for example in examples:
+        folder = str(example.fields.get("video", "")).rpartition("/")[0]
+        is_virat = folder.startswith(("VIRAT_", "2018-")) and example.group is None
+        yield replace(example, group=folder) if is_virat else example
+
+
 def tracked_sequences(root: Path) -> Iterator[Example]:
     """Folders with frames or one video, and a file of boxes. LaSOT lists its test sequences."""
     tested = root / "testing_set.txt"
     held_out = set(read_text(tested).split()) if tested.exists() else None
     is_empty = True
     for folder, paths in walk(root):
-        for found in (p for p in paths if _BOX_FILE.fullmatch(p.name) and p.stat().st_size):
+        for found in (p for p in paths if _BOX_FILE.fullmatch(p.name) and read_bytes(p)):
             lines = [line for line in read_text(found).split("\n") if line.strip()]
             for flags in (path for path in paths if path.name in _HIDDEN_FILES):
                 hidden = [flag == "1" for flag in re.findall(r"\d+", read_text(flags))]

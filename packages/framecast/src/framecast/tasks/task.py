@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from framecast.codecs.base import AnswerCodec, Codec, Find
 from framecast.errors import InputError
@@ -12,7 +12,7 @@ from framecast.example import Example
 from framecast.tasks.baselines import Baseline, Majority
 from framecast.tasks.metrics import Accuracy, Metrics
 
-_NOT_SETTINGS = {"field", "vocabulary", "most_labels", "first_only", "grey", "reader"}
+_NOT_SETTINGS = {"field", "vocabulary", "is_open", "most_labels", "first_only", "grey", "reader"}
 
 
 @dataclass(frozen=True)
@@ -44,27 +44,27 @@ class Task:
         names = {f.name for codec in self.codecs for f in dataclasses.fields(codec)}
         return names - _NOT_SETTINGS
 
-    def configured(self, settings: Mapping[str, Any]) -> Self:
+    def configured(self, settings: Mapping[str, Any]) -> "Task":
         """Each setting goes to every codec that has one of its name."""
-        return self._with([_configured(codec, settings) for codec in self.codecs])
+        return _with(self, [_configured(codec, settings) for codec in self.codecs])
 
-    def fitted(self, examples: Sequence[Example]) -> Self:
-        return self._with([c.fitted([e.fields[c.field] for e in examples]) for c in self.codecs])
+    def fitted(self, examples: Sequence[Example]) -> "Task":
+        return _with(self, [c.fitted([e.fields[c.field] for e in examples]) for c in self.codecs])
 
-    def stored(self) -> list[dict[str, Any]]:
-        return [dataclasses.asdict(codec) for codec in self.codecs]
 
-    def restored(self, stored: Sequence[Mapping[str, Any]]) -> Self:
-        try:
-            pairs = zip(self.codecs, stored, strict=True)
-            return self._with([replace(codec, **_tupled(values)) for codec, values in pairs])
-        except (TypeError, ValueError) as error:
-            raise InputError(
-                f"The task {self.name} has other codecs than it was trained with ({error})."
-            ) from error
+def _with(task: Task, codecs: Sequence[Any]) -> Task:
+    return replace(task, inputs=tuple(codecs[:-1]), answer=codecs[-1])
 
-    def _with(self, codecs: Sequence[Any]) -> Self:
-        return replace(self, inputs=tuple(codecs[:-1]), answer=codecs[-1])
+
+def restored(task: Task, stored: Sequence[Mapping[str, Any]]) -> Task:
+    """From each codec's dataclass fields, as a run keeps them."""
+    try:
+        pairs = zip(task.codecs, stored, strict=True)
+        return _with(task, [replace(codec, **_tupled(values)) for codec, values in pairs])
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"The task {task.name} has other codecs than it was trained with ({error})."
+        ) from error
 
 
 def columns_of(codecs: Iterable[Codec]) -> list[str]:
