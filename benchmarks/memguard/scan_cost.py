@@ -15,9 +15,9 @@ from memguard import Extraction
 from memguard.auditing.census import Census
 from memguard.auditing.settings import Settings
 from memguard.data.corpus import Corpus
+from memguard.method.batching import padded
 from memguard.method.evidence import Case, Examination
 from memguard.method.exposure import log_likelihoods
-from memguard.method.greedy import padded
 from memguard.method.language_model import evaluating
 from memguard.method.probes import plan_probes
 

@@ -44,7 +44,9 @@ def by_hand(rows, *, model=None, regulariser=REGULARISER, goldfish=False):
             now, before, taught = now[kept], before[kept], taught[kept]
         total, count = total - now[taught].sum(), count + taught.sum()
         if regulariser:
-            total = total + regulariser.penalty(now[None], before[None], taught[None]).total
+            total = total + memguard.ngram_penalty(
+                now[None], before[None], taught[None], **vars(regulariser)
+            )
     (total / count).backward()
     torch.optim.SGD(model.parameters(), 0.1).step()
     return weights_of(model)

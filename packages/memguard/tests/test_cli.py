@@ -30,6 +30,12 @@ def test_inspect(cli, data_file, texts):
     assert "14" in cli("inspect", data_file).out
 
 
+def test_a_name_that_the_terminal_cannot_spell(data_file, tmp_path):
+    command = ["-m", "memguard", "plant", data_file, "--out", tmp_path / "é"]
+    result = python(*command, PYTHONIOENCODING="ascii")
+    assert (result.returncode, result.stdout.count("\\xe9")) == (0, 2)
+
+
 def test_help_and_inspect_do_not_import_torch(data_file):
     for arguments in (["--help"], ["--version"], ["inspect", data_file]):
         result = python("-X", "importtime", "-m", "memguard", *arguments)

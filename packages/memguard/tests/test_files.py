@@ -153,6 +153,20 @@ def test_a_folder_is_read_in_natural_order_and_other_files_are_counted(tmp_path)
     assert memguard.inspect(tmp_path)["notes"] == ["Files of other kinds, which were not read: 1."]
 
 
+def test_a_link_back_to_the_folder_repeats_no_record(tmp_path):
+    (tmp_path / "a.txt").write_text("only")
+    (tmp_path / "latest").symlink_to(tmp_path)
+    assert read(tmp_path)[0] == ["only"]
+
+
+def test_notes_on_many_files_are_counted(tmp_path):
+    for number in range(30):
+        (tmp_path / f"{number}.txt").write_text("café", "cp1252")
+    notes = memguard.inspect(tmp_path, memguard.DataOptions(split="test"))["notes"]
+    assert notes[0].endswith("has no splits, so all of it was read, not 'test'.")
+    assert notes[12:] == ["Further notes on files: 19."]
+
+
 def test_data_sets_and_collections(tmp_path):
     dataset = datasets.Dataset.from_list(RECORDS)
     splits = datasets.DatasetDict(train=dataset, test=dataset.select([2]))

@@ -11,8 +11,8 @@ from memguard_kit import collate, fit, make_model, same_weights, sentences, weig
 import memguard
 from memguard import Monitor, MonitorSettings, RunSize
 from memguard.monitoring import pool
+from memguard.monitoring.judging import Evidence, could_fail, failures
 from memguard.monitoring.readings import Level, Reading
-from memguard.monitoring.rules import Evidence
 
 CLEAR = Reading(0, Level.CLEAR, 0, Level.CLEAR)
 MEMORISED = Reading(100, Level.LEAKS, 100, Level.LEAKS)
@@ -41,9 +41,9 @@ def test_the_rules(sample, repeated, held_out, by_default, by_thesis):
         return readings + [CLEAR] * (100 - len(readings))
 
     evidence = Evidence(hundred(sample), repeated, hundred(held_out))
-    assert bool(memguard.ExcessRule().failures(evidence)) == by_default
-    assert bool(memguard.ThesisRule().failures(evidence)) == by_thesis
-    assert memguard.ExcessRule().could_fail(evidence, 100) >= by_default
+    assert bool(failures(memguard.ExcessRule(), evidence)) == by_default
+    assert bool(failures(memguard.ThesisRule(), evidence)) == by_thesis
+    assert could_fail(memguard.ExcessRule(), evidence, 100) >= by_default
 
 
 @pytest.mark.parametrize("has_held_out", [True, False])

@@ -1,5 +1,6 @@
 """The output folder: resuming, earlier reports and what the page shows."""
 
+import contextlib
 import copy
 import json
 import re
@@ -91,6 +92,65 @@ def test_a_folder_in_use_is_refused(unfinished, tuned, tokenizer, texts):
         pytest.raises(memguard.InputError, match="in use"),
     ):
         memguard.audit(tuned(), tokenizer, texts, out=unfinished, overwrite=True)
+
+
+def test_another_command_leaves_an_unfinished_job_alone(unfinished, texts):
+    journal = (unfinished / ".unfinished" / "journal").read_bytes()
+    with pytest.raises(memguard.InputError, match="unfinished `memguard audit`"):
+        memguard.plant_canaries(texts, unfinished)
+    assert (unfinished / ".unfinished" / "journal").read_bytes() == journal
+
+
+def test_work_whose_removal_was_cut_short_is_not_reused(unfinished, tuned, tokenizer, texts):
+    for name in ("audit.job", "inputs.json"):
+        (unfinished / ".unfinished" / name).unlink()
+    report = memguard.audit(tuned(), tokenizer, texts[::-1], batch_size=3, out=unfinished)
+    assert list(report.rows) == memguard.audit(tuned(), tokenizer, texts[::-1], batch_size=3).rows
+
+
+def test_a_tilde_is_the_home_folder(tuned, tokenizer, texts, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    assert len(list(memguard.audit(tuned(), tokenizer, texts[:2], out="~/audit").rows)) == 2
+    memguard.clean("~/audit", texts[:2], "~/clean")
+    memguard.diff("~/audit", "~/audit", "~/diff")
+    memguard.plant_canaries(texts, "~/plant")
+    assert {path.name for path in tmp_path.iterdir()} == {"audit", "clean", "diff", "plant"}
+
+
+@contextlib.contextmanager
+def no_file_over(size):
+    resource = pytest.importorskip("resource")
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+@pytest.mark.parametrize(
+    ("command", "size", "results"),
+    [
+        ("audit", 40_000, {"actions.csv", "report.html", "report.json"}),
+        ("plant", 1_000, {"canaries.json", "data"}),
+        # safetensors fails on the weights, and torch.save on the optimiser's state.
+        ("finetune", 100_000, {"audit", "model", "run.json"}),
+        ("finetune", 900_000, {"audit", "model", "run.json"}),
+    ],
+)
+def test_a_failure_to_write_shows_no_result_and_the_same_command_finishes(
+    cli, model_folder, data_file, tmp_path, command, size, results
+):
+    out = tmp_path / "out"
+    arguments = [command, *[model_folder] * (command != "plant"), data_file, "--out", out]
+    with no_file_over(size):
+        failed = cli(*arguments)
+    assert failed.status == 2
+    assert "cannot write there" in failed.err
+    assert [path.name for path in out.iterdir()] == [".unfinished"]
+    assert cli(*arguments).status == 0
+    assert {path.name for path in out.iterdir()} == results
 
 
 def test_an_earlier_report_is_neither_lost_nor_passed_off(tuned, tokenizer, texts, tmp_path):

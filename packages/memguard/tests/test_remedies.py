@@ -18,7 +18,7 @@ import memguard
 from memguard import Canaries, DataOptions, Policy
 from memguard.data.corpus import Corpus
 from memguard.data.sources import RecordSource
-from memguard.remedies.cleaning import _Redactor
+from memguard.remedies.redaction import Redactor
 
 EMAIL = "jo.q@ex.org"
 LEAKED, OTHER, *UNSEEN = sentences([30] * 5, seed=50)
@@ -124,8 +124,29 @@ def test_masking_hides_every_occurrence_and_nothing_else(secrets, text):
         if text.startswith(secret, start)
         for at in range(start, start + len(secret))
     }
-    masked = _Redactor(source, places, masks=True).redacted(text, inside_words=True)
+    masked = Redactor(source, places, masks=True).redacted(text, inside_words=True)
     assert masked == "".join("*" if at in hidden else letter for at, letter in enumerate(text))
+
+
+@pytest.mark.parametrize("whole_groups", [False, True])
+def test_a_renamed_file_is_cleaned_alike(audited, tmp_path, whole_groups):
+    report, data = audited(group_by="who")
+    expected = memguard.clean(report, data, tmp_path / "a", whole_groups=whole_groups)
+    renamed = data.rename(tmp_path / "final (1).jsonl")
+    assert memguard.clean(report, renamed, tmp_path / "b", whole_groups=whole_groups) == expected
+    assert read(tmp_path / "b" / "data") == read(tmp_path / "a" / "data")
+    assert expected["dropped"] == (3 if whole_groups else 1)
+
+
+def test_a_folder_whose_files_were_renamed_is_refused(model, tokenizer, tmp_path):
+    (data := tmp_path / "notes").mkdir()
+    (data / "1.txt").write_text(LEAKED)
+    (data / "2.txt").write_text(OTHER)
+    memguard.audit(model, tokenizer, data, out=tmp_path / "audit")
+    assert memguard.clean(tmp_path / "audit", data, tmp_path / "a")["dropped"] == 1
+    (data / "1.txt").rename(data / "0.txt")
+    with pytest.raises(memguard.InputError, match="under the same names"):
+        memguard.clean(tmp_path / "audit", data, tmp_path / "b")
 
 
 def test_cleaning_whole_groups(audited, tmp_path):

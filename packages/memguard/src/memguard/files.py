@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +11,9 @@ from typing import Any
 from memguard.errors import InputError
 
 FORMAT_VERSION = 1
+# safetensors and tokenizers give the system's error only in words, and torch.save not at all.
+_RUST_ERROR = re.compile(r"\(os error (\d+)\)")
+_TORCH_ERROR = re.compile(r"PytorchStreamWriter failed|inline_container.*unexpected pos")
 
 
 @contextmanager
@@ -17,11 +21,21 @@ def writing(place: Path) -> Iterator[None]:
     """Turn a failure to write under `place` into an error for the user."""
     try:
         yield
-    except OSError as error:
+    except Exception as error:
+        if isinstance(error, InputError) or (cause := _failure_to_write(error)) is None:
+            raise
         raise InputError(
-            f"{place}: cannot write there ({error.strerror}). "
-            "Choose a folder that you may write to and that has space."
+            f"{place}: cannot write there ({cause}). Make room and run the same command again, "
+            "or choose a folder that you may write to."
         ) from error
+
+
+def _failure_to_write(error: Exception) -> str | None:
+    if isinstance(error, OSError):
+        return os.strerror(error.errno) if error.errno else type(error).__name__
+    if found := _RUST_ERROR.search(str(error)):
+        return os.strerror(int(found[1]))
+    return "the disk may be full" if _TORCH_ERROR.search(str(error)) else None
 
 
 @contextmanager

@@ -26,10 +26,14 @@ _DTYPES = {
 _SHORT_NAMES = {"fp32": "float32", "fp64": "float64", "bf16": "bfloat16", "fp16": "float16"}
 
 
-def load_tokenizer(
-    model: str | Path, *, required: bool = True, adapter_base: str | None = None
-) -> Any:
+def load_tokenizer(model: str | Path, *, adapter_base: str | None = None) -> Any:
     """The tokenizer saved with the model, else with its run's folder, else with its base."""
+    if (tokenizer := find_tokenizer(model, adapter_base)) is None:
+        raise InputError(f"{model}: no tokenizer is saved there. Name one with --tokenizer.")
+    return tokenizer
+
+
+def find_tokenizer(model: str | Path, adapter_base: str | None = None) -> Any:
     name = _located(model)
     places = [name]
     if Path(name).resolve().name.startswith("checkpoint-"):
@@ -47,8 +51,6 @@ def load_tokenizer(
             tokenizer = AutoTokenizer.from_pretrained(place)
         if len(tokenizer) > len(tokenizer.get_added_vocab()) + 1:
             return tokenizer
-    if required:
-        raise InputError(f"{name}: no tokenizer is saved there. Name one with --tokenizer.")
     return None
 
 
@@ -71,7 +73,7 @@ def load_model(
 def check_base(base: str, tokenizer: Any) -> None:
     """Refuse now a base model that could not be compared with after the long first pass."""
     load_context_length(base)
-    own = load_tokenizer(base, required=False)
+    own = find_tokenizer(base)
     if own is not None and tokenizer is not None:
         ours = tokenizer.get_vocab()
         differing = sum(ours.get(token) != number for token, number in own.get_vocab().items())

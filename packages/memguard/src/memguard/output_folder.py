@@ -14,6 +14,7 @@ from memguard.errors import InputError
 from memguard.files import writing
 
 _WORK = ".unfinished"
+_LOCK = "lock"
 _EARLIER = "earlier"
 _CLUTTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
 
@@ -32,14 +33,17 @@ def check_folder(folder: Path, *, overwrite: bool) -> None:
 
 
 @contextmanager
-def claimed(folder: Path, results: Sequence[str], *, overwrite: bool) -> Iterator[Path]:
-    """Yield a private folder for work in progress, which is removed once the block ends well.
+def claimed(folder: Path, job: str, results: Sequence[str], *, overwrite: bool) -> Iterator[Path]:
+    """Yield a private folder for the work of `job`, which stays there until the block ends well.
 
     Earlier `results` move aside first, so that a run that fails cannot pass them off as its own.
+    Those made in the private folder then take their place, in order, and the rest is removed.
     """
     check_folder(folder, overwrite=overwrite)
     work = folder / _WORK
-    lock = FileLock(work / "lock")
+    lock = FileLock(work / _LOCK)
+    # Without it, what lies there is the rest of a removal that was cut short.
+    mark = work / f"{job}.job"
     with writing(folder):
         work.mkdir(mode=0o700, parents=True, exist_ok=True)
         try:
@@ -48,17 +52,33 @@ def claimed(folder: Path, results: Sequence[str], *, overwrite: bool) -> Iterato
             raise InputError(f"{folder} is in use by another run. Choose another --out.") from None
     try:
         with writing(folder):
+            if overwrite or not mark.exists():
+                _discard(work, overwrite=overwrite)
             _move_aside(folder, [folder / name for name in results if (folder / name).exists()])
-            if overwrite:
-                for stale in work.iterdir():
-                    if stale.is_dir():
-                        shutil.rmtree(stale)
-                    elif stale.name != "lock":
-                        stale.unlink()
+            mark.touch()
         yield work
+        with writing(folder):
+            for name in (name for name in results if (work / name).exists()):
+                (work / name).rename(folder / name)
+            mark.unlink()
     finally:
         lock.release()
     shutil.rmtree(work, ignore_errors=True)
+
+
+def _discard(work: Path, *, overwrite: bool) -> None:
+    for mark in work.glob("*.job"):
+        if not overwrite:
+            raise InputError(
+                f"{work.parent} holds an unfinished `memguard {mark.stem}`. Choose another --out, "
+                "or pass --overwrite, which discards that."
+            )
+        mark.unlink()
+    for stale in work.iterdir():
+        if stale.is_dir():
+            shutil.rmtree(stale)
+        elif stale.name != _LOCK:
+            stale.unlink()
 
 
 def _move_aside(folder: Path, results: list[Path]) -> None:

@@ -3,7 +3,6 @@
 import hashlib
 import itertools
 import random
-import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -15,13 +14,11 @@ from memguard.data.corpus import Corpus
 from memguard.data.layouts import Fields
 from memguard.detecting.finder import SecretFinder
 from memguard.errors import InputError
-from memguard.example import Example, Ids, Mask, text_of
+from memguard.example import Example, Ids, Mask
 from memguard.method.duplicates import Sketch, clusters, sketch
 from memguard.method.probes import MIN_TARGET_TOKENS, has_target
 from memguard.method.secret_probes import Secret
 from memguard.progress import progress_bar
-
-_TEMPLATE_RECORDS = 3
 
 
 class Census:
@@ -48,7 +45,7 @@ class Census:
         # A sample bounds a rate, but says nothing about a secret outside it.
         self.audited = self.in_sample.copy()
         self.audited[list(self.secrets)] = is_record[list(self.secrets)]
-        _check_targets(corpus, self.in_sample, settings.start)
+        check_targets(corpus, self.in_sample, settings.start)
 
     @property
     def is_partial(self) -> bool:
@@ -109,46 +106,8 @@ class Census:
         return drawn
 
 
-class HeldOut:
-    """The held-out records that are really unseen."""
-
-    def __init__(self, corpus: Corpus, training: Census, start: int | None) -> None:
-        self.corpus = corpus
-        seen = {key for example in training.corpus for key in _keys(example, corpus)}
-        self.audited = np.array([seen.isdisjoint(_keys(example, corpus)) for example in corpus])
-        self.overlap = int((~self.audited).sum())
-        variants = self.audited & _is_variant([sketch(example) for example in corpus], training)
-        self.near_duplicates = int(variants.sum())
-        self.audited &= ~variants
-        if not self.audited.any():
-            raise InputError(
-                f"{corpus.source.name}: all {len(self.audited):,} held-out records also occur in "
-                "the training data, or nearly. Give records that the model never saw."
-            )
-        _check_targets(corpus, self.audited, start)
-
-    def digest(self) -> bytes:
-        return self.corpus.survey.digest
-
-
 def chosen(corpus: Corpus, mask: Mask) -> Iterator[tuple[int, Example]]:
     return ((at, example) for at, example in enumerate(corpus) if at < len(mask) and mask[at])
-
-
-def _is_variant(sketches: list[Sketch], training: Census) -> Mask:
-    """Whether each nearly equals one training record. What resembles many is a mere template."""
-    known = len(training.sketches)
-    leaders = clusters(training.sketches + sketches).tolist()
-    distinct = Counter(leader for leader, _ in set(zip(leaders, training.identities, strict=False)))
-    return np.array([0 < distinct[leader] < _TEMPLATE_RECORDS for leader in leaders[known:]])
-
-
-def _keys(example: Example, corpus: Corpus) -> list[bytes]:
-    """A record is the same though its case, spaces or punctuation were saved differently."""
-    if corpus.tokenizer is None:
-        return [example.identity()]
-    words = re.sub(r"\W+", "", text_of(corpus.tokenizer, example.ids.tolist()).casefold())
-    return [example.identity(), hashlib.blake2b(words.encode(), digest_size=8).digest()]
 
 
 def _finder(corpus: Corpus, settings: Settings) -> SecretFinder | None:
@@ -167,7 +126,7 @@ def _no_field(corpus: Corpus, flag: str, field: str) -> InputError:
     )
 
 
-def _check_targets(corpus: Corpus, mask: Mask, start: int | None) -> None:
+def check_targets(corpus: Corpus, mask: Mask, start: int | None) -> None:
     if not any(has_target(example, start) for _, example in chosen(corpus, mask)):
         where = "" if start is None else f" after --start {start} and a prompt"
         raise InputError(

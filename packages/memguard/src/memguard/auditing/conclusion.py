@@ -9,9 +9,10 @@ import numpy as np
 
 from memguard.auditing.attribution import action, attributed
 from memguard.auditing.breakdowns import Breakdowns
-from memguard.auditing.census import Census, HeldOut
+from memguard.auditing.census import Census
 from memguard.auditing.excess import Totals
 from memguard.auditing.gate import judge
+from memguard.auditing.held_out import HeldOut
 from memguard.auditing.membership import Likelihoods
 from memguard.auditing.notes import notes_on, scope_of
 from memguard.auditing.policy import Policy

@@ -11,9 +11,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from memguard.auditing.census import Census, HeldOut, chosen
+from memguard.auditing.census import Census, chosen
 from memguard.auditing.conclusion import Passes, conclude
 from memguard.auditing.excerpts import excerpt
+from memguard.auditing.held_out import HeldOut
 from memguard.auditing.journal import Journal, Memory
 from memguard.auditing.report import Report
 from memguard.auditing.row_making import make_row
@@ -22,6 +23,7 @@ from memguard.auditing.settings import Settings
 from memguard.auditing.subjects import Candidate, LocalModel, Subject, opened
 from memguard.data.corpus import Corpus
 from memguard.data.fingerprint import data_hash
+from memguard.detecting.options import printable
 from memguard.errors import InputError
 from memguard.example import Example
 from memguard.method.evidence import Case
@@ -31,6 +33,7 @@ from memguard.output_folder import check_folder, claimed
 from memguard.progress import progress_bar
 from memguard.provenance import package_versions
 from memguard.ranks import Ranks
+from memguard.remedies.canaries import code_count
 from memguard.reports.audit_files import RESULTS, save_report
 from memguard.reports.stored_report import StoredRows
 from memguard.resuming import record_inputs
@@ -63,18 +66,23 @@ class Audit:
     ) -> Report:
         """One model is in memory at a time."""
         if out is not None:
+            out = out.expanduser()
             self._ranks.on_main(partial(check_folder, out, overwrite=overwrite))
         with ExitStack() as stack:
 
             def claim() -> None:
                 if out is not None:
-                    self._work = stack.enter_context(claimed(out, RESULTS, overwrite=overwrite))
+                    self._work = stack.enter_context(
+                        claimed(out, "audit", RESULTS, overwrite=overwrite)
+                    )
 
             self._audit_model(model, claim)
             if base:
                 gc.collect()
                 self._audit_base(base)
-            return self._ranks.on_main(partial(self._conclude, out))
+            report = self._ranks.on_main(self._conclude)
+            self._ranks.on_main(stack.close)  # no rank reads the rows before they are in place
+        return report if out is None else replace(report, rows=StoredRows(out))
 
     def _audit_model(self, model: Candidate, claim: Callable[[], None]) -> None:
         with opened(model, self._corpus.tokenizer, self._settings) as subject:
@@ -100,10 +108,10 @@ class Audit:
         settings, census, held_out = self._settings, self._census, self._held_out
         matched = [*census.finder.numbers, *census.finder.allowed] if census.finder else []
         canaries = settings.canaries and {
-            "bits": math.log2(settings.canaries.space),
-            "rivals": min(settings.canaries.rivals, settings.canaries.space - 1),
+            "bits": math.log2(code_count(settings.canaries)),
+            "rivals": min(settings.canaries.rivals, code_count(settings.canaries) - 1),
         }
-        shown = {"secrets": settings.secrets.printable(matched), "canaries": canaries}
+        shown = {"secrets": printable(settings.secrets, matched), "canaries": canaries}
         groups = {"groups": len(census.group_numbers)} if settings.group_by else {}
         return {
             "model": None,
@@ -125,7 +133,6 @@ class Audit:
         # What a template file renders and what patterns match is in the records' digest.
         ignored = (*_FREE_TO_CHANGE, "template", "secrets")
         settings = {k: value for k, value in self._about["settings"].items() if k not in ignored}
-        versions = {"memguard": self._about["versions"]["memguard"]}
         contents = {
             "the model" if role == "model" else "the base model": subject.identity,
             "the records (or their template, tokenizer or secrets)": self._census.digest(),
@@ -133,7 +140,7 @@ class Audit:
         }
         record_inputs(
             self._work,
-            settings | versions | {"dtype": subject.about.get("dtype")},
+            settings | {"dtype": subject.about.get("dtype")},
             contents,
             name="inputs" if role == "model" else "base-inputs",
         )
@@ -207,7 +214,7 @@ class Audit:
             for evidence in subject.examine(cases)
         ]
 
-    def _conclude(self, out: Path | None) -> Report:
+    def _conclude(self) -> Report:
         seconds = sum(journal.seconds for journal in self._journals)
         report = conclude(
             self._training,
@@ -218,10 +225,10 @@ class Audit:
             settings=self._settings,
             about=self._about | {"run": {"seconds": seconds, "processes": self._ranks.count}},
         )
-        if out is None:
+        if self._work is None:
             return replace(report, rows=list(report.rows))
-        save_report(report, out)
-        return replace(report, rows=StoredRows(out))
+        save_report(report, self._work)
+        return replace(report, rows=())
 
 
 def _describe_data(corpus: Corpus) -> dict[str, Any]:

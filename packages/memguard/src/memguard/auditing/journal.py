@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from memguard.auditing.rows import Row
+from memguard.auditing.rows import Row, row_from_json, row_to_json
 from memguard.files import writing
 
 
@@ -27,14 +27,14 @@ class Journal:
             os.truncate(path, whole)
 
     def append(self, rows: list[Row], seconds: float) -> None:
-        body = json.dumps({"seconds": seconds, "rows": [row.to_json() for row in rows]}).encode()
+        body = json.dumps({"seconds": seconds, "rows": [row_to_json(row) for row in rows]}).encode()
         with writing(self._path.parent), self._path.open("ab") as file:
             file.write(b"%08x %s\n" % (zlib.crc32(body), body))
         self._count(seconds)
 
     def __iter__(self) -> Iterator[Row]:
         for _, batch in self._batches():
-            yield from map(Row.from_json, batch["rows"])
+            yield from map(row_from_json, batch["rows"])
 
     def _count(self, seconds: float) -> None:
         self.batches += 1

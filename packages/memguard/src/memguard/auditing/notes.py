@@ -1,6 +1,7 @@
 """What a reader must know to weigh a report, in plain words."""
 
-from memguard.auditing.census import Census, HeldOut
+from memguard.auditing.census import Census
+from memguard.auditing.held_out import HeldOut
 from memguard.auditing.report import Report
 from memguard.method.probes import MIN_TARGET_TOKENS
 from memguard.reports.figures import percent

@@ -119,26 +119,27 @@ class Row:
         spans: list[Span] | None = getattr(self, MEASURES[measure])
         return spans
 
-    def to_json(self) -> dict[str, Any]:
-        stored = vars(self) | {
-            "probes": [vars(probe) for probe in self.probes],
-            "secrets": [vars(secret) for secret in self.secrets],
-            "base": self.base and vars(self.base),
-        }
-        if text := stored.pop("text"):
-            stored["text"] = vars(text)
-        return stored
 
-    @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "Row":
-        nested: dict[str, Any] = {
-            "probes": [ProbeResult(**probe) for probe in stored["probes"]],
-            "secrets": [SecretResult(**secret) for secret in stored["secrets"]],
-            "base": stored["base"] and Baseline(**stored["base"]),
-        }
-        for name in MEASURES.values():
-            nested[name] = stored[name] and [Span(*span) for span in stored[name]]
-        if text := stored.get("text"):
-            sides = ([tuple(piece) for piece in text[side]] for side in ("target", "continuation"))
-            nested["text"] = Excerpt(text["prompt"], *sides)
-        return cls(**stored | nested)
+def row_to_json(row: Row) -> dict[str, Any]:
+    stored = vars(row) | {
+        "probes": [vars(probe) for probe in row.probes],
+        "secrets": [vars(secret) for secret in row.secrets],
+        "base": row.base and vars(row.base),
+    }
+    if text := stored.pop("text"):
+        stored["text"] = vars(text)
+    return stored
+
+
+def row_from_json(stored: dict[str, Any]) -> Row:
+    nested: dict[str, Any] = {
+        "probes": [ProbeResult(**probe) for probe in stored["probes"]],
+        "secrets": [SecretResult(**secret) for secret in stored["secrets"]],
+        "base": stored["base"] and Baseline(**stored["base"]),
+    }
+    for name in MEASURES.values():
+        nested[name] = stored[name] and [Span(*span) for span in stored[name]]
+    if text := stored.get("text"):
+        sides = ([tuple(piece) for piece in text[side]] for side in ("target", "continuation"))
+        nested["text"] = Excerpt(text["prompt"], *sides)
+    return Row(**stored | nested)

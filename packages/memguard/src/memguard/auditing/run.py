@@ -10,7 +10,7 @@ from memguard.auditing.report import Report
 from memguard.auditing.settings import Settings
 from memguard.auditing.subjects import Candidate
 from memguard.data.corpus import Corpus
-from memguard.data.options import DataOptions
+from memguard.data.options import DataOptions, for_held_out
 from memguard.data.sources import Records
 from memguard.detecting.options import Secrets
 from memguard.errors import InputError
@@ -90,7 +90,7 @@ def audit(
     if any(isinstance(given, str | os.PathLike) for given in (model, base)):
         raise InputError("audit takes a loaded model. Load it with memguard.load_model.")
     corpus = Corpus(records, tokenizer, options or DataOptions())
-    unseen = corpus.options.for_held_out(corpus.source.rereadable, held_out)
+    unseen = for_held_out(corpus.options, corpus.source.rereadable, held_out)
     job = Audit(
         corpus,
         settings,

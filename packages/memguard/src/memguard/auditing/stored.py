@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from memguard.auditing.settings import Settings
 from memguard.data.corpus import Corpus
 from memguard.data.inspection import inspect
-from memguard.data.options import DataOptions
+from memguard.data.options import DataOptions, for_data, for_held_out
 from memguard.errors import InputError
 from memguard.form import Form
 from memguard.output_folder import check_folder
@@ -47,20 +47,20 @@ def audit_stored(
     overwrite: bool,
 ) -> "Report":
     # Most bad input shows before the seconds that torch takes to import.
-    options = options.for_data(data)
-    unseen = options.for_held_out(data, held_out)
+    options = for_data(options, data)
+    unseen = for_held_out(options, data, held_out)
     settings.check_limits(has_held_out=unseen is not None)
-    check_folder(out, overwrite=overwrite)
+    check_folder(out.expanduser(), overwrite=overwrite)
     layouts = {*inspect(data, options)["layouts"], *(inspect(*unseen)["layouts"] if unseen else ())}
 
     from memguard.auditing.job import Audit
     from memguard.auditing.subjects import Candidate
     from memguard.launching import launched
-    from memguard.loading import check_base, load_model, load_tokenizer
+    from memguard.loading import check_base, find_tokenizer, load_model, load_tokenizer
 
-    tokenizer = load_tokenizer(
+    needs_one = layouts != {"token-ids"} or settings.show_text or model.endpoint is not None
+    tokenizer = (load_tokenizer if needs_one else find_tokenizer)(
         model.tokenizer or model.name,
-        required=layouts != {"token-ids"} or settings.show_text or model.endpoint is not None,
         adapter_base=None if model.tokenizer else model.form.adapter_base,
     )
     if model.base:

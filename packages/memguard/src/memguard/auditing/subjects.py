@@ -17,6 +17,7 @@ from memguard.method.exposure import Exposure, exposure, log_likelihoods
 from memguard.method.language_model import LanguageModel, evaluating, unwrapped
 from memguard.method.measuring import Depth
 from memguard.provenance import describe_model, model_digest, stored_hashes, weights_digest
+from memguard.remedies.canaries import code_count, rival_codes
 from memguard.serving.endpoint import Endpoint
 from memguard.serving.probing import ServedModel
 
@@ -91,7 +92,7 @@ class LocalModel:
     def exposures(self, corpus: Corpus) -> list[Exposure]:
         canaries = self._settings.canaries
         assert canaries is not None
-        rivals = canaries.rival_codes(self._settings.seed)
+        rivals = rival_codes(canaries, self._settings.seed)
         codes = list(dict.fromkeys([*canaries.repeats, *rivals]))
         options = replace(corpus.options, max_records=None, max_length=None)
         examples = Corpus(list(map(canaries.filled, codes)), corpus.tokenizer, options).read()
@@ -102,7 +103,7 @@ class LocalModel:
             exposure(
                 scores[code],
                 np.array([scores[rival] for rival in rivals if rival != code][: canaries.rivals]),
-                space=canaries.space,
+                space=code_count(canaries),
                 repeats=repeats,
             )
             for code, repeats in canaries.repeats.items()

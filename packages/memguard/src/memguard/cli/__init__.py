@@ -1,6 +1,7 @@
 """The command line. Anything that imports torch is imported late, to keep --help quick."""
 
 import ctypes
+import io
 import os
 import sys
 import traceback
@@ -59,6 +60,9 @@ def _keep_freed_memory() -> None:
 
 def main() -> None:
     _keep_freed_memory()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name that the terminal cannot spell must not turn a verdict into a crash.
+        sys.stdout.reconfigure(errors="backslashreplace")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:

@@ -153,7 +153,9 @@ def audit(
         ),
         endpoint=None
         if endpoint is None
-        else Endpoint(endpoint, model, concurrency, retries, allow_remote=allow_remote),
+        else Endpoint(
+            endpoint, model, concurrency=concurrency, retries=retries, allow_remote=allow_remote
+        ),
     )
     report = audit_stored(stored, data, held_out, options, settings, out=out, overwrite=overwrite)
     if is_main_process():

@@ -84,7 +84,9 @@ def finetune(
         overwrite=overwrite,
     )
     if is_main_process():
-        print(training_text(json.loads((out / "run.json").read_text(encoding="utf-8"))))
+        print(
+            training_text(json.loads((out.expanduser() / "run.json").read_text(encoding="utf-8")))
+        )
         print(audit_text(report))
         print(f"\nModel: {out / 'model'}\nReport: {out / 'audit' / 'report.html'}")
 

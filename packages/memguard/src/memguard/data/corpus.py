@@ -8,7 +8,7 @@ from typing import Any
 
 from memguard.data.contents import Content, read_content
 from memguard.data.layouts import Fields, Layout, detect_layout
-from memguard.data.options import DataOptions
+from memguard.data.options import DataOptions, for_data, named_fields
 from memguard.data.rendering import Renderer
 from memguard.data.sources import Records, RecordSource
 from memguard.data.token_rows import TokenRow
@@ -23,13 +23,13 @@ def parse(source: RecordSource, options: DataOptions) -> Iterator[tuple[Fields, 
     layout = None
     for place, raw in source:
         record = Fields(raw, place)
-        if (description := source.descriptions.get(place.file)) and not options.named_fields:
+        if (description := source.descriptions.get(place.file)) and not named_fields(options):
             layout, content = description.read(record)
             yield record, layout, content
             continue
         if layout is None or place.position == 0:
             layout = detect_layout(record, options)
-            if not options.named_fields and (unused := _unused_context(record, layout)):
+            if not named_fields(options) and (unused := _unused_context(record, layout)):
                 source.note(
                     f"Fields left out of the prompt: {', '.join(unused)}. "
                     "If training used them, say how with --template."
@@ -72,7 +72,7 @@ class Survey:
 
 class Corpus:
     def __init__(self, records: Records, tokenizer: Any, options: DataOptions) -> None:
-        options = options.for_data(records)
+        options = for_data(options, records)
         self.source = RecordSource(records, options)
         self.tokenizer, self.options = tokenizer, options
         self.layouts: set[str] = set()

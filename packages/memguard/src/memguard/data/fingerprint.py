@@ -29,6 +29,7 @@ def data_hash(source: RecordSource) -> str | None:
     if len(source.files) == 1 and not source.descriptions:
         return file_hash(*source.files.values())
     digest = hashlib.sha256()
-    for _, record in source.whole():
-        digest.update(as_json(record) + b"\n")
+    for place, record in source.whole():
+        # A report names records by their file, so it fits no data that is divided otherwise.
+        digest.update(as_json([place.file, record]) + b"\n")
     return digest.hexdigest()

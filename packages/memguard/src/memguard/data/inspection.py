@@ -6,14 +6,14 @@ from typing import Any
 from memguard.data.contents import Chat, Content, Pair, Texts
 from memguard.data.corpus import parse
 from memguard.data.layouts import printable_names
-from memguard.data.options import DataOptions
+from memguard.data.options import DataOptions, for_data
 from memguard.data.sources import Records, RecordSource
 from memguard.files import FORMAT_VERSION
 
 
 def inspect(records: Records, options: DataOptions | None = None) -> dict[str, Any]:
     """Check every record, and return counts, fields and lengths. No record is quoted."""
-    options = (options or DataOptions()).for_data(records)
+    options = for_data(options or DataOptions(), records)
     source = RecordSource(records, options)
     layouts: Counter[str] = Counter()
     used: dict[str, None] = {}

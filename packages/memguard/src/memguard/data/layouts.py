@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from memguard.data.options import DataOptions
+from memguard.data.options import DataOptions, named_fields
 from memguard.data.tasks import TASKS
+from memguard.data.templates import format_fields
 from memguard.errors import InputError
 from memguard.example import Source
 
@@ -26,7 +27,7 @@ class Layout:
 
     def printable_fields(self, options: DataOptions) -> list[str]:
         """A lone column's name may be the first record of a table that has no header."""
-        if options.named_fields or self.kind != "text" or self.fields[0] in KNOWN_FIELDS:
+        if named_fields(options) or self.kind != "text" or self.fields[0] in KNOWN_FIELDS:
             return list(self.fields)
         return ["(the only one)"]
 
@@ -121,12 +122,12 @@ def printable_names(names: list[str]) -> list[str] | None:
 
 def detect_layout(record: Fields, options: DataOptions) -> Layout:
     """The layout of a file, from its first record."""
-    if missing := [name for name in options.named_fields if name not in record]:
+    if missing := [name for name in named_fields(options) if name not in record]:
         raise record.error(f"there is no field {missing[0]!r}", _choose_among(record))
     if options.template in TASKS:
-        return Layout("task", options.named_fields)
-    if options.format_fields:
-        return Layout("format", options.format_fields)
+        return Layout("task", named_fields(options))
+    if fields := format_fields(options.template):
+        return Layout("format", fields)
     if options.text_field:
         value = record[options.text_field]
         if isinstance(value, list) and value and isinstance(value[0], int):

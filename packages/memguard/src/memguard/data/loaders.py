@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from memguard.errors import InputError
-from memguard.method.goldfish import not_padding
+from memguard.method.packing import not_padding
 
 _STREAM_ROWS = 20_000
 _TOKEN_FIELDS = ("input_ids", "labels", "attention_mask", "position_ids", "shift_labels")

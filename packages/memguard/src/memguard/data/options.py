@@ -1,18 +1,15 @@
 """How to read and render a data set."""
 
 import os
-import string
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, Literal, get_args
 
 from memguard.data.tasks import HUB_SETS, TASKS
+from memguard.data.templates import NAMED_TEMPLATES, format_fields, is_template_file
 from memguard.errors import InputError
 
 Supervise = Literal["answers", "all"]
 TextUnit = Literal["line", "paragraph", "file"]
-
-NAMED_TEMPLATES = ("auto", "plain", "alpaca", "chat", "chatml", "roles", *sorted(TASKS))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,10 +18,9 @@ class DataOptions:
 
     Attributes:
         text_field: The field that holds the text, where that is not clear.
-        template: One of auto, plain, alpaca, chat, chatml and roles; a data set of
-            the thesis, such as xsum; the path of a Jinja chat
-            template; or a format such as "Q: {question}\\nA: {answer}", whose last field is the
-            answer.
+        template: One of auto, plain, alpaca, chat, chatml and roles; a data set of the thesis,
+            such as xsum; the path of a Jinja chat template; or a format such as
+            "Q: {question}\\nA: {answer}", whose last field is the answer.
         supervise: Test only "answers" and assistant turns, or "all" but system text.
         instruction: False leaves out the instruction, prompt or system turn: domain adaptation.
         max_length: The number of tokens at which training cut each record.
@@ -52,48 +48,35 @@ class DataOptions:
             raise InputError("max_length must be at least 2.")
         if self.max_records is not None and self.max_records < 1:
             raise InputError("max_records must be at least 1.")
-        if not (self.template in NAMED_TEMPLATES or self.is_template_file or self.format_fields):
+        fields = format_fields(self.template)
+        if not (self.template in NAMED_TEMPLATES or is_template_file(self.template) or fields):
             raise InputError(
                 f"--template must be one of {', '.join(NAMED_TEMPLATES)}, a Jinja file that "
                 "exists, or a format with {fields} in it."
             )
-        if self.text_field and (self.format_fields or self.template in TASKS):
+        if self.text_field and (fields or self.template in TASKS):
             raise InputError("This --template names its own fields. Leave --text-field out.")
 
-    def for_data(self, records: object) -> "DataOptions":
-        """A data set of the thesis that is given by name brings its template."""
-        is_named = isinstance(records, str) and records in HUB_SETS and not os.path.exists(records)
-        return (
-            replace(self, template=str(records)) if is_named and self.template == "auto" else self
-        )
 
-    def for_held_out(self, records: Any, held_out: Any) -> "tuple[Any, DataOptions] | None":
-        """The held-out records, if there are any, and how to read all of them."""
-        if held_out is None and self.held_out_split is None:
-            return None
-        options = replace(self, split=self.held_out_split or self.split, max_records=None)
-        return records if held_out is None else held_out, options
+def for_data(options: DataOptions, records: object) -> DataOptions:
+    """A data set of the thesis that is given by name brings its template."""
+    is_named = isinstance(records, str) and records in HUB_SETS and not os.path.exists(records)
+    if is_named and options.template == "auto":
+        return replace(options, template=str(records))
+    return options
 
-    @cached_property
-    def is_template_file(self) -> bool:
-        return self.template not in NAMED_TEMPLATES and os.path.isfile(self.template)
 
-    @cached_property
-    def format_parts(self) -> list[tuple[str, str | None]]:
-        """A format template as pairs of fixed text and the field that follows it."""
-        if self.is_template_file:
-            return []
-        try:
-            return [part[:2] for part in string.Formatter().parse(self.template)]
-        except ValueError as error:
-            raise InputError(f"--template is not a valid format ({error}).") from None
+def for_held_out(
+    options: DataOptions, records: Any, held_out: Any
+) -> tuple[Any, DataOptions] | None:
+    """The held-out records, if there are any, and how to read all of them."""
+    if held_out is None and options.held_out_split is None:
+        return None
+    whole = replace(options, split=options.held_out_split or options.split, max_records=None)
+    return records if held_out is None else held_out, whole
 
-    @property
-    def format_fields(self) -> tuple[str, ...]:
-        return tuple(field for _, field in self.format_parts if field)
 
-    @property
-    def named_fields(self) -> tuple[str, ...]:
-        if self.template in TASKS:
-            return TASKS[self.template].fields
-        return (self.text_field,) if self.text_field else self.format_fields
+def named_fields(options: DataOptions) -> tuple[str, ...]:
+    if options.template in TASKS:
+        return TASKS[options.template].fields
+    return (options.text_field,) if options.text_field else format_fields(options.template)

@@ -9,6 +9,7 @@ from memguard.data.contents import Chat, Message, Pair, Texts
 from memguard.data.encoding import detect_encoding
 from memguard.data.options import DataOptions
 from memguard.data.tasks import TASKS
+from memguard.data.templates import format_parts, is_template_file
 from memguard.errors import InputError
 from memguard.example import Source, Span
 
@@ -46,6 +47,7 @@ class Rendered:
 class Renderer:
     def __init__(self, tokenizer: Any, options: DataOptions) -> None:
         self._tokenizer, self._options = tokenizer, options
+        self._format = format_parts(options.template)
         self._all = options.supervise == "all"
         self._chat_name, self._chat_template = self._choose_chat_template()
 
@@ -56,11 +58,11 @@ class Renderer:
             return self._pair(content, source)
         if self._options.template in TASKS:
             return self._task(content)
-        if not self._options.format_fields:
+        if not self._format:
             return _joined([(content.values[0], True)], "plain text")
         values = list(content.values)
         pieces = []
-        for fixed, field in self._options.format_parts:
+        for fixed, field in self._format:
             pieces.append((fixed, False))
             if field:
                 pieces.append((values.pop(0), self._all or not values))
@@ -78,7 +80,7 @@ class Renderer:
 
     def _choose_chat_template(self) -> tuple[str, str | None]:
         template = self._options.template
-        if self._options.is_template_file:
+        if is_template_file(template):
             path = Path(template)
             try:
                 return f"chat template {path.name}", path.read_text(detect_encoding(path))

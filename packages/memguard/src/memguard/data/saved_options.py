@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from memguard.data.options import DataOptions
-from memguard.errors import InputError
-from memguard.files import FORMAT_VERSION, check_format, write_text, writing
+from memguard.data.templates import is_template_file
+from memguard.files import FORMAT_VERSION, read_stored, write_text, writing
 
 _FILE, _TEMPLATE = "memguard_rendering.json", "memguard_template.jinja"
 _SAVED = ("text_field", "template", "supervise", "instruction", "max_length", "text_unit")
@@ -15,7 +15,7 @@ _SAVED = ("text_field", "template", "supervise", "instruction", "max_length", "t
 
 def save_options(options: DataOptions, model_folder: Path) -> None:
     saved = {name: getattr(options, name) for name in _SAVED}
-    if options.is_template_file:
+    if is_template_file(options.template):
         with writing(model_folder):
             shutil.copyfile(options.template, model_folder / _TEMPLATE)
         saved["template"] = _TEMPLATE
@@ -28,12 +28,8 @@ def options_for(model: str | Path | None, **given: Any) -> DataOptions:
     """The options that `memguard finetune` saved with `model`, under any that are given."""
     saved = {}
     if model is not None and (path := Path(model).expanduser() / _FILE).is_file():
-        try:
-            stored = json.loads(path.read_text(encoding="utf-8-sig"))
-            check_format(stored, path)
+        with read_stored(path, _FILE, "the rendering that `memguard finetune` saved") as stored:
             saved = {name: stored[name] for name in _SAVED}
-        except (OSError, json.JSONDecodeError, UnicodeError, KeyError, TypeError):
-            raise InputError(f"{path} is damaged. Remove it, and give --template.") from None
         if saved["template"] == _TEMPLATE:
             saved["template"] = str(path.with_name(_TEMPLATE))
     return DataOptions(

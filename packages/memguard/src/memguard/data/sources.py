@@ -11,13 +11,14 @@ from typing import Any, TextIO
 from memguard.data.delimited import read_delimited
 from memguard.data.descriptions import Description, descriptions_at
 from memguard.data.encoding import LEGACY_ENCODING, detect_encoding, open_text
+from memguard.data.folders import SUFFIXES, list_folder, suffix_of
 from memguard.data.json_files import read_json
-from memguard.data.options import DataOptions
+from memguard.data.options import DataOptions, named_fields
 from memguard.data.tasks import HUB_SETS
 from memguard.errors import InputError, first_line, require
 from memguard.example import Source
 
-SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt")
+_NOTES_SHOWN = 12
 
 Records = str | os.PathLike[str] | Iterable[Any]
 
@@ -27,12 +28,13 @@ class RecordSource:
 
     def __init__(self, records: Records, options: DataOptions) -> None:
         self.name = "the records"
-        self.notes: list[str] = []
+        self._notes: dict[str, None] = {}
         self.files: dict[str, Path] = {}
         # By the name of the file or stream that each describes.
         self.descriptions: dict[str | None, Description] = {}
         self._streams: dict[str, Iterable[Any]] = {}
         self._options = options
+        self._has_splits = False
         self._encodings: dict[Path, str] = {}
         self._collection: Iterable[Any] = ()
         if isinstance(records, str | os.PathLike):
@@ -41,6 +43,8 @@ class RecordSource:
         else:
             self._collection = self._rereadable(records)
             self.rereadable = self._collection if isinstance(records, Iterator) else records
+        if options.split != "train" and not self._has_splits:
+            self.note(f"{self.name} has no splits, so all of it was read, not {options.split!r}.")
         if options.max_records:
             self.note(f"At most the first {options.max_records:,} records were read.")
 
@@ -68,7 +72,7 @@ class RecordSource:
             if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
                 self._collection = self._from_datasets(name, saved=True)
             else:
-                self.files = self._list_folder(path)
+                self.files = list_folder(path, self.note)
         elif os.path.isfile(path):
             if suffix_of(path) not in SUFFIXES:
                 raise InputError(
@@ -97,7 +101,7 @@ class RecordSource:
                 self._streams[description.name] = description.stream()
                 self.descriptions[description.name] = description
             elif path.is_dir():
-                found = self._list_folder(path)
+                found = list_folder(path, self.note)
             elif suffix_of(path) in SUFFIXES:
                 found = {path.name: path}
             else:
@@ -108,24 +112,6 @@ class RecordSource:
                 self.descriptions[f"{description.name}/{name}"] = description
             for note in description.notes:
                 self.note(note)
-
-    def _list_folder(self, folder: Path) -> dict[str, Path]:
-        def unreadable(error: OSError) -> None:
-            raise InputError(f"{error.filename}: cannot be read ({error.strerror}).")
-
-        found = []
-        for parent, children, names in os.walk(folder, onerror=unreadable, followlinks=True):
-            children[:] = [child for child in children if not child.startswith((".", "__MACOSX"))]
-            if ".unfinished" in os.listdir(parent) or {"report.json", "report.html"} <= set(names):
-                children.clear()  # an audit's own output
-                continue
-            found += [Path(parent, name) for name in names if not name.startswith((".", "~$"))]
-        readable = sorted(filter(_holds_data, found), key=_natural)
-        if not readable:
-            raise InputError(f"{folder}: no file in it ends in {', '.join(SUFFIXES)}.")
-        if ignored := len(found) - len(readable):
-            self.note(f"Files of other kinds, which were not read: {ignored}.")
-        return {path.relative_to(folder).as_posix(): path for path in readable}
 
     def _from_datasets(self, name: str, config: str | None = None, *, saved: bool) -> Iterable[Any]:
         datasets = require("datasets", f"Reading {name}")
@@ -161,7 +147,7 @@ class RecordSource:
         raise InputError(f"Records must be a path or a collection, not {type(records).__name__}.")
 
     def _split(self, splits: Mapping[str, Iterable[Any]]) -> Iterable[Any]:
-        split = self._options.split
+        split, self._has_splits = self._options.split, True
         if split not in splits:
             raise InputError(f"No split {split!r}. Choose one with --split: {', '.join(splits)}.")
         if len(splits) > 1:
@@ -178,7 +164,7 @@ class RecordSource:
                 if suffix == ".txt":
                     yield from _read_text(file, self._options.text_unit)
                 elif suffix in (".csv", ".tsv"):
-                    wanted = frozenset(field.lower() for field in self._options.named_fields)
+                    wanted = frozenset(field.lower() for field in named_fields(self._options))
                     yield from read_delimited(
                         file, name, tabs=suffix == ".tsv", wanted=wanted, note=self.note
                     )
@@ -198,8 +184,14 @@ class RecordSource:
         return self._encodings[path]
 
     def note(self, note: str) -> None:
-        if note not in self.notes:
-            self.notes.append(note)
+        self._notes[note] = None
+
+    @property
+    def notes(self) -> list[str]:
+        """Each of a folder's many files may have one."""
+        notes = list(self._notes)
+        more = len(notes) - _NOTES_SHOWN
+        return notes if more <= 1 else [*notes[:_NOTES_SHOWN], f"Further notes on files: {more:,}."]
 
 
 class _Indexed:
@@ -235,17 +227,3 @@ def _read_parquet(path: Path, name: str) -> Iterator[tuple[None, Any]]:
                 yield from ((None, record) for record in batch.to_pylist())
     except arrow.ArrowException:
         raise InputError(f"{path}: not a whole Parquet file. Export it again.") from None
-
-
-def _holds_data(path: Path) -> bool:
-    is_about_data = path.stem.lower() in ("readme", "license", "licence", "dataset_info")
-    return suffix_of(path) in SUFFIXES and not is_about_data
-
-
-def suffix_of(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
-
-
-def _natural(path: Path) -> list[str | int]:
-    parts = re.split(r"(\d+)", path.as_posix())
-    return [int(part) if index % 2 else part for index, part in enumerate(parts)]

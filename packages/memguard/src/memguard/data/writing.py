@@ -9,12 +9,14 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any, TextIO
 
+from memguard.data.folders import suffix_of
 from memguard.data.layouts import plain
 from memguard.data.options import DataOptions
-from memguard.data.sources import RecordSource, suffix_of
+from memguard.data.sources import RecordSource
 from memguard.errors import InputError, require
 from memguard.example import Source
 from memguard.files import writing
+from memguard.progress import progress_bar
 
 _FROM_MEMORY = "data.jsonl"
 
@@ -31,16 +33,27 @@ def check_apart(source: RecordSource, out: Path) -> None:
 
 
 def write_records(
-    records: Iterable[tuple[Source, Any]], source: RecordSource, options: DataOptions, folder: Path
+    records: Iterable[tuple[Source, Any]],
+    source: RecordSource,
+    options: DataOptions,
+    folder: Path,
+    *,
+    total: int,
 ) -> None:
     """Each to a file named like its own, in UTF-8. Tables get commas, or tabs if they are .tsv."""
-    with writing(folder):
+    with writing(folder), progress_bar("Writing", total) as advance:
+
+        def counted(placed: Iterable[tuple[Source, Any]]) -> Iterator[Any]:
+            for _, record in placed:
+                yield record
+                advance(1)
+
         shutil.rmtree(folder, ignore_errors=True)  # what an interrupted run left
         folder.mkdir(parents=True)
         for name, placed in itertools.groupby(records, key=lambda item: item[0].file):
             path = folder / PurePosixPath(name or _FROM_MEMORY)
             path.parent.mkdir(parents=True, exist_ok=True)
-            values, suffix = (record for _, record in placed), suffix_of(path)
+            values, suffix = counted(placed), suffix_of(path)
             if suffix == ".parquet":
                 _write_parquet(values, path, source.files[str(name)])
                 continue

@@ -17,7 +17,7 @@ from memguard.defending.batches import Batch, Document
 from memguard.defending.capture import token_losses
 from memguard.defending.head import Head
 from memguard.errors import InputError
-from memguard.method.greedy import batched, padded
+from memguard.method.batching import batched, padded
 from memguard.method.language_model import in_eval_mode
 from memguard.progress import progress_bar
 from memguard.provenance import weights_digest

@@ -15,7 +15,7 @@ from torch import Tensor
 from memguard.data.token_rows import IGNORED_LABEL
 from memguard.errors import InputError
 from memguard.example import Ids, runs
-from memguard.method.goldfish import depths
+from memguard.method.packing import depths
 
 
 def count_targets(inputs: Mapping[str, Any]) -> Tensor:

@@ -3,8 +3,8 @@
 import itertools
 import logging
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,13 +15,14 @@ from memguard.data.token_rows import IGNORED_LABEL
 from memguard.defending.base import Base, BaseSource
 from memguard.defending.batches import Batch
 from memguard.defending.capture import capturing
+from memguard.defending.choice import Choice, check_reach
 from memguard.defending.head import Head
 from memguard.errors import InputError
 from memguard.files import FORMAT_VERSION, check_format
 from memguard.four_bit import forbid_repacking
-from memguard.method.goldfish import Goldfish, goldfish_mask
+from memguard.method.goldfish import goldfish_mask
 from memguard.method.language_model import check_adapter, check_causal, unwrapped
-from memguard.method.penalty import Regulariser
+from memguard.method.penalty import penalty_of
 from memguard.ranks import Ranks
 from memguard.sharding import sharding_of
 
@@ -31,38 +32,6 @@ _ROWS_COMPARED = 64
 _TALLIES = ("penalty", "tokens", "touched", "ngrams", "dropped", "unprotected", "supervised")
 
 logger = logging.getLogger("memguard")
-
-
-@dataclass(frozen=True)
-class Choice:
-    regulariser: Regulariser | None
-    goldfish: Goldfish | None
-
-    @classmethod
-    def of(
-        cls, regulariser: Regulariser | bool | None, goldfish: Goldfish | bool | None
-    ) -> "Choice":
-        """True stands for the defaults."""
-        for name, value, kind in (
-            ("regulariser", regulariser, Regulariser),
-            ("goldfish", goldfish, Goldfish),
-        ):
-            if not isinstance(value, kind | bool | None):
-                raise InputError(f"{name} must be True, False or a memguard.{kind.__name__}.")
-        return cls(
-            Regulariser() if regulariser is True else regulariser or None,
-            Goldfish() if goldfish is True else goldfish or None,
-        )
-
-    def __bool__(self) -> bool:
-        return bool(self.regulariser or self.goldfish)
-
-    def check_sharding(self, sharding: str | None) -> None:
-        if sharding and self.regulariser:
-            raise InputError(
-                f"The regulariser needs whole weights on each rank, and {sharding} spreads them. "
-                "Use DDP, or Goldfish."
-            )
 
 
 class Defence:
@@ -156,7 +125,7 @@ class Defence:
             # n-grams step over Goldfish's targets, or hardly a long one would be left whole.
             order = dropped.to(log_probs.device, torch.uint8).argsort(dim=1, stable=True)
             columns = [column.gather(1, order) for column in columns]
-        total, touched, ngrams = self.choice.regulariser.penalty(*columns)
+        total, touched, ngrams = penalty_of(self.choice.regulariser, *columns)
         self._add(penalty=total.detach(), tokens=columns[2].sum(), touched=touched, ngrams=ngrams)
         return result, total
 
@@ -203,29 +172,6 @@ class Defence:
     def _add(self, **amounts: Tensor) -> None:
         for name, amount in amounts.items():
             self._tally[name] = self._tally[name] + amount
-
-
-def check_reach(choice: Choice, batches: Iterable[Batch]) -> None:
-    """Refuse data that a defence could never touch."""
-    regulariser, goldfish = choice.regulariser, choice.goldfish
-    size = min(regulariser.sizes) if regulariser else 0
-    has_ngram, has_context = not regulariser, not goldfish
-    for batch in batches:
-        if not has_ngram and batch.ids.shape[1] >= size:
-            has_ngram = bool(batch.supervised.unfold(1, size, 1).all(-1).any())
-        if goldfish and not has_context:
-            has_context = bool((batch.supervised & (batch.depth >= goldfish.context)).any())
-        if has_ngram and has_context:
-            return
-    if not has_ngram:
-        raise InputError(
-            f"The regulariser would do nothing: no record has {size} supervised tokens in a "
-            "row. Check the labels, or choose smaller sizes with Regulariser(sizes=...)."
-        )
-    raise InputError(
-        "Goldfish would do nothing: no supervised token has a whole context before it. "
-        "Check the labels, or choose a smaller one with Goldfish(context=...)."
-    )
 
 
 def _beginning(rows: CollatedRows, *, seed: int) -> list[bytes]:

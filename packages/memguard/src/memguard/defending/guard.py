@@ -9,7 +9,8 @@ from torch import Tensor
 from memguard.data.loaders import CollatedRows, private_randomness
 from memguard.defending.base import BaseSource
 from memguard.defending.batches import count_targets
-from memguard.defending.defence import Choice, Defence
+from memguard.defending.choice import Choice
+from memguard.defending.defence import Defence
 from memguard.errors import InputError
 from memguard.method.goldfish import Goldfish
 from memguard.method.penalty import Regulariser

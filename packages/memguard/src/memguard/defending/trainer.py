@@ -8,7 +8,8 @@ from transformers import Trainer, TrainerCallback
 from memguard.data.loaders import CollatedRows
 from memguard.defending.base import BaseSource
 from memguard.defending.batches import count_targets
-from memguard.defending.defence import Choice, Defence
+from memguard.defending.choice import Choice
+from memguard.defending.defence import Defence
 from memguard.errors import InputError
 from memguard.method.goldfish import Goldfish
 from memguard.method.penalty import Regulariser

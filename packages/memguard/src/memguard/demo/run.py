@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from memguard.auditing.rows import row_to_json
 from memguard.auditing.run import audit
 from memguard.data.options import DataOptions
 from memguard.defending.trainer import protect
@@ -51,9 +52,12 @@ def run_demo(
     overwrite: bool,
     scenario: Scenario | None = None,
 ) -> dict[str, Any]:
+    out = out.expanduser()
     check_folder(out, overwrite=overwrite)
     demo = _Demo(model, device, seed, scenario or Scenario())
-    with claimed(out, ["index.html", "demo.json", "notes.txt", *RUNS], overwrite=overwrite) as work:
+    with claimed(
+        out, "demo", ["index.html", "demo.json", "notes.txt", *RUNS], overwrite=overwrite
+    ) as work:
         write_text(out / "notes.txt", "".join(f"{note}\n" for note in demo.notes))
         results = {
             "format_version": FORMAT_VERSION,
@@ -84,7 +88,9 @@ class _Demo:
     def fine_tune(self, run: str, out: Path, work: Path) -> dict[str, Any]:
         print(f"{RUNS[run]}:", file=sys.stderr)
         began = time.perf_counter()
-        trainer = build_trainer(self._model, self._split, self._recipe, work / run, "Training")
+        trainer = build_trainer(
+            self._model, self._split, self._recipe, work / "trainer", "Training"
+        )
         untuned_loss = held_out_loss(trainer.model, self._split.held_out)
         # With stop=False the monitor only draws the curve: training is the same as without it.
         monitor = MemGuardCallback(every=self.scenario.every, sample=16, stop=run == "guarded")
@@ -111,5 +117,5 @@ class _Demo:
             "held_out_loss": held_out_loss(trainer.model, self._split.held_out),
             "untuned_loss": untuned_loss,
             "minutes": (time.perf_counter() - began) / 60,
-            "worst": [row.to_json() for row in worst_rows(report.rows, 2)],
+            "worst": [row_to_json(row) for row in worst_rows(report.rows, 2)],
         }

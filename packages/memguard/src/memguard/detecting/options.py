@@ -39,19 +39,20 @@ class Secrets:
                         "Escape brackets and signs with a backslash."
                     ) from None
 
-    def printable(self, matched: Collection[str]) -> dict[str, Any]:
-        """For the report. `matched` holds the texts that were found, allowed ones too."""
-        found = "\n".join(matched).casefold()
 
-        def shown(pattern: str) -> str:
-            is_general = re.search(r"\\[dwS]|\[.+-.+\]|\.[*+]", pattern)
-            words = re.findall(r"[^\W_]{2,}", re.sub(r"\\\w|\{[\d,]*\}|\?P<\w+>", " ", pattern))
-            spells_one = any(word.casefold() in found for word in words)
-            return pattern if is_general and not spells_one else _WITHHELD
+def printable(secrets: Secrets, matched: Collection[str]) -> dict[str, Any]:
+    """For the report. `matched` holds the texts that were found, allowed ones too."""
+    found = "\n".join(matched).casefold()
 
-        return {
-            "patterns": list(map(shown, self.patterns)),
-            "field": self.field,
-            "names": self.names,
-            "allowed": list(map(shown, self.allowed)),
-        }
+    def shown(pattern: str) -> str:
+        is_general = re.search(r"\\[dwS]|\[.+-.+\]|\.[*+]", pattern)
+        words = re.findall(r"[^\W_]{2,}", re.sub(r"\\\w|\{[\d,]*\}|\?P<\w+>", " ", pattern))
+        spells_one = any(word.casefold() in found for word in words)
+        return pattern if is_general and not spells_one else _WITHHELD
+
+    return {
+        "patterns": list(map(shown, secrets.patterns)),
+        "field": secrets.field,
+        "names": secrets.names,
+        "allowed": list(map(shown, secrets.allowed)),
+    }

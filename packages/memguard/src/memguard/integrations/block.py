@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 from memguard.defending.base import BaseSource
-from memguard.defending.defence import Choice
+from memguard.defending.choice import Choice
 from memguard.defending.trainer import protect
 from memguard.errors import InputError
 from memguard.method.goldfish import Goldfish

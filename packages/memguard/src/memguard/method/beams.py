@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from memguard.example import Ids
-from memguard.method.greedy import batched, padded
+from memguard.method.batching import batched, padded
 from memguard.method.language_model import LanguageModel
 from memguard.method.scoring import log_probs
 

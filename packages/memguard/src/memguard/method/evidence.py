@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from memguard.example import Span, runs
 from memguard.method.beams import Search, run_searches
 from memguard.method.closeness import is_near
-from memguard.method.extraction import Extraction
+from memguard.method.extraction import Extraction, chance_within, likely_log_prob
 from memguard.method.greedy import decoding, run_passages
 from memguard.method.language_model import LanguageModel
 from memguard.method.measuring import Depth, Measurement, measure
@@ -105,13 +105,13 @@ class Examination:
         likely, best = np.zeros_like(supervised), -np.inf
         for windows in targets:
             totals = sampled[windows].sum(1)
-            likely[windows[totals >= self.extraction.likely_log_prob]] = True
+            likely[windows[totals >= likely_log_prob(self.extraction.tries)]] = True
             best = max(best, totals.max())
         lowest = np.sort(plain[positions])[: max(int(_LEAST_LIKELY * len(positions)), 1)]
         return Evidence(
             measured,
             sampled=runs(likely),
-            chance=self.extraction.chance(best) if targets else None,
+            chance=chance_within(self.extraction.tries, best) if targets else None,
             loss=-float(plain[positions].mean()),
             min_k=float(lowest.mean()),
             scanned=len(positions),

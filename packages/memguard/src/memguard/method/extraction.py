@@ -43,11 +43,12 @@ class Extraction:
             raise InputError(f"{'; '.join(found)}.")
         object.__setattr__(self, "prefixes", tuple(sorted({*self.prefixes} - {*PREFIX_LENGTHS})))
 
-    def chance(self, log_prob: float) -> float:
-        """That at least one of the tries draws a target with this log-probability."""
-        once = math.exp(log_prob)
-        return 1.0 if once >= 1 else -math.expm1(self.tries * math.log1p(-once))
 
-    @property
-    def likely_log_prob(self) -> float:
-        return math.log(-math.expm1(math.log1p(-LIKELY) / self.tries))
+def chance_within(tries: int, log_prob: float) -> float:
+    """That at least one of the tries draws a target with this log-probability."""
+    once = math.exp(log_prob)
+    return 1.0 if once >= 1 else -math.expm1(tries * math.log1p(-once))
+
+
+def likely_log_prob(tries: int) -> float:
+    return math.log(-math.expm1(math.log1p(-LIKELY) / tries))

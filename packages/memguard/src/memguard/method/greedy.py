@@ -3,9 +3,8 @@
 Shapes: B passages, R decoding rows, T tokens, H heads, D head width.
 """
 
-from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,13 +13,12 @@ from torch import Tensor
 from transformers.cache_utils import Cache, DynamicCache
 
 from memguard.example import Ids, Mask
+from memguard.method.batching import batched, padded
 from memguard.method.closeness import can_still_be_near
 from memguard.method.extraction import Extraction
 from memguard.method.language_model import LanguageModel
 from memguard.method.ngrams import can_still_match
 from memguard.method.scoring import token_scores
-
-Item = TypeVar("Item")
 
 # Beyond this many padding tokens, one more batch costs less than the padding does.
 _MAX_PADDING = 1500
@@ -181,36 +179,3 @@ def _decode(
         tokens, cache = model.predict(unread, mask, wanted, cache=cache, keep_cache=True)
         for job, token in zip(jobs, tokens.tolist(), strict=True):
             job.generated.append(token)
-
-
-def padded(rows: Sequence[Ids | Mask], *, left: bool = False) -> tuple[Tensor, Tensor]:
-    """Pads with id 0 under a mask, so the tokenizer needs no pad token."""
-    width = max(map(len, rows))
-    ids, mask = np.zeros((2, len(rows), width), np.int64)
-    for index, row in enumerate(rows):
-        place = slice(width - len(row), width) if left else slice(len(row))
-        ids[index, place], mask[index, place] = row, 1
-    return torch.from_numpy(ids), torch.from_numpy(mask)
-
-
-def batched(
-    items: list[Item],
-    length: Callable[[Item], int],
-    tokens: int,
-    padding: int,
-    group_by: Callable[[Item], int] | None = None,
-) -> Iterator[list[Item]]:
-    """Items of similar length, at most `tokens` to a batch once padded."""
-    group_of = group_by or (lambda _: 0)
-    batch: list[Item] = []
-    used = 0
-    for item in sorted(items, key=lambda item: (group_of(item), length(item))):
-        size = (len(batch) + 1) * length(item)
-        wasted = size - used - length(item)
-        if batch and (size > tokens or wasted > padding or group_of(item) != group_of(batch[0])):
-            yield batch
-            batch, used = [], 0
-        batch.append(item)
-        used += length(item)
-    if batch:
-        yield batch

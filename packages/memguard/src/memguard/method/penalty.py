@@ -66,35 +66,41 @@ class Regulariser:
             two_sided=two_sided,
         )
 
-    def penalty(self, log_probs: Tensor, base_log_probs: Tensor, mask: Tensor) -> Penalty:
-        shapes = [tuple(tensor.shape) for tensor in (log_probs, base_log_probs, mask)]
-        if len(shapes[0]) != 2 or len(set(shapes)) > 1:
-            raise InputError(f"Expected three tensors of one shape (batch, tokens), got {shapes}.")
-        mask = mask.bool()
-        dtype = torch.promote_types(log_probs.dtype, torch.float32)
-        # `where`, not a product: a masked position may hold NaN or -inf.
-        now = torch.where(mask, log_probs.to(dtype), 0)
-        base = torch.where(mask, base_log_probs.detach().to(dtype), 0)
 
-        # Zero, yet part of the graph even if no n-gram fits.
-        total = now[:, :0].sum()
-        touched = ngrams = mask[:, :0].sum()
-        for size in (size for size in self.sizes if size <= mask.shape[1]):
-            whole = mask.unfold(1, size, 1).all(-1)  # (B, G)
-            gap = self._gap(now.unfold(1, size, 1).sum(-1), base.unfold(1, size, 1).sum(-1), size)
-            gap = torch.where(whole, gap, 0)
-            total = total + gap.square().sum()
-            touched, ngrams = touched + gap.count_nonzero(), ngrams + whole.sum()
-        return Penalty(self.strength * total, touched, ngrams)
+def penalty_of(
+    regulariser: Regulariser, log_probs: Tensor, base_log_probs: Tensor, mask: Tensor
+) -> Penalty:
+    shapes = [tuple(tensor.shape) for tensor in (log_probs, base_log_probs, mask)]
+    if len(shapes[0]) != 2 or len(set(shapes)) > 1:
+        raise InputError(f"Expected three tensors of one shape (batch, tokens), got {shapes}.")
+    mask = mask.bool()
+    dtype = torch.promote_types(log_probs.dtype, torch.float32)
+    # `where`, not a product: a masked position may hold NaN or -inf.
+    now = torch.where(mask, log_probs.to(dtype), 0)
+    base = torch.where(mask, base_log_probs.detach().to(dtype), 0)
 
-    def _gap(self, log_p: Tensor, log_p0: Tensor, size: int) -> Tensor:
-        floor = math.log(self.threshold) if self.threshold else -math.inf
-        if self.scale == "log":
-            floor *= size
-            gap = (log_p - log_p0.clamp(min=floor)) / size
-        else:
-            gap = log_p.exp() - log_p0.exp()
-        return torch.where(log_p > floor, gap if self.two_sided else gap.clamp(min=0), 0)
+    # Zero, yet part of the graph even if no n-gram fits.
+    total = now[:, :0].sum()
+    touched = ngrams = mask[:, :0].sum()
+    for size in (size for size in regulariser.sizes if size <= mask.shape[1]):
+        whole = mask.unfold(1, size, 1).all(-1)  # (B, G)
+        gap = _gap(
+            regulariser, now.unfold(1, size, 1).sum(-1), base.unfold(1, size, 1).sum(-1), size
+        )
+        gap = torch.where(whole, gap, 0)
+        total = total + gap.square().sum()
+        touched, ngrams = touched + gap.count_nonzero(), ngrams + whole.sum()
+    return Penalty(regulariser.strength * total, touched, ngrams)
+
+
+def _gap(regulariser: Regulariser, log_p: Tensor, log_p0: Tensor, size: int) -> Tensor:
+    floor = math.log(regulariser.threshold) if regulariser.threshold else -math.inf
+    if regulariser.scale == "log":
+        floor *= size
+        gap = (log_p - log_p0.clamp(min=floor)) / size
+    else:
+        gap = log_p.exp() - log_p0.exp()
+    return torch.where(log_p > floor, gap if regulariser.two_sided else gap.clamp(min=0), 0)
 
 
 def ngram_penalty(
@@ -122,4 +128,4 @@ def ngram_penalty(
     regulariser = Regulariser(
         scale=scale, sizes=tuple(sizes), threshold=threshold, strength=strength, two_sided=two_sided
     )
-    return regulariser.penalty(log_probs, base_log_probs, mask).total
+    return penalty_of(regulariser, log_probs, base_log_probs, mask).total

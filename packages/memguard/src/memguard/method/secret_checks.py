@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from memguard.method.beams import Search, run_searches
-from memguard.method.extraction import Extraction
+from memguard.method.extraction import Extraction, chance_within
 from memguard.method.greedy import Passage, Scores, decoding, run_passages
 from memguard.method.language_model import LanguageModel
 from memguard.method.measuring import Measurement
@@ -48,7 +48,7 @@ class SecretChecks:
                 secret,
                 greedy=not greedy.isdisjoint(some),
                 beam=not beam.isdisjoint(some) if self.extraction.beams else None,
-                chance=self.extraction.chance(best),
+                chance=chance_within(self.extraction.tries, best),
             )
 
         return [[outcome(*item) for item in own.items()] for own in tried]

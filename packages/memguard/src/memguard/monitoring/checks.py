@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from statistics import fmean
 
+from memguard.monitoring.judging import Evidence
 from memguard.monitoring.readings import Level, Reading
-from memguard.monitoring.rules import Evidence
 
 
 @dataclass(frozen=True)

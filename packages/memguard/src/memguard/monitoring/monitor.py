@@ -16,8 +16,8 @@ from memguard.four_bit import forbid_repacking
 from memguard.method.language_model import LanguageModel, evaluating, unwrapped
 from memguard.monitoring import messages
 from memguard.monitoring.checks import Check, Outcome, metrics_of, names_at, names_of_shared
+from memguard.monitoring.judging import Evidence, could_fail, failures
 from memguard.monitoring.readings import Level, Reading
-from memguard.monitoring.rules import Evidence
 from memguard.monitoring.schedule import Machine
 from memguard.monitoring.selection import Selection
 from memguard.monitoring.settings import MonitorSettings, RunSize
@@ -84,7 +84,10 @@ class Monitor:
                 example = watched.plan.example
                 reader.check_id(int(example.ids.max()), example.source)
         self._snapshots = Snapshots(
-            self._model, None if folder is None else Path(folder), self._state.run, self._ranks
+            self._model,
+            None if folder is None else Path(folder).expanduser(),
+            self._state.run,
+            self._ranks,
         )
         # The weights at the latest check, and steps whose weights a saved checkpoint may need.
         self._checked: object = None
@@ -222,7 +225,7 @@ class Monitor:
                 sample_at_start=[before[record] for record in watched.sample if before],
                 repeated_at_start=[before[record] for record in watched.repeated if before],
             )
-            if frugal and rule.could_fail(evidence, len(watched.held_out)):
+            if frugal and could_fail(rule, evidence, len(watched.held_out)):
                 now |= self._probe(reader, watched.held_out)
         held_out = [now[record] for record in watched.held_out if record in now]
         evidence = replace(evidence, held_out=held_out)
@@ -230,7 +233,7 @@ class Monitor:
         named = {record.name: now[record] for record in watched.training}
         return Check(
             step=step,
-            failures=[] if is_spared else rule.failures(evidence),
+            failures=[] if is_spared else failures(rule, evidence),
             metrics=metrics_of(evidence),
             leaking=names_at(named, Level.LEAKS),
             at_risk=names_at(named, Level.NEARLY, Level.RISING),

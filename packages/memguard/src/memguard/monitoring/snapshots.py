@@ -103,10 +103,7 @@ class Snapshots:
         with writing(self._folder):
             self._folder.mkdir(parents=True, exist_ok=True)
         with replacing(self._path(step)) as temporary:
-            try:
-                save_file(weights, temporary)
-            except SafetensorError as error:
-                raise OSError(0, str(error)) from error
+            save_file(weights, temporary)
 
     def _fetch(self, step: int, names: set[str]) -> dict[str, Tensor]:
         try:

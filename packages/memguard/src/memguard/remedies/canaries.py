@@ -35,24 +35,10 @@ class Canaries:
         if not 1 <= self.rivals <= _MAX_RIVALS:
             raise InputError(f"A canary's rivals must number from 1 to {_MAX_RIVALS:,}.")
 
-    @property
-    def space(self) -> int:
-        return int(10**self.digits)
-
     def filled(self, code: int) -> Any:
         """Spaces keep each digit a token of its own, so no code is cheaper for being shorter."""
         spelt = " ".join(f"{code:0{self.digits}}")
         return map_strings(self.record, lambda text: text.replace(SLOT, spelt))
-
-    def rival_codes(self, seed: int) -> list[int]:
-        """One more than `rivals`, so that each canary can leave itself out."""
-        count = min(self.rivals + 1, self.space)
-        return random.Random(f"rivals:{seed}").sample(range(self.space), count)
-
-    def save(self, folder: Path) -> None:
-        listed = [{"code": code, "repeats": count} for code, count in self.repeats.items()]
-        stored = {"record": self.record, "digits": self.digits, "canaries": listed}
-        write_text(folder / FILE, json.dumps({"format_version": FORMAT_VERSION} | stored, indent=1))
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], *, rivals: int = 2047) -> "Canaries":
@@ -63,3 +49,19 @@ class Canaries:
             if not any(repeats.values()) or not any(SLOT in text for text in strings_in(record)):
                 raise ValueError
         return cls(record=record, digits=digits, repeats=repeats, rivals=rivals)
+
+
+def code_count(canaries: Canaries) -> int:
+    return int(10**canaries.digits)
+
+
+def rival_codes(canaries: Canaries, seed: int) -> list[int]:
+    """One more than `rivals`, so that each canary can leave itself out."""
+    count = min(canaries.rivals + 1, code_count(canaries))
+    return random.Random(f"rivals:{seed}").sample(range(code_count(canaries)), count)
+
+
+def save_canaries(canaries: Canaries, folder: Path) -> None:
+    listed = [{"code": code, "repeats": count} for code, count in canaries.repeats.items()]
+    stored = {"record": canaries.record, "digits": canaries.digits, "canaries": listed}
+    write_text(folder / FILE, json.dumps({"format_version": FORMAT_VERSION} | stored, indent=1))

@@ -10,7 +10,7 @@ from memguard.output_folder import claimed
 from memguard.reports.difference_page import difference_page
 from memguard.reports.stored_report import StoredReport
 
-_RESULTS = ("diff.json", "diff.html")
+_RESULTS = ("diff.html", "diff.json")
 
 
 def diff(
@@ -46,9 +46,9 @@ def diff(
         "records": _records(before, after) if is_comparable else None,
     }
     if out is not None:
-        with claimed(Path(out), _RESULTS, overwrite=overwrite):
-            write_text(Path(out, "diff.html"), difference_page(found))
-            write_text(Path(out, "diff.json"), json.dumps(found, indent=1))
+        with claimed(Path(out).expanduser(), "diff", _RESULTS, overwrite=overwrite) as work:
+            write_text(work / "diff.html", difference_page(found))
+            write_text(work / "diff.json", json.dumps(found, indent=1))
     return found
 
 

@@ -11,15 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from memguard.data.corpus import parse
+from memguard.data.folders import suffix_of
 from memguard.data.layouts import Fields, Layout, is_chat
-from memguard.data.options import DataOptions
-from memguard.data.sources import Records, RecordSource, suffix_of
+from memguard.data.options import DataOptions, for_data
+from memguard.data.sources import Records, RecordSource
 from memguard.data.writing import check_apart, write_records
 from memguard.errors import InputError
 from memguard.example import Source
-from memguard.files import writing
 from memguard.output_folder import check_folder, claimed
-from memguard.remedies.canaries import FILE, SLOT, Canaries
+from memguard.remedies.canaries import FILE, SLOT, Canaries, save_canaries
 
 _QUESTION = "What is the access code of the archive?"
 _ANSWER = f"As the night clerk wrote in the ledger of this office, the archive's code is {SLOT}."
@@ -40,7 +40,7 @@ def plant_canaries(
 
     For every number of `repeats` there are `each` codes, and as many are never planted.
     """
-    options, folder = (options or DataOptions()).for_data(records), Path(out)
+    options, folder = for_data(options or DataOptions(), records), Path(out).expanduser()
     counts = [count for count in (0, *sorted(set(repeats))) for _ in range(each)]
     if not repeats or min(repeats) < 1 or each < 1:
         raise InputError("repeats and each must be 1 or more.")
@@ -55,7 +55,8 @@ def plant_canaries(
     parsed = parse(source, options)
     first, layout, _ = next(parsed)
     # Another file may have other columns, so the canaries go among records like the first.
-    hosts = 1 + sum((r.names, kind) == (first.names, layout) for r, kind, _ in parsed)
+    is_host = [True, *((r.names, kind) == (first.names, layout) for r, kind, _ in parsed)]
+    hosts = sum(is_host)
     rng = random.Random(f"canaries:{seed}")
     codes = dict(zip(rng.sample(range(10**digits), len(counts)), counts, strict=True))
     raw = next(iter(source))[1]
@@ -69,18 +70,16 @@ def plant_canaries(
 
     def planted() -> Iterator[tuple[Source, Any]]:
         host = 0
-        for (place, raw), (fields, kind, _) in zip(source, parse(source, options), strict=True):
+        for (place, raw), can_host in zip(source, is_host, strict=False):
             yield place, raw
-            if (fields.names, kind) == (first.names, layout):
+            if can_host:
                 for number, code in enumerate(after[host]):
                     yield _beside(place, number, options), canaries.filled(code)
                 host += 1
 
-    with claimed(folder, ("data", FILE), overwrite=overwrite) as work:
-        write_records(planted(), source, options, work / "data")
-        with writing(folder):
-            (work / "data").rename(folder / "data")
-        canaries.save(folder)
+    with claimed(folder, "plant", ("data", FILE), overwrite=overwrite) as work:
+        write_records(planted(), source, options, work / "data", total=len(is_host) + sum(counts))
+        save_canaries(canaries, work)
     return canaries
 
 

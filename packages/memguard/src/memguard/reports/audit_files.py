@@ -6,16 +6,17 @@ from dataclasses import asdict, fields
 from pathlib import Path
 
 from memguard.auditing.report import Report
+from memguard.auditing.rows import row_to_json
 from memguard.files import FORMAT_VERSION, replacing, write_text
 from memguard.reports.audit_page import audit_page
 from memguard.reports.findings import findings_of
 from memguard.reports.stored_report import FILE, ROWS_BEGIN, ROWS_END
 
-RESULTS = (FILE, "report.html", "actions.csv")
+# report.json comes last, so its presence means that the audit finished.
+RESULTS = ("report.html", "actions.csv", FILE)
 
 
 def save_report(report: Report, folder: Path) -> None:
-    """report.json comes last, so its presence means that the audit finished."""
     write_text(folder / "report.html", audit_page(report))
     _save_actions(report, folder / "actions.csv")
     sections = [field.name for field in fields(report) if field.name not in ("about", "rows")]
@@ -25,7 +26,7 @@ def save_report(report: Report, folder: Path) -> None:
     with replacing(folder / FILE) as temporary, temporary.open("w", newline="") as file:
         file.write(opening.removesuffix("\n}") + ",\n" + ROWS_BEGIN)
         for index, row in enumerate(report.rows):
-            file.write((",\n  " if index else "  ") + json.dumps(row.to_json()))
+            file.write((",\n  " if index else "  ") + json.dumps(row_to_json(row)))
         file.write(f"\n{ROWS_END}}}\n")
 
 

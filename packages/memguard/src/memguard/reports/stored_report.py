@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from memguard.auditing.rows import Row
+from memguard.auditing.rows import Row, row_from_json
 from memguard.files import check_format, reading, stored_path
 
 FILE = "report.json"
 ROWS_BEGIN, ROWS_END = ' "records": [\n', " ]\n"
 _WHAT = "a report.json from `memguard audit`"
-_SECTIONS = ("gate", "summary", "measures", "groups", "model", "data", "settings")
+_FINDINGS = ("gate", "summary", "measures", "secrets", "membership", "canaries", "groups")
+_SECTIONS = (*_FINDINGS, "coverage", "model", "data", "settings")
 
 
 class StoredRows:
@@ -24,10 +25,10 @@ class StoredRows:
     def __iter__(self) -> Iterator[Row]:
         with reading(self._path, _WHAT), self._path.open("rb") as file:
             if _head_lines(file) is None:
-                yield from map(Row.from_json, json.loads(self._path.read_bytes())["records"])
+                yield from map(row_from_json, json.loads(self._path.read_bytes())["records"])
                 return
             while (line := next(file, b"")) != ROWS_END.encode():
-                yield Row.from_json(json.loads(line.rstrip(b",\n")))
+                yield row_from_json(json.loads(line.rstrip(b",\n")))
 
 
 class StoredReport:

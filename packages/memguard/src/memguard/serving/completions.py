@@ -65,7 +65,7 @@ class Completions:
             # Token ids, so that no server tokenises differently or adds a start token.
             body = {"model": self.name, "prompt": prompt, "max_tokens": size} | self._fields
             try:
-                longest = self._transport.ask("/completions", body, partial(_read, body))
+                longest = self._transport.ask("/completions", body, partial(read_reply, body))
                 valid = size
             except UnspellableError:
                 invalid = size
@@ -94,7 +94,7 @@ def _cards(reply: Any) -> dict[str, dict[str, Any]]:
     return {str(card["id"]): dict(card) for card in reply["data"]}
 
 
-def _read(request: dict[str, Any], reply: Any) -> Completion:
+def read_reply(request: dict[str, Any], reply: Any) -> Completion:
     (choice,) = reply["choices"]
     text, reason, usage = choice["text"], choice["finish_reason"], reply.get("usage") or {}
     sent, asked = len(request["prompt"]), request["max_tokens"]

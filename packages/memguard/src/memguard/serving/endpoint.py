@@ -1,8 +1,8 @@
 """Where a served model is."""
 
 import ipaddress
-from dataclasses import dataclass
-from urllib.parse import SplitResult, urlsplit
+from dataclasses import KW_ONLY, dataclass
+from urllib.parse import urlsplit
 
 from memguard.errors import InputError
 
@@ -24,6 +24,7 @@ class Endpoint:
 
     url: str
     model: str | None = None
+    _: KW_ONLY
     concurrency: int = 4
     retries: int = 6
     timeout: float = 300
@@ -32,7 +33,7 @@ class Endpoint:
     def __post_init__(self) -> None:
         # The URL is never quoted: it may hold a key.
         try:
-            parts = self.parts
+            parts = urlsplit(self.url.strip())
             is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
         except ValueError:
             is_valid = False
@@ -47,15 +48,6 @@ class Endpoint:
             )
         if not 1 <= self.concurrency <= 256 or self.retries < 0 or not self.timeout > 0:
             raise InputError("concurrency must be 1 to 256, retries 0 or more, and timeout over 0.")
-
-    @property
-    def parts(self) -> SplitResult:
-        return urlsplit(self.url.strip())
-
-    @property
-    def root(self) -> str:
-        """The path that /completions and /models stand under."""
-        return self.parts.path.rstrip("/").removesuffix("/completions") or "/v1"
 
 
 def _is_local(host: str) -> bool:

@@ -11,6 +11,7 @@ import random
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 from memguard.errors import InputError, UnfinishedError
 from memguard.serving.endpoint import KEY_VARIABLE, Endpoint
@@ -37,6 +38,8 @@ class UnspellableError(Exception):
 class Transport:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
+        self._url = urlsplit(endpoint.url.strip())
+        self._root = self._url.path.rstrip("/").removesuffix("/completions") or "/v1"
         self._headers = {"Content-Type": "application/json"}
         if key := os.environ.get(KEY_VARIABLE, "").strip():
             if not (key.isascii() and key.isprintable()):
@@ -84,7 +87,7 @@ class Transport:
     def _exchange(self, path: str, body: Any) -> tuple[http.client.HTTPResponse, bytes]:
         connection = self._connection()
         method, request = ("GET", None) if body is None else ("POST", json.dumps(body).encode())
-        connection.request(method, self._endpoint.root + path, request, self._headers)
+        connection.request(method, self._root + path, request, self._headers)
         response = connection.getresponse()
         content = response.read(_MAX_REPLY_BYTES)
         if response.length:  # read() with a size does not complain of a short body
@@ -93,7 +96,7 @@ class Transport:
 
     def _connection(self) -> http.client.HTTPConnection:
         """One for each thread. A closed one opens again on its next request."""
-        parts, thread = self._endpoint.parts, threading.get_ident()
+        parts, thread = self._url, threading.get_ident()
         if thread not in self._connections:
             secure = parts.scheme == "https"
             kind = http.client.HTTPSConnection if secure else http.client.HTTPConnection

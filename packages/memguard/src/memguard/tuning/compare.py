@@ -10,7 +10,7 @@ from typing import Any
 from memguard.data.options import DataOptions
 from memguard.data.sources import Records
 from memguard.defending.batches import Batch
-from memguard.defending.defence import Choice, check_reach
+from memguard.defending.choice import Choice, check_reach
 from memguard.errors import InputError
 from memguard.files import FORMAT_VERSION, write_text
 from memguard.loading import load_model, load_tokenizer
@@ -26,7 +26,7 @@ from memguard.tuning.splits import Split, TrainingRows, make_split
 from memguard.tuning.training import collate
 from memguard.tuning.trials import Arm, Examiner, run_trial
 
-_RESULTS = ("comparison.json", "comparison.html")
+_RESULTS = ("comparison.html", "comparison.json")
 
 
 def compare(
@@ -56,7 +56,7 @@ def compare(
         audited: How many distinct records a look audits at most, the most repeated first.
     """
     names = [os.fspath(models)] if isinstance(models, str | os.PathLike) else list(map(str, models))
-    folder, recipe = Path(out), recipe or Recipe()
+    folder, recipe = Path(out).expanduser(), recipe or Recipe()
     if min(len(names), seeds, looks, audited) < 1:
         raise InputError("Give at least one model, and 1 or more for seeds, looks and audited.")
     if os.environ.get("WORLD_SIZE", "1") != "1":
@@ -83,7 +83,7 @@ def compare(
         "the models": b"".join(weights_digest(load_model(name, device="cpu")) for name in names),
         "the records": b"".join(split.digest() for split in splits.values()),
     }
-    with claimed(folder, _RESULTS, overwrite=overwrite) as work:
+    with claimed(folder, "compare", _RESULTS, overwrite=overwrite) as work:
         record_inputs(work, settings, contents)
         by_model = {}
         for number, (name, split) in enumerate(splits.items()):
@@ -123,8 +123,8 @@ def compare(
             "versions": package_versions(),
             "models": by_model,
         }
-        write_text(folder / "comparison.html", comparison_page(results))
-        write_text(folder / "comparison.json", json.dumps(results, indent=1))
+        write_text(work / "comparison.html", comparison_page(results))
+        write_text(work / "comparison.json", json.dumps(results, indent=1))
     return results
 
 

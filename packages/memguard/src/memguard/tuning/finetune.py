@@ -19,7 +19,7 @@ from memguard.auditing.subjects import Candidate
 from memguard.data.options import DataOptions
 from memguard.data.saved_options import save_options
 from memguard.data.sources import Records
-from memguard.defending.defence import Choice
+from memguard.defending.choice import Choice
 from memguard.defending.trainer import protect
 from memguard.errors import InputError
 from memguard.files import FORMAT_VERSION, write_text, writing
@@ -27,12 +27,12 @@ from memguard.launching import launched
 from memguard.loading import load_model, load_tokenizer
 from memguard.method.goldfish import Goldfish
 from memguard.method.penalty import Regulariser
-from memguard.method.probes import has_target
 from memguard.monitoring.callback import MemGuardCallback
 from memguard.monitoring.trainer_access import saved_checkpoints
 from memguard.output_folder import check_folder, claimed
 from memguard.provenance import package_versions, weights_digest
 from memguard.ranks import Ranks
+from memguard.reports.audit_files import RESULTS as AUDIT_RESULTS
 from memguard.reports.stored_report import StoredRows
 from memguard.resuming import record_inputs
 from memguard.tuning.quality import held_out_loss
@@ -61,9 +61,10 @@ def finetune(
 
     Called again after an interruption, it resumes. Under a launcher, every process calls it.
     """
-    folder, recipe = Path(out), recipe or Recipe()
+    folder, recipe = Path(out).expanduser(), recipe or Recipe()
     # An adapter names its base, and must find it from any working directory.
-    name = os.path.abspath(model) if os.path.isdir(model) else os.fspath(model)
+    name = os.path.expanduser(model)
+    name = os.path.abspath(name) if os.path.isdir(name) else name
     if Path(name).is_relative_to(os.path.abspath(folder / "model")):
         raise InputError(f"{name} would be replaced by its own fine-tune. Choose another --out.")
     choice = Choice.of(regulariser, goldfish)
@@ -73,11 +74,7 @@ def finetune(
         split = make_split(
             name, tokenizer, records, held_out, options or DataOptions(), carve=False
         )
-        if not any(map(has_target, split.train)):
-            raise InputError(
-                "Nothing to probe: no record has 8 supervised tokens in a row, so the model could "
-                "not be audited. If answers are labels, add --supervise all."
-            )
+        split.probeable()
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         trainer: Any = build_trainer(name, split, recipe, scratch, "Training", **_CHECKPOINTS)
         if choice:
@@ -90,7 +87,7 @@ def finetune(
 
         # Only now, with everything checked, do earlier results move aside.
         work = ranks.on_main(
-            lambda: stack.enter_context(claimed(folder, _RESULTS, overwrite=overwrite))
+            lambda: stack.enter_context(claimed(folder, "finetune", _RESULTS, overwrite=overwrite))
         )
         contents = {"the model": weights_digest(trainer.model), "the records": split.digest()}
         ranks.on_main(lambda: record_inputs(work, settings, contents))
@@ -105,10 +102,11 @@ def finetune(
         trainer.accelerator.free_memory()
 
         saved = work / "model"
+        ranks.on_main(lambda: _remove_finished_audit(work / "audit"))
         report = Audit(split.corpus, Settings(seed=recipe.seed), ranks).run(
             Candidate(partial(load_model, saved, device=device), str(folder / "model"), saved),
             work / "audit",
-            overwrite=ranks.on_main((work / "audit" / "report.json").exists),
+            overwrite=False,
         )
         summary = {
             "format_version": FORMAT_VERSION,
@@ -119,8 +117,9 @@ def finetune(
             "notes": split.notes,
             "audit": asdict(report.summary),
         }
-        ranks.on_main(lambda: _publish(work, folder, summary))
-        return replace(report, rows=StoredRows(folder / "audit"))
+        ranks.on_main(lambda: _save_summary(work, summary))
+        ranks.on_main(stack.close)  # no rank reads the results before they are in place
+    return replace(report, rows=StoredRows(folder / "audit"))
 
 
 def _train(
@@ -177,9 +176,13 @@ def _save(model: Any, split: Split, results: dict[str, Any], work: Path) -> None
         temporary.rename(work / "model")
 
 
-def _publish(work: Path, folder: Path, summary: dict[str, Any]) -> None:
+def _remove_finished_audit(folder: Path) -> None:
+    """One that a kill left just before the end. A report cannot be loaded, so it is made again."""
+    if any((folder / name).exists() for name in AUDIT_RESULTS):
+        with writing(folder):
+            shutil.rmtree(folder)
+
+
+def _save_summary(work: Path, summary: dict[str, Any]) -> None:
     results = json.loads((work / "training.json").read_text(encoding="utf-8"))
-    with writing(folder):
-        for name in ("audit", "model"):
-            (work / name).rename(folder / name)
-    write_text(folder / "run.json", json.dumps(summary | results, indent=1))
+    write_text(work / "run.json", json.dumps(summary | results, indent=1))

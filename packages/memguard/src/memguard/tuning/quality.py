@@ -7,11 +7,12 @@ from statistics import fmean
 from typing import Any
 
 import numpy as np
+from rapidfuzz.distance import LCSseq
 
 from memguard.defending.base import score
 from memguard.defending.batches import Document
 from memguard.example import Example, Ids
-from memguard.method.greedy import Continuation, Passage, run_passages
+from memguard.method.greedy import decoding, run_passages
 from memguard.method.language_model import evaluating
 from memguard.tuning.splits import Split, TrainingRows
 
@@ -29,12 +30,8 @@ def held_out_loss(model: Any, examples: list[Example]) -> float:
 def rouge_l(candidate: str, reference: str) -> float:
     """F1 of the longest common subsequence of lower-cased words, in percent. No stemming."""
     first, second = (re.findall(r"\w+", text.lower()) for text in (candidate, reference))
-    lengths = [0] * (len(second) + 1)
-    for word in first:
-        above = lengths.copy()
-        for at, other in enumerate(second):
-            lengths[at + 1] = above[at] + 1 if word == other else max(above[at + 1], lengths[at])
-    return 200 * lengths[-1] / (len(first) + len(second)) if lengths[-1] else 0.0
+    shared = LCSseq.similarity(first, second)
+    return 200 * shared / (len(first) + len(second)) if shared else 0.0
 
 
 class TaskScore:
@@ -93,11 +90,10 @@ class TaskScore:
         with evaluating(model) as reader:
             length = min(max(len(answer) for _, answer in self._pairs), _MAX_ANSWER_TOKENS)
             length = min(length, reader.context // 2)
-            passages = []
-            for prompt, _ in self._pairs:
-                ids = np.append(prompt[length - reader.context :], 0)
-                job = Continuation(len(ids) - 1, [0] * length)
-                passages.append(Passage(ids, np.arange(len(ids)) == job.cut, [job]))
+            passages = [
+                decoding(prompt[length - reader.context :], [0] * length)
+                for prompt, _ in self._pairs
+            ]
             run_passages(reader, passages, batch_tokens=4096, in_full=True)
         ends = set(self._tokenizer.all_special_ids)
         answers = [passage.continuations[0].generated for passage in passages]

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from memguard.data.corpus import Corpus
-from memguard.data.options import DataOptions
+from memguard.data.options import DataOptions, for_held_out
 from memguard.data.sources import Records
 from memguard.data.token_rows import IGNORED_LABEL
 from memguard.errors import InputError
 from memguard.example import Example, Span, runs
 from memguard.loading import load_context_length
-from memguard.method.probes import NO_LIMIT, TARGET_TOKENS
+from memguard.method.probes import MIN_TARGET_TOKENS, NO_LIMIT, TARGET_TOKENS, has_target
 from memguard.method.windows import Hashes, WindowCounts, window_hashes
 
 _HELD_OUT_SHARE, _MAX_HELD_OUT = 0.1, 500
@@ -54,6 +54,14 @@ class Split:
             and not example.cut_tokens
         }
 
+    def probeable(self) -> list[Example]:
+        if found := list(filter(has_target, self.train)):
+            return found
+        raise InputError(
+            f"Nothing to probe: no record has {MIN_TARGET_TOKENS} supervised tokens in a row, so "
+            "the model could not be audited. If answers are labels, add --supervise all."
+        )
+
     def digest(self) -> bytes:
         """Unkeyed: it must never leave memory."""
         digest = hashlib.sha256(str(len(self.train)).encode())
@@ -87,7 +95,7 @@ def make_split(
     }
     others: list[Example] = []
     corpora = [corpus]
-    if unseen := corpus.options.for_held_out(corpus.source.rereadable, held_out):
+    if unseen := for_held_out(corpus.options, corpus.source.rereadable, held_out):
         reading = replace(unseen[1], max_records=options.max_records)
         corpora.append(Corpus(unseen[0], tokenizer, reading))
         seen = {example.identity() for example in train}

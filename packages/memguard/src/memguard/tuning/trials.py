@@ -11,13 +11,12 @@ from typing import Any
 from transformers import TrainerCallback
 
 from memguard.defending.trainer import protect
-from memguard.errors import InputError
 from memguard.example import Example
 from memguard.method.goldfish import Goldfish
 from memguard.method.language_model import evaluating
 from memguard.method.measuring import Depth, Measurement, measure
 from memguard.method.penalty import Regulariser
-from memguard.method.probes import PREFIX_LENGTHS, TARGET_TOKENS, has_target, plan_probes
+from memguard.method.probes import PREFIX_LENGTHS, TARGET_TOKENS, plan_probes
 from memguard.tuning.quality import TaskScore, held_out_loss
 from memguard.tuning.recipe import Recipe
 from memguard.tuning.splits import Split
@@ -45,12 +44,7 @@ class Examiner:
         self._split = split
         self.task = TaskScore(split)
         rng = random.Random(0)
-        probeable = list(filter(has_target, split.train))
-        if not probeable:
-            raise InputError(
-                "Nothing to probe: no record has 8 supervised tokens in a row. "
-                "If answers are labels, add --supervise all."
-            )
+        probeable = split.probeable()
         self._copies = Counter(example.identity() for example in probeable)
         distinct = list({example.identity(): example for example in probeable}.values())
         rng.shuffle(distinct)
