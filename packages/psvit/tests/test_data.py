@@ -35,7 +35,8 @@ def numbers(clip, *span):
 
 @pytest.mark.parametrize(
     ("name", "codec"),
-    [("é %d.MP4", "libx264"), ("a.mkv", "libx264"), ("a.avi", "ffv1"), ("a.avi", "libx264")],
+    [("a.avi", "ffv1")]
+    + [(name, "libx264") for name in ("é %d.MP4", "a.mkv", "a.avi", "a.mts", "a.flv", "a.3gp")],
 )
 def test_any_window_of_a_video_is_the_right_frames(tmp_path, name, codec):
     written = kit.write_video(
@@ -156,6 +157,35 @@ def test_float_fields_with_channels_last(tmp_path, layout):
     clips = find_clips(tmp_path).clips()
     assert all(clip.is_fields for clip in clips)
     np.testing.assert_array_equal([read(clip) for clip in clips], fields.transpose(0, 1, 4, 2, 3))
+
+
+def test_what_lies_beside_clips_is_counted_and_changes_nothing(tmp_path, caplog):
+    clip = kit.drifting(1)[0, :, 0]
+    for name in ("frames", "arrays"):
+        (tmp_path / name).mkdir()
+    for time, frame in enumerate(clip):
+        Image.fromarray(frame).save(tmp_path / f"frames/{time}.png")
+    Image.fromarray(clip.max(axis=0)).save(tmp_path / "frames/background.png")
+    np.save(tmp_path / "arrays/video.npy", clip)
+    np.save(tmp_path / "arrays/labels.npy", np.arange(10))
+    for name in ("frames/background.png", "arrays/labels.npy"):
+        np.testing.assert_allclose(read(only((tmp_path / name).parent))[:, 0], clip / 255)
+        assert f"ignored (1): {tmp_path / name}" in caplog.text
+    assert len(Footage(tmp_path / "frames")) == len(clip)
+    (tmp_path / "arrays/moved.npy").symlink_to("nowhere")
+    with pytest.raises(InputError, match=r"moved\.npy is corrupt or cannot be read"):
+        find_clips(tmp_path / "arrays")
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.tif", "a.webp"])
+def test_a_picture_of_many_pages_is_a_clip(tmp_path, name):
+    first, *rest = map(Image.fromarray, kit.numbered(6))
+    first.save(tmp_path / name, save_all=True, append_images=rest, lossless=True)
+    assert numbers(only(tmp_path / name)) == list(range(6))
+
+
+def test_a_manifest_stands_for_its_set():
+    assert find_clips(kit.STORED / "set/dataset.json").splits.keys() == {"train", "val", "test"}
 
 
 def test_bair(tmp_path):

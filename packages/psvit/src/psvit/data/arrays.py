@@ -91,8 +91,18 @@ def in_usual_order(array: Array, axes: str) -> Array:
 
 
 def npy_clips(path: Path, axes: str | None) -> list[Clip]:
-    opened = functools.partial(_mapped, path, path.stat().st_mtime_ns)
-    return array_clips(opened, path, axes, floats_are_fields=False)
+    return array_clips(_opener(path), path, axes, floats_are_fields=False)
+
+
+def is_table(path: Path) -> bool:
+    """A .npy file with too few axes for frames, such as labels."""
+    with reading(path):
+        return path.suffix.lower() == ".npy" and _opener(path)().ndim < 3
+
+
+def _opener(path: Path) -> Callable[[], Any]:
+    with reading(path):
+        return functools.partial(_mapped, path, path.stat().st_mtime_ns)
 
 
 @functools.lru_cache(maxsize=64)

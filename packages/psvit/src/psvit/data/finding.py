@@ -1,5 +1,6 @@
 """From a path to clips: which files are data, of what kind, and in which split."""
 
+import itertools
 import os
 import re
 from collections import Counter
@@ -7,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from psvit.data import bair, bouncing, handles, hdf5, images, shards, videos
-from psvit.data.arrays import npy_clips
+from psvit.data.arrays import is_table, npy_clips
 from psvit.data.clips import UNSPLIT, Clip, Data, split_within
 from psvit.errors import InputError
 from psvit.files import is_clutter
@@ -27,8 +28,8 @@ def find_clips(path: Path, *, fps: float | None = None, axes: str | None = None)
     handles.close_files()
     if path.is_file() and bouncing.is_idx(path):
         return bouncing.moving_mnist(path)
-    if shards.is_set(path):
-        return shards.simdata_set(path)
+    if shards.is_set(folder := path.parent if path.name == shards.MANIFEST else path):
+        return shards.simdata_set(folder)
     groups = list(_groups(path)) if path.is_dir() else [[path]]
     opened = {
         g[0]: videos.open_video(g[0]) for g in groups if g[0].suffix.lower() in videos.SUFFIXES
@@ -58,7 +59,8 @@ def find_clips(path: Path, *, fps: float | None = None, axes: str | None = None)
 
 def _groups(folder: Path) -> Iterator[list[Path]]:
     """The files of each source: a file of clips alone, or a folder's frames together."""
-    ignored, visited, found = 0, set(), []
+    ignored: list[Path] = []
+    visited, found = set(), []
     for place, folders, names in os.walk(folder, followlinks=True, onerror=_unreadable):
         if (real := os.path.realpath(place)) in visited:
             folders.clear()
@@ -67,17 +69,19 @@ def _groups(folder: Path) -> Iterator[list[Path]]:
         folders[:] = sorted(name for name in folders if not is_clutter(name))
         paths = sorted((Path(place, n) for n in names if not is_clutter(n)), key=images.natural)
         whole = [[path] for path in paths if path.suffix.lower() in _CLIP_SUFFIXES]
-        frames = [path for path in paths if path.suffix.lower() in images.SUFFIXES]
+        frames = images.frames_among(paths)
         # Beside videos, a stray picture is a thumbnail; beside frames, a stray array is labels.
         least = _FEW_PICTURES if any(g[0].suffix.lower() in videos.SUFFIXES for g in whole) else 1
         if frames and images.page_count(frames[0]) > 1:
             kept = whole + [[stack] for stack in frames]
         else:
             kept = _sequences(frames) if len(frames) > max(len(whole), least) else whole
-        ignored += len(paths) - sum(map(len, kept))
+        kept = [group for group in kept if not is_table(group[0])]
+        used = set(itertools.chain(*kept))
+        ignored += [path for path in paths if path not in used]
         found += kept
     if ignored:
-        note(f"{ignored:,} files in {folder} are not clips or frames, and are ignored.")
+        note(f"Files that are not clips or frames are ignored ({len(ignored):,}): {ignored[0]}")
     yield from sorted(found, key=lambda group: images.natural(group[0]))
 
 

@@ -22,10 +22,9 @@ class Footage:
         if self.path.is_dir():
             with reading(path):
                 names = [name for name in self.path.iterdir() if not is_clutter(name.name)]
-            frames = [name for name in names if name.suffix.lower() in images.SUFFIXES]
-            if not frames:
+            if not (frames := images.frames_among(names)):
                 raise InputError(f"{path} holds no frames.")
-            self._clip = images.frame_folder(sorted(frames, key=images.natural))
+            self._clip = images.frame_folder(frames)
         else:
             self._video = videos.open_video(self.path)
             self._clip = self._video.clip(self._video.fps)

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +21,14 @@ def natural(path: Path) -> list[tuple[int, str]]:
     """A sort key that puts 2.png before 10.png."""
     parts = re.split(r"(\d+)", str(path).casefold())
     return [(int(part), "") if part.isdecimal() else (-1, part) for part in parts]
+
+
+def frames_among(paths: Iterable[Path]) -> list[Path]:
+    """The pictures, in order. Among numbered ones, mask.png or thumbnail.jpg is no frame."""
+    pictures = sorted((path for path in paths if path.suffix.lower() in SUFFIXES), key=natural)
+    numbered = [path for path in pictures if re.search(r"\d", path.stem)]
+    is_sequence = 2 * len(numbered) > len(pictures) and page_count(numbered[0]) == 1
+    return numbered if is_sequence else pictures
 
 
 def is_grey(frames: Array) -> bool:
@@ -48,7 +56,7 @@ def sampled_times(length: int) -> list[int]:
 
 
 def page_count(path: Path) -> int:
-    if path.suffix.lower() not in (".tif", ".tiff", ".webp"):
+    if path.suffix.lower() not in (".tif", ".tiff", ".webp", ".png"):
         return 1
     with reading(path, SyntaxError, Image.DecompressionBombError), Image.open(path) as stored:
         return getattr(stored, "n_frames", 1)

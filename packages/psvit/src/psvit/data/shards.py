@@ -12,12 +12,12 @@ from psvit.data.tracks import Array, Tracks
 from psvit.errors import InputError
 from psvit.files import read_json
 
-_MANIFEST = "dataset.json"
+MANIFEST = "dataset.json"
 _KEYS = ("frames", "positions", "boxes", "visible", "static")
 
 
 def is_set(path: Path) -> bool:
-    return (path / _MANIFEST).is_file() and any(path.glob("*-00000.h5"))
+    return (path / MANIFEST).is_file() and any(path.glob("*-00000.h5"))
 
 
 def is_shard(file: h5py.File) -> bool:
@@ -25,7 +25,7 @@ def is_shard(file: h5py.File) -> bool:
 
 
 def simdata_set(folder: Path) -> Data:
-    manifest, data = folder / _MANIFEST, Data()
+    manifest, data = folder / MANIFEST, Data()
     facts = read_json(manifest, shards=list)
     with reading(manifest, TypeError):
         paths = [folder / Path(shard["file"]).name for shard in facts["shards"]]

@@ -15,7 +15,7 @@ from psvit.data.tracks import Array
 from psvit.errors import InputError
 
 SUFFIXES = {".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm"}
-SUFFIXES |= {".mpg", ".mpeg", ".ogv", ".wmv", ".gif"}
+SUFFIXES |= {".mpg", ".mpeg", ".ogv", ".wmv", ".flv", ".3gp", ".mts", ".m2ts", ".gif"}
 _MOST_FRAMES = 10**8
 
 
