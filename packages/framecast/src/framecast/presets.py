@@ -17,6 +17,8 @@ _PRESETS: Mapping[str, Mapping[str, Any]] = {
         "head_dim": 32,
         "ffn_dim": 192,
         "global_layers": 2,
+        "layout": "GS+T",
+        "registers": 0,
         "stem_frames": 1,
         "stem_overlap": 0,
         "steps": 3000,
@@ -37,6 +39,8 @@ _PRESETS: Mapping[str, Mapping[str, Any]] = {
         **_COMMON,
     },
 }
+# Tasks that take turns disturb each other less with larger batches at a lower rate.
+_JOINT = {"patch_size": 32, "batch_size": 64, "learning_rate": 3e-3}
 _THESIS_BATCHES = {"image-classification": 128, "audio-classification": 256, "tracking": 8}
 _BUDGETS = ("steps", "minutes", "epochs")
 _FIXED = ("image_size", "channels", "output", "extra_frames")
@@ -71,6 +75,8 @@ def settings_for(
         # A narrow model cannot carry a picture's detail, so it draws over the input's frame.
         values |= {"stem_lag": answer.most_frames, "pixel_skip": True} if answer.redraws else {}
         values |= tasks[0].tiny
+    elif not any(task.answer.redraws for task in tasks):
+        values |= _JOINT
     dropped = [*(_BUDGETS if given.keys() & _BUDGETS else ()), *(() if is_new else model)]
     values = {name: x for name, x in values.items() if name not in dropped} | dict(given)
     if values.get("loss_on", "answer") not in ("answer", "all"):
