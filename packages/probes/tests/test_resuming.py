@@ -23,6 +23,7 @@ from probes.features.options import Extraction
 from probes.features.sources import load_features
 from probes.method.tuning import Tuner
 from probes.readers.corpora import read_corpus
+from probes.reports import publishing
 
 
 @pytest.fixture(scope="module")
@@ -254,6 +255,23 @@ def test_tuning_resumes_exactly_and_saves_an_ordinary_classifier(
     assert not (out / ".unfinished").exists()
     classifier = transformers.pipeline("text-classification", str(out))
     assert [own["label"] for own in classifier(["the n good", "the n dull"])] == ["yes", "no"]
+
+
+def test_tuning_that_stops_at_its_page_runs_again_with_every_checkpoint(
+    bert, reviews, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("probes.studies.tuning_run.SAVE_SECONDS", 0)
+    monkeypatch.setattr(publishing, "write_page", lambda *_: None)  # for speed
+    Calls(monkeypatch, publishing, "write_page").stop_at = 1
+    options = TUNING | {"epochs": 1, "checkpoints": 2, "out": tmp_path}
+    with pytest.raises(KeyboardInterrupt):
+        probes.finetune(bert, *reviews, **options)
+    probes.finetune(bert, *reviews, **options)
+    assert sorted(os.listdir(tmp_path / "checkpoints")) == ["step-0", "step-3", "step-6"]
+    weights = [tmp_path / place / "model.safetensors" for place in (".", "earlier/1")]
+    assert weights[0].read_bytes() == weights[1].read_bytes()
+    with pytest.raises(probes.InputError, match="is not empty"):
+        probes.finetune(bert, *reviews, **options)
 
 
 @contextlib.contextmanager

@@ -17,6 +17,7 @@ from probes.version import __version__
 FORMAT_VERSION = 1
 PathLike = str | os.PathLike[str]
 _EARLIER = "earlier"
+_HALF_WRITTEN = ".half-written"
 _CLUTTER = {"Thumbs.db", "desktop.ini", "lost+found", "__MACOSX"}
 
 
@@ -102,12 +103,21 @@ def check_out(out: PathLike | None, *, overwrite: bool) -> set[str]:
         tempfile.TemporaryFile(dir=nearest).close()
         names = os.listdir(folder) if folder.exists() else []
     present = {name for name in names if not is_clutter(name)} - {_EARLIER}
-    if present and not overwrite:
+    if present and not overwrite and not (folder / _HALF_WRITTEN).exists():
         raise InputError(
             f"{folder} is not empty. Choose another --out, or pass --overwrite, "
             f"which moves earlier results to {folder / _EARLIER}."
         )
     return present
+
+
+@contextmanager
+def replacing(folder: Path, results: set[str]) -> Iterator[None]:
+    """While `results` are written. If that is cut short, the same command may simply run again."""
+    write_bytes(folder / _HALF_WRITTEN, b"")
+    move_aside(folder, results)
+    yield
+    (folder / _HALF_WRITTEN).unlink(missing_ok=True)
 
 
 def move_aside(folder: Path, results: set[str]) -> None:

@@ -1,5 +1,7 @@
 """The command line."""
 
+import errno
+import os
 import re
 import sys
 from pathlib import Path
@@ -205,11 +207,29 @@ def _options(
 ) -> None: ...
 
 
+def _run() -> None:
+    """Results that are redirected to a file may meet a full disk too."""
+    try:
+        try:
+            app(prog_name="simdata")
+        finally:
+            sys.stdout.flush()
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        # Or Python would try to write what is left as it exits, and fail again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        place = error.filename or "The output"
+        raise InputError(
+            f"{place}: cannot write it ({error.strerror}). Free some space."
+        ) from error
+
+
 def main() -> None:
     if hasattr(sys.stdout, "reconfigure"):  # not every terminal can show the histograms
         sys.stdout.reconfigure(errors="replace")
     try:
-        app(prog_name="simdata")
+        _run()
     except InputError as error:
         print(f"simdata: {error}", file=sys.stderr)
         sys.exit(2)

@@ -24,7 +24,7 @@ def writing(place: Path) -> Iterator[None]:
     except OSError as error:
         raise InputError(
             f"{place}: cannot write there ({error.strerror}). Free some space, or choose a folder "
-            "that you may write to. `simdata generate` resumes from the shards that are finished."
+            "that you may write to."
         ) from error
 
 

@@ -1,6 +1,7 @@
 """The program, and the commands that do not sweep."""
 
 import ctypes
+import errno
 import json
 import logging
 import os
@@ -159,6 +160,24 @@ def _keep_freed_memory() -> None:
         libc.mallopt(mmap_threshold, 2**25)
 
 
+def _run() -> None:
+    """Results that are redirected to a file may meet a full disk too."""
+    try:
+        try:
+            app(prog_name="probes")
+        finally:
+            sys.stdout.flush()
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        # Or Python would try to write what is left as it exits, and fail again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        place = error.filename or "The output"
+        raise probes.InputError(
+            f"{place}: cannot write it ({error.strerror}). Free some space."
+        ) from error
+
+
 def main() -> None:
     _keep_freed_memory()
     if not sys.stderr.isatty():
@@ -169,7 +188,7 @@ def main() -> None:
     if hasattr(sys.stdout, "reconfigure"):  # not every terminal has every script
         sys.stdout.reconfigure(errors="replace")
     try:
-        app(prog_name="probes")
+        _run()
     except probes.InputError as error:
         print(terminal.printable(f"probes: {error}"), file=sys.stderr)
         sys.exit(2)

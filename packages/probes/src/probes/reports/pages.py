@@ -51,7 +51,8 @@ def head_sections(result: Result) -> Iterator[Section]:
     }
     bars = charts.paired_bars("relations", "", list(found), series, axis_name="test accuracy, %")
     text = (
-        "A head is right when the word it attends to most is the other end of the arc. Head and "
+        "A head is right when the word it attends to most is the other end of the arc. The "
+        "baseline always picks the word at a fixed offset, which is in brackets. Head and "
         "offset are chosen on dev. Head 8-11 is the 11th of layer 8, both counted from 1."
     )
     if result.settings["causal"]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import jinja2
 
-from probes.files import PathLike, move_aside, slug, write_bytes, write_json
+from probes.files import PathLike, replacing, slug, write_bytes, write_json
 from probes.reports import drawings, label_pages, pages, tables
 from probes.reports.parts import Section
 from probes.results import RESULT_FILES, Result, write_csv, write_result
@@ -30,9 +30,9 @@ _PAGES: Mapping[str, tuple[str, Callable[[Result], Iterable[Section]]]] = {
 def publish(result: Result, out: PathLike | None) -> Result:
     if out is not None:
         folder = Path(out)
-        move_aside(folder, RESULT_FILES)
-        write_result(result, folder)  # first, so that no fault in a figure can lose it
-        write_page(result, folder)
+        with replacing(folder, RESULT_FILES):
+            write_result(result, folder)  # first, so that no fault in a figure can lose it
+            write_page(result, folder)
     return result
 
 
@@ -72,13 +72,10 @@ def publish_sweep(
 
 def publish_parse(found: Mapping[str, Any], probe: Result, folder: Path) -> None:
     words, heads, depths = found["words"], found["heads"], found["depths"]
-    move_aside(folder, {"parse.json", "parse.csv", "index.html", "figures"})
-    write_json(folder / "parse.json", {"model": probe.model, **found})
     rows = [
         {"id": index + 1, "word": word, "head": heads[index], "depth": depths[index]}
         for index, word in enumerate(words)
     ]
-    write_csv(folder / "parse.csv", rows)
     edges = [(word, head - 1) for word, head in enumerate(heads) if head]
     best, chain = probe.best("distance"), probe.best("distance", condition="chain")
     text = (
@@ -87,7 +84,10 @@ def publish_parse(found: Mapping[str, Any], probe: Result, folder: Path) -> None
         f"where a left-to-right chain finds {chain.value:.1%}."
     )
     section = Section(" ".join(words), text, [drawings.arcs("tree", words, edges, depths)])
-    render(folder, "The tree that the probe finds", probe.model, [section], [], _facts(probe))
+    with replacing(folder, {"parse.json", "parse.csv", "index.html", "figures"}):
+        write_json(folder / "parse.json", {"model": probe.model, **found})
+        write_csv(folder / "parse.csv", rows)
+        render(folder, "The tree that the probe finds", probe.model, [section], [], _facts(probe))
 
 
 def publish_demo(results: Sequence[Result], folder: Path) -> None:

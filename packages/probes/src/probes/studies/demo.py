@@ -7,13 +7,15 @@ from probes.corpus import Splits
 from probes.errors import check_at_least
 from probes.features.network import Network
 from probes.features.sources import require_network
-from probes.files import PathLike, check_out, move_aside
+from probes.files import PathLike, check_out, replacing
 from probes.reports.publishing import publish_demo
 from probes.results import Result
 from probes.studies.ancestors import ancestors
 from probes.studies.demo_treebank import write_treebank
 from probes.studies.heads import heads
 from probes.studies.structure import structure
+
+_WRITTEN = {"treebank", "ancestors", "structure", "heads", "index.html", "figures"}
 
 
 def demo(
@@ -29,14 +31,20 @@ def demo(
     check_out(out, overwrite=overwrite)
     Network(require_network(model, "demo"), "auto", device)  # a wrong name leaves `out` untouched
     folder = Path(out)
-    move_aside(folder, {"treebank", "ancestors", "structure", "heads", "index.html", "figures"})
+    with replacing(folder, _WRITTEN):
+        results = _studies(model, folder, seed, device)
+        publish_demo(results, folder)
+    return results
+
+
+def _studies(model: PathLike, folder: Path, seed: int, device: str) -> list[Result]:
     write_treebank(folder / "treebank", seed)
     sentiment, trees = (
         Splits(*(folder / "treebank" / f"{split}.{suffix}" for split in Splits._fields))
         for suffix in ("txt", "conllu")
     )
     with tempfile.TemporaryDirectory(dir=folder, prefix=".cache") as cache:
-        results = [
+        return [
             ancestors(
                 model,
                 *sentiment,
@@ -66,5 +74,3 @@ def demo(
                 device=device,
             ),
         ]
-    publish_demo(results, folder)
-    return results

@@ -1,7 +1,6 @@
 """Tune a model on sentence labels, so that probes can show what tuning changes."""
 
 import copy
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -100,11 +99,9 @@ def finetune(
     scorer.baseline(target, "majority", baselines.majority(len(ids.test)))
     scorer.baseline(target, "word lookup", baselines.bag_of_words(target, texts.train, texts.test))
     ledger.details |= {"losses": run.losses, "dev accuracy": run.accuracies}
-    run.deliver(folder)
     settings |= {"steps": tuner.steps, "best_epoch": int(np.argmax(run.accuracies)) + 1}
-    result = publish(ledger.result("finetune", network.name, data, settings), out)
-    shutil.rmtree(run.folder)
-    return result
+    with run.delivering(folder):
+        return publish(ledger.result("finetune", network.name, data, settings), out)
 
 
 def _classifier(network: Network, target: Target, freeze: int, seed: int) -> Any:

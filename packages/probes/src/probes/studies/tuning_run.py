@@ -3,6 +3,8 @@
 import math
 import shutil
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,7 @@ import torch
 
 from probes.errors import InputError
 from probes.features import loading
-from probes.files import move_aside, read_json, write_json, writing
+from probes.files import read_json, replacing, write_json, writing
 from probes.method.tuning import Tuner
 from probes.progress import progress_bar
 from probes.results import RESULT_FILES
@@ -69,12 +71,19 @@ class TuningRun:
         best = self._file("epoch", int(np.argmax(self.accuracies)) + 1)
         tuner.restore(safetensors.torch.load_file(best))
 
-    def deliver(self, out: Path) -> None:
+    @contextmanager
+    def delivering(self, out: Path) -> Iterator[None]:
+        """The checkpoints move last: a run that resumes cannot make the early ones again."""
         self._export(".")
-        made = list((self.folder / "model").iterdir())
-        move_aside(out, {path.name for path in made} | RESULT_FILES | {"checkpoints"})
-        for path in made:
-            path.rename(out / path.name)
+        checkpoints = self.folder / "model" / "checkpoints"
+        made = set(checkpoints.parent.iterdir()) - {checkpoints}
+        with replacing(out, {path.name for path in (*made, checkpoints)} | RESULT_FILES):
+            for path in made:
+                path.rename(out / path.name)
+            yield
+            if checkpoints.exists():
+                checkpoints.rename(out / checkpoints.name)
+        shutil.rmtree(self.folder)
 
     def _file(self, kind: str, number: int) -> Path:
         return self.folder / f"{kind}-{number}.safetensors"

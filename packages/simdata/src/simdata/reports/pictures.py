@@ -35,8 +35,7 @@ def _enlarged(frame: Array, zoom: int) -> Image.Image:
     return Image.fromarray(frame.repeat(zoom, axis=0).repeat(zoom, axis=1))
 
 
-def _side_by_side(clips: Sequence[Clip]) -> Iterator[Image.Image]:
-    films = [viewable(clip) for clip in clips]
+def _side_by_side(films: Sequence[Array]) -> Iterator[Image.Image]:
     zoom = _zoom(films[0])
     height, width = (zoom * side + _GAP for side in films[0].shape[1:3])
     columns = min(len(films), max(1, 1100 // width))
@@ -50,14 +49,22 @@ def _side_by_side(clips: Sequence[Clip]) -> Iterator[Image.Image]:
 
 
 def gif(clips: Sequence[Clip]) -> bytes:
-    pages = list(_side_by_side(clips))
+    films = [viewable(clip) for clip in clips]
     # One palette for all frames: a palette for each would flicker.
-    sample = np.vstack([np.asarray(page) for page in pages[:: max(1, len(pages) // 6)]])
+    some = _side_by_side([film[:: max(1, len(film) // 6)] for film in films])
+    sample = np.vstack([np.asarray(page) for page in some])
     palette = Image.fromarray(sample).quantize(255, Image.Quantize.MAXCOVERAGE)
-    first, *rest = (page.quantize(palette=palette, dither=Image.Dither.NONE) for page in pages)
+    # Made one at a time: in full colour, a long clip's pages would take gigabytes.
+    pages = (x.quantize(palette=palette, dither=Image.Dither.NONE) for x in _side_by_side(films))
     file = io.BytesIO()
-    first.save(
-        file, "GIF", save_all=True, append_images=rest, duration=1000 // FPS, loop=0, optimize=False
+    next(pages).save(
+        file,
+        "GIF",
+        save_all=True,
+        append_images=pages,
+        duration=1000 // FPS,
+        loop=0,
+        optimize=False,
     )
     return file.getvalue()
 
@@ -69,7 +76,7 @@ def mp4(clips: Sequence[Clip]) -> bytes:
     with av.open(file, "w", format="mp4") as container:
         stream = container.add_stream("libx264", rate=FPS, options={"crf": "16"})
         stream.pix_fmt = "yuv420p"
-        for number, page in enumerate(_side_by_side(clips)):
+        for number, page in enumerate(_side_by_side([viewable(clip) for clip in clips])):
             even = ((0, page.height % 2), (0, page.width % 2), (0, 0))
             pixels = np.pad(np.asarray(page), even, mode="edge")
             if number == 0:
