@@ -108,6 +108,13 @@ def test_attention_sums_to_one_over_frames(tmp_path, shape):
     assert "data:image/svg" in (tmp_path / "page/index.html").read_text()
 
 
+def test_a_model_of_one_patch_has_a_chart_and_says_why_it_has_no_overlays(tmp_path):
+    framecast.train("video-qa", scenes(), tmp_path / "run", **QUICK | {"patch_size": 64})
+    framecast.attention(tmp_path / "run", scenes(1)[0]["video"], "how?", out=tmp_path / "page")
+    page = (tmp_path / "page/index.html").read_text()
+    assert [x in page for x in ("image/svg", "as one patch", "image/png")] == [True, True, False]
+
+
 @pytest.mark.parametrize("task", ["video-classification", "video-qa", "tracking", "colorization"])
 def test_video_tasks_run_whole_and_never_see_their_answers(tmp_path, task, monkeypatch):
     framecast.train(task, scenes(), tmp_path / "run", **QUICK, frames=4)
@@ -366,3 +373,17 @@ def test_a_previews_ceiling_counts_test_answers_that_training_lacks():
 def test_a_preview_names_a_rare_label_that_cannot_be_read(caplog):
     framecast.preview(TEXT, [*sentences(), {"text": "odd", "label": "Жизнь"}], reader="tesseract")
     assert "Misread even from the true frames: Жизнь." in caplog.text
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_stdout_on_a_full_disk_gets_one_line():
+    with open("/dev/full", "w") as full:
+        done = subprocess.run(
+            [sys.executable, "-m", "framecast", "--version"],
+            stdout=full,
+            stderr=subprocess.PIPE,
+            text=True,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        )
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert "No space left" in done.stderr

@@ -67,7 +67,9 @@ def _looked(model: psvit.PSViT, question: Question) -> dict[str, Any]:
     answer = task.answer.decode(generated(model, task.answer, prompt)[0])
     return {
         "task": task.name,
-        "input": " ".join(codec.describe(question.fields[codec.field]) for codec in task.inputs),
+        "input": ": ".join(
+            filter(None, (x.describe(question.fields[x.field]) for x in task.inputs))
+        ),
         "answer": described(task.answer, answer),
         "spatial": spatial,
         "temporal": temporal,

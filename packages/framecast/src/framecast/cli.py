@@ -1,6 +1,7 @@
 """The command line. Anything that imports torch is imported late, to keep --help quick."""
 
 import ctypes
+import errno
 import logging
 import os
 import sys
@@ -214,13 +215,31 @@ def _keep_freed_memory() -> None:
         libc.mallopt(mmap_threshold, 2**25)
 
 
+def _run() -> None:
+    """Results that are redirected to a file may meet a full disk too."""
+    try:
+        try:
+            app(prog_name="framecast")
+        finally:
+            sys.stdout.flush()
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        # Or Python would try to write what is left as it exits, and fail again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        place = error.filename or "The output"
+        raise InputError(
+            f"{place}: cannot write it ({error.strerror}). Free some space."
+        ) from error
+
+
 def main() -> None:
     _keep_freed_memory()
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     for name in ("framecast", "psvit"):
         logging.getLogger(name).disabled = not _is_main()
     try:
-        app(prog_name="framecast")
+        _run()
     except InputError as error:
         print(f"framecast: {error}", file=sys.stderr)
         sys.exit(2)

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from framecast import files
+import psvit
+from framecast import files, runs
 from framecast.demo_data import write_data
-from framecast.evaluation import evaluate
-from framecast.reports.pages import page
+from framecast.evaluation import answered, evaluate, held_out
+from framecast.reports.pages import Strip, page
 from framecast.training import train
 
 _DATA = {
@@ -34,6 +35,16 @@ def run_demo(
         evaluate(out / "run", path, out / task, task=task, device=device, overwrite=True)
         for task, path in zip(_DATA, paths, strict=True)
     ]
-    files.write_report(out, "demo", {"tasks": results}, page("demo.html", results=results))
+    html = page("demo.html", results=results, strips=_strips(out / "run", paths, device))
+    files.write_report(out, "demo", {"tasks": results}, html)
     unfinished.unlink()
     return results
+
+
+def _strips(run: Path, paths: list[Path], device: str) -> list[Strip]:
+    """Two test examples of each task, whether or not the model gets them right."""
+    trained, model, strips = runs.Trained.read(run), psvit.load(run, device=device), []
+    for task, path in zip(_DATA, paths, strict=True):
+        clips, _ = held_out(trained, trained.task(task), path, "test", 2)
+        strips += [answered(model, clips, index) for index in range(len(clips))]
+    return strips

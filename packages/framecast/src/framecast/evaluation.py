@@ -18,6 +18,7 @@ from framecast.progress import progress_bar
 from framecast.readers.finding import Data, name_of, read_examples
 from framecast.readers.options import options_of
 from framecast.reports.pages import Strip, page, strip_of
+from framecast.tasks.task import Task
 
 _SHOWN = 6
 
@@ -47,17 +48,9 @@ def evaluate(
         files.check_folder(Path(out), overwrite=overwrite)
     trained = runs.Trained.read(run)
     chosen = trained.task(task or _task_of(trained, data), reader)
-    facts, identities = trained.tasks[chosen.name], Identities()
-    options = options_of(columns, facts["group_by"], media)
-    options = replace(options, remembered=facts["columns"], may_lack_group=True)
-    found = read_examples(chosen, data, options)
-    named = splitting.named(chosen, found, identities)
-    # One video may be held out for this task, and have trained the model in another.
-    record = splitting.with_earlier(facts["split"], [x["split"] for x in trained.tasks.values()])
-    items, overlap = splitting.for_evaluation(named, split, record)
-    kept = [item.example for item in spread(items, examples or len(items))]
-    clips, model = Clips(chosen, kept, identities), psvit.load(run, device=device)
-    scores, merits = _scored(model, clips, facts["baseline"])
+    clips, overlap = held_out(trained, chosen, data, split, examples, columns, media)
+    model = psvit.load(run, device=device)
+    scores, merits = _scored(model, clips, trained.tasks[chosen.name]["baseline"])
     metrics = {
         "task": chosen.name,
         "main": chosen.metrics.main,
@@ -72,6 +65,28 @@ def evaluate(
         html = page("evaluation.html", metrics=metrics, sections=_sections(model, clips, merits))
         files.write_report(Path(out), "metrics", metrics, html)
     return metrics
+
+
+def held_out(
+    trained: runs.Trained,
+    task: Task,
+    data: Data,
+    split: str,
+    most: int | None,
+    columns: Mapping[str, str] | None = None,
+    media: str | Path | None = None,
+) -> tuple[Clips, dict[str, int]]:
+    """The clips to score, and counts of their overlap with training."""
+    facts, identities = trained.tasks[task.name], Identities()
+    options = options_of(columns, facts["group_by"], media)
+    options = replace(options, remembered=facts["columns"], may_lack_group=True)
+    found = read_examples(task, data, options)
+    named = splitting.named(task, found, identities)
+    # One video may be held out for this task, and have trained the model in another.
+    record = splitting.with_earlier(facts["split"], [x["split"] for x in trained.tasks.values()])
+    items, overlap = splitting.for_evaluation(named, split, record)
+    kept = [item.example for item in spread(items, most or len(items))]
+    return Clips(task, kept, identities), overlap
 
 
 def _task_of(trained: runs.Trained, data: Data) -> str | None:
@@ -110,9 +125,9 @@ def _sections(model: psvit.PSViT, clips: Clips, merits: Sequence[float]) -> dict
         median = ranked[len(ranked) // 2 :][:2]
         worst, best = ([i for i in end if i not in median] for end in (ranked[:2], ranked[:-3:-1]))
         picks = {"Median": median, "Worst": worst, "Best": [i for i in best if i not in worst]}
-    return {title: [_strip(model, clips, i) for i in part] for title, part in picks.items() if part}
+    return {name: [answered(model, clips, i) for i in part] for name, part in picks.items() if part}
 
 
-def _strip(model: psvit.PSViT, clips: Clips, index: int) -> Strip:
+def answered(model: psvit.PSViT, clips: Clips, index: int) -> Strip:
     frames = answering.generated(model, clips.task.answer, np.array([clips.prompt(index)]))
     return strip_of(clips, index, frames[0], next(answering.judged(clips, [index], frames)))
