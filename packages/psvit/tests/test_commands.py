@@ -218,6 +218,23 @@ def test_an_analysis_says_what_the_run_and_the_data_lack(run, caplog, command, n
     assert "<b>" not in Path("report/index.html").read_text()
 
 
+@pytest.mark.parametrize(
+    ("layout", "order"), [("GS+LT", "time-first"), ("LS+LT", "space-first"), ("LS+LT", "joint")]
+)
+def test_the_local_layouts_can_be_analysed(monkeypatch, layout, order):
+    for module in ("probes", "paths"):
+        monkeypatch.setattr(f"psvit.analysis.{module}._STEPS", 10)
+    network = kit.plain_model(layout=layout, order=order, registers=4, global_layers=2)
+    data = kit.STORED / "set"
+    found = [psvit.probe(network, data), psvit.inspect(network, data)]
+    found.append(psvit.intervene(network, data, steps=2, clips=2))
+    json.dumps(found, allow_nan=False)
+    changes = {row["part"]: row["change"] for row in found[2]["switched_off"]}
+    assert len(changes) == (5 if order == "joint" else 9)
+    # In local joint attention a register sees only its own past, and no patch sees it.
+    assert (changes["registers"] == 0) == (order == "joint")
+
+
 def test_missing_weights_and_newer_formats_are_refused(run):
     weights, _ = read_tensors(Path("run/model.safetensors"))
     del weights["head.bias"]

@@ -20,6 +20,7 @@ from psvit.data.arrays import in_usual_order
 from psvit.data.clips import UNSPLIT, split_within
 from psvit.data.finding import find_clips
 from psvit.data.images import natural
+from psvit.reports.tables import column
 
 seeded = settings(derandomize=True, max_examples=60, deadline=None, database=None)
 SCALARS = st.booleans() | st.integers(-3, 40) | st.floats(-9, 9) | st.sampled_from(["GS+LT", "mse"])
@@ -72,6 +73,14 @@ def test_a_number_may_be_written_as_on_a_calculator(digits, form):
 def test_a_size_comes_back(height, width, times):
     options = {"data": "a", "out": "b", "size": f"{height}{times}{width}"}
     assert train_options.merged({}, options)["size"] == (height, width)
+
+
+@seeded
+@given(st.lists(st.floats(-1e9, 1e9), min_size=1))
+def test_a_column_of_a_table_reads_back_and_its_points_line_up(values):
+    cells, largest = column(values, 3), max(map(abs, values))
+    assert np.allclose([*map(float, cells)], values, rtol=0, atol=0.0051 * largest)
+    assert len({len(cell.partition(".")[2].partition("e")[0]) for cell in cells}) == 1
 
 
 @seeded

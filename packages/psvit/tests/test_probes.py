@@ -1,4 +1,5 @@
 import json
+import re
 import weakref
 
 import numpy as np
@@ -12,6 +13,7 @@ from psvit.analysis import features, probes
 from psvit.analysis.targets import targets_for
 from psvit.data.sources import open_source
 from psvit.data.splitting import Digests
+from psvit.reports import probe_page
 
 
 @pytest.fixture(autouse=True)
@@ -135,3 +137,10 @@ def test_wide_features_are_narrowed_and_keep_their_distances():
     torch.testing.assert_close(
         torch.pdist(narrow), torch.pdist(frames.flatten(1)), rtol=0.06, atol=0
     )
+
+
+@pytest.mark.parametrize(("on_val", "place"), [(0.0, "the registers"), (9.0, "(embed|middle)")])
+def test_the_headline_names_the_place_that_is_best_on_val(on_val, place):
+    metrics = json.loads((kit.STORED / "metrics/probe.json").read_text())
+    metrics["registers"]["linear"] |= {"val": {"mae": on_val}, "test": {"mae": 9 - on_val}}
+    assert re.search(f"reads rate from {place}", next(probe_page.text(metrics)))

@@ -68,7 +68,7 @@ class PSViT(nn.Module):
             ]
             first, *rest = (self._run(window, self._pass(window)) for window in windows)
             raw = torch.cat([first, *(later[:, -1:] for later in rest)], dim=1)[:, start:]
-        return raw if logits else self.activate(raw)
+        return raw if logits else self._activated(raw)
 
     @torch.no_grad()
     def rollout(
@@ -98,7 +98,7 @@ class PSViT(nn.Module):
                 frames, memory = history[:, length - self.config.context : length], None
             else:
                 frames = history[:, memory.frames if memory else 0 : length]
-            frame = self.activate(self._run(frames, self._pass(frames, memory), -1)[:, 0])
+            frame = self._activated(self._run(frames, self._pass(frames, memory), -1)[:, 0])
             predicted[:, length - given] = frame
             if feedback is not None and length + 1 < given + steps:
                 history[:, length] = feedback(frame)
@@ -114,12 +114,12 @@ class PSViT(nn.Module):
         raw = self._run(frames, replace(shared, weights=weights if attention else None))
         names = traced_names(self)
         return Trace(
-            self.activate(raw),
+            self._activated(raw),
             {names[module]: value for module, value in activations.items()},
             {names[module]: value for module, value in weights.items()},
         )
 
-    def activate(self, logits: Tensor) -> Tensor:
+    def _activated(self, logits: Tensor) -> Tensor:
         return logits.sigmoid() if self.config.output == "sigmoid" else logits
 
     @torch.no_grad()

@@ -42,7 +42,7 @@ def page(metrics: Mapping[str, Any], shown: Shown) -> str:
         ),
         Section(
             f"Attention on {shown.name}",
-            "Each head is scaled to its own strongest weight.",
+            "Orange runs from each head's weakest weight to its strongest.",
             folds=_head_strips(shown, is_fields),
         ),
         _registers(metrics, shown, is_fields),
@@ -96,7 +96,8 @@ def _rankings(metrics: Mapping[str, Any]) -> Section:
     text = (
         "In space a head's signal is the attention that a patch gets, and in time how far back it "
         "looks. That is set against the objects' places; taken at the objects, it is set against "
-        "their speed and collisions. Shuffled is the strongest correlation with other clips."
+        "their speed and collisions. Shuffled is the strongest correlation with other clips, and "
+        "heads are ranked by how far they pass it."
     )
     if missing := [state for state in _STATES if state not in found]:
         text += f" These clips give nothing to rank by {' or '.join(missing)}."
@@ -113,6 +114,10 @@ def _distances(heads: Sequence[Any], axis: str) -> bytes:
     axes.figure.colorbar(axes.imshow(values, aspect="auto", vmin=0, interpolation="none"))
     axes.set_yticks(range(len(rows)), list(rows), fontsize=9 if len(rows) < 13 else 6)
     axes.set_xticks(range(values.shape[1]))
+    if len(rows) < 13 and values.shape[1] < 7:
+        for (row, head), value in np.ndenumerate(values):
+            ink = "black" if value > 0.6 * values.max() else "white"
+            axes.text(head, row, f"{value:.2f}", color=ink, fontsize=9, ha="center", va="center")
     return svg(axes)
 
 

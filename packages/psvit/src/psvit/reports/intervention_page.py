@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from psvit.reports.page import BLUE, GREEN, GREY, ORANGE, Section, as_text, new_chart, rendered, svg
-from psvit.reports.tables import Table, cell
+from psvit.reports.tables import Table, cell, column
 
 _DIRECTIONS = {
     "weights": ("The probe's weights", BLUE),
@@ -20,7 +20,7 @@ def page(metrics: Mapping[str, Any]) -> str:
         text = (
             f"The change in the mean {_score(metrics)} when one part is off, against the same "
             "clips' intact rollouts. A head that is off adds nothing; registers that are off are "
-            "never written to."
+            "never written to. A change within two standard errors may be chance."
         )
         text += "" if metrics["model"]["registers"] else " This model has no registers."
         sections.append(Section("Switching parts off", text, [_parts_table(metrics)]))
@@ -51,16 +51,15 @@ def _headline(metrics: Mapping[str, Any]) -> str:
 
 
 def _parts_table(metrics: Mapping[str, Any]) -> Table:
-    rows = [
-        [
-            row["part"],
-            cell(row["change"], "+.3g"),
-            cell(row["standard_error"], ".2g"),
-            cell(row["lost"], ".0%"),
-        ]
-        for row in metrics["switched_off"]
-    ]
-    return [["Off", "Change", "Std. error", "Lost"], *rows]
+    parts = metrics["switched_off"]
+    rows = zip(
+        [part["part"] for part in parts],
+        column([part["change"] for part in parts], 3, "+"),
+        column([part["standard_error"] for part in parts], 2),
+        [cell(part["lost"], ".0%") for part in parts],
+        strict=True,
+    )
+    return [["Off", "Change", "Std. error", "Lost"], *map(list, rows)]
 
 
 def _steering_table(steering: Mapping[str, Any]) -> Table:

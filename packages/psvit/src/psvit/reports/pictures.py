@@ -42,7 +42,8 @@ def film_strips(truth: Tensor, predicted: Tensor, is_fields: bool) -> Array:
 def overlays(frames: Tensor, maps: Tensor, is_fields: bool) -> Array:
     """A row for each of the maps, (rows, T, grid, grid), laid in orange over the frames."""
     scene = enlarged(coloured(frames[:, :1] if is_fields else frames, is_fields), _CELL)
-    levels = maps / maps.amax(dim=(1, 2, 3), keepdim=True).clamp(min=1e-12)
+    levels = maps - maps.amin(dim=(1, 2, 3), keepdim=True)
+    levels /= levels.amax(dim=(1, 2, 3), keepdim=True).clamp(min=1e-6)
     opacity = 0.75 * torch.nn.functional.interpolate(levels, scene.shape[1:3]).numpy()[..., None]
     return _sheet((scene * (1 - opacity) + opacity * ORANGE).astype(np.uint8))
 

@@ -64,9 +64,17 @@ def _best(found: Mapping[str, Any], kind: str) -> tuple[str, Any]:
     return name, found["layers"][name][kind]
 
 
+def _best_place(found: Mapping[str, Any]) -> tuple[str, Any]:
+    """For a linear probe: the best layer, or the registers where they do better on val."""
+    places = [_best(found, "linear")]
+    if found["registers"]:
+        places.append(("the registers", found["registers"]["linear"]))
+    return min(places, key=lambda place: place[1]["val"]["mae"])
+
+
 def _verdict(metrics: Mapping[str, Any]) -> tuple[bool, str]:
-    controls, (layer, scores) = metrics["controls"], _best(metrics, "linear")
-    others = _best(controls["random_weights"], "linear")[1], controls["pixels"]["linear"]
+    controls, (layer, scores) = metrics["controls"], _best_place(metrics)
+    others = _best_place(controls["random_weights"])[1], controls["pixels"]["linear"]
     ours, random, pixels, mean = (x["test"]["mae"] for x in (scores, *others, controls["mean"]))
     return ours < min(random, pixels, mean), (
         f"A linear probe reads {metrics['settings']['parameter']} from {layer} with an error of "
@@ -77,12 +85,13 @@ def _verdict(metrics: Mapping[str, Any]) -> tuple[bool, str]:
 
 def _table(metrics: Mapping[str, Any], kind: str) -> Table:
     controls, best = metrics["controls"], metrics["best_layer"][kind]
-    rows = {name + " (best)" * (name == best): x[kind] for name, x in metrics["layers"].items()}
+    layers = metrics["layers"].items()
+    rows = {name + " (best on val)" * (name == best): x[kind] for name, x in layers}
     rows["Mix of layers"] = metrics["mix"][kind]
     if metrics["registers"]:
         rows["Registers"] = metrics["registers"][kind]
         rows["Random registers"] = controls["random_weights"]["registers"][kind]
-    rows["Random weights, best"] = _best(controls["random_weights"], kind)[1]
+    rows["Best random layer"] = _best(controls["random_weights"], kind)[1]
     rows |= {"Raw pixels": controls["pixels"][kind], "Guessing the mean": controls["mean"]}
     columns = {"MAE": ("test", "mae"), "R²": ("test", "r2")}
     if "ood" in metrics["clips"]:

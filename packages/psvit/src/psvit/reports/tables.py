@@ -1,6 +1,7 @@
 """The headline figures, as rows that the terminal and the page share."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 LABELS = {
@@ -11,10 +12,19 @@ LABELS = {
     "blank": "Blank frame",
 }
 Table = list[list[str]]
+_MOST_DECIMALS = 7
 
 
 def cell(value: float | None, style: str = "z.2f") -> str:
     return "-" if value is None else format(value, style)
+
+
+def column(values: Sequence[float | None], digits: int, sign: str = "") -> list[str]:
+    """With `digits` of the largest, and as many decimals for the rest, so that points line up."""
+    largest = max((abs(x) for x in values if x and math.isfinite(x)), default=1)
+    decimals = max(0, digits - 1 - math.floor(math.log10(largest)))
+    style = f".{decimals}f" if decimals <= _MOST_DECIMALS and largest < 1e6 else ".2e"
+    return [cell(x, f"{sign}z{style}") for x in values]
 
 
 def aligned(table: Table) -> Iterator[str]:
@@ -38,10 +48,9 @@ def image_table(scores: Mapping[str, Any]) -> Table:
     title = "OpenSTL protocol" if group == "openstl" else f"First {min(5, scores['steps'])} steps"
     guessers = {"model": scores, **scores["baselines"]}
     names = list(scores[group])
-    rows = [
-        [LABELS[g], *(f"{found[group][n]:.4g}" for n in names)] for g, found in guessers.items()
-    ]
-    return [[title, *(name.upper() for name in names)], *rows]
+    columns = [column([found[group][name] for found in guessers.values()], 4) for name in names]
+    rows = zip(map(LABELS.__getitem__, guessers), *columns, strict=True)
+    return [[title, *(name.upper() for name in names)], *map(list, rows)]
 
 
 def tables(scores: Mapping[str, Any]) -> list[Table]:
@@ -68,9 +77,8 @@ def remarks(scores: Mapping[str, Any]) -> Iterator[str]:
 def splits(metrics: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
     if "ood" in metrics:
         return {"In range": metrics, "Out of range": metrics["ood"]}
-    return {
-        f"The {metrics['settings']['split']} split".replace("The all split", "All clips"): metrics
-    }
+    split = metrics["settings"]["split"]
+    return {"All clips" if split == "all" else f"The {split} split": metrics}
 
 
 def as_text(metrics: Mapping[str, Any]) -> Iterator[str]:
