@@ -26,7 +26,6 @@ _PRESETS: Mapping[str, Mapping[str, Any]] = {
     "medium": {"global_layers": 12, "head_dim": 128},
     "thesis": {"time_positions": "learned"},
 }
-PRESETS = tuple(_PRESETS)
 FILTER_STRIDE = 8
 _MAY_BE_ZERO = ("local_layers", "registers", "stem_overlap", "stem_lag", "stem_filters", "radius")
 _LIMITS = dict.fromkeys(_MAY_BE_ZERO, (0, math.inf)) | {"dropout": (0, 0.99), "merges": (0, 8)}
