@@ -64,6 +64,17 @@ def moving_square(length=12, size=(32, 48), row=8, colour=(40, 200, 90)):
     return video, boxes
 
 
+def of_every_task(count=12):
+    """Rows with the columns of all seven tasks, in whole numbers so that their hashes hold."""
+    rows = []
+    for n, row in enumerate(sentences(count)):
+        video, boxes = moving_square(3, row=n)
+        media = {"video": video, "image": video[0], "audio": ((np.arange(400) % (3 + n), 8000))}
+        answers = {"boxes": boxes, "labels": ["a", "b"][: 1 + n % 2], "answer": n % 3}
+        rows.append(row | media | answers | {"question": f"how {('high', 'far')[n % 2]}?"})
+    return rows
+
+
 def write_video(path, video):
     path.parent.mkdir(parents=True, exist_ok=True)
     if path.suffix == ".gif":

@@ -8,9 +8,10 @@ import struct
 import unicodedata
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
-from framecast_kit import read
+from framecast_kit import read, write_jsonl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -118,6 +119,26 @@ def test_idx_files_read_back_and_a_cut_one_is_refused(tmp_path_factory, shape, d
     (root / "images-idx3").write_bytes(whole[: data.draw(st.integers(0, len(whole) - 1))])
     with pytest.raises(InputError, match="not a whole idx file"):
         read(IMAGE, root)
+
+
+@seeded
+@given(json_values, st.sampled_from(["version", "shards", "shard", "file", "scene", "questions"]))
+def test_a_simdata_set_with_any_part_changed_is_read_or_refused(tmp_path_factory, value, part):
+    def written(changes):
+        questions = changes.get("questions", [{"question": "why?", "answer": "so"}])
+        shard = changes.get("shard", {"file": changes.get("file", "train-00000.h5")})
+        manifest = {"format_version": changes.get("version", 1)}
+        manifest["shards"] = changes.get("shards", [shard])
+        (root / "dataset.json").write_text(json.dumps(manifest))
+        write_jsonl(root / "train-00000.jsonl", [changes.get("scene", {"questions": questions})])
+        return root
+
+    root = tmp_path_factory.mktemp("scenes")
+    with h5py.File(root / "train-00000.h5", "w") as file:
+        file["frames"] = np.zeros((1, 2, 1, 8, 8), np.uint8)
+    assert [e.fields["answer"] for e in read("video-qa", written({}))] == ["so"]
+    with contextlib.suppress(InputError):
+        assert [e.fields["answer"] for e in read("video-qa", written({part: value}))] == ["so"]
 
 
 def boxes_in(cell):

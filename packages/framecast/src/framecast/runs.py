@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import psvit
+from framecast import splitting
 from framecast.codecs import tesseract
 from framecast.codecs.labels import Label
 from framecast.errors import InputError, unknown
@@ -14,7 +15,16 @@ from framecast.tasks.catalogue import TASKS, find_task
 from framecast.tasks.task import Task, restored
 
 KEY = "framecast"
-_FACTS = {"is_built_in", "data", "examples", "codecs", "columns", "group_by", "baseline", "split"}
+_FACTS: Mapping[str, Any] = {
+    "is_built_in": bool,
+    "data": str,
+    "examples": dict,
+    "codecs": list,
+    "columns": dict,
+    "group_by": str | None,
+    "baseline": object,
+    "split": dict,
+}
 TaskName = str | Path | Task
 
 
@@ -32,8 +42,8 @@ class Trained:
         try:
             version, tasks = run[KEY]["format_version"], run[KEY].get("tasks", {})
             is_newer = version > FORMAT_VERSION
-            is_whole = tasks and all(facts.keys() >= _FACTS for facts in tasks.values())
-        except (KeyError, TypeError, AttributeError):
+            is_whole = tasks and all(_is_whole(name, facts) for name, facts in tasks.items())
+        except (KeyError, TypeError, AttributeError, ValueError):
             is_newer = is_whole = False
         if is_newer:
             raise InputError(
@@ -70,6 +80,24 @@ class Trained:
             "seed": self.run["recipe"]["seed"],
             "tasks": list(self.tasks),
         }
+
+
+def _is_whole(name: str, facts: Mapping[str, Any]) -> bool:
+    splitting.check_record(facts["split"])
+    usual = TASKS[name].codecs if facts["is_built_in"] and name in TASKS else []
+    for codec, values in zip(usual, facts["codecs"], strict=False):
+        # A name that the codec lacks is refused later, with the name.
+        is_typed = all(_is_like(x, getattr(codec, key, x)) for key, x in values.items())
+        has_words = not isinstance(codec, Label) or values["vocabulary"]
+        if not (is_typed and has_words and values["field"] == codec.field):
+            return False
+    return all(isinstance(facts[key], kind) for key, kind in _FACTS.items())
+
+
+def _is_like(value: Any, default: Any) -> bool:
+    if isinstance(default, tuple):
+        return isinstance(value, list) and all(isinstance(word, str) and word for word in value)
+    return type(value) is type(default) and (type(value) is not int or value > 0)
 
 
 def with_reader(task: Task, reader: str) -> Task:

@@ -106,6 +106,14 @@ def for_evaluation(
     return kept, {"left_out": len(pool) - len(kept), "sharing_a_group": sharing}
 
 
+def check_record(record: Mapping[str, str]) -> None:
+    """A record that was cut short would let training examples be scored."""
+    for name in ("seen", "val", "groups"):
+        keys = base64.b64decode(record[name], validate=True)
+        if len(keys) % KEY_BYTES or not (keys or name == "groups"):
+            raise ValueError(name)
+
+
 def with_earlier(record: Mapping[str, str], earlier: Sequence[Mapping[str, str]]) -> dict[str, str]:
     joined = {
         name: _packed(key for one in (record, *earlier) for key in _unpacked(one[name]))
