@@ -153,6 +153,24 @@ def test_a_folder_is_read_in_natural_order_and_other_files_are_counted(tmp_path)
     assert memguard.inspect(tmp_path)["notes"] == ["Files of other kinds, which were not read: 1."]
 
 
+@pytest.mark.parametrize(
+    ("name", "part"),
+    [("a.csv", '"text",id\r\na,1\r\n'), ("a.txt", "a\r\n"), ("a.jsonl", '{"text": "a"},\r\n')],
+)
+def test_files_that_were_joined_with_their_marks(tmp_path, name, part):
+    (tmp_path / name).write_bytes(f"\ufeff\ufeff{part}\ufeff{part}\x1a".encode())
+    assert read(tmp_path / name)[0] == ["a", "a"]
+
+
+def test_json_nests_a_hundred_levels_and_no_more(tmp_path):
+    path = tmp_path / "a.jsonl"
+    path.write_text('{"text": "a", "x": ' + "[" * 99 + "]" * 99 + ', "y": []}')
+    assert read(path)[0] == ["a"]
+    path.write_text('{"text": "a", "x": ' + "[" * 100 + "]" * 100 + "}")
+    with pytest.raises(memguard.InputError, match=r"line 1.*over 100 levels"):
+        read(path)
+
+
 def test_a_link_back_to_the_folder_repeats_no_record(tmp_path):
     (tmp_path / "a.txt").write_text("only")
     (tmp_path / "latest").symlink_to(tmp_path)

@@ -20,6 +20,7 @@ from memguard.data.corpus import Corpus
 from memguard.data.layouts import KNOWN_FIELDS, Fields, Layout
 from memguard.data.sources import RecordSource
 from memguard.data.token_rows import split_row
+from memguard.data.turn_spans import turn_spans
 from memguard.detecting.marks import marked_texts
 from memguard.example import Source, text_of
 from memguard.integrations.block import Block
@@ -262,3 +263,28 @@ def test_a_report_that_lacks_a_section_needs_none_of_it_or_is_refused(save, sect
     with contextlib.suppress(InputError):
         found = memguard.diff(STORED, save("report.json", json.dumps(stored)))
         assert found["figures"] == memguard.diff(STORED, STORED)["figures"]
+
+
+TURN_FORMS = {
+    "as given": lambda text: text,
+    "trimmed": str.strip,
+    "escaped": json.dumps,
+    "without thoughts": lambda text: text.rpartition("|")[2],
+}
+
+
+@settings(seeded, max_examples=150)
+@given(st.lists(st.text('a |"\n<>').filter(str.strip), min_size=1), st.sampled_from([*TURN_FORMS]))
+def test_turns_lie_where_each_alone_would_be_found(contents, form):
+    turns, renderings = [{"role": "user", "content": content} for content in contents], []
+
+    def render(some):
+        renderings.append("".join(f"<{TURN_FORMS[form](turn['content'])}>" for turn in some))
+        return renderings[-1]
+
+    text, everyone = render(turns), list(range(len(turns)))
+    spans = turn_spans(text, turns, everyone, render)
+    if form in ("as given", "trimmed"):
+        assert [text[slice(*span)] for span in spans] == list(map(TURN_FORMS[form], contents))
+        assert len(renderings) == 2
+    assert spans == [turn_spans(text, turns, [at], render)[0] for at in everyone]

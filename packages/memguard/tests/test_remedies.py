@@ -199,6 +199,7 @@ def test_the_diff_names_what_changed(model, tokenizer, cli, tmp_path):
     assert "1 new, 2 no longer, 0 as before" in result.out
     assert found["records"] == {"new": ["index 1"], "gone": ["index 0", "index 2"], "still": []}
     assert (found["figures"]["secrets"], found["settings"]) == ([1, 0], {"seed": [0, 1]})
+    assert "<p>index 0, 2</p>" in (tmp_path / "diff" / "diff.html").read_text()
     assert memguard.diff(tmp_path / "old", tmp_path / "cleaned")["records"] is None
     assert cli("diff", tmp_path / "old", tmp_path / "diff" / "diff.json").status == 2
 

@@ -1,25 +1,40 @@
 """What users stored with a release still opens. The files in stored/ are never written again."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
-from memguard_kit import collate, make_model
+from memguard_kit import collate, make_model, make_trainer
 
 import memguard
+from memguard.auditing.journal import Journal
+from memguard.data.corpus import Corpus
 from memguard.data.saved_options import options_for
+from memguard.monitoring.trainer_access import checkpoint_state
+from memguard.reports.comparison_page import comparison_page
+from memguard.reports.terminal import training_text
+from memguard.tuning.findings import findings
 
 STORED = Path(__file__).parent / "stored" / "1"
 
 
-def guard_of_the_stored_run():
+def model_of_the_stored_run():
     """Its weights are made by arithmetic, so that they are the same under any torch."""
     model = make_model()
     for number, weight in enumerate(model.parameters()):
         weight.data = (torch.arange(weight.numel()) * (number + 3) % 17 - 8).view_as(weight) / 64
-    rows = [[(7 * row + at * at) % 500 + 1 for at in range(40)] for row in range(8)]
-    loader = torch.utils.data.DataLoader(rows, 8, collate_fn=collate)
+    return model
+
+
+def stored_rows():
+    return [[(7 * row + at * at) % 500 + 1 for at in range(40)] for row in range(8)]
+
+
+def guard_of_the_stored_run():
+    model = model_of_the_stored_run()
+    loader = torch.utils.data.DataLoader(stored_rows(), 8, collate_fn=collate)
     return memguard.Guard(model, loader, monitor=memguard.MonitorSettings(every=2), steps=10)
 
 
@@ -51,11 +66,76 @@ def test_a_runs_monitor_and_defence_resume():
     assert (guard.state_dict()["step"], guard.monitor.history[0].step) == (2, 2)
 
 
+def test_a_monitor_goes_back_to_weights_that_it_kept():
+    """In the state that a Trainer's checkpoint holds."""
+    model, rows = model_of_the_stored_run().requires_grad_(False), stored_rows()
+    bias = model.transformer.ln_f.bias.requires_grad_(True)
+    kept = bias.detach().clone()
+    bias.data += 1
+    state = checkpoint_state(STORED / "checkpoint-4")
+    monitor = memguard.Monitor(model, None, rows, folder=STORED / "_memguard", state=state)
+    outcome = monitor.finish(4)
+    assert (outcome.rolled_back, outcome.step) == (True, 2)
+    assert torch.equal(bias, kept)
+
+
+def test_a_saved_chat_template(tokenizer):
+    chat = [{"role": "assistant", "content": "fig"}]
+    (example,) = Corpus([chat], tokenizer, options_for(STORED / "chat")).read()
+    assert tokenizer.decode(example.ids) == "<assistant>fig"
+
+
+def test_unfinished_work_opens_and_is_kept_from_other_inputs(tuned, tokenizer, texts, tmp_path):
+    work = shutil.copytree(STORED / "unfinished", tmp_path / ".unfinished")
+    with pytest.raises(memguard.InputError, match=r"changed since: .*the model, the records"):
+        memguard.audit(tuned(), tokenizer, texts, out=tmp_path)
+    assert [(row.line, row.verbatim) for row in Journal(work / "journal")] == [(1, True)]
+
+
+def test_a_comparison_and_a_run_are_read_as_they_were_saved():
+    """They hold the finished trials and the training log, which a resume reads."""
+    results = json.loads((STORED / "comparison.json").read_text())
+    (model,) = results["models"].values()
+    again = findings(model["untuned"], model["trials"], {})
+    assert json.loads(json.dumps(again["table"])) == model["table"]
+    assert f"Recommended: {model['recommended']['name']}" in comparison_page(results)
+    run = json.loads((STORED / "run.json").read_text())
+    assert training_text(run).startswith("Trained for 3 steps")
+
+
+def keys_of(value, path=()):
+    """Down to the second level. Which versions are listed depends on what is installed."""
+    is_open = isinstance(value, dict) and len(path) < 2 and path != ("versions",)
+    inner = value.items() if is_open else ()
+    return {path}.union(*(keys_of(item, (*path, key)) for key, item in inner))
+
+
+def test_todays_results_have_every_key_that_scripts_may_read(model_folder, texts, tmp_path):
+    data, recipe = STORED / "notes.csv", memguard.Recipe(epochs=1, batch_size=16)
+    memguard.finetune(model_folder, texts, tmp_path / "run", recipe=recipe)
+    trainer = make_trainer(
+        make_model(), stored_rows(), tmp_path, [memguard.MemGuardCallback()], max_steps=1
+    )
+    trainer.train()
+    today = {
+        "cleaning.json": memguard.clean(STORED, data, tmp_path / "clean"),
+        "diff.json": memguard.diff(STORED, STORED),
+        "run.json": json.loads((tmp_path / "run" / "run.json").read_text()),
+        "_memguard/monitor.json": json.loads((tmp_path / "_memguard/monitor.json").read_text()),
+    }
+    for name, results in today.items():
+        stored = json.loads((STORED / name).read_text())
+        assert keys_of(stored) <= keys_of(results), name
+    before, now = (path / "actions.csv" for path in (STORED, tmp_path / "run" / "audit"))
+    assert now.read_bytes().splitlines()[0] == before.read_bytes().splitlines()[0]
+
+
 @pytest.mark.parametrize(
     ("name", "read"),
     [
         ("report.json", lambda path: memguard.diff(path, path)),
         ("canaries.json", memguard.Canaries.from_file),
+        ("memguard_rendering.json", lambda path: options_for(path.parent)),
     ],
 )
 def test_a_newer_format_is_refused_by_name(tmp_path, name, read):

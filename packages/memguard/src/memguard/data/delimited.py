@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TextIO
 
-from memguard.data.encoding import MAX_RECORD_CHARS
+from memguard.data.encoding import MAX_RECORD_CHARS, unmarked
 from memguard.data.layouts import KNOWN_FIELDS, looks_like_name
 from memguard.errors import InputError
 
@@ -32,9 +32,10 @@ def read_delimited(
 ) -> Iterator[tuple[int, dict[str, str]]]:
     """`wanted` holds the lower-case names of the fields that the user asked for."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
-    head = list(itertools.islice(file, _SAMPLE_LINES))
+    lines = unmarked(file)
+    head = list(itertools.islice(lines, _SAMPLE_LINES))
     delimiters = "\t,;|" if tabs else ",;\t|"
-    if head and (declared := re.fullmatch(r'"?sep=(.)"?[\r\n]*', head[0])):
+    if head and (declared := re.fullmatch(r'"?sep=([^"\r\n])"?[\r\n]*', head[0])):
         delimiters, head[0] = declared[1], "\n"
     shapes = [_shape(head, delimiter, wanted or KNOWN_FIELDS) for delimiter in delimiters]
     shape = max(shapes, key=lambda shape: shape[:3])
@@ -43,12 +44,11 @@ def read_delimited(
     ):
         note(f"{name}: lines above the header that were taken for a title: {titles}.")
 
-    lines = itertools.islice(itertools.chain(head, file), shape.header_line - 1, None)
+    lines = itertools.islice(itertools.chain(head, lines), shape.header_line - 1, None)
     quoted = shape.delimiter != "\t" or _quotes_fields(head[shape.header_line - 1 :])
     # A space after every separator of the header is the file's style, not part of its fields.
-    later_names = "".join(head[shape.header_line - 1 : shape.header_line]).split(shape.delimiter)[
-        1:
-    ]
+    header_text = "".join(head[shape.header_line - 1 : shape.header_line])
+    later_names = header_text.split(shape.delimiter)[1:]
     reader = csv.reader(
         lines,
         delimiter=shape.delimiter,

@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import io
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, TextIO, cast
 
@@ -23,6 +24,11 @@ LEGACY_ENCODING = "cp1252"
 def open_text(path: Path, encoding: str) -> TextIO:
     """Line ends are kept as they are: inside a field they are part of the record."""
     return io.TextIOWrapper(_open_bytes(path), encoding=encoding, newline="")
+
+
+def unmarked(lines: Iterable[str]) -> Iterator[str]:
+    """Without the byte-order marks that joining files leaves, or the Ctrl-Z that ends a DOS one."""
+    return (line.lstrip("\ufeff") for line in lines if line != "\x1a")
 
 
 def detect_encoding(path: Path) -> str:

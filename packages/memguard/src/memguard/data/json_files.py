@@ -17,6 +17,9 @@ _ONE_RECORD = re.compile(
 )
 _DECODER = json.JSONDecoder(strict=False)
 _BLOCK = 1 << 16
+# Well under Python's recursion limit, since records are later walked by recursion.
+_MAX_DEPTH = 100
+_TOO_DEEP = f"it is nested too deeply: over {_MAX_DEPTH} levels"
 
 
 def read_json(file: TextIO, name: str, *, lines: bool) -> Iterator[tuple[int | None, Any]]:
@@ -34,6 +37,8 @@ def read_json(file: TextIO, name: str, *, lines: bool) -> Iterator[tuple[int | N
             else:
                 yield from ((None, record) for record in wrapped)
         first = False
+        if stream.peek() == ",":  # as in lines that were cut from an array
+            stream.skip()
 
 
 def _array(stream: "_Stream") -> Iterator[tuple[int, Any]]:
@@ -72,6 +77,14 @@ def _is_indexed(column: Any) -> bool:
     return isinstance(column, dict) and bool(column) and all(key.isdecimal() for key in column)
 
 
+def _is_too_deep(value: Any) -> bool:
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(_MAX_DEPTH):
+        inner = (item.values() if isinstance(item, dict) else item for item in level)
+        level = [item for items in inner for item in items if isinstance(item, dict | list)]
+    return bool(level)
+
+
 class _Stream:
     """A window on the file that holds little more than the current value."""
 
@@ -107,8 +120,13 @@ class _Stream:
                 if cut_short and self._fill():
                     continue
                 raise self.broken(line, error.msg.removesuffix(" at").lower()) from None
-            except (RecursionError, ValueError):
-                raise self.broken(line, "it is nested too deeply or holds a huge number") from None
+            except RecursionError:
+                raise self.broken(line, _TOO_DEEP) from None
+            except ValueError:
+                raise self.broken(line, "it holds a huge number") from None
+            brackets = sum(self._text.count(bracket, self._at, end) for bracket in "[{")
+            if brackets > _MAX_DEPTH and _is_too_deep(value):
+                raise self.broken(line, _TOO_DEEP)
             self._advance(end)
             return line, value
 

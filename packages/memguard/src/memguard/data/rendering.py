@@ -1,6 +1,5 @@
 """A record's training text, and where in it the supervised characters lie."""
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from memguard.data.encoding import detect_encoding
 from memguard.data.options import DataOptions
 from memguard.data.tasks import TASKS
 from memguard.data.templates import format_parts, is_template_file
+from memguard.data.turn_spans import turn_spans
 from memguard.errors import InputError
 from memguard.example import Source, Span
 
@@ -30,8 +30,6 @@ _CHAT_TEMPLATES = {
         "{% for m in messages %}<|im_start|>{{ m.role }}\n" + _TURN + "<|im_end|>\n{% endfor %}"
     ),
 }
-# A private-use character, which stands in for a turn to find where the template puts it.
-_BLANK = "\uf8f0"
 
 
 @dataclass(frozen=True, repr=False)
@@ -124,21 +122,19 @@ class Renderer:
         if turns and turns[0]["role"] == "system" and not self._options.instruction:
             turns, first_answer = turns[1:], first_answer - 1
         text = self._apply(turns, chat.tools, source) if turns else ""
-        spans, unrendered = [], 0
-        for index, turn in enumerate(turns):
-            is_answer = turn["role"] == "assistant" and index >= first_answer
-            is_tested = is_answer or (self._all and turn["role"] not in ("system", "developer"))
-            if not is_tested or not (turn["content"].strip() or "tool_calls" in turn):
-                continue
-            # Templates trim, escape and rearrange turns, so searching for the text is not safe.
-            blanked = [*turns[:index], _blanked(turn), *turns[index + 1 :]]
-            span = _difference(text, self._apply(blanked, chat.tools, source))
-            if span.size:
-                spans.append(span)
-            else:
-                unrendered += 1
+        tested = [
+            index
+            for index, turn in enumerate(turns)
+            if (turn["content"].strip() or "tool_calls" in turn)
+            and (
+                (turn["role"] == "assistant" and index >= first_answer)
+                or (self._all and turn["role"] not in ("system", "developer"))
+            )
+        ]
+        found = turn_spans(text, turns, tested, lambda some: self._apply(some, chat.tools, source))
+        spans = [span for span in found if span.size]
         is_bare = self._chat_template == _CHAT_TEMPLATES["roles"]
-        return Rendered(text, spans, self._chat_name, not is_bare, unrendered)
+        return Rendered(text, spans, self._chat_name, not is_bare, len(found) - len(spans))
 
     def _apply(self, turns: list[Message], tools: list[Any] | None, source: Source) -> str:
         try:
@@ -164,27 +160,3 @@ def _joined(pieces: list[tuple[str, bool]], template: str) -> Rendered:
             spans.append(Span(length, length + len(piece)))
         length += len(piece)
     return Rendered("".join(piece for piece, _ in pieces), spans, template)
-
-
-def _blanked(turn: Message) -> Message:
-    blank = dict(turn)
-    for key in ("content", "reasoning_content", "thinking"):
-        if turn.get(key):
-            blank[key] = _BLANK
-    if "tool_calls" in turn:
-        blank["tool_calls"] = [_blanked_call(call) for call in turn["tool_calls"]]
-    return blank
-
-
-def _blanked_call(call: dict[str, Any]) -> dict[str, Any]:
-    if isinstance(call.get("function"), dict):
-        return call | {"function": _blanked_call(call["function"])}
-    arguments = _BLANK if isinstance(call.get("arguments"), str) else {_BLANK: _BLANK}
-    return call | {"name": _BLANK, "arguments": arguments}
-
-
-def _difference(text: str, other: str) -> Span:
-    """The stretch of `text` outside what it shares with `other` at both ends."""
-    start = len(os.path.commonprefix([text, other]))
-    shared_end = len(os.path.commonprefix([text[start:][::-1], other[start:][::-1]]))
-    return Span(start, len(text) - shared_end)

@@ -10,7 +10,7 @@ from typing import Any, TextIO
 
 from memguard.data.delimited import read_delimited
 from memguard.data.descriptions import Description, descriptions_at
-from memguard.data.encoding import LEGACY_ENCODING, detect_encoding, open_text
+from memguard.data.encoding import LEGACY_ENCODING, detect_encoding, open_text, unmarked
 from memguard.data.folders import SUFFIXES, list_folder, suffix_of
 from memguard.data.json_files import read_json
 from memguard.data.options import DataOptions, named_fields
@@ -207,7 +207,7 @@ class _Indexed:
 def _read_text(file: TextIO, unit: str) -> Iterator[tuple[int, str]]:
     held: list[str] = []
     first = 1
-    for number, line in enumerate(file, 1):
+    for number, line in enumerate(unmarked(file), 1):
         if line.strip() or (unit == "file" and held):
             first = first if held else number
             held.append(line)

@@ -8,6 +8,7 @@ from typing import Any
 from memguard.files import FORMAT_VERSION, write_text
 from memguard.output_folder import claimed
 from memguard.reports.difference_page import difference_page
+from memguard.reports.figures import LABELS
 from memguard.reports.stored_report import StoredReport
 
 _RESULTS = ("diff.html", "diff.json")
@@ -29,6 +30,9 @@ def diff(
     settings = _changes(*(_flat(report.head["settings"]) for report in (before, after)))
     is_comparable = same_data and not {"text_unit", "split"} & set(settings)
     figures = [_figures(report.head) for report in (before, after)]
+    names = sorted(
+        figures[0] | figures[1], key=lambda name: (list(LABELS).index(name.split()[0]), name)
+    )
     found = {
         "format_version": FORMAT_VERSION,
         "reports": [
@@ -41,7 +45,7 @@ def diff(
             for path, report in ((old, before), (new, after))
         ],
         "same_data": same_data,
-        "figures": {name: [side.get(name) for side in figures] for name in figures[0] | figures[1]},
+        "figures": {name: [side.get(name) for side in figures] for name in names},
         "settings": settings,
         "records": _records(before, after) if is_comparable else None,
     }

@@ -27,6 +27,8 @@ def draw_tradeoff(axes: Axes, model: dict[str, Any], measure: str = "leaks") -> 
             row["loss"], leaks["percent"], marker, color=colour, ms=9, mfc="none", mew=2, label=name
         )
     axes.set(xlabel="held-out loss (lower is better)", ylabel="records that leak (%)")
+    axes.ticklabel_format(axis="x", useOffset=False)
+    axes.locator_params("x", nbins=4)
     _titled(axes, "Leak against quality")
 
 

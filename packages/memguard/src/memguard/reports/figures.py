@@ -1,5 +1,7 @@
 """Figures as words."""
 
+import itertools
+
 
 def percent(value: float | None) -> str:
     """Never rounds a few leaks down to 0%, or a gap in coverage up to 100%."""
@@ -41,3 +43,17 @@ def amount(name: str, value: float | None) -> str:
     forms = {"ngram": "{:.1f}", "secrets": "{:,.0f}", "auc": "{:.3f}", "exposure": "{:.1f} bits"}
     form = forms.get(name.partition(" ")[0])
     return form.format(value) if form else percent(value)
+
+
+def setting(value: object) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if isinstance(value, list | tuple):
+        return ", ".join(map(str, value)) or "none"
+    return "none" if value is None else f"{value:g}" if isinstance(value, float) else str(value)
+
+
+def places(names: list[str]) -> str:
+    """As "a.csv, line 2, 3; b.csv, line 7"."""
+    runs = itertools.groupby((name.rpartition(" ") for name in names), key=lambda parts: parts[0])
+    return "; ".join(f"{start} {', '.join(parts[2] for parts in run)}" for start, run in runs)

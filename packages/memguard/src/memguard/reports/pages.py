@@ -9,7 +9,7 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from memguard.reports.figures import amount, label, percent, score
+from memguard.reports.figures import amount, label, percent, places, score, setting
 
 RED, AMBER, BLUE, GREEN, GREY = "#c0392b", "#d68910", "#2471a3", "#1e8449", "#7f8c8d"
 
@@ -23,6 +23,7 @@ def render(template: str, **values: Any) -> str:
         lstrip_blocks=True,
     )
     pages.filters.update(percent=percent, score=score, number="{:,}".format, label=label)
+    pages.filters.update(places=places, setting=setting)
     pages.globals["amount"] = amount
     pages.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return pages.get_template(template).render(values)
