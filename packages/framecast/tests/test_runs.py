@@ -363,6 +363,13 @@ def test_a_users_metrics_may_give_numpys_numbers(tmp_path):
     assert (tmp_path / "report/index.html").read_text().count('class="strip"') == 2
 
 
+def test_a_built_in_task_on_a_field_of_ones_own_loads_by_name(tmp_path):
+    task = replace(framecast.TASKS[TEXT], inputs=[framecast.Text("body")])
+    rows = [{"body": row["text"], "label": row["label"]} for row in sentences(20)]
+    framecast.train(task, rows, tmp_path, **QUICK)
+    assert framecast.evaluate(tmp_path, rows)["examples"] == 2
+
+
 def test_a_previews_ceiling_counts_test_answers_that_training_lacks():
     rows = scenes()
     parts = {"train": rows[:8], "test": [*rows[8:11], rows[11] | {"answer": "new"}]}

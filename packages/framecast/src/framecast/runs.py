@@ -89,7 +89,7 @@ def _is_whole(name: str, facts: Mapping[str, Any]) -> bool:
         # A name that the codec lacks is refused later, with the name.
         is_typed = all(_is_like(x, getattr(codec, key, x)) for key, x in values.items())
         has_words = not isinstance(codec, Label) or values["vocabulary"]
-        if not (is_typed and has_words and values["field"] == codec.field):
+        if not (is_typed and has_words):
             return False
     return all(isinstance(facts[key], kind) for key, kind in _FACTS.items())
 
@@ -97,7 +97,9 @@ def _is_whole(name: str, facts: Mapping[str, Any]) -> bool:
 def _is_like(value: Any, default: Any) -> bool:
     if isinstance(default, tuple):
         return isinstance(value, list) and all(isinstance(word, str) and word for word in value)
-    return type(value) is type(default) and (type(value) is not int or value > 0)
+    if isinstance(default, int):
+        return isinstance(value, int) and (isinstance(default, bool) or value > 0)
+    return isinstance(value, type(default))
 
 
 def with_reader(task: Task, reader: str) -> Task:

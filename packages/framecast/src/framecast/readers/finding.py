@@ -120,11 +120,12 @@ def _given(data: Data, task: Task, options: Options) -> Iterator[Example]:
     for part, items in parts.items():
         if part and not split_named(str(part)):
             raise unknown("split", part, ("train", "val", "test"))
-        if isinstance(items, str) or not isinstance(items, Iterable):
+        is_data_frame = hasattr(items, "iloc") and hasattr(items, "columns")
+        records = items.to_dict("records") if is_data_frame else items
+        if isinstance(records, str) or not isinstance(records, Iterable):
             wanted = f"The {part} split must" if part else "Data must be a path, or"
             raise InputError(f"{wanted} hold examples; got {type(items).__name__}.")
-        is_data_frame = hasattr(items, "iloc") and hasattr(items, "columns")
-        for number, item in enumerate(items.to_dict("records") if is_data_frame else items, 1):
+        for number, item in enumerate(records, 1):
             place = f"{part} example {number}".strip().capitalize()
             if isinstance(item, Example):
                 yield replace(item, place=item.place or place, split=item.split or part or None)
