@@ -38,6 +38,11 @@ def encoded(codec: Codec, value: Any) -> Frames:
     return frames
 
 
+def _joined(*parts: Frames) -> Frames:
+    # Left to choose, NumPy puts a grey frame's repeated channels innermost, and copies slowly.
+    return np.concatenate(parts, out=np.empty((sum(map(len, parts)), *_FRAME), np.uint8))
+
+
 class Clips:
     """Making it checks every example. Frames that are slow to make go to a temporary file."""
 
@@ -76,7 +81,7 @@ class Clips:
     def prompt(self, index: int) -> Frames:
         """The inputs and the separator: all that the model is given."""
         inputs = [self._frames(index, number) for number in range(len(self.task.inputs))]
-        return np.concatenate([*inputs, separator()])
+        return _joined(*inputs, separator())
 
     def answer(self, index: int) -> Frames:
         return self._frames(index, -1)
@@ -89,10 +94,10 @@ class Clips:
         """A training clip with its inputs varied, and what is `shown` instead, if that differs."""
         inputs, codec, answer = enumerate(self.task.inputs), self.task.answer, self.answer(index)
         varied = [one.varied(self._frames(index, number), rng) for number, one in inputs]
-        frames = np.concatenate([*varied, separator(), answer])
+        frames = _joined(*varied, separator(), answer)
         prompt = frames[: -len(answer)]
         shown = codec.shown(self.examples[index].fields[codec.field], prompt, answer, rng)
-        changed = {} if shown is answer else {"shown": np.concatenate([prompt, shown])}
+        changed = {} if shown is answer else {"shown": _joined(prompt, shown)}
         return {"frames": frames, **changed}
 
     def _frames(self, index: int, number: int) -> Frames:
