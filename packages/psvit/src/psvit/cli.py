@@ -1,6 +1,7 @@
 """The command line. Anything that imports torch is imported late, to keep --help quick."""
 
 import ctypes
+import errno
 import logging
 import os
 import re
@@ -269,9 +270,19 @@ def main() -> None:
     if hasattr(sys.stdout, "reconfigure"):  # not every terminal has every character
         sys.stdout.reconfigure(errors="replace")
     try:
-        app(prog_name="psvit")
+        try:
+            app(prog_name="psvit")
+        finally:
+            sys.stdout.flush()
     except psvit.InputError as error:
         _fail(str(error))
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        # Or Python would try to write what is left as it exits, and fail again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        place = error.filename or "The output"
+        _fail(f"{place}: cannot write it ({error.strerror}). Free some space.")
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, RuntimeError) and not _OUT_OF_MEMORY.search(str(error)):
             raise
