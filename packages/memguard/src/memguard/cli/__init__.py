@@ -1,6 +1,7 @@
 """The command line. Anything that imports torch is imported late, to keep --help quick."""
 
 import ctypes
+import errno
 import io
 import os
 import sys
@@ -58,6 +59,24 @@ def _keep_freed_memory() -> None:
         libc.mallopt(mmap_threshold, 2**25)
 
 
+def _run() -> None:
+    """Results that are redirected to a file may meet a full disk too."""
+    try:
+        try:
+            app(prog_name="memguard")
+        finally:
+            sys.stdout.flush()
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        # Or Python would try to write what is left as it exits, and fail again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        place = error.filename or "The output"
+        raise memguard.InputError(
+            f"{place}: cannot write it ({error.strerror}). Free some space."
+        ) from error
+
+
 def main() -> None:
     _keep_freed_memory()
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -66,7 +85,7 @@ def main() -> None:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
-        app(prog_name="memguard")
+        _run()
     except (memguard.InputError, memguard.UnfinishedError) as error:
         print(f"memguard: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, memguard.InputError) else 3)
