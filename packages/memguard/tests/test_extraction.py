@@ -17,11 +17,6 @@ from memguard.method.language_model import evaluating
 from memguard.method.scoring import token_scores
 
 
-@pytest.fixture(scope="module")
-def half_learnt(tokenizer, texts):
-    return fit(make_model(), tokenizer(texts[:8]).input_ids, steps=36)
-
-
 def answer(ids, first, stop):
     return {"input_ids": ids[:stop], "labels": [-100] * first + ids[first:stop]}
 
@@ -57,13 +52,18 @@ def test_a_wide_nucleus_errs_a_little_and_only_towards_extraction():
 @pytest.mark.parametrize(
     "scheme", [{}, {"temperature": 0.8, "top_k": 10}, {"temperature": 1.2, "top_p": 0.93}]
 )
-def test_chances_agree_with_real_sampling(half_learnt, tokenizer, texts, scheme):
+def test_chances_agree_with_real_sampling(tokenizer, texts, scheme):
     ids, tries, rounds = tokenizer(texts[0]).input_ids, 4, 400
-    extraction = Extraction(tries=tries, **scheme)
-    (row,) = memguard.audit(half_learnt, None, [answer(ids, 5, 13)], extraction=extraction).rows
+    model, extraction = fit(make_model(), [ids[:13]], steps=1), Extraction(tries=tries, **scheme)
+    # Until the chance is middling: how many steps that takes depends on the library's version.
+    for _ in range(100):
+        fit(model, [ids[:13]], steps=2, learning_rate=1e-3)
+        (row,) = memguard.audit(model, None, [answer(ids, 5, 13)], extraction=extraction).rows
+        if row.chance > 0.2:
+            break
 
     torch.manual_seed(0)
-    drawn = half_learnt.generate(
+    drawn = model.generate(
         torch.tensor([ids[:5]] * tries * rounds),
         do_sample=True,
         max_new_tokens=8,

@@ -41,18 +41,24 @@ def unfinished(tuned, tokenizer, texts, tmp_path):
     return tmp_path / "out"
 
 
-def test_resume_skips_finished_batches_and_a_torn_one(
-    unfinished, tuned, tokenizer, texts, tmp_path
-):
-    with (unfinished / ".unfinished" / "journal").open("ab") as journal:
-        journal.write(b'0badc0de {"seconds": 1, "ro')
+def test_resume_skips_finished_batches_and_a_torn_one(tuned, tokenizer, texts, tmp_path):
+    unfinished, sizes = tmp_path / "out", []
+    journal, (model, _) = unfinished / ".unfinished" / "journal", interrupted(tuned(), 60)
+    model.register_forward_pre_hook(
+        lambda *_: sizes.append(journal.exists() and journal.stat().st_size), prepend=True
+    )
+    with pytest.raises(KeyboardInterrupt):
+        memguard.audit(model, tokenizer, texts, batch_size=3, out=unfinished)
+    saved_calls = sizes.index(sizes[-1]) - 1  # every audit starts with a trial call
+    with journal.open("ab") as file:
+        file.write(b'0badc0de {"seconds": 1, "ro')
     calls = {}
     for out in (unfinished, tmp_path / "whole"):
         model, calls[out] = interrupted(tuned(), None)
         report = memguard.audit(model, tokenizer, texts, batch_size=3, out=out)
 
     assert comparable(unfinished) == comparable(tmp_path / "whole")
-    assert len(calls[unfinished]) <= len(calls[tmp_path / "whole"]) - 40
+    assert len(calls[tmp_path / "whole"]) - len(calls[unfinished]) == saved_calls > 0
     assert sorted(path.name for path in unfinished.iterdir()) == [
         "actions.csv",
         "report.html",
