@@ -1,4 +1,4 @@
-"""Probe, inspect and intervene on the contest's `tiny` models, which it trains if need be.
+"""Probe, inspect and intervene on learning.py's models, which it trains if DIR lacks them.
 
 python benchmarks/psvit/analysis.py --out DIR [SYSTEM ...]
 """
@@ -7,7 +7,8 @@ import argparse
 import json
 from pathlib import Path
 
-from psvit_ledger import STEPS, Contender, Entry, generated, print_table, trained
+from learning import trained
+from psvit_ledger import print_table
 
 import psvit
 from psvit.cli import _keep_freed_memory
@@ -21,12 +22,11 @@ STUDIES = {
 
 
 def studied(system, out):
-    entry, data, found = Entry(system, Contender()), generated(system, out), {}
-    trained(entry, data, entry.folder(out), STEPS)
+    (data, run), found = trained(system, out), {}
     for name, (study, options) in STUDIES.items():
-        report = out / "reports" / system / name
+        report = out / system / name
         if not (report / "index.html").exists():
-            study(entry.folder(out), data, report, overwrite=True, **options)
+            study(run, data, report, overwrite=True, **options)
         found[name] = json.loads((report / "metrics.json").read_text())
     return found
 

@@ -14,7 +14,7 @@ from pathlib import Path
 SCENE = "--size 32 --clips 2000"
 LONG = (
     "--set rollout_frames=18 --set self_feeding=0.4 --set self_feeding_from=0.7 "
-    "--set noise_share=0.3"
+    "--set noise_share=0.3 --set ffns=2"
 )
 SHORT_CLIPS = "--size 32 --frames 64"
 # The data, as simdata's arguments or a path under MEDIA; then train's and evaluate's arguments.
@@ -47,6 +47,18 @@ def command(*parts):
     subprocess.run([sys.executable, "-m", *map(str, parts)], check=True)
 
 
+def trained(name, out, media=Path()):
+    """Its data and its run."""
+    source, training, _ = RUNS[name]
+    data, run = out / name / "data", out / name / "run"
+    if isinstance(source, Path):
+        data = media / source
+    else:
+        command("simdata", "generate", *source.split(), "--out", data)
+    command("psvit", "train", data, "--out", run, *training.split())
+    return data, run
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, required=True)
@@ -54,13 +66,8 @@ def main():
     parser.add_argument("names", nargs="*", default=list(RUNS))
     arguments = parser.parse_args()
     for name in arguments.names:
-        source, training, scoring = RUNS[name]
-        data, run, report = (arguments.out / name / part for part in ("data", "run", "report"))
-        if isinstance(source, Path):
-            data = arguments.data / source
-        else:
-            command("simdata", "generate", *source.split(), "--out", data)
-        command("psvit", "train", data, "--out", run, *training.split())
+        data, run = trained(name, arguments.out, arguments.data)
+        report, scoring = run.with_name("report"), RUNS[name][2]
         if not (report / "metrics.json").exists():
             command("psvit", "evaluate", run, data, "--out", report, *scoring.split())
         print(name, json.loads((report / "metrics.json").read_text())["training"], flush=True)

@@ -24,7 +24,9 @@ from psvit.training.batches import batches
 from psvit.training.engine import Engine
 from psvit.training.processes import Processes
 
-# `tiny` takes about four core-minutes for these. Others get the steps that take as long.
+# What every contender starts from: `tiny` with the thesis's layer.
+BASE = {"ffns": 2}
+# It takes three or four core-minutes for these. Others get the steps that take as long.
 STEPS = 1500
 # Not every CPU has bfloat16, and one ledger may be filled on several.
 PRECISION = "fp32"
@@ -34,9 +36,17 @@ _CALIBRATION_ROUNDS = 3
 
 @dataclass(frozen=True)
 class Contender:
-    name: str = "tiny"
-    settings: dict = field(default_factory=dict)
+    name: str = "base"
+    changes: dict = field(default_factory=dict)
     network: object = psvit.PSViT  # from a PSViTConfig to a model
+
+    @classmethod
+    def of(cls, **changes):
+        return cls(",".join(f"{name}={value}" for name, value in changes.items()), changes)
+
+    @property
+    def settings(self):
+        return BASE | self.changes
 
     @contextlib.contextmanager
     def in_place(self):
@@ -92,12 +102,13 @@ class Ledger:
                     print(entry.key, self.result(entry)["val"], flush=True)
 
     def _trained(self, entry, folder):
-        data, contender = find_clips(generated(entry.system, self._options.out)), entry.contender
+        contender = entry.contender
+        data = find_clips(_generated(entry.system, self._options.out))
         if contender.name not in self._read()["steps"]:
             self._record("steps", contender.name, _calibrated_steps(contender, data))
         is_resumed, began = folder.exists(), time.process_time()
         with contender.in_place():
-            run = trained(entry, data, folder, self.steps(entry))
+            run = _train(entry, data, folder, self.steps(entry))
             minutes = None if is_resumed else round((time.process_time() - began) / 60, 2)
             model = psvit.load(folder)
         scores = {split: _scores(model, data.splits[split]) for split in ("val", "test")}
@@ -120,7 +131,7 @@ class Ledger:
             files.write_bytes(self._options.ledger, ("{" + ",\n".join(parts) + "}\n").encode())
 
 
-def generated(system, out):
+def _generated(system, out):
     folder = out / "data" / system
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"):
@@ -128,7 +139,7 @@ def generated(system, out):
     return folder
 
 
-def trained(entry, data, folder, steps):
+def _train(entry, data, folder, steps):
     """With one validation the last weights are kept, so that no split chooses them."""
     options = {"steps": steps, "seed": entry.seed, "precision": PRECISION}
     options |= entry.contender.settings
@@ -153,7 +164,7 @@ def _scores(model, clips):
 
 
 def _calibrated_steps(contender, data):
-    """It takes turns with `tiny`, so that the machine and its load cancel."""
+    """It takes turns with the base, so that the machine and its load cancel."""
     if contender == Contender():
         return STEPS
     ours, reference = _timed_steps(contender, data), _timed_steps(Contender(), data)

@@ -15,6 +15,7 @@ _PRESETS: Mapping[str, Mapping[str, Any]] = {
         "heads": 4,
         "head_dim": 16,
         "ffn_dim": 128,
+        "ffns": 1,
         "merges": 0,
         "local_layers": 1,
         "global_layers": 3,
