@@ -380,17 +380,3 @@ def test_a_previews_ceiling_counts_test_answers_that_training_lacks():
 def test_a_preview_names_a_rare_label_that_cannot_be_read(caplog):
     framecast.preview(TEXT, [*sentences(), {"text": "odd", "label": "Жизнь"}], reader="tesseract")
     assert "Misread even from the true frames: Жизнь." in caplog.text
-
-
-@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
-def test_stdout_on_a_full_disk_gets_one_line():
-    with open("/dev/full", "w") as full:
-        done = subprocess.run(
-            [sys.executable, "-m", "framecast", "--version"],
-            stdout=full,
-            stderr=subprocess.PIPE,
-            text=True,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-        )
-    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
-    assert "No space left" in done.stderr

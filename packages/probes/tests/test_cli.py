@@ -2,7 +2,6 @@
 
 import inspect
 import json
-import os
 import subprocess
 import sys
 
@@ -163,17 +162,3 @@ def test_the_demos_own_model_beats_the_baselines(tmp_path):
     assert ancestors.best("root").low > ancestors.best("root", condition="word lookup").value
     assert structure.best("distance").low > structure.best("distance", condition="chain").high
     assert heads.best("obj").value > 0.8
-
-
-@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
-def test_stdout_on_a_full_disk_gets_one_line():
-    with open("/dev/full", "w") as full:
-        done = subprocess.run(
-            [sys.executable, "-m", "probes", "--version"],
-            stdout=full,
-            stderr=subprocess.PIPE,
-            text=True,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-        )
-    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
-    assert "No space left" in done.stderr

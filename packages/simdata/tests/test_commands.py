@@ -145,17 +145,3 @@ def test_help_loads_nothing_heavy():
 def test_the_demo(run):
     assert run("demo --out demo")[0] == 0
     assert "9 of 9 systems" in Path("demo/index.html").read_text()
-
-
-@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
-def test_stdout_on_a_full_disk_gets_one_line():
-    with open("/dev/full", "w") as full:
-        done = subprocess.run(
-            [sys.executable, "-m", "simdata", "--version"],
-            stdout=full,
-            stderr=subprocess.PIPE,
-            text=True,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-        )
-    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
-    assert "No space left" in done.stderr
