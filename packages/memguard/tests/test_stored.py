@@ -9,7 +9,6 @@ import torch
 from memguard_kit import collate, make_model, make_trainer
 
 import memguard
-from memguard.auditing.journal import Journal
 from memguard.data.corpus import Corpus
 from memguard.data.saved_options import options_for
 from memguard.monitoring.trainer_access import checkpoint_state
@@ -85,11 +84,22 @@ def test_a_saved_chat_template(tokenizer):
     assert tokenizer.decode(example.ids) == "<assistant>fig"
 
 
-def test_unfinished_work_opens_and_is_kept_from_other_inputs(tuned, tokenizer, texts, tmp_path):
-    work = shutil.copytree(STORED / "unfinished", tmp_path / ".unfinished")
-    with pytest.raises(memguard.InputError, match=r"changed since: .*the model, the records"):
-        memguard.audit(tuned(), tokenizer, texts, out=tmp_path)
-    assert [(row.line, row.verbatim) for row in Journal(work / "journal")] == [(1, True)]
+def audited(out, model=None):
+    """Returns each record's loss, and how many passes the model made."""
+    model, passes = model or model_of_the_stored_run(), []
+    model.transformer.register_forward_hook(lambda *_: passes.append(1))
+    report = memguard.audit(model, None, stored_rows(), batch_size=2, out=out)
+    return [row.loss for row in report.rows], len(passes)
+
+
+def test_an_unfinished_audit_resumes_and_is_kept_from_other_inputs(tmp_path):
+    shutil.copytree(STORED / "unfinished", tmp_path / "resumed" / ".unfinished")
+    with pytest.raises(memguard.InputError, match=r"changed since: the model\."):
+        audited(tmp_path / "resumed", make_model())
+    losses, passes = audited(tmp_path / "resumed")
+    expected, all_passes = audited(tmp_path / "fresh")
+    assert losses == pytest.approx(expected, rel=1e-5)
+    assert passes < all_passes
 
 
 def test_a_comparison_and_a_run_are_read_as_they_were_saved():

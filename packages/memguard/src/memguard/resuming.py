@@ -8,7 +8,6 @@ from typing import Any
 
 from memguard.errors import InputError
 from memguard.files import FORMAT_VERSION, check_format, write_text
-from memguard.version import __version__
 
 
 def record_inputs(
@@ -16,14 +15,13 @@ def record_inputs(
 ) -> None:
     """Store the inputs in the `work` folder or, if some are there, name those that differ.
 
-    `contents` holds digests, which are stored only under a key drawn for this job. The release
-    is an input too, so the rest of the `work` folder is read only by the code that wrote it.
+    `contents` holds digests, which are stored only under a key drawn for this job.
     """
     path = work / f"{name}.json"
 
     def inputs(key: str) -> dict[str, Any]:
         keyed = {name: hmac.digest(key.encode(), d, "sha256").hex() for name, d in contents.items()}
-        return dict(json.loads(json.dumps(settings | {"memguard": __version__} | keyed)))
+        return dict(json.loads(json.dumps(settings | keyed)))
 
     if not path.exists():
         key = secrets.token_hex(16)
