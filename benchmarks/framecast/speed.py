@@ -21,6 +21,7 @@ from framecast.preparing import prepared, spread
 from framecast.presets import settings_for
 from framecast.readers.finding import read_examples
 from framecast.readers.options import Options
+from framecast.tasks.task import fitted
 from psvit.training.batches import batches
 from psvit.training.engine import Engine
 from psvit.training.processes import Processes
@@ -36,7 +37,7 @@ def rendering(task, examples):
     """Median CPU times, with the tiny preset, on a sample of the examples."""
     chosen = settings_for("tiny", [task], {}, is_new=True)
     recipe, sample = chosen.recipe, spread(examples, 20 * chosen.recipe.batch_size)
-    task = task.fitted(sample)
+    task = fitted(task, sample)
     shape = {"image_size": 64, "context": task.most_frames - 1} | chosen.model
     engine = Engine(
         psvit.PSViT(psvit.PSViTConfig.preset("tiny", **shape)), recipe, Processes("cpu")

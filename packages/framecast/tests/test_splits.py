@@ -12,6 +12,7 @@ from framecast import InputError, clips, splitting
 from framecast.identity import Identities
 from framecast.lessons import Lessons
 from framecast.preparing import spread
+from framecast.tasks.task import fitted
 
 TEXT = "text-classification"
 
@@ -92,7 +93,7 @@ def test_an_epoch_shows_every_example_once_in_batches_of_like_length():
         {"text": f"w{n} " + "x " * (8 * (n % 2) + n % 4 // 2), "label": n % 2} for n in range(32)
     ]
     examples = read(TEXT, rows)
-    task = framecast.TASKS[TEXT].fitted(examples)
+    task = fitted(framecast.TASKS[TEXT], examples)
     lessons = Lessons([clips.Clips(task, examples, Identities())], 4, 0, whole_loss=False)
     shown = [lessons(number) for number in range(32)]
     assert len({item["frames"].numpy().tobytes() for item in shown}) == 32

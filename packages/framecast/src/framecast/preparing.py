@@ -16,7 +16,7 @@ from framecast.identity import Identities
 from framecast.readers.finding import Data, name_of, read_examples
 from framecast.readers.options import Options
 from framecast.tasks.catalogue import TASKS
-from framecast.tasks.task import Task
+from framecast.tasks.task import Task, fitted
 
 Item = TypeVar("Item")
 
@@ -40,7 +40,7 @@ def prepared(task: Task, data: Data, options: Options, seed: int) -> Prepared:
     splits, record = splitting.for_training(task, items, seed)
     examples = {name: [item.example for item in part] for name, part in splits.items()}
     _check_answers_differ(task, examples["train"], name_of(data))
-    task, clips, problems = task.fitted(examples["train"]), {}, Problems()
+    task, clips, problems = fitted(task, examples["train"]), {}, Problems()
     for name, part in examples.items():
         with problems.at():
             clips[name] = Clips(task, part, identities)

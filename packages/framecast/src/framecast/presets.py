@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from framecast.errors import InputError, unknown
-from framecast.tasks.task import Task
+from framecast.tasks.task import Task, configured, settings_of
 from psvit import PSViTConfig, Recipe
 
 _COMMON = {"noise": "none", "self_feeding": 0.0, "loss_power": 1.0}
@@ -60,7 +60,7 @@ def settings_for(
     if preset not in _PRESETS:
         raise unknown("preset", preset, _PRESETS)
     model, recipe = ({f.name for f in dataclasses.fields(k)} for k in (PSViTConfig, Recipe))
-    codecs = set().union(*(task.settings for task in tasks))
+    codecs = set().union(*map(settings_of, tasks))
     known = sorted((model | recipe | codecs | {"loss_on"}) - {*_FIXED})
     for name in given:
         if name not in known:
@@ -70,7 +70,7 @@ def settings_for(
     if preset == "thesis":
         values["batch_size"] = min(_THESIS_BATCHES.get(task.name, 16) for task in tasks)
     elif len(tasks) == 1:
-        answer = tasks[0].configured(given_to_codecs).answer
+        answer = configured(tasks[0], given_to_codecs).answer
         # A narrow model cannot carry a picture's detail, so it draws over the input's frame.
         values |= {"stem_lag": answer.most_frames, "pixel_skip": True} if answer.redraws else {}
         values |= tasks[0].tiny

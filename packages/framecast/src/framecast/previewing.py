@@ -13,6 +13,7 @@ from framecast.readers.finding import Data
 from framecast.readers.options import options_of
 from framecast.reports.pages import page, strip_of
 from framecast.tasks.catalogue import find_task
+from framecast.tasks.task import configured
 
 _SHOWN, _MOST_READ = 12, 1000
 
@@ -33,7 +34,7 @@ def preview(
     """Reads, splits and checks the data as `train` would. `out` gets preview.json and a page."""
     found = find_task(task)
     chosen = settings_for(preset, [found], settings, is_new=True)
-    found = runs.with_reader(found.configured(chosen.codecs), reader)
+    found = runs.with_reader(configured(found, chosen.codecs), reader)
     if out is not None:
         files.check_folder(Path(out), overwrite=overwrite)
     ready = prepared(found, data, options_of(columns, group_by, media), chosen.recipe.seed)

@@ -21,7 +21,7 @@ from framecast.presets import Settings, settings_for
 from framecast.readers.finding import Data
 from framecast.readers.options import Options, options_of
 from framecast.tasks.catalogue import find_task
-from framecast.tasks.task import Task
+from framecast.tasks.task import Task, configured
 
 _VALIDATION_FRAMES, _SAMPLE_CLIPS = 5000, 64
 
@@ -57,7 +57,7 @@ def train(
     _model(preset, chosen, init, 2)  # refuses a bad shape before the data is read
     options, recipe = _options(tasks, options_of(columns, group_by, media)), chosen.recipe
     sets = [
-        prepared(one.configured(chosen.codecs), source, own, recipe.seed)
+        prepared(configured(one, chosen.codecs), source, own, recipe.seed)
         for one, source, own in zip(tasks, sources, options, strict=True)
     ]
     if group_by and not any(e.group for one in sets for e in one.clips["train"].examples):

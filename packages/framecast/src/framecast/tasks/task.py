@@ -39,17 +39,18 @@ class Task:
     def most_frames(self) -> int:
         return 1 + sum(codec.most_frames for codec in self.codecs)
 
-    @property
-    def settings(self) -> set[str]:
-        names = {f.name for codec in self.codecs for f in dataclasses.fields(codec)}
-        return names - _NOT_SETTINGS
 
-    def configured(self, settings: Mapping[str, Any]) -> "Task":
-        """Each setting goes to every codec that has one of its name."""
-        return _with(self, [_configured(codec, settings) for codec in self.codecs])
+def settings_of(task: Task) -> set[str]:
+    return {f.name for codec in task.codecs for f in dataclasses.fields(codec)} - _NOT_SETTINGS
 
-    def fitted(self, examples: Sequence[Example]) -> "Task":
-        return _with(self, [c.fitted([e.fields[c.field] for e in examples]) for c in self.codecs])
+
+def configured(task: Task, settings: Mapping[str, Any]) -> Task:
+    """Each setting goes to every codec that has one of its name."""
+    return _with(task, [_configured(codec, settings) for codec in task.codecs])
+
+
+def fitted(task: Task, examples: Sequence[Example]) -> Task:
+    return _with(task, [c.fitted([e.fields[c.field] for e in examples]) for c in task.codecs])
 
 
 def _with(task: Task, codecs: Sequence[Any]) -> Task:
