@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from psvit import PSViT
+from psvit.model.config import stem_ages
 
 
 def _unit(inputs, outputs, side=3, stride=1):
@@ -33,7 +34,7 @@ class Convolutional(PSViT):
         self.config, self.stride = config, stride
         self.register_buffer("mean", torch.zeros(config.channels, 1, 1))
         self.register_buffer("std", torch.ones(config.channels, 1, 1))
-        self.stem = _unit(len(config.stem_ages) * config.channels, code, 2 * stride, stride)
+        self.stem = _unit(len(stem_ages(config)) * config.channels, code, 2 * stride, stride)
         self.encoder = _unit(code, code, 4, 2)
         self.translator = nn.Sequential(
             nn.Conv2d(config.context * code, width, 1),

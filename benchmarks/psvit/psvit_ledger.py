@@ -24,7 +24,7 @@ from psvit.training.batches import batches
 from psvit.training.engine import Engine
 from psvit.training.processes import Processes
 
-# What every contender starts from: `tiny` with the thesis's layer.
+# What a contender that names no preset starts from: `tiny` with the thesis's layer.
 BASE = {"ffns": 2}
 # It takes three or four core-minutes for these. Others get the steps that take as long.
 STEPS = 1500
@@ -46,7 +46,7 @@ class Contender:
 
     @property
     def settings(self):
-        return BASE | self.changes
+        return self.changes if "preset" in self.changes else BASE | self.changes
 
     @contextlib.contextmanager
     def in_place(self):
@@ -174,9 +174,11 @@ def _calibrated_steps(contender, data):
 
 def _timed_steps(contender, data):
     """The CPU time of eight steps, of which one is self-fed as in a run, again and again."""
-    shape, training = video._divided(contender.settings)
-    config = psvit.PSViTConfig.preset("tiny", image_size=SIZE, channels=1, **shape)
-    recipe = psvit.Recipe.preset("tiny", precision=PRECISION, **training)
+    settings = dict(contender.settings)
+    preset = settings.pop("preset", "tiny")
+    shape, training = video._divided(settings)
+    config = psvit.PSViTConfig.preset(preset, image_size=SIZE, channels=1, **shape)
+    recipe = psvit.Recipe.preset(preset, precision=PRECISION, **training)
     engine = Engine(contender.network(config), recipe, Processes("cpu"))
     examples = video._examples(data, data.splits["train"], config, recipe)[:2]
     orders = ((step % 8 == 7, engine.examples_of(step)) for step in range(STEPS))

@@ -21,6 +21,8 @@ STORED = Path(__file__).with_name("stored")
 SMALL = {"width": 16, "heads": 2, "head_dim": 8, "ffn_dim": 16, "global_layers": 1, "context": 3}
 SMALL |= {"layout": "GS+T", "registers": 0}
 QUICK = SMALL | {"batch_size": 4, "extra_frames": 2, "precision": "fp32"}
+# With `plain_model`, a frame is one token in the middle.
+HOURGLASS = {"patch_width": 8, "merges": 2, "local_attention": False, "order": "joint"}
 SOURCES = [str(Path(package.__file__).parents[1]) for package in (psvit, psvit_kernels)]
 ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join(SOURCES), "OMP_NUM_THREADS": "1"}
 

@@ -117,6 +117,19 @@ def test_the_report_has_every_head_register_and_position(tmp_path, changes):
     assert (tmp_path / "out/index.html").read_text().count("<figure>") == 3 * depth
 
 
+@pytest.mark.parametrize("order", ["joint", "space-first"])
+@pytest.mark.parametrize("registers", [0, 2])
+def test_where_a_frame_is_one_token_no_head_is_said_to_follow_places(tmp_path, order, registers):
+    network = kit.plain_model(**kit.HOURGLASS | {"order": order, "registers": registers})
+    found = psvit.inspect(network, kit.write_set(tmp_path / "data", {"test": 24}), tmp_path / "out")
+    assert {state for head in found["heads"] for state in head["follows"]} == {
+        "speed",
+        "collisions",
+    }
+    assert all(np.isfinite(head["distance"]) for head in found["heads"])
+    assert "a frame is one token" in (tmp_path / "out/index.html").read_text()
+
+
 @pytest.mark.parametrize(
     ("order", "readers"), [("space-first", ["middle.0.space"] * 2), ("joint", [])]
 )

@@ -87,3 +87,15 @@ def test_steering_has_a_slope_of_one_where_the_layer_rules_the_motion(
     expected = found["asked"] if listens else [rates.mean()] * 5
     np.testing.assert_allclose(found["directions"]["pattern"]["obtained"], expected, atol=0.03)
     assert "A random direction" in (tmp_path / "index.html").read_text()
+
+
+@pytest.mark.parametrize("layer", ["down.0.0", "middle.0"])
+def test_layers_of_any_width_can_be_steered(data, monkeypatch, layer):
+    monkeypatch.setattr(paths, "_STEPS", 20)
+    found = psvit.intervene(kit.plain_model(**kit.HOURGLASS, registers=0), data, layer=layer)
+    assert {row["part"] for row in found["switched_off"]} == {
+        "middle.0.joint:0",
+        "middle.0.joint:1",
+    }
+    assert found["steering"]["layer"] == layer
+    assert found["steering"]["directions"].keys() == {"weights", "pattern", "random"}

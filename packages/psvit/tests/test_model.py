@@ -20,6 +20,8 @@ VARIANTS = [
     {"merges": 2, "registers": 0},
     {"merges": 0, "stem_frames": 3, "stem_overlap": 1, "output": "linear"},
     {"merges": 0, "patch_size": 8, "stem_filters": 3, "stem_frames": 2},
+    {"patch_width": 8},
+    {"patch_width": 4, "merges": 2, "local_attention": False, "order": "joint", "registers": 0},
 ]
 variants = pytest.mark.parametrize("changes", VARIANTS, ids=str)
 
@@ -94,6 +96,31 @@ def test_a_local_layout_cannot_see_the_far_corner(layout, is_local):
     assert frames.grad[..., -1, -1].any() != is_local
 
 
+def test_merges_that_change_the_width_are_strided_convolutions():
+    model = kit.model(patch_width=4, merges=2, registers=0)
+    merge, unmerge = model.merges[0], model.unmerges[0]
+    fine, coarse = torch.randn(1, 1, 8 * 12, 4), torch.randn(1, 1, 4 * 6, 8)
+
+    def image(tokens, rows):
+        return tokens[0].mT.unflatten(2, (rows, -1))
+
+    kernel = merge.linear.weight.view(8, 2, 2, 4).permute(0, 3, 1, 2)
+    expected = torch.conv2d(image(fine, 8), kernel, merge.linear.bias, stride=2)
+    torch.testing.assert_close(image(merge(fine), 4), expected)
+    unmerge.linear.bias.data.zero_()
+    kernel = unmerge.linear.weight.view(2, 2, 4, 8).permute(3, 2, 0, 1)
+    added = torch.conv_transpose2d(image(unmerge.norm(coarse), 4), kernel, stride=2)
+    torch.testing.assert_close(image(unmerge(coarse, fine), 8), image(fine, 8) + added)
+
+
+def test_an_hourglass_widens_to_one_token_and_attends_only_there():
+    model = PSViT(PSViTConfig.preset("hourglass", image_size=32, channels=1))
+    trace = model.trace(kit.frames(model, 3))
+    shapes = [tuple(value.shape[2:]) for value in trace.activations.values()]
+    assert shapes == [(16, 32), (16, 32), (4, 64), *[(1, 96)] * 3, (4, 64), (16, 32)]
+    assert list(trace.attention) == [f"middle.{layer}.joint" for layer in range(3)]
+
+
 def test_a_trace_holds_each_layer_and_weights_that_sum_to_one():
     model = kit.model()
     frames = kit.frames(model, 5)
@@ -141,6 +168,8 @@ def test_positions_stretch_to_another_size():
         ({"layout": "GS"}, "layout must be one of GS"),
         ({"width": 0, "heads": "2"}, "width must be above 0.*heads must be a whole number"),
         ({"patch_size": 4, "stem_filters": 8}, "multiple of 8, not 4"),
+        ({"patch_width": 6}, "patch_width must be a multiple of 4 .* not 6"),
+        ({"patch_width": 68}, "at most the width, 64, not 68"),
         ({"widht": 8}, "Did you mean width"),
     ],
 )

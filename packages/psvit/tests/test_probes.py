@@ -81,6 +81,14 @@ def test_a_planted_parameter_is_read_and_one_that_the_frames_lack_is_not(tmp_pat
     assert found["registers"]["linear"]["test"]["r2"] > 0.5
 
 
+def test_layers_of_different_widths_are_probed_and_mixed(tmp_path):
+    data = kit.write_set(tmp_path / "data", {"train": 200, "val": 40, "test": 60}, 4)
+    found = psvit.probe(kit.plain_model(**kit.HOURGLASS), data, tmp_path / "out")
+    assert len(found["layers"]) == 6
+    for row in (*found["layers"].values(), found["mix"]):
+        assert row["linear"]["test"]["r2"] > 0.2
+
+
 def test_the_random_control_keeps_the_scaling_and_none_of_the_weights():
     network = kit.plain_model()
     network.adapt_to(kit.frames(network, 2))

@@ -54,7 +54,8 @@ def train(
     out: Annotated[str | None, typer.Option(help="The run's folder.")] = None,
     config: Annotated[Path | None, typer.Option(help="A TOML file of these options.")] = None,
     preset: Annotated[
-        str | None, typer.Option(help="tiny, small, medium or thesis.", show_default="tiny")
+        str | None,
+        typer.Option(help="tiny, hourglass, small, medium or thesis.", show_default="tiny"),
     ] = None,
     steps: Annotated[int | None, typer.Option(help="The budget in steps.")] = None,
     minutes: Annotated[float | None, typer.Option(help="The budget in minutes.")] = None,

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from psvit.analysis.switches import attentions
 from psvit.errors import InputError
+from psvit.model.config import grid_of
 from psvit.model.layers import Attention, Pass
 from psvit.model.network import PSViT
 
@@ -62,10 +63,12 @@ def attention_maps(model: PSViT, frames: Tensor) -> list[Maps]:
 
     def record(name: str, part: Attention, inputs: tuple[Tensor, Pass]) -> None:
         q, k, _ = part.projected(*inputs)
-        grid = model.config.grid_of(q.shape[2])
+        grid = grid_of(model.config, q.shape[2])
         is_local_in_time = part.span == "spacetime" and part.pattern["radius"] is not None
         has_readers = model.config.registers > 0 and not is_local_in_time
         for axis, weights in _by_axis(part, q, k).items():
+            if axis == "space" and q.shape[2] == 1:
+                continue  # a frame's only token has nowhere else to look
             if not weights.isfinite().all():
                 raise InputError(f"The model's attention reaches NaN or infinity in {name}.")
             found.append(Maps(name, axis, grid, weights.float().cpu(), has_readers))

@@ -13,6 +13,7 @@ from torch import Tensor
 from psvit import files
 from psvit.analysis.probes import Chunks
 from psvit.errors import InputError
+from psvit.model.config import grid_of
 from psvit.model.network import PSViT
 
 REGISTERS = "registers"
@@ -32,7 +33,7 @@ def layer_features(model: PSViT, frames: Tensor, cells: int = 1) -> dict[str, Te
         late = tokens[:, frames.shape[1] // 2 :].float().mean(dim=1).cpu()
         if not late.isfinite().all():
             raise InputError(f"The model's activations reach NaN or infinity in {name}.")
-        grid = config.grid_of(late.shape[1])
+        grid = grid_of(config, late.shape[1])
         patches, rest = late.tensor_split([grid[0] * grid[1]], dim=1)
         pooled = torch.nn.functional.adaptive_avg_pool2d(patches.mT.unflatten(2, grid), cells)
         found[name] = _narrowed(pooled.flatten(1))
@@ -96,7 +97,10 @@ class FeatureStore(ExitStack):
                     left = left[self._tables[name][0].write(left) :]
 
     def chunks(self, names: str | Sequence[str], first: int, targets: Tensor) -> Chunks:
-        """The rows from `first`, one for each target. Several tables are stacked on axis 1."""
+        """The rows from `first`, one for each target.
+
+        Several tables are stacked on axis 1, with zeros after those that are narrower.
+        """
 
         def read() -> Iterator[tuple[Tensor, Tensor]]:
             for index, part in enumerate(targets.split(_CHUNK_ROWS)):
@@ -104,7 +108,8 @@ class FeatureStore(ExitStack):
                 if isinstance(names, str):
                     yield self._rows(names, *span), part
                 else:
-                    yield torch.stack([self._rows(name, *span) for name in names], dim=1), part
+                    columns = [self._rows(name, *span).T for name in names]
+                    yield torch.nn.utils.rnn.pad_sequence(columns).permute(2, 1, 0), part
 
         return read
 

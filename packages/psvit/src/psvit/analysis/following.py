@@ -65,7 +65,8 @@ class Following:
             self._covers[grid] = torch.stack([cover(t, self._size, grid) for t in self._tracks])
         partners, late = self._partners[clip], slice(SKIPPED_FRAMES, None)
         covers, signal = self._covers[grid][partners, late], signal[:, late]
-        self._found[key]["objects"].add(signal, covers)
+        if grid != (1, 1):  # which tells no place from another
+            self._found[key]["objects"].add(signal, covers)
         at_objects = (signal * covers[0]).sum(dim=2) / covers[0].sum(dim=1).clamp(min=1e-9)
         for name, events in self._events.items():
             self._found[key][name].add(at_objects, events[partners, late])

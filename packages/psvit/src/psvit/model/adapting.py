@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from psvit.model.config import PSViTConfig
+from psvit.model.config import PSViTConfig, stem_ages
 from psvit.model.network import PSViT
 
 
@@ -20,7 +20,7 @@ def adapted_weights(trained: PSViT, config: PSViTConfig) -> dict[str, Tensor]:
     if (old.channels, config.channels) == (1, 3) and old.output == "sigmoid":
         # The same function on grey frames, from which colour can be learnt.
         first = "embed.first.weight" if old.stem_filters else "embed.weight"
-        embed = weights[first].unflatten(1, (len(old.stem_ages), 1, -1))
+        embed = weights[first].unflatten(1, (len(stem_ages(old)), 1, -1))
         weights[first] = torch.cat([embed] * 3, dim=2).flatten(1, 3) / 3
         for name in weights.keys() & {"head.weight", "head.bias", "mean", "std", "skip_gain"}:
             weights[name] = torch.cat([weights[name]] * 3)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 from psvit.errors import InputError, check_fields, check_names, unknown
@@ -23,6 +23,18 @@ _PRESETS: Mapping[str, Mapping[str, Any]] = {
         "stem_frames": 3,
         "stem_overlap": 2,
     },
+    "hourglass": {
+        "width": 96,
+        "patch_width": 32,
+        "heads": 3,
+        "head_dim": 32,
+        "ffn_dim": 192,
+        "local_layers": 1,
+        "local_attention": False,
+        "global_layers": 3,
+        "order": "joint",
+        "registers": 0,
+    },
     "small": {},
     "medium": {"global_layers": 12, "head_dim": 128},
     "thesis": {"time_positions": "learned"},
@@ -42,11 +54,13 @@ class PSViTConfig:
     context: int = 12  # the frames that temporal attention sees
     patch_size: int = 8
     width: int = 512
+    patch_width: int | None = None  # before any merge; it grows by even steps to `width`
     heads: int = 12
     head_dim: int = 64
     ffn_dim: int = 2048
     merges: int = 2
     local_layers: int = 2  # before each merge, and after each unmerge
+    local_attention: bool = True  # without it, a local layer is one FFN
     global_layers: int = 8
     radius: int = 1  # of "local": 1 is 3x3 patches
     registers: int = 4
@@ -72,10 +86,11 @@ class PSViTConfig:
                 self, "image_size", (size, size) if isinstance(size, int) else (*size,)
             )
         check_fields(self, _LIMITS)
-        if any(side % self.size_step for side in self.size):
+        step = self.patch_size << self.merges
+        if any(side % step for side in self.size):
             raise InputError(
                 f"Frames of {self.size[0]}x{self.size[1]} do not divide into patches of "
-                f"{self.patch_size} merged {self.merges} times. Use multiples of {self.size_step}."
+                f"{self.patch_size} merged {self.merges} times. Use multiples of {step}."
             )
         if self.stem_filters and self.patch_size % FILTER_STRIDE:
             raise InputError(
@@ -84,6 +99,11 @@ class PSViTConfig:
             )
         if self.head_dim % 2 or self.head_dim < 8 or self.width % 4:
             raise InputError("head_dim must be even and at least 8, and width a multiple of 4.")
+        if self.patch_width and (self.patch_width % 4 or self.patch_width > self.width):
+            raise InputError(
+                f"patch_width must be a multiple of 4 and at most the width, {self.width}, "
+                f"not {self.patch_width}."
+            )
 
     @classmethod
     def preset(cls, name: str, **changes: Any) -> Self:
@@ -97,22 +117,28 @@ class PSViTConfig:
         size = self.image_size
         return (size, size) if isinstance(size, int) else size
 
-    @property
-    def size_step(self) -> int:
-        """What each side of a frame must be a multiple of."""
-        return self.patch_size << self.merges
-
-    @property
-    def stem_ages(self) -> list[int]:
-        """How far back each frame is that the embedding sees."""
-        return [*[self.stem_lag] * bool(self.stem_lag), *reversed(range(self.stem_frames))]
-
     def grid(self, level: int = 0) -> tuple[int, int]:
         """Rows and columns of patches after `level` merges."""
         side = self.patch_size << level
         return self.size[0] // side, self.size[1] // side
 
-    def grid_of(self, tokens: int) -> tuple[int, int]:
-        """The grid of the level whose frames have this many tokens, with the registers."""
-        grids = map(self.grid, range(self.merges + 1))
-        return next(grid for grid in grids if math.prod(grid) + self.registers == tokens)
+
+def at_level(config: PSViTConfig, level: int) -> PSViTConfig:
+    """With the widths that tokens and FFNs have after `level` merges."""
+    if config.patch_width is None or level == config.merges:
+        return config
+    width = config.patch_width + (config.width - config.patch_width) * level // config.merges
+    width -= width % 4
+    ffn_dim = max(1, config.ffn_dim * width // config.width)
+    return replace(config, width=width, ffn_dim=ffn_dim, patch_width=None)
+
+
+def stem_ages(config: PSViTConfig) -> list[int]:
+    """How far back each frame is that the embedding sees."""
+    return [*[config.stem_lag] * bool(config.stem_lag), *reversed(range(config.stem_frames))]
+
+
+def grid_of(config: PSViTConfig, tokens: int) -> tuple[int, int]:
+    """The grid of the level whose frames have this many tokens, with the registers."""
+    grids = map(config.grid, range(config.merges + 1))
+    return next(grid for grid in grids if math.prod(grid) + config.registers == tokens)

@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import torch
 from torch import Tensor, nn
 
 import psvit_kernels as kernels
 from psvit.model.cache import Cache
-from psvit.model.config import PSViTConfig
+from psvit.model.config import PSViTConfig, at_level
 from psvit.model.positions import Rotations
 
 Span = Literal["spatial", "temporal", "spacetime"]
@@ -86,6 +85,7 @@ class Layer(nn.Module):
 
     def __init__(self, config: PSViTConfig, level: int) -> None:
         super().__init__()
+        config = at_level(config, level)
         grid, is_global = config.grid(level), level == config.merges
         radius = None if is_global and config.layout != "LS+LT" else config.radius
         in_time: Span = "spacetime" if is_global and config.layout != "GS+T" else "temporal"
@@ -95,6 +95,8 @@ class Layer(nn.Module):
             "joint": [("joint", "spacetime", radius)],
         }[config.order]  # type: ignore[assignment]
         self.dropout, self.parts = config.dropout, nn.ModuleDict()
+        if not (is_global or config.local_attention):
+            attentions, self.parts["ffn"] = [], FeedForward(config)
         for name, span, reach in attentions:
             self.parts[name] = Attention(config, span, grid, reach)
             if config.ffns == 2 or name == attentions[-1][0]:
@@ -109,41 +111,3 @@ class Layer(nn.Module):
         if shared.activations is not None:
             shared.activations[self] = x
         return x
-
-
-class Merge(nn.Module):
-    def __init__(self, config: PSViTConfig, level: int) -> None:
-        super().__init__()
-        self.grid, self.backend = config.grid(level), config.backend
-        self.norm = nn.LayerNorm(4 * config.width)
-        self.linear = nn.Linear(4 * config.width, config.width)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return kernels.patch_merge(
-            x,
-            self.linear.weight,
-            self.linear.bias,
-            grid=self.grid,
-            norm_weight=self.norm.weight,
-            norm_bias=self.norm.bias,
-            backend=self.backend,
-        )
-
-
-class Unmerge(nn.Module):
-    def __init__(self, config: PSViTConfig, level: int) -> None:
-        super().__init__()
-        self.grid, self.backend = config.grid(level + 1), config.backend
-        self.linear = nn.Linear(config.width, 4 * config.width)
-        self.blend = nn.Parameter(torch.full((config.width,), 0.5))
-
-    def forward(self, x: Tensor, skip: Tensor) -> Tensor:
-        return kernels.patch_unmerge(
-            x,
-            self.linear.weight,
-            self.linear.bias,
-            grid=self.grid,
-            skip=skip,
-            blend=self.blend,
-            backend=self.backend,
-        )

@@ -12,8 +12,9 @@ from torch.utils.checkpoint import checkpoint
 
 from psvit.errors import InputError
 from psvit.model.cache import Cache
-from psvit.model.config import PSViTConfig
-from psvit.model.layers import Layer, Merge, Pass, Unmerge
+from psvit.model.config import PSViTConfig, at_level, stem_ages
+from psvit.model.layers import Layer, Pass
+from psvit.model.merging import Merge, NarrowingUnmerge, Unmerge, WideningMerge
 from psvit.model.pooling import PooledFilters
 from psvit.model.positions import AddedPositions, Rotations
 
@@ -37,20 +38,22 @@ class PSViT(nn.Module):
         levels, reach = range(config.merges), config.patch_size + 2 * config.stem_overlap
         self.register_buffer("mean", torch.zeros(config.channels, 1, 1))
         self.register_buffer("std", torch.ones(config.channels, 1, 1))
-        values = len(config.stem_ages) * config.channels * reach**2
-        self.embed = (
-            PooledFilters(config) if config.stem_filters else nn.Linear(values, config.width)
+        values = len(stem_ages(config)) * config.channels * reach**2
+        fine = at_level(config, 0)
+        merge, unmerge = (
+            (WideningMerge, NarrowingUnmerge) if config.patch_width else (Merge, Unmerge)
         )
-        self.positions = AddedPositions(config)
-        registers = 0.3 * torch.randn(config.registers, config.width)
+        self.embed = PooledFilters(fine) if config.stem_filters else nn.Linear(values, fine.width)
+        self.positions = AddedPositions(fine)
+        registers = 0.3 * torch.randn(config.registers, fine.width)
         self.registers = nn.Parameter(registers) if config.registers else None
         self.down = nn.ModuleList(self._block(level, config.local_layers) for level in levels)
-        self.merges = nn.ModuleList(Merge(config, level) for level in levels)
+        self.merges = nn.ModuleList(merge(config, level) for level in levels)
         self.middle = self._block(config.merges, config.global_layers)
-        self.unmerges = nn.ModuleList(Unmerge(config, level) for level in levels)
+        self.unmerges = nn.ModuleList(unmerge(config, level) for level in levels)
         self.up = nn.ModuleList(self._block(level, config.local_layers) for level in levels)
-        self.norm = nn.LayerNorm(config.width)
-        self.head = nn.Linear(config.width, config.channels * config.patch_size**2)
+        self.norm = nn.LayerNorm(fine.width)
+        self.head = nn.Linear(fine.width, config.channels * config.patch_size**2)
         gains = torch.ones(config.channels, 1, 1)
         self.skip_gain = nn.Parameter(gains) if config.pixel_skip else None
 
@@ -156,8 +159,9 @@ class PSViT(nn.Module):
 
     def _reach(self) -> int:
         """How many steps back a token can still sway an output."""
-        layers = self.config.global_layers + 2 * self.config.merges * self.config.local_layers
-        return layers * (self.config.context - 1)
+        config = self.config
+        local = 2 * config.merges * config.local_layers * config.local_attention
+        return (config.global_layers + local) * (config.context - 1)
 
     def _pass(self, frames: Tensor, cache: Cache | None = None) -> Pass:
         start = cache.frames if cache else 0
@@ -205,7 +209,7 @@ class PSViT(nn.Module):
 
     def _with_past(self, frames: Tensor, cache: Cache | None) -> Tensor:
         """(B, T, ages, C, H, W). The first frame stands in for those before it."""
-        ages, count = self.config.stem_ages, frames.shape[1]
+        ages, count = stem_ages(self.config), frames.shape[1]
         if not (past := max(ages)):
             return frames[:, :, None]
         if cache:

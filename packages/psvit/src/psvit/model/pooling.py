@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from psvit.model.config import FILTER_STRIDE, PSViTConfig
+from psvit.model.config import FILTER_STRIDE, PSViTConfig, stem_ages
 
 
 class PooledFilters(nn.Module):
@@ -13,7 +13,7 @@ class PooledFilters(nn.Module):
 
     def __init__(self, config: PSViTConfig) -> None:
         super().__init__()
-        planes, count = len(config.stem_ages) * config.channels, config.stem_filters
+        planes, count = len(stem_ages(config)) * config.channels, config.stem_filters
         self.cells = config.patch_size // FILTER_STRIDE
         self.first = nn.Conv2d(planes, count, 6, stride=4, padding=1)
         self.second = nn.Conv2d(count, 3 * count, 3, stride=2, padding=1)

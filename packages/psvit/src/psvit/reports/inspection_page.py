@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from psvit.model.config import PSViTConfig
 from psvit.reports import pictures
 from psvit.reports.page import Section, Strip, as_text, new_chart, rendered, svg
 from psvit.reports.tables import Table, cell
@@ -37,7 +38,9 @@ def page(metrics: Mapping[str, Any], shown: Shown) -> str:
             "How far heads look",
             "The mean distance from a patch to what it attends to.",
             charts={
-                title: _distances(metrics["heads"], axis) for axis, title in _DISTANCES.items()
+                title: _distances(metrics["heads"], axis)
+                for axis, title in _DISTANCES.items()
+                if any(head["axis"] == axis for head in metrics["heads"])
             },
         ),
         Section(
@@ -82,13 +85,14 @@ def _table(title: str, rows: Sequence[tuple[str, float, float]]) -> Table:
 
 
 def _headline(metrics: Mapping[str, Any]) -> str:
-    if not (ranked := _ranked(metrics["heads"], "objects")):
-        return "Where each head attends"
-    name, ours, control = ranked[0]
-    return (
-        f"Head {name} follows objects best, with a correlation of {ours:+.2f}, against "
-        f"{control:.2f} with the clips shuffled"
-    )
+    for state in _STATES:
+        if ranked := _ranked(metrics["heads"], state):
+            name, ours, control = ranked[0]
+            return (
+                f"Head {name} follows {state} best, with a correlation of {ours:+.2f}, against "
+                f"{control:.2f} with the clips shuffled"
+            )
+    return "Where each head attends"
 
 
 def _rankings(metrics: Mapping[str, Any]) -> Section:
@@ -99,10 +103,21 @@ def _rankings(metrics: Mapping[str, Any]) -> Section:
         "their speed and collisions. Shuffled is the strongest correlation with other clips, and "
         "heads are ranked by how far they pass it."
     )
-    if missing := [state for state in _STATES if state not in found]:
+    missing = [state for state in _STATES if state not in found]
+    if _is_one_token(metrics["model"]):
+        text += " This model attends only where a frame is one token, so no head follows places."
+        missing.remove("objects")
+    if missing:
         text += f" These clips give nothing to rank by {' or '.join(missing)}."
     tables = [_table(f"Follows {state}", rows) for state, rows in found.items()]
     return Section("What heads follow", text, tables)
+
+
+def _is_one_token(model: Mapping[str, Any]) -> bool:
+    """Wherever the model attends."""
+    config = PSViTConfig(**model)
+    attends_locally = config.local_attention and config.local_layers
+    return config.grid(0 if attends_locally else config.merges) == (1, 1)
 
 
 def _distances(heads: Sequence[Any], axis: str) -> bytes:

@@ -12,6 +12,7 @@ Loss = Literal["cross-entropy", "mse", "l1", "ssim", "ms-ssim"]
 _LARGE = {"batch_size": 32, "learning_rate": 1e-3, "steps": 50_000}
 _PRESETS: Mapping[str, Mapping[str, Any]] = {
     "tiny": {"steps": 5000},
+    "hourglass": {"steps": 10_000, "batch_size": 16},
     "small": _LARGE,
     "medium": _LARGE,
     "thesis": {
@@ -81,14 +82,16 @@ class Recipe:
             settings |= dict.fromkeys(BUDGETS)
         return cls(**settings | changes)
 
-    def is_self_fed(self, step: int, steps: int) -> bool:
-        share, first = self.self_feeding, self.self_feeding_from * steps
-        return step >= first and int((step + 1) * share) > int(step * share)
 
-    def rate_at(self, step: int, steps: int) -> float:
-        # At a high rate, a long run spends most of its steps among its own noise.
-        peak = self.learning_rate or min(1e-2, max(30 / steps, 1e-3))
-        if self.schedule == "constant":
-            return peak
-        warm_up = min(max(30, steps // 100), max(1, steps // 5))
-        return peak * min((step + 1) / warm_up, (steps - step) / steps)
+def is_self_fed(recipe: Recipe, step: int, steps: int) -> bool:
+    share, first = recipe.self_feeding, recipe.self_feeding_from * steps
+    return step >= first and int((step + 1) * share) > int(step * share)
+
+
+def rate_at(recipe: Recipe, step: int, steps: int) -> float:
+    # At a high rate, a long run spends most of its steps among its own noise.
+    peak = recipe.learning_rate or min(1e-2, max(30 / steps, 1e-3))
+    if recipe.schedule == "constant":
+        return peak
+    warm_up = min(max(30, steps // 100), max(1, steps // 5))
+    return peak * min((step + 1) / warm_up, (steps - step) / steps)

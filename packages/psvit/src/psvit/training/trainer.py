@@ -23,7 +23,7 @@ from psvit.training.board import board
 from psvit.training.engine import Engine
 from psvit.training.losses import chosen_loss
 from psvit.training.processes import Processes
-from psvit.training.recipe import Recipe
+from psvit.training.recipe import Recipe, is_self_fed, rate_at
 from psvit.training.run_folder import LOGS, Progress, RunFolder
 
 _SAVE_SECONDS, _LOG_STEPS = 60, 10
@@ -131,11 +131,11 @@ class _Loop:
         stops = {math.ceil(steps * (i + 1) / count) for i in range(count)}
         bar = progress_bar("Training", steps, done=progress.step, shown=self._processes.is_main)
         with bar as advance, self._log(progress.step, steps) as log:
-            is_fed = functools.partial(self._recipe.is_self_fed, steps=steps)
+            is_fed = functools.partial(is_self_fed, self._recipe, steps=steps)
             for step, batch in enumerate(
                 self._batches(progress.step, steps, is_fed), progress.step
             ):
-                rate, self_fed = self._recipe.rate_at(step, steps), is_fed(step)
+                rate, self_fed = rate_at(self._recipe, step, steps), is_fed(step)
                 losses.append(self._engine.step(batch, step, rate, self_fed=self_fed))
                 if math.isnan(losses[-1]):
                     raise _not_finite(step + 1, progress, self._folder.path)
