@@ -1,6 +1,6 @@
 """Probe, inspect and intervene on learning.py's models, which it trains if DIR lacks them.
 
-python benchmarks/psvit/analysis.py --out DIR [SYSTEM ...]
+python benchmarks/psvit/analysis.py --out DIR [NAME ...]
 """
 
 import argparse
@@ -13,6 +13,7 @@ from psvit_ledger import print_table
 import psvit
 from psvit.cli import _keep_freed_memory
 
+MODELS = [f"{s}{preset}" for preset in ("-hourglass", "") for s in ("pendulum", "moon", "roller")]
 STUDIES = {
     "probe": (psvit.probe, {}),
     "probe-later": (psvit.probe, {"start": 40}),
@@ -51,7 +52,7 @@ def probe_row(found, kind):
 def best_head(found, state):
     scores = [(head, head["follows"][state]) for head in found["heads"] if state in head["follows"]]
     if not scores:
-        return "none occur"
+        return "none to rank by"
     head, best = max(scores, key=lambda pair: abs(pair[1]["correlation"]) - pair[1]["shuffled"])
     return (
         f"`{head['attention']}:{head['head']}` {best['correlation']:+.2f} ({best['shuffled']:.2f})"
@@ -71,7 +72,7 @@ def intervention_row(found):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("systems", nargs="*", default=["pendulum", "moon", "roller"])
+    parser.add_argument("systems", nargs="*", default=MODELS, metavar="NAME")
     options = parser.parse_args()
     _keep_freed_memory()
     found = {system: studied(system, options.out) for system in options.systems}

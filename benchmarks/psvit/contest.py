@@ -1,20 +1,22 @@
-"""`tiny` against a convolutional predictor, on four systems, at equal CPU time. It resumes.
+"""psvit against a convolutional predictor, on four systems, at equal CPU time. It resumes.
 
 python benchmarks/psvit/contest.py [--out DIR]
 """
 
 import functools
+import statistics
 import sys
 
 from psvit_convolutional import Convolutional
 from psvit_ledger import Contender, Entry, Ledger, print_table
 
-SYSTEMS = ("pendulum", "moon", "roller", "balls2d")
+SYSTEMS, SEEDS = ("pendulum", "moon", "roller", "balls2d"), range(3)
 TRIAL_BUDGET = 0.25
 COLUMNS = ["Lost", "Steps, core-minutes"]
-TINY = Contender.of(ffns=1)
+TINY, HOURGLASS = Contender.of(ffns=1), Contender("hourglass", {"preset": "hourglass"})
+LONG_ROLLOUTS = {"extra_frames": 12, "rollout_frames": 12, "batch_size": 12}
 _SHORTER = {"head_dim": 32, "global_layers": 2, "stem_frames": 6}
-# Each side tries three shapes on the pendulum's val split, and its best at the whole budget.
+# Each side tries three shapes at the trial budget, and its best meets others at the whole.
 TRANSFORMERS = [
     Contender(),
     Contender("coarse", {**_SHORTER, "patch_size": 16, "width": 128, "ffn_dim": 256}),
@@ -22,56 +24,87 @@ TRANSFORMERS = [
         "lean", {**_SHORTER, "ffns": 1, "width": 96, "ffn_dim": 192, "heads": 2, "stem_overlap": 4}
     ),
 ]
-CONVOLUTIONS = [
-    Contender(
-        f"conv-{stride}-{code}-{width}-{blocks}",
-        network=functools.partial(
-            Convolutional, stride=stride, code=code, width=width, blocks=blocks
-        ),
-    )
-    for stride, code, width, blocks in ((4, 32, 96, 3), (4, 24, 64, 4), (2, 16, 48, 4))
-]
 
 
-def cells(ledger, entry, split):
-    if not (found := ledger.result(entry)):
+def convolution(stride, code, width, blocks):
+    network = functools.partial(Convolutional, stride=stride, code=code, width=width, blocks=blocks)
+    return Contender(f"conv-{stride}-{code}-{width}-{blocks}", network=network)
+
+
+CONVOLUTIONS = [convolution(4, 32, 96, 3), convolution(4, 24, 64, 4), convolution(2, 16, 48, 4)]
+
+
+def changed(contender, **changes):
+    name = f"{contender.name},{Contender.of(**changes).name}"
+    return Contender(name, contender.changes | changes, contender.network)
+
+
+def mean(results, split, key):
+    return statistics.mean(result[split][key] for result in results)
+
+
+def cells(ledger, entries, split):
+    if not all(results := list(map(ledger.result, entries))):
         return ["not run", "", ""]
-    minutes = f"{found['core_minutes']:.1f}" if found["core_minutes"] else "resumed"
-    scores = found[split]
+    found = [result[split]["at_50"] for result in results]
+    spread = f" ± {statistics.stdev(found):.1f}" if len(found) > 1 else ""
+    minutes = [result["core_minutes"] for result in results if result["core_minutes"]]
+    took = f"{statistics.mean(minutes):.1f}" if minutes else "resumed"
     return [
-        f"{scores['at_50']:.1f}",
-        f"{scores['lost']:.1%}",
-        f"{ledger.steps(entry):,}, {minutes}",
+        f"{statistics.mean(found):.1f}{spread}",
+        f"{mean(results, split, 'lost'):.1%}",
+        f"{ledger.steps(entries[0]):,}, {took}",
     ]
 
 
-def margin(ledger, entries):
-    ours, theirs = map(ledger.result, entries)
-    return f"{1 - ours['test']['at_50'] / theirs['test']['at_50']:+.0%}" if ours and theirs else ""
+def margin(ledger, sides):
+    ours, theirs = (list(map(ledger.result, entries)) for entries in sides)
+    if not all(ours + theirs):
+        return ""
+    return f"{1 - mean(ours, 'test', 'at_50') / mean(theirs, 'test', 'at_50'):+.0%}"
 
 
 def best(ledger, contenders, budget):
     """On the pendulum's val split. Exits if some have not been run."""
     entries = [Entry(SYSTEMS[0], contender, budget=budget) for contender in contenders]
     ledger.run(entries)
-    rows = [[f"`{entry.contender.name}`", *cells(ledger, entry, "val")] for entry in entries]
+    rows = [[f"`{entry.contender.name}`", *cells(ledger, [entry], "val")] for entry in entries]
     print_table(["Trial", "Divergence at 50, on val", *COLUMNS], rows)
     if not all(map(ledger.result, entries)):
         sys.exit("Some trials are missing. Run them with --out.")
     return min(entries, key=lambda entry: ledger.result(entry)["val"]["at_50"]).contender
 
 
-def main():
-    ledger = Ledger(__doc__)
-    ours = best(ledger, [TINY, best(ledger, TRANSFORMERS, TRIAL_BUDGET)], 1)
+def best_transformer(ledger):
+    finalists = [TINY, best(ledger, TRANSFORMERS, TRIAL_BUDGET), HOURGLASS]
+    return best(ledger, [*finalists, changed(HOURGLASS, **LONG_ROLLOUTS)], 1)
+
+
+def best_convolution(ledger):
+    """It tries what made `hourglass`: larger batches, a plainer stem and coarser codes."""
     shape = best(ledger, CONVOLUTIONS, TRIAL_BUDGET)
-    shorter = Contender(f"{shape.name},context=6", {"context": 6}, shape.network)
-    rival, rows = best(ledger, [shape, shorter], 1), []
+    shorter = changed(shape, context=6)
+    finalists = [
+        shape,
+        shorter,
+        changed(shorter, batch_size=16),
+        changed(shorter, batch_size=16, stem_frames=1),
+        changed(shorter, **LONG_ROLLOUTS),
+        changed(convolution(8, 32, 96, 3), context=6, batch_size=16),
+    ]
+    return best(ledger, finalists, 1)
+
+
+def main():
+    ledger, rows = Ledger(__doc__), []
+    rival, ours = best_convolution(ledger), best_transformer(ledger)
+    ledger.run(
+        [Entry(system, one, seed) for seed in SEEDS for system in SYSTEMS for one in (ours, rival)]
+    )
     for system in SYSTEMS:
-        pair = [Entry(system, contender) for contender in (ours, rival)]
-        ledger.run(pair)
-        found = [cell for entry in pair for cell in cells(ledger, entry, "test")]
-        rows.append([system, *found, margin(ledger, pair)])
+        sides = [[Entry(system, one, seed) for seed in SEEDS] for one in (ours, rival)]
+        found = [cell for entries in sides for cell in cells(ledger, entries, "test")]
+        rows.append([system, *found, margin(ledger, sides)])
     print_table(["System", f"`{ours.name}`", *COLUMNS, f"`{rival.name}`", *COLUMNS, "Margin"], rows)
 
 
