@@ -64,15 +64,21 @@ def margin(ledger, sides):
     return f"{1 - mean(ours, 'test', 'at_50') / mean(theirs, 'test', 'at_50'):+.0%}"
 
 
-def best(ledger, contenders, budget):
-    """On the pendulum's val split. Exits if some have not been run."""
-    entries = [Entry(SYSTEMS[0], contender, budget=budget) for contender in contenders]
+def best_of(ledger, trials):
+    """A trial is one contender's entries, judged on val. Exits if some have not been run."""
+    entries = [entry for trial in trials for entry in trial]
     ledger.run(entries)
-    rows = [[f"`{entry.contender.name}`", *cells(ledger, [entry], "val")] for entry in entries]
-    print_table(["Trial", "Divergence at 50, on val", *COLUMNS], rows)
+    rows = [[f"`{trial[0].contender.name}`", *cells(ledger, trial, "val")] for trial in trials]
+    print_table([f"Trial on the {entries[0].system}", "Divergence at 50, on val", *COLUMNS], rows)
     if not all(map(ledger.result, entries)):
         sys.exit("Some trials are missing. Run them with --out.")
-    return min(entries, key=lambda entry: ledger.result(entry)["val"]["at_50"]).contender
+    return min(trials, key=lambda trial: mean(map(ledger.result, trial), "val", "at_50"))[
+        0
+    ].contender
+
+
+def best(ledger, contenders, budget):
+    return best_of(ledger, [[Entry("pendulum", one, budget=budget)] for one in contenders])
 
 
 def best_transformer(ledger):
@@ -95,9 +101,17 @@ def best_convolution(ledger):
     return best(ledger, finalists, 1)
 
 
+def with_best_stem(ledger, contender):
+    """On the moon's val split, where the sides are closest, so with every seed."""
+    stems = [contender, changed(contender, stem_frames=1)]
+    trials = [[Entry("moon", one, seed) for seed in SEEDS] for one in stems]
+    return best_of(ledger, trials)
+
+
 def main():
     ledger, rows = Ledger(__doc__), []
-    rival, ours = best_convolution(ledger), best_transformer(ledger)
+    ours = with_best_stem(ledger, best_transformer(ledger))
+    rival = with_best_stem(ledger, best_convolution(ledger))
     ledger.run(
         [Entry(system, one, seed) for seed in SEEDS for system in SYSTEMS for one in (ours, rival)]
     )

@@ -31,7 +31,7 @@ STEPS = 1500
 # Not every CPU has bfloat16, and one ledger may be filled on several.
 PRECISION = "fp32"
 SIZE, CLIPS, GIVEN, ROLLED = 32, 2000, 12, 50
-_CALIBRATION_ROUNDS = 3
+_CALIBRATION_ROUNDS = 15
 
 
 @dataclass(frozen=True)
