@@ -81,13 +81,20 @@ def best(ledger, contenders, budget):
     return best_of(ledger, [[Entry("pendulum", one, budget=budget)] for one in contenders])
 
 
+def best_on_moon(ledger, contenders):
+    """With every seed, since the sides are closest there."""
+    return best_of(ledger, [[Entry("moon", one, seed) for seed in SEEDS] for one in contenders])
+
+
 def best_transformer(ledger):
-    finalists = [TINY, best(ledger, TRANSFORMERS, TRIAL_BUDGET), HOURGLASS]
-    return best(ledger, [*finalists, changed(HOURGLASS, **LONG_ROLLOUTS)], 1)
+    stacked = changed(HOURGLASS, stem_frames=3)
+    shorter = changed(stacked, extra_frames=4, rollout_frames=4, batch_size=16)
+    leader = best(ledger, [TINY, best(ledger, TRANSFORMERS, TRIAL_BUDGET), shorter, stacked], 1)
+    return best_on_moon(ledger, [leader, HOURGLASS])
 
 
 def best_convolution(ledger):
-    """It tries what made `hourglass`: larger batches, a plainer stem and coarser codes."""
+    """It tries `hourglass`'s ideas: larger batches, long rollouts, a plain stem, coarse codes."""
     shape = best(ledger, CONVOLUTIONS, TRIAL_BUDGET)
     shorter = changed(shape, context=6)
     finalists = [
@@ -98,20 +105,13 @@ def best_convolution(ledger):
         changed(shorter, **LONG_ROLLOUTS),
         changed(convolution(8, 32, 96, 3), context=6, batch_size=16),
     ]
-    return best(ledger, finalists, 1)
-
-
-def with_best_stem(ledger, contender):
-    """On the moon's val split, where the sides are closest, so with every seed."""
-    stems = [contender, changed(contender, stem_frames=1)]
-    trials = [[Entry("moon", one, seed) for seed in SEEDS] for one in stems]
-    return best_of(ledger, trials)
+    leader = best(ledger, finalists, 1)
+    return best_on_moon(ledger, [leader, changed(leader, stem_frames=1)])
 
 
 def main():
     ledger, rows = Ledger(__doc__), []
-    ours = with_best_stem(ledger, best_transformer(ledger))
-    rival = with_best_stem(ledger, best_convolution(ledger))
+    ours, rival = best_transformer(ledger), best_convolution(ledger)
     ledger.run(
         [Entry(system, one, seed) for seed in SEEDS for system in SYSTEMS for one in (ours, rival)]
     )

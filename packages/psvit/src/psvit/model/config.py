@@ -34,7 +34,6 @@ _PRESETS: Mapping[str, Mapping[str, Any]] = {
         "global_layers": 3,
         "order": "joint",
         "registers": 0,
-        "stem_frames": 3,
     },
     "small": {},
     "medium": {"global_layers": 12, "head_dim": 128},

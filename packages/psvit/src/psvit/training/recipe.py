@@ -12,7 +12,7 @@ Loss = Literal["cross-entropy", "mse", "l1", "ssim", "ms-ssim"]
 _LARGE = {"batch_size": 32, "learning_rate": 1e-3, "steps": 50_000}
 _PRESETS: Mapping[str, Mapping[str, Any]] = {
     "tiny": {"steps": 5000},
-    "hourglass": {"steps": 10_000, "batch_size": 16},
+    "hourglass": {"steps": 10_000, "batch_size": 12, "extra_frames": 12, "rollout_frames": 12},
     "small": _LARGE,
     "medium": _LARGE,
     "thesis": {
