@@ -25,7 +25,7 @@ RUNS = {
     "balls2d": (f"balls2d {SCENE}", "--steps 3000", ""),
     "pendulum-hourglass": (f"pendulum {SCENE}", "--preset hourglass --steps 6000", ""),
     "moon-hourglass": (f"moon {SCENE}", "--preset hourglass --steps 6000", ""),
-    "roller-hourglass": (f"roller {SCENE}", "--preset hourglass --steps 10000", ""),
+    "roller-hourglass": (f"roller {SCENE}", "--preset hourglass --steps 6000", ""),
     "pendulum-long": (f"pendulum {SCENE}", f"--steps 3000 {LONG}", ""),
     "moon-long": (f"moon {SCENE}", f"--steps 3000 {LONG}", ""),
     "roller-long": (f"roller {SCENE}", f"--steps 6000 {LONG}", ""),
