@@ -77,7 +77,7 @@ def test_steering_has_a_slope_of_one_where_the_layer_rules_the_motion(
     torch.manual_seed(0)
     network, clips = Obedient(kit.plain_model().config), find_clips(data).splits["train"]
     frames = torch.tensor(np.array([clip.blocks(0, 3)[0] for clip in clips])) / 255
-    pooled = layer_features(network, frames)["middle.0"].double().numpy()
+    pooled = layer_features(network, frames, first=1)["middle.0"].double().numpy()
     rates = np.array([clip.parameters["rate"] for clip in clips])
     weights = np.linalg.lstsq(pooled - pooled.mean(0), rates - rates.mean())[0] * listens
     network.readout = lambda x: (x.numpy() - pooled.mean(0)) @ weights + rates.mean()

@@ -89,6 +89,24 @@ def test_layers_of_different_widths_are_probed_and_mixed(tmp_path):
         assert row["linear"]["test"]["r2"] > 0.2
 
 
+@pytest.mark.parametrize(
+    ("pooling", "stretches"),
+    [
+        ({}, [[0, 1, 2, 3]]),
+        ({"first": 2}, [[2, 3]]),
+        ({"spans": 3}, [[0, 1], [2], [3]]),
+        ({"spans": 9, "first": 2}, [[2], [3]]),
+    ],
+)
+def test_features_are_the_mean_of_each_stretch_of_frames(pooling, stretches):
+    network = kit.plain_model(registers=0, context=4)
+    frames = kit.frames(network, 4)
+    tokens = network.trace(frames).activations["middle.0"]
+    expected = torch.cat([tokens[:, stretch].mean((1, 2)) for stretch in stretches], dim=1)
+    found = features.layer_features(network, frames, **pooling)["middle.0"]
+    torch.testing.assert_close(found, expected)
+
+
 def test_the_random_control_keeps_the_scaling_and_none_of_the_weights():
     network = kit.plain_model()
     network.adapt_to(kit.frames(network, 2))

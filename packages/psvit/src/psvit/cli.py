@@ -144,6 +144,7 @@ def probe(
     parameter: Parameter = None,
     start: Annotated[int, typer.Option(help="The first frame that the model sees.")] = 0,
     cells: Annotated[int, typer.Option(help="Pool the patches into this many a side.")] = 1,
+    spans: Annotated[int, typer.Option(help="Pool the frames into this many stretches.")] = 3,
     grey: Grey = False,
     **_: object,
 ) -> None:

@@ -34,6 +34,7 @@ def probe(
     parameter: str | None = None,
     start: int = 0,
     cells: int = 1,
+    spans: int = 3,
     grey: bool = False,
     seed: int = 0,
     device: str | torch.device = "auto",
@@ -42,9 +43,10 @@ def probe(
     """Returns the metrics. With `out`, also writes them as metrics.json, and a page.
 
     The model sees a context of each clip, from frame `start`. Probes are fitted on the train
-    split, chosen on val, and scored on test and ood. Patches are pooled into `cells` a side.
+    split, chosen on val, and scored on test and ood. Patches are pooled into `cells` a side,
+    and frames into `spans` stretches.
     """
-    check_counts(cells=cells)
+    check_counts(cells=cells, spans=spans)
     check_seed(seed)
     if start < 0 or cells > _MOST_CELLS:
         raise InputError(f"start must be 0 or more, and cells at most {_MOST_CELLS}.")
@@ -55,10 +57,10 @@ def probe(
     if not study.model.config.registers:
         note("This model has no registers to probe. Train with --set registers=4 to have them.")
     with FeatureStore() as store:
-        _extract(study, targets, store, start, cells, seed)
+        _extract(study, targets, store, start, seed, cells=cells, spans=spans)
         found = _probed(store, targets, seed)
     metrics = {
-        **study.heading(parameter=parameter, start=start, cells=cells, seed=seed),
+        **study.heading(parameter=parameter, start=start, cells=cells, spans=spans, seed=seed),
         "clips": {name: len(clips) for name, clips in targets.splits.items()},
         "target": {"mean": targets.mean, "spread": targets.spread},
         **found,
@@ -69,14 +71,14 @@ def probe(
 
 
 def _extract(
-    study: Study, targets: Targets, store: FeatureStore, start: int, cells: int, seed: int
+    study: Study, targets: Targets, store: FeatureStore, start: int, seed: int, **pooling: int
 ) -> None:
     clips = [clip for part in targets.splits.values() for clip in part]
     twin = features.untrained(study.model, seed)
     with progress_bar("Features", len(clips)) as advance:
         for frames in study.windows(clips, start, study.model.config.context):
-            random = features.layer_features(twin, frames, cells)
-            store.append(features.layer_features(study.model, frames, cells))
+            random = features.layer_features(twin, frames, **pooling)
+            store.append(features.layer_features(study.model, frames, **pooling))
             store.append({_RANDOM + name: rows for name, rows in random.items()})
             store.append({_PIXELS: features.pixel_features(frames)})
             advance(len(frames))

@@ -89,7 +89,8 @@ class Steering:
         clips, fitted = splits["train"] + splits["val"], {}
         with features.FeatureStore() as store, progress_bar("Features", len(clips)) as advance:
             for frames in study.windows(clips, 0, study.model.config.context):
-                found = features.layer_features(study.model, frames)
+                # One mean gives one direction. The first frames have seen too little motion.
+                found = features.layer_features(study.model, frames, first=frames.shape[1] // 2)
                 store.append({layer: found[layer] for layer in self._layers})
                 advance(len(frames))
             for layer in self._layers:

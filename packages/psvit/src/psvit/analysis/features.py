@@ -23,18 +23,21 @@ _PIXEL_CELLS = 8
 _CHUNK_ROWS = 2048
 
 
-def layer_features(model: PSViT, frames: Tensor, cells: int = 1) -> dict[str, Tensor]:
-    """(B, width) by layer: the mean over the later half of the frames, and over the patches.
+def layer_features(
+    model: PSViT, frames: Tensor, *, cells: int = 1, spans: int = 1, first: int = 0
+) -> dict[str, Tensor]:
+    """(B, width) by layer: means over `spans` stretches of the frames from `first`, side by side.
 
     The patches are pooled into `cells` x `cells`. The registers of all layers come last, as one.
     """
     config, found, registers = model.config, {}, []
     for name, tokens in model.trace(frames, attention=False).activations.items():
-        late = tokens[:, frames.shape[1] // 2 :].float().mean(dim=1).cpu()
-        if not late.isfinite().all():
+        stretches = tokens[:, first:].float().tensor_split(min(spans, frames.shape[1] - first), 1)
+        means = torch.cat([stretch.mean(dim=1) for stretch in stretches], dim=-1).cpu()
+        if not means.isfinite().all():
             raise InputError(f"The model's activations reach NaN or infinity in {name}.")
-        grid = grid_of(config, late.shape[1])
-        patches, rest = late.tensor_split([grid[0] * grid[1]], dim=1)
+        grid = grid_of(config, means.shape[1])
+        patches, rest = means.tensor_split([grid[0] * grid[1]], dim=1)
         pooled = torch.nn.functional.adaptive_avg_pool2d(patches.mT.unflatten(2, grid), cells)
         found[name] = _narrowed(pooled.flatten(1))
         registers.append(rest.flatten(1))
