@@ -142,6 +142,13 @@ def test_help_loads_nothing_heavy():
 
 
 @pytest.mark.slow
-def test_the_demo(run):
+def test_the_demo_starts_again_after_a_stop_but_not_over_its_results(run, monkeypatch):
+    def stop(_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr("simdata.demo.examine", stop)
+        assert run("demo --out demo")[0] == 130
     assert run("demo --out demo")[0] == 0
+    assert run("demo --out demo")[0] == 2
     assert "9 of 9 systems" in Path("demo/index.html").read_text()

@@ -1,5 +1,6 @@
 """Every system, generated, checked and shown on one page."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +24,11 @@ _CLIPS = 10
 
 def run_demo(out: Path, *, seed: int = 0, overwrite: bool = False) -> Path:
     Simulator("pendulum", seed=seed)  # refuses a bad seed before anything is written
-    files.claim(out, [*SYSTEMS, _DIGITS, "demo.json", "index.html"], overwrite=overwrite)
+    unfinished = out / ".unfinished-demo"  # lets a run that was killed start again
+    names = [*SYSTEMS, _DIGITS, "demo.json", "index.html"]
+    files.claim(out, names, overwrite=overwrite or os.path.exists(unfinished))
     with files.writing(out):
+        unfinished.touch()
         write_idx(out / _DIGITS, typed_digits())
     settings: dict[str, dict[str, object]] = {
         "moving-mnist": {"digits": out / _DIGITS},
@@ -43,6 +47,7 @@ def run_demo(out: Path, *, seed: int = 0, overwrite: bool = False) -> Path:
         )
     write_results(out / "demo.json", {"seed": seed, "systems": results})
     write_page(out / "index.html", "demo.html", results=results, films=films)
+    unfinished.unlink()
     return out / "index.html"
 
 

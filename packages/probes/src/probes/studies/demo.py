@@ -1,6 +1,6 @@
 """Three studies of a small model, on a small treebank."""
 
-import tempfile
+import shutil
 from pathlib import Path
 
 from probes.corpus import Splits
@@ -16,6 +16,8 @@ from probes.studies.heads import heads
 from probes.studies.structure import structure
 
 _WRITTEN = {"treebank", "ancestors", "structure", "heads", "index.html", "figures"}
+# Under one name, so that the next run takes up and then removes what a killed one left.
+_CACHE = ".cache-of-demo"
 
 
 def demo(
@@ -34,6 +36,7 @@ def demo(
     with replacing(folder, _WRITTEN):
         results = _studies(model, folder, seed, device)
         publish_demo(results, folder)
+        shutil.rmtree(folder / _CACHE, ignore_errors=True)
     return results
 
 
@@ -43,34 +46,34 @@ def _studies(model: PathLike, folder: Path, seed: int, device: str) -> list[Resu
         Splits(*(folder / "treebank" / f"{split}.{suffix}" for split in Splits._fields))
         for suffix in ("txt", "conllu")
     )
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".cache") as cache:
-        return [
-            ancestors(
-                model,
-                *sentiment,
-                out=folder / "ancestors",
-                controls=["random-weights"],
-                seeds=1,
-                seed=seed,
-                cache=cache,
-                device=device,
-            ),
-            structure(
-                model,
-                *trees,
-                out=folder / "structure",
-                ranks=(4, 32),
-                seed=seed,
-                cache=cache,
-                device=device,
-            ),
-            heads(
-                model,
-                trees.dev,
-                trees.test,
-                out=folder / "heads",
-                min_arcs=20,
-                seed=seed,
-                device=device,
-            ),
-        ]
+    cache = folder / _CACHE
+    return [
+        ancestors(
+            model,
+            *sentiment,
+            out=folder / "ancestors",
+            controls=["random-weights"],
+            seeds=1,
+            seed=seed,
+            cache=cache,
+            device=device,
+        ),
+        structure(
+            model,
+            *trees,
+            out=folder / "structure",
+            ranks=(4, 32),
+            seed=seed,
+            cache=cache,
+            device=device,
+        ),
+        heads(
+            model,
+            trees.dev,
+            trees.test,
+            out=folder / "heads",
+            min_arcs=20,
+            seed=seed,
+            device=device,
+        ),
+    ]
