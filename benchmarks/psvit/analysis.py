@@ -14,8 +14,10 @@ import psvit
 from psvit.cli import _keep_freed_memory
 
 MODELS = [f"{s}{preset}" for preset in ("-hourglass", "") for s in ("pendulum", "moon", "roller")]
+MODELS += ["moon-hourglass-20k", "roller-hourglass-20k"]
 STUDIES = {
     "probe": (psvit.probe, {}),
+    "probe-longer": (psvit.probe, {"contexts": 4}),
     "probe-later": (psvit.probe, {"start": 40}),
     "inspect": (psvit.inspect, {}),
     "intervene": (psvit.intervene, {}),
@@ -78,7 +80,7 @@ def main():
     found = {system: studied(system, options.out) for system in options.systems}
     header = ["System", "Probe", "Best layer (R²)", "Random weights", "Ratio", "Mix", "Pixels"]
     header += ["The mean", "Out of range: best / random"]
-    for study in ("probe", "probe-later"):
+    for study in ("probe", "probe-longer", "probe-later"):
         pairs = [(system, kind) for kind in ("linear", "mlp") for system in found]
         print_table(header, [[s, kind, *probe_row(found[s][study], kind)] for s, kind in pairs])
     states = ["objects", "speed", "collisions"]

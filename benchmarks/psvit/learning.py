@@ -26,6 +26,8 @@ RUNS = {
     "pendulum-hourglass": (f"pendulum {SCENE}", "--preset hourglass --steps 6000", ""),
     "moon-hourglass": (f"moon {SCENE}", "--preset hourglass --steps 6000", ""),
     "roller-hourglass": (f"roller {SCENE}", "--preset hourglass --steps 6000", ""),
+    "moon-hourglass-20k": (f"moon {SCENE}", "--preset hourglass --steps 20000", ""),
+    "roller-hourglass-20k": (f"roller {SCENE}", "--preset hourglass --steps 20000", ""),
     "pendulum-long": (f"pendulum {SCENE}", f"--steps 3000 {LONG}", ""),
     "moon-long": (f"moon {SCENE}", f"--steps 3000 {LONG}", ""),
     "roller-long": (f"roller {SCENE}", f"--steps 6000 {LONG}", ""),

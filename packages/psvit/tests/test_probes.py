@@ -107,6 +107,21 @@ def test_features_are_the_mean_of_each_stretch_of_frames(pooling, stretches):
     torch.testing.assert_close(found, expected)
 
 
+def test_more_contexts_reach_a_parameter_that_only_later_frames_show(tmp_path):
+    network, values = kit.plain_model(), np.random.default_rng(0).random(200)
+    context, items = network.config.context, []
+    for clip, value in zip(kit.drifting(200, 2 * context), values, strict=True):
+        clip[context:] = 255 * value
+        items.append({"frames": clip, "parameters": {"glow": value}})
+    for contexts, least, most in ((1, -1, 0.2), (2, 0.9, 1)):
+        found = psvit.probe(network, items, tmp_path / str(contexts), contexts=contexts)
+        for row in (found["layers"]["middle.0"], found["controls"]["pixels"]):
+            assert least < row["linear"]["test"]["r2"] <= most
+    assert f"frames 0 to {2 * context - 1}" in (tmp_path / "2/index.html").read_text()
+    with pytest.raises(psvit.InputError, match="frames"):
+        psvit.probe(network, items, contexts=3)
+
+
 def test_the_random_control_keeps_the_scaling_and_none_of_the_weights():
     network = kit.plain_model()
     network.adapt_to(kit.frames(network, 2))

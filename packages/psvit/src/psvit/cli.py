@@ -143,8 +143,9 @@ def probe(
     out: Out,
     parameter: Parameter = None,
     start: Annotated[int, typer.Option(help="The first frame that the model sees.")] = 0,
+    contexts: Annotated[int, typer.Option(help="Of each clip, one after another.")] = 1,
     cells: Annotated[int, typer.Option(help="Pool the patches into this many a side.")] = 1,
-    spans: Annotated[int, typer.Option(help="Pool the frames into this many stretches.")] = 3,
+    spans: Annotated[int, typer.Option(help="Pool a context into this many stretches.")] = 3,
     grey: Grey = False,
     **_: object,
 ) -> None:

@@ -33,6 +33,7 @@ def probe(
     *,
     parameter: str | None = None,
     start: int = 0,
+    contexts: int = 1,
     cells: int = 1,
     spans: int = 3,
     grey: bool = False,
@@ -42,25 +43,28 @@ def probe(
 ) -> dict[str, Any]:
     """Returns the metrics. With `out`, also writes them as metrics.json, and a page.
 
-    The model sees a context of each clip, from frame `start`. Probes are fitted on the train
-    split, chosen on val, and scored on test and ood. Patches are pooled into `cells` a side,
-    and frames into `spans` stretches.
+    The model sees `contexts` contexts of each clip, from frame `start`. Patches are pooled into
+    `cells` a side, and each context into `spans` stretches. Probes are fitted on the train split,
+    chosen on val, and scored on test and ood.
     """
-    check_counts(cells=cells, spans=spans)
+    check_counts(contexts=contexts, cells=cells, spans=spans)
     check_seed(seed)
     if start < 0 or cells > _MOST_CELLS:
         raise InputError(f"start must be 0 or more, and cells at most {_MOST_CELLS}.")
     study = Study.open(model, data, out, grey=grey, device=device, overwrite=overwrite)
-    parameter, context = chosen_parameter(study.data, parameter), study.model.config.context
-    targets = targets_for(study.data, parameter, start + context, study.recorded_split, seed)
+    parameter = chosen_parameter(study.data, parameter)
+    window = range(start, start + contexts * study.model.config.context)
+    targets = targets_for(study.data, parameter, window.stop, study.recorded_split, seed)
     study.check(*targets.splits.values())
     if not study.model.config.registers:
         note("This model has no registers to probe. Train with --set registers=4 to have them.")
     with FeatureStore() as store:
-        _extract(study, targets, store, start, seed, cells=cells, spans=spans)
+        _extract(study, targets, store, window, seed, cells=cells, spans=spans * contexts)
         found = _probed(store, targets, seed)
     metrics = {
-        **study.heading(parameter=parameter, start=start, cells=cells, spans=spans, seed=seed),
+        **study.heading(
+            parameter=parameter, start=start, contexts=contexts, cells=cells, spans=spans, seed=seed
+        ),
         "clips": {name: len(clips) for name, clips in targets.splits.items()},
         "target": {"mean": targets.mean, "spread": targets.spread},
         **found,
@@ -71,12 +75,12 @@ def probe(
 
 
 def _extract(
-    study: Study, targets: Targets, store: FeatureStore, start: int, seed: int, **pooling: int
+    study: Study, targets: Targets, store: FeatureStore, window: range, seed: int, **pooling: int
 ) -> None:
     clips = [clip for part in targets.splits.values() for clip in part]
     twin = features.untrained(study.model, seed)
     with progress_bar("Features", len(clips)) as advance:
-        for frames in study.windows(clips, start, study.model.config.context):
+        for frames in study.windows(clips, window.start, len(window)):
             random = features.layer_features(twin, frames, **pooling)
             store.append(features.layer_features(study.model, frames, **pooling))
             store.append({_RANDOM + name: rows for name, rows in random.items()})

@@ -28,11 +28,14 @@ def layer_features(
 ) -> dict[str, Tensor]:
     """(B, width) by layer: means over `spans` stretches of the frames from `first`, side by side.
 
-    The patches are pooled into `cells` x `cells`. The registers of all layers come last, as one.
+    The model sees each context of the frames apart. The patches are pooled into `cells` x `cells`.
+    The registers of all layers come last, as one.
     """
     config, found, registers = model.config, {}, []
-    for name, tokens in model.trace(frames, attention=False).activations.items():
-        stretches = tokens[:, first:].float().tensor_split(min(spans, frames.shape[1] - first), 1)
+    traces = [model.trace(x, attention=False).activations for x in frames.split(config.context, 1)]
+    for name in traces[0]:
+        tokens = torch.cat([trace[name] for trace in traces], dim=1)[:, first:].float()
+        stretches = tokens.tensor_split(min(spans, tokens.shape[1]), dim=1)
         means = torch.cat([stretch.mean(dim=1) for stretch in stretches], dim=-1).cpu()
         if not means.isfinite().all():
             raise InputError(f"The model's activations reach NaN or infinity in {name}.")

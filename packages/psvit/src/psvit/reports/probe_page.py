@@ -46,11 +46,12 @@ def page(metrics: Mapping[str, Any]) -> str:
         sections.append(Section("Registers", "This model has none."))
     counts = ", ".join(f"{count:,} {split}" for split, count in metrics["clips"].items())
     first = metrics["settings"]["start"]
+    last = first + metrics["settings"]["contexts"] * metrics["model"]["context"] - 1
     return rendered(
         "analysis.html",
         metrics=metrics,
         verdict=_verdict(metrics),
-        scope=f"{counts} clips, frames {first} to {first + metrics['model']['context'] - 1}",
+        scope=f"{counts} clips, frames {first} to {last}",
         sections=sections,
     )
 
