@@ -102,6 +102,18 @@ def test_an_unfinished_audit_resumes_and_is_kept_from_other_inputs(tmp_path):
     assert passes < all_passes
 
 
+def test_an_audit_resumes_under_another_transformers_but_not_another_config(tmp_path, monkeypatch):
+    shutil.copytree(STORED / "unfinished", tmp_path / ".unfinished")
+    changed = model_of_the_stored_run()
+    changed.config.scale_attn_by_inverse_layer_idx = True
+    with pytest.raises(memguard.InputError, match=r"changed since: the model\."):
+        audited(tmp_path, changed)
+    model, kind = model_of_the_stored_run(), type(changed.config)
+    to_dict, news = kind.to_dict, {"transformers_version": "99.0.0", "a_new_default": 1}
+    monkeypatch.setattr(kind, "to_dict", lambda config: to_dict(config) | news)
+    assert audited(tmp_path, model)[1] < audited(tmp_path / "fresh")[1]
+
+
 def test_a_comparison_and_a_run_are_read_as_they_were_saved():
     """They hold the finished trials and the training log, which a resume reads."""
     results = json.loads((STORED / "comparison.json").read_text())

@@ -70,10 +70,23 @@ def stored_hashes(folder: Path, adapter_base: str | None) -> dict[str, str]:
 
 def model_digest(model: Any, weights: bytes) -> bytes:
     """Of the weights' digest, and of the settings that change what they compute."""
-    config = {key: value for key, value in model.config.to_dict().items() if key[0] != "_"}
+    # Without defaults, which a new release of transformers adds to while the model stays the same.
+    defaults = _defaults(type(model.config))
+    config = {
+        key: value
+        for key, value in model.config.to_dict().items()
+        if key[0] != "_" and key != "transformers_version" and value != defaults.get(key)
+    }
     scalings = [module.scaling for module in model.modules() if hasattr(module, "scaling")]
     settings = repr((sorted(config.items()), scalings)).encode()
     return hashlib.sha256(settings + weights).digest()
+
+
+def _defaults(config_class: Any) -> dict[str, Any]:
+    try:
+        return dict(config_class().to_dict())
+    except Exception:  # some have none, and each says so with an error of its own
+        return {}
 
 
 def weights_digest(model: Any, *, without: str | None = None) -> bytes:
