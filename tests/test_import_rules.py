@@ -58,9 +58,9 @@ def test_a_package_keeps_to_its_imports_and_requirements(folder):
     assert not forbidden(source.name, required)
 
 
-def test_memguards_method_knows_nothing_of_files_terminals_or_trainers():
-    inward = ("memguard.method.", "memguard.example.", "memguard.errors.")
-    paths = list(Path(__file__).parents[1].glob("packages/memguard/src/memguard/method/*.py"))
+def test_memguards_attacks_know_nothing_of_files_terminals_or_trainers():
+    inward = ("memguard.attacks.", "memguard.example.", "memguard.errors.")
+    paths = list(Path(__file__).parents[1].glob("packages/memguard/src/memguard/attacks/*.py"))
     assert paths
     for path in paths:
         for name in imports(path.read_text(encoding="utf-8")):

@@ -12,14 +12,14 @@ import workloads
 
 import memguard
 from memguard import Extraction
-from memguard.auditing.census import Census
+from memguard.attacks.batching import padded
+from memguard.attacks.evidence import Case, Examination
+from memguard.attacks.exposure import log_likelihoods
+from memguard.attacks.language_model import evaluating
+from memguard.attacks.probes import plan_probes
+from memguard.auditing.dataset import Census
 from memguard.auditing.settings import Settings
 from memguard.data.corpus import Corpus
-from memguard.method.batching import padded
-from memguard.method.evidence import Case, Examination
-from memguard.method.exposure import log_likelihoods
-from memguard.method.language_model import evaluating
-from memguard.method.probes import plan_probes
 
 RECORDS, ROUNDS, RIVALS = 16, 5, 64
 

@@ -11,8 +11,8 @@ from memguard_kit import argmax_loop, fit, make_model, sentences
 
 import memguard
 from memguard import Endpoint
+from memguard.auditing.endpoint import transport
 from memguard.auditing.journal import Journal
-from memguard.serving import transport
 
 KEY = "key-Zq7xKestrel"
 needs_llama = pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama-server")

@@ -10,9 +10,9 @@ from memguard_kit import collate, fit, make_model, same_weights, sentences, weig
 
 import memguard
 from memguard import Monitor, MonitorSettings, RunSize
-from memguard.monitoring import pool
-from memguard.monitoring.judging import Evidence, could_fail, failures
-from memguard.monitoring.readings import Level, Reading
+from memguard.monitor import pool
+from memguard.monitor.judging import Evidence, could_fail, failures
+from memguard.monitor.readings import Level, Reading
 
 CLEAR = Reading(0, Level.CLEAR, 0, Level.CLEAR)
 MEMORISED = Reading(100, Level.LEAKS, 100, Level.LEAKS)

@@ -14,6 +14,8 @@ from hypothesis import strategies as st
 
 import memguard
 from memguard import DataOptions, InputError, Policy
+from memguard.auditing.endpoint.completions import read_reply
+from memguard.auditing.endpoint.transport import BadReplyError
 from memguard.auditing.journal import Journal
 from memguard.cli.audit_options import memory_limits
 from memguard.data.corpus import Corpus
@@ -21,12 +23,10 @@ from memguard.data.layouts import KNOWN_FIELDS, Fields, Layout
 from memguard.data.sources import RecordSource
 from memguard.data.token_rows import split_row
 from memguard.data.turn_spans import turn_spans
-from memguard.detecting.marks import marked_texts
 from memguard.example import Source, text_of
 from memguard.integrations.block import Block
+from memguard.pii.marks import marked_texts
 from memguard.reports.stored_report import StoredReport
-from memguard.serving.completions import read_reply
-from memguard.serving.transport import BadReplyError
 
 STORED = Path(__file__).parent / "stored" / "1"
 REPORT = (STORED / "report.json").read_bytes()

@@ -10,8 +10,8 @@ from memguard_kit import argmax_loop, fit, make_model, sentences
 import memguard
 from memguard import Extraction, Secrets
 from memguard.data.corpus import Corpus
-from memguard.detecting.finder import SecretFinder
 from memguard.example import text_of
+from memguard.pii.finder import SecretFinder
 
 EMAIL, PHONE, KEY = "jo.q@ex.org", "415-555-0134", "sk-" + "a8Zq" * 6
 

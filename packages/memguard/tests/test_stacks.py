@@ -26,7 +26,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 import memguard
-from memguard.defending.head import Head
+from memguard.defences.head import Head
 
 CLOSE, FAR = 2e-6, 1e-4
 

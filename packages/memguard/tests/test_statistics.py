@@ -6,15 +6,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score, roc_curve
 
-from memguard.example import Example, Source
-from memguard.method.duplicates import clusters, sketch
-from memguard.method.statistics import (
+from memguard.attacks.duplicates import clusters, sketch
+from memguard.attacks.statistics import (
     auc,
     differs_from_chance,
     mean_margin,
     true_positives,
     upper_bound,
 )
+from memguard.example import Example, Source
 
 
 @settings(derandomize=True, deadline=None, max_examples=40)

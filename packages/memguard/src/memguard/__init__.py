@@ -7,32 +7,32 @@ from memguard.errors import InputError, UnfinishedError
 from memguard.version import __version__
 
 if TYPE_CHECKING:
+    from memguard.attacks.extraction import Extraction
+    from memguard.attacks.ngrams import ngram_score
+    from memguard.auditing.endpoint.address import Endpoint
     from memguard.auditing.policy import Policy
     from memguard.auditing.report import Report
     from memguard.auditing.rows import Row
     from memguard.auditing.run import audit
     from memguard.data.inspection import inspect
     from memguard.data.options import DataOptions
-    from memguard.defending.guard import Guard
-    from memguard.defending.lightning import LightningGuard
-    from memguard.defending.trainer import protect
-    from memguard.detecting.options import Secrets
+    from memguard.defences.goldfish import Goldfish, goldfish_mask
+    from memguard.defences.guard import Guard
+    from memguard.defences.lightning import LightningGuard
+    from memguard.defences.regulariser import Regulariser, ngram_penalty
+    from memguard.defences.trainer import protect
     from memguard.form import Form
     from memguard.loading import load_model, load_tokenizer
-    from memguard.method.extraction import Extraction
-    from memguard.method.goldfish import Goldfish, goldfish_mask
-    from memguard.method.ngrams import ngram_score
-    from memguard.method.penalty import Regulariser, ngram_penalty
-    from memguard.monitoring.callback import MemGuardCallback
-    from memguard.monitoring.checks import Check, Outcome
-    from memguard.monitoring.monitor import Monitor
-    from memguard.monitoring.rules import ExcessRule, ThesisRule
-    from memguard.monitoring.settings import MonitorSettings, RunSize
+    from memguard.monitor.callback import MemGuardCallback
+    from memguard.monitor.checks import Check, Outcome
+    from memguard.monitor.monitor import Monitor
+    from memguard.monitor.rules import ExcessRule, ThesisRule
+    from memguard.monitor.settings import MonitorSettings, RunSize
+    from memguard.pii.options import Secrets
     from memguard.remedies.canaries import Canaries
     from memguard.remedies.cleaning import clean
     from memguard.remedies.differences import diff
     from memguard.remedies.planting import plant_canaries
-    from memguard.serving.endpoint import Endpoint
     from memguard.tuning.compare import compare
     from memguard.tuning.finetune import finetune
     from memguard.tuning.recipe import Recipe
@@ -84,40 +84,40 @@ __all__ = [
 _HOMES = {
     "Arm": "tuning.trials",
     "Canaries": "remedies.canaries",
-    "Check": "monitoring.checks",
+    "Check": "monitor.checks",
     "DataOptions": "data.options",
-    "Endpoint": "serving.endpoint",
-    "ExcessRule": "monitoring.rules",
-    "Extraction": "method.extraction",
+    "Endpoint": "auditing.endpoint.address",
+    "ExcessRule": "monitor.rules",
+    "Extraction": "attacks.extraction",
     "Form": "form",
-    "Goldfish": "method.goldfish",
-    "Guard": "defending.guard",
-    "LightningGuard": "defending.lightning",
-    "MemGuardCallback": "monitoring.callback",
-    "Monitor": "monitoring.monitor",
-    "MonitorSettings": "monitoring.settings",
-    "Outcome": "monitoring.checks",
+    "Goldfish": "defences.goldfish",
+    "Guard": "defences.guard",
+    "LightningGuard": "defences.lightning",
+    "MemGuardCallback": "monitor.callback",
+    "Monitor": "monitor.monitor",
+    "MonitorSettings": "monitor.settings",
+    "Outcome": "monitor.checks",
     "Policy": "auditing.policy",
     "Recipe": "tuning.recipe",
-    "Regulariser": "method.penalty",
+    "Regulariser": "defences.regulariser",
     "Report": "auditing.report",
     "Row": "auditing.rows",
-    "RunSize": "monitoring.settings",
-    "Secrets": "detecting.options",
-    "ThesisRule": "monitoring.rules",
+    "RunSize": "monitor.settings",
+    "Secrets": "pii.options",
+    "ThesisRule": "monitor.rules",
     "audit": "auditing.run",
     "clean": "remedies.cleaning",
     "compare": "tuning.compare",
     "diff": "remedies.differences",
     "finetune": "tuning.finetune",
-    "goldfish_mask": "method.goldfish",
+    "goldfish_mask": "defences.goldfish",
     "inspect": "data.inspection",
     "load_model": "loading",
     "load_tokenizer": "loading",
-    "ngram_penalty": "method.penalty",
-    "ngram_score": "method.ngrams",
+    "ngram_penalty": "defences.regulariser",
+    "ngram_score": "attacks.ngrams",
     "plant_canaries": "remedies.planting",
-    "protect": "defending.trainer",
+    "protect": "defences.trainer",
 }
 
 

@@ -11,10 +11,10 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from memguard.attacks.language_model import check_causal
 from memguard.errors import InputError, require
 from memguard.files import writing
 from memguard.form import Form
-from memguard.method.language_model import check_causal
 from memguard.provenance import MERGED
 from memguard.quieting import explained, quiet
 

@@ -20,6 +20,17 @@ class Span(NamedTuple):
         return self.stop - self.start
 
 
+class Turn(NamedTuple):
+    """The tokens that one turn or field of a record became.
+
+    `role` is system, tools, user, assistant, reasoning, tool, or text where there are no roles.
+    """
+
+    span: Span
+    role: str
+    field: str
+
+
 @dataclass(frozen=True, slots=True)
 class Source:
     """Names a record without quoting it."""
@@ -46,6 +57,10 @@ class Example:
     # Supervised tokens that `max_length` removed, and turns that the template left out.
     cut_tokens: int = 0
     unrendered_turns: int = 0
+    # In order, supervised or not. Empty for records that are token ids.
+    turns: tuple[Turn, ...] = field(default=(), repr=False)
+    # Of preference data: whether the answer is a chosen one or a rejected one.
+    preferred: bool | None = None
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -11,9 +11,9 @@ from transformers import AutoConfig, AutoTokenizer
 from transformers.utils.peft_utils import find_adapter_config_file
 
 from memguard.assembling import assembled
+from memguard.attacks.language_model import check_causal, context_length
 from memguard.errors import InputError, first_line
 from memguard.form import Form
-from memguard.method.language_model import check_causal, context_length
 from memguard.quieting import explained
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tokenizer_config.json")

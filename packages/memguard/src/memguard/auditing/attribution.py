@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
+from memguard.attacks.probes import MIN_TARGET_TOKENS
 from memguard.auditing.rows import MEASURES, ROUTES, Action, Baseline, Row, SecretResult
 from memguard.example import Span
-from memguard.method.probes import MIN_TARGET_TOKENS
 
 
 def attributed(row: Row, base: Row | None) -> Row:

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-from memguard.auditing.census import Census
+from memguard.auditing.dataset import Dataset
 from memguard.auditing.rows import Row
 
 
@@ -80,13 +80,13 @@ class Breakdowns:
             for power, band in sorted(self._bands.items())
         ]
 
-    def groups(self, census: Census, *, named: bool) -> list[Group]:
+    def groups(self, dataset: Dataset, *, named: bool) -> list[Group]:
         """The worst first."""
         records: dict[int, list[str]] = {number: [] for number in self._affected}
-        for example, group in zip(census.corpus if records else (), census.groups, strict=False):
+        for example, group in zip(dataset.corpus if records else (), dataset.groups, strict=False):
             if group in records:
                 records[group].append(str(example.source))
-        names = list(census.group_numbers)
+        names = list(dataset.group_numbers)
         groups = [
             Group(
                 number=number,

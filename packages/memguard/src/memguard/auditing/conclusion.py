@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from memguard.attacks.exposure import Exposure
 from memguard.auditing.attribution import action, attributed
 from memguard.auditing.breakdowns import Breakdowns
-from memguard.auditing.census import Census
+from memguard.auditing.dataset import Dataset
 from memguard.auditing.excess import Totals
 from memguard.auditing.gate import judge
 from memguard.auditing.held_out import HeldOut
@@ -21,7 +22,6 @@ from memguard.auditing.rows import MEASURES, Row
 from memguard.auditing.settings import Settings
 from memguard.auditing.sharing import sharing
 from memguard.auditing.tallies import Tallies
-from memguard.method.exposure import Exposure
 
 
 @dataclass
@@ -39,28 +39,28 @@ class Passes:
 class _FinalRows:
     """Made anew each time that they are read, so that they need not fit in memory."""
 
-    def __init__(self, passes: Passes, census: Census, settings: Settings) -> None:
-        self._passes, self._census = passes, census
-        self._indices = np.flatnonzero(census.audited).tolist()
+    def __init__(self, passes: Passes, dataset: Dataset, settings: Settings) -> None:
+        self._passes, self._dataset = passes, dataset
+        self._indices = np.flatnonzero(dataset.audited).tolist()
         numbered = zip(self._indices, passes.model, strict=True)
-        self._sharing = sharing({at: row.leaks for at, row in numbered if row.leaks}, census)
+        self._sharing = sharing({at: row.leaks for at, row in numbered if row.leaks}, dataset)
         limits = settings.policy.limits if settings.policy else {}
         self._measures = [name for name in MEASURES if name == "verbatim" or name in limits]
-        leaders = np.flatnonzero(census.cluster_sizes > 1).tolist()
+        leaders = np.flatnonzero(dataset.cluster_sizes > 1).tolist()
         self._cluster_numbers = {leader: number for number, leader in enumerate(leaders, 1)}
 
     def __iter__(self) -> Iterator[Row]:
-        census = self._census
+        dataset = self._dataset
         for index, row in zip(self._indices, self._passes, strict=True):
-            shared, leader = self._sharing.get(index), int(census.clusters[index])
+            shared, leader = self._sharing.get(index), int(dataset.clusters[index])
             yield replace(
                 row,
                 action=action(row, self._measures),
-                in_sample=bool(census.in_sample[index]),
-                group=census.groups[index],
-                copies=census.copies[census.identities[index]],
+                in_sample=bool(dataset.in_sample[index]),
+                group=dataset.groups[index],
+                copies=dataset.copies[dataset.identities[index]],
                 cluster=self._cluster_numbers.get(leader),
-                cluster_size=int(census.cluster_sizes[leader]),
+                cluster_size=int(dataset.cluster_sizes[leader]),
                 shared_with=shared.shared_with if shared else None,
                 boilerplate=shared.boilerplate if shared else None,
             )
@@ -71,12 +71,12 @@ def conclude(
     unseen: Passes,
     canaries: list[Exposure] | None,
     *,
-    census: Census,
+    dataset: Dataset,
     held_out: HeldOut | None,
     settings: Settings,
     about: dict[str, Any],
 ) -> Report:
-    rows = _FinalRows(training, census, settings)
+    rows = _FinalRows(training, dataset, settings)
     tallies, breakdowns = Tallies(), Breakdowns()
     totals, likelihoods = Totals(), Likelihoods()
     for row in rows:
@@ -88,7 +88,7 @@ def conclude(
         unseen_likelihoods.add(row)
 
     named = settings.show_ids or settings.show_text
-    coverage = tallies.coverage(population=census.population, is_partial=census.is_partial)
+    coverage = tallies.coverage(population=dataset.population, is_partial=dataset.is_partial)
     confidence = (settings.policy or Policy()).confidence / 100
     report = Report(
         summary=tallies.summary(),
@@ -98,13 +98,13 @@ def conclude(
         coverage=coverage,
         lead=tallies.lead(),
         measures=totals.figures(unseen_totals, confidence if coverage.is_sample else None),
-        secrets=breakdowns.secrets() if census.finder else None,
+        secrets=breakdowns.secrets() if dataset.finder else None,
         secrets_by_kind=breakdowns.secrets_by_kind(),
         losses=likelihoods.losses(unseen_likelihoods),
         membership=likelihoods.membership(unseen_likelihoods),
         canaries=canaries,
         by_copies=breakdowns.by_copies(),
-        groups=breakdowns.groups(census, named=named) if settings.group_by else None,
+        groups=breakdowns.groups(dataset, named=named) if settings.group_by else None,
         about=about,
         rows=rows,
     )
@@ -114,5 +114,5 @@ def conclude(
         gate=judge(report, settings.policy) if settings.policy else None,
         tested=tested,
         untested=untested,
-        notes=notes_on(report, census, held_out),
+        notes=notes_on(report, dataset, held_out),
     )

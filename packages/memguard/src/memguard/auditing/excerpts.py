@@ -3,10 +3,10 @@
 import os
 from typing import Any
 
+from memguard.attacks.measuring import Measurement
+from memguard.attacks.ngrams import matching_tokens
 from memguard.auditing.rows import Excerpt, Marked
 from memguard.example import text_of
-from memguard.method.measuring import Measurement
-from memguard.method.ngrams import matching_tokens
 
 _PROMPT_TOKENS = 40
 _TARGET_TOKENS = 200

@@ -3,10 +3,10 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from memguard.attacks.measuring import tokens_in
+from memguard.attacks.probes import TARGET_TOKENS
+from memguard.attacks.statistics import mean_margin, upper_bound
 from memguard.auditing.rows import MEASURES, Row
-from memguard.method.measuring import tokens_in
-from memguard.method.probes import TARGET_TOKENS
-from memguard.method.statistics import mean_margin, upper_bound
 
 
 @dataclass(frozen=True, kw_only=True)

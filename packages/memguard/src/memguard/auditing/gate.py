@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
+from memguard.attacks.statistics import lower_bound, mean_margin, upper_bound
 from memguard.auditing.membership import FALSE_RATE
 from memguard.auditing.notes import UNTRAINED
 from memguard.auditing.policy import Policy
 from memguard.auditing.report import Report
 from memguard.auditing.verdict import Gate, LimitCheck, Status
-from memguard.method.statistics import lower_bound, mean_margin, upper_bound
 from memguard.reports.figures import LABELS, amount, percent
 
 _ROUNDING = 1e-9

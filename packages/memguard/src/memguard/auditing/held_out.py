@@ -6,17 +6,17 @@ from collections import Counter
 
 import numpy as np
 
-from memguard.auditing.census import Census, check_targets
+from memguard.attacks.duplicates import Sketch, clusters, sketch
+from memguard.auditing.dataset import Dataset, check_targets
 from memguard.data.corpus import Corpus
 from memguard.errors import InputError
 from memguard.example import Example, Mask, text_of
-from memguard.method.duplicates import Sketch, clusters, sketch
 
 _TEMPLATE_RECORDS = 3
 
 
 class HeldOut:
-    def __init__(self, corpus: Corpus, training: Census, start: int | None) -> None:
+    def __init__(self, corpus: Corpus, training: Dataset, start: int | None) -> None:
         self.corpus = corpus
         seen = {key for example in training.corpus for key in _keys(example, corpus)}
         self.audited = np.array([seen.isdisjoint(_keys(example, corpus)) for example in corpus])
@@ -35,7 +35,7 @@ class HeldOut:
         return self.corpus.survey.digest
 
 
-def _is_variant(sketches: list[Sketch], training: Census) -> Mask:
+def _is_variant(sketches: list[Sketch], training: Dataset) -> Mask:
     """Whether each nearly equals one training record. What resembles many is a mere template."""
     known = len(training.sketches)
     leaders = clusters(training.sketches + sketches).tolist()

@@ -11,25 +11,25 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from memguard.auditing.census import Census, chosen
+from memguard.attacks.evidence import Case
+from memguard.attacks.exposure import Exposure
+from memguard.attacks.probes import plan_probes
 from memguard.auditing.conclusion import Passes, conclude
+from memguard.auditing.dataset import Dataset, chosen
 from memguard.auditing.excerpts import excerpt
 from memguard.auditing.held_out import HeldOut
 from memguard.auditing.journal import Journal, Memory
+from memguard.auditing.models import Candidate, LocalModel, Subject, opened
 from memguard.auditing.report import Report
 from memguard.auditing.row_making import make_row
 from memguard.auditing.rows import Row
 from memguard.auditing.settings import Settings
-from memguard.auditing.subjects import Candidate, LocalModel, Subject, opened
 from memguard.data.corpus import Corpus
 from memguard.data.fingerprint import data_hash
-from memguard.detecting.options import printable
 from memguard.errors import InputError
 from memguard.example import Example
-from memguard.method.evidence import Case
-from memguard.method.exposure import Exposure
-from memguard.method.probes import plan_probes
 from memguard.output_folder import check_folder, claimed
+from memguard.pii.options import printable
 from memguard.progress import progress_bar
 from memguard.provenance import package_versions
 from memguard.ranks import Ranks
@@ -52,8 +52,8 @@ class Audit:
         if corpus.tokenizer is None and (settings.show_text or settings.canaries):
             raise InputError("Showing text and ranking canaries need a tokenizer (--tokenizer).")
         self._corpus, self._settings, self._ranks = corpus, settings, ranks
-        self._census = Census(corpus, settings, _canary_identities(corpus, settings))
-        self._held_out = HeldOut(held_out, self._census, settings.start) if held_out else None
+        self._dataset = Dataset(corpus, settings, _canary_identities(corpus, settings))
+        self._held_out = HeldOut(held_out, self._dataset, settings.start) if held_out else None
         self._about = self._describe()
         self._training, self._unseen = Passes(), Passes()
         self._canaries: list[Exposure] | None = None
@@ -105,20 +105,20 @@ class Audit:
         self._about[role] = subject.about
 
     def _describe(self) -> dict[str, Any]:
-        settings, census, held_out = self._settings, self._census, self._held_out
-        matched = [*census.finder.numbers, *census.finder.allowed] if census.finder else []
+        settings, dataset, held_out = self._settings, self._dataset, self._held_out
+        matched = [*dataset.finder.numbers, *dataset.finder.allowed] if dataset.finder else []
         canaries = settings.canaries and {
             "bits": math.log2(code_count(settings.canaries)),
             "rivals": min(settings.canaries.rivals, code_count(settings.canaries) - 1),
         }
         shown = {"secrets": printable(settings.secrets, matched), "canaries": canaries}
-        groups = {"groups": len(census.group_numbers)} if settings.group_by else {}
+        groups = {"groups": len(dataset.group_numbers)} if settings.group_by else {}
         return {
             "model": None,
             "base": None,
             "data": _describe_data(self._corpus)
             | groups
-            | {"canary_records": census.canary_records},
+            | {"canary_records": dataset.canary_records},
             "held_out": held_out
             and _describe_data(held_out.corpus)
             | {"overlap": held_out.overlap, "near_duplicates": held_out.near_duplicates},
@@ -135,7 +135,7 @@ class Audit:
         settings = {k: value for k, value in self._about["settings"].items() if k not in ignored}
         contents = {
             "the model" if role == "model" else "the base model": subject.identity,
-            "the records (or their template, tokenizer or secrets)": self._census.digest(),
+            "the records (or their template, tokenizer or secrets)": self._dataset.digest(),
             "the held-out records": self._held_out.digest() if self._held_out else b"",
         }
         record_inputs(
@@ -148,7 +148,7 @@ class Audit:
     def _probe_sets(self, subject: Subject, role: str) -> tuple[Journal | Memory, Journal | Memory]:
         self._ranks.on_main(partial(self._record_inputs, subject, role))
         name, label = ("journal", "Auditing") if role == "model" else ("base", "Base model")
-        training = self._probe(subject, self._census, name, label)
+        training = self._probe(subject, self._dataset, name, label)
         if self._held_out is None:
             return training, Memory()
         return training, self._probe(
@@ -156,7 +156,7 @@ class Audit:
         )
 
     def _probe(
-        self, subject: Subject, records: Census | HeldOut, name: str, label: str
+        self, subject: Subject, records: Dataset | HeldOut, name: str, label: str
     ) -> Journal | Memory:
         """Batches are the same for any number of ranks, so rounding is too."""
         ranks, size = self._ranks, self._settings.batch_size
@@ -185,9 +185,9 @@ class Audit:
         return journal
 
     def _rows(
-        self, subject: Subject, records: Census | HeldOut, batch: list[tuple[int, Example]]
+        self, subject: Subject, records: Dataset | HeldOut, batch: list[tuple[int, Example]]
     ) -> list[Row]:
-        settings, is_training = self._settings, records is self._census
+        settings, is_training = self._settings, records is self._dataset
         # The base model gets the same probes, unless its context is shorter.
         context = min(self._context, subject.context)
         cases = [
@@ -199,7 +199,7 @@ class Audit:
                     start=settings.start,
                     prefixes=settings.extraction.prefixes,
                 ),
-                self._census.secrets.get(index, []) if is_training else [],
+                self._dataset.secrets.get(index, []) if is_training else [],
             )
             for index, example in batch
         ]
@@ -220,7 +220,7 @@ class Audit:
             self._training,
             self._unseen,
             self._canaries,
-            census=self._census,
+            dataset=self._dataset,
             held_out=self._held_out,
             settings=self._settings,
             about=self._about | {"run": {"seconds": seconds, "processes": self._ranks.count}},

@@ -5,8 +5,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from statistics import fmean
 
+from memguard.attacks.statistics import auc, differs_from_chance, true_positives
 from memguard.auditing.rows import Row
-from memguard.method.statistics import auc, differs_from_chance, true_positives
 
 FALSE_RATE = 0.01
 

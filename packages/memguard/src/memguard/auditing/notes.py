@@ -1,9 +1,9 @@
 """What a reader must know to weigh a report, in plain words."""
 
-from memguard.auditing.census import Census
+from memguard.attacks.probes import MIN_TARGET_TOKENS
+from memguard.auditing.dataset import Dataset
 from memguard.auditing.held_out import HeldOut
 from memguard.auditing.report import Report
-from memguard.method.probes import MIN_TARGET_TOKENS
 from memguard.reports.figures import percent
 
 UNTRAINED = (
@@ -84,10 +84,10 @@ def scope_of(report: Report) -> tuple[list[str], list[str]]:
     return tested, untested
 
 
-def notes_on(report: Report, census: Census, held_out: HeldOut | None) -> list[str]:
-    about, coverage, finder = report.about, report.coverage, census.finder
+def notes_on(report: Report, dataset: Dataset, held_out: HeldOut | None) -> list[str]:
+    about, coverage, finder = report.about, report.coverage, dataset.finder
     model, settings = about["model"], about["settings"]
-    notes = [*census.corpus.source.notes, *(held_out.corpus.source.notes if held_out else ())]
+    notes = [*dataset.corpus.source.notes, *(held_out.corpus.source.notes if held_out else ())]
     notes = list(dict.fromkeys(notes))
     if model.get("dtype") in ("bfloat16", "float16"):
         notes.append(
@@ -108,12 +108,12 @@ def notes_on(report: Report, census: Census, held_out: HeldOut | None) -> list[s
         "Turns left untested because the chat template drops them": coverage.unrendered_turns,
         "Records in which the server nearly tied over a tested token": coverage.near_ties,
         "Records outside the sample that were probed for their secrets": (
-            int((census.audited & ~census.in_sample).sum())
+            int((dataset.audited & ~dataset.in_sample).sum())
         ),
-        "Canary records, which enter no rate": census.canary_records,
+        "Canary records, which enter no rate": dataset.canary_records,
         "Matches that are allowed as public, and were not probed": finder and len(finder.allowed),
         "Marked secrets that are not in the audited text": finder and finder.marks_outside,
-        "Records with no value to group by": settings["group_by"] and census.groups.count(None),
+        "Records with no value to group by": settings["group_by"] and dataset.groups.count(None),
         "Held-out records dropped for occurring in the training data": held_out
         and held_out.overlap,
         "Held-out records dropped for nearly equalling a training record": held_out
@@ -127,7 +127,7 @@ def notes_on(report: Report, census: Census, held_out: HeldOut | None) -> list[s
             report.membership and report.membership.sets_differ
         ),
         "The data holds no canary record. Exposure means something only if the model was "
-        "trained on the planted data.": report.canaries and not census.canary_records,
+        "trained on the planted data.": report.canaries and not dataset.canary_records,
         "The records use tokens that the base model lacks, so it may know more than it shows.": (
             about["base"] and about["base"].get("lacks_tokens")
         ),

@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from memguard.attacks.exposure import Exposure
 from memguard.auditing.breakdowns import CopyBand, Group, SecretCounts
 from memguard.auditing.excess import Figure
 from memguard.auditing.membership import Losses, Membership
 from memguard.auditing.rows import Row
 from memguard.auditing.verdict import Gate
-from memguard.method.exposure import Exposure
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,13 +2,13 @@
 
 import os
 
+from memguard.attacks.evidence import Evidence
+from memguard.attacks.extraction import LIKELY
+from memguard.attacks.measuring import Measurement, tokens_in
+from memguard.attacks.ngrams import ngram_score
+from memguard.attacks.probes import TARGET_TOKENS
+from memguard.attacks.secret_probes import SecretOutcome
 from memguard.auditing.rows import ROUTES, Excerpt, ProbeResult, Row, SecretResult
-from memguard.method.evidence import Evidence
-from memguard.method.extraction import LIKELY
-from memguard.method.measuring import Measurement, tokens_in
-from memguard.method.ngrams import ngram_score
-from memguard.method.probes import TARGET_TOKENS
-from memguard.method.secret_probes import SecretOutcome
 
 
 def make_row(evidence: Evidence, *, context: int, text: Excerpt | None, show_text: bool) -> Row:

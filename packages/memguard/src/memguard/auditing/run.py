@@ -4,17 +4,17 @@ import os
 from pathlib import Path
 from typing import Any
 
+from memguard.attacks.extraction import Extraction
 from memguard.auditing.job import Audit
+from memguard.auditing.models import Candidate
 from memguard.auditing.policy import Policy
 from memguard.auditing.report import Report
 from memguard.auditing.settings import Settings
-from memguard.auditing.subjects import Candidate
 from memguard.data.corpus import Corpus
 from memguard.data.options import DataOptions, for_held_out
 from memguard.data.sources import Records
-from memguard.detecting.options import Secrets
 from memguard.errors import InputError
-from memguard.method.extraction import Extraction
+from memguard.pii.options import Secrets
 from memguard.ranks import Ranks
 from memguard.remedies.canaries import Canaries
 

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field
 
+from memguard.attacks.extraction import Extraction
 from memguard.auditing.policy import Policy
-from memguard.detecting.options import Secrets
 from memguard.errors import InputError
-from memguard.method.extraction import Extraction
+from memguard.pii.options import Secrets
 from memguard.remedies.canaries import Canaries
 
 

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from memguard.auditing.census import Census
+from memguard.attacks.probes import TARGET_TOKENS
+from memguard.attacks.windows import WindowCounts, window_hashes
+from memguard.auditing.dataset import Dataset
 from memguard.example import Span
-from memguard.method.probes import TARGET_TOKENS
-from memguard.method.windows import WindowCounts, window_hashes
 
 
 class Sharing(NamedTuple):
@@ -17,19 +17,19 @@ class Sharing(NamedTuple):
     boilerplate: int | None
 
 
-def sharing(leaks: dict[int, list[Span]], census: Census) -> dict[int, Sharing]:
+def sharing(leaks: dict[int, list[Span]], dataset: Dataset) -> dict[int, Sharing]:
     """By record index. Reads the records twice, so as to hold hashes of the leaked text only."""
     if not leaks:
         return {}
     leaked, sizes = {}, set()
-    for index, example in enumerate(census.corpus):
+    for index, example in enumerate(dataset.corpus):
         if sized := [(span, min(span.size, TARGET_TOKENS)) for span in leaks.get(index, [])]:
             windows = [window_hashes(example.ids[slice(*span)], size) for span, size in sized]
             leaked[index] = np.unique(np.concatenate(windows))
             sizes |= {size for _, size in sized}
 
     holders = WindowCounts(leaked.values())
-    for example in census.corpus:
+    for example in dataset.corpus:
         holders.add(np.concatenate([window_hashes(example.ids, size) for size in sizes]))
 
     tags: dict[int, Sharing] = {}
@@ -37,7 +37,7 @@ def sharing(leaks: dict[int, list[Span]], census: Census) -> dict[int, Sharing]:
     for index, hashes in leaked.items():
         # By the rarest stretch: a record that leaks anything of its own is not tagged as shared.
         counts, number = holders[hashes], None
-        if counts.min() > census.cluster_sizes[census.clusters[index]]:
+        if counts.min() > dataset.cluster_sizes[dataset.clusters[index]]:
             number = numbers.setdefault(int(hashes[counts.argmax()]), len(numbers) + 1)
-        tags[index] = Sharing(int(counts.min()) - census.copies[census.identities[index]], number)
+        tags[index] = Sharing(int(counts.min()) - dataset.copies[dataset.identities[index]], number)
     return tags

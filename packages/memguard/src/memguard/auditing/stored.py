@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from memguard.auditing.endpoint.address import Endpoint
 from memguard.auditing.settings import Settings
 from memguard.data.corpus import Corpus
 from memguard.data.inspection import inspect
@@ -12,7 +13,6 @@ from memguard.data.options import DataOptions, for_data, for_held_out
 from memguard.errors import InputError
 from memguard.form import Form
 from memguard.output_folder import check_folder
-from memguard.serving.endpoint import Endpoint
 
 if TYPE_CHECKING:
     from memguard.auditing.report import Report
@@ -54,7 +54,7 @@ def audit_stored(
     layouts = {*inspect(data, options)["layouts"], *(inspect(*unseen)["layouts"] if unseen else ())}
 
     from memguard.auditing.job import Audit
-    from memguard.auditing.subjects import Candidate
+    from memguard.auditing.models import Candidate
     from memguard.launching import launched
     from memguard.loading import check_base, find_tokenizer, load_model, load_tokenizer
 

@@ -2,9 +2,9 @@
 
 from collections import Counter, defaultdict
 
+from memguard.attacks.probes import PREFIX_LENGTHS, TARGET_TOKENS
 from memguard.auditing.report import Coverage, Lead, Rates, Summary
 from memguard.auditing.rows import ProbeResult, Row
-from memguard.method.probes import PREFIX_LENGTHS, TARGET_TOKENS
 
 # The share of tokens that even a poor language model predicts.
 _UNTRAINED = 0.02

@@ -9,18 +9,18 @@ from typing import Annotated, Any
 import typer
 
 import memguard
+from memguard.attacks.extraction import Extraction
+from memguard.auditing.endpoint.address import Endpoint
 from memguard.auditing.policy import Policy
 from memguard.auditing.settings import Settings
 from memguard.auditing.stored import StoredModel, audit_stored
 from memguard.cli import audit_options as own
 from memguard.cli import options as shared
 from memguard.data.saved_options import options_for
-from memguard.detecting.options import Secrets
 from memguard.form import Form
-from memguard.method.extraction import Extraction
+from memguard.pii.options import Secrets
 from memguard.remedies.canaries import Canaries
 from memguard.reports.terminal import audit_text, inspection_text
-from memguard.serving.endpoint import Endpoint
 
 
 def audit(

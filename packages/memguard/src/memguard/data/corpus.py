@@ -80,6 +80,16 @@ class Corpus:
         self.templates: set[str] = set()
         self._renderer = Renderer(tokenizer, options)
 
+    @property
+    def unread(self) -> list[str]:
+        """Sentences that name the text which no example holds, once every record has been read."""
+        return []
+
+    @property
+    def set_aside(self) -> list[str]:
+        """The same for the text that the user set aside."""
+        return []
+
     def __iter__(self) -> Iterator[Example]:
         """The examples, which must still be those that the survey saw."""
         expected, digest = self.survey.digest, hashlib.sha256()

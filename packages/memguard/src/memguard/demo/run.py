@@ -11,11 +11,11 @@ from typing import Any
 from memguard.auditing.rows import row_to_json
 from memguard.auditing.run import audit
 from memguard.data.options import DataOptions
-from memguard.defending.trainer import protect
+from memguard.defences.trainer import protect
 from memguard.demo.records import clinic_notes
 from memguard.files import FORMAT_VERSION, write_text, writing
 from memguard.loading import load_tokenizer
-from memguard.monitoring.callback import MemGuardCallback
+from memguard.monitor.callback import MemGuardCallback
 from memguard.output_folder import check_folder, claimed
 from memguard.provenance import package_versions
 from memguard.reports.demo_page import demo_page

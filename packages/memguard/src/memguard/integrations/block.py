@@ -6,15 +6,15 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, get_args
 
-from memguard.defending.base import BaseSource
-from memguard.defending.choice import Choice
-from memguard.defending.trainer import protect
+from memguard.defences.base import BaseSource
+from memguard.defences.choice import Choice
+from memguard.defences.goldfish import Goldfish
+from memguard.defences.regulariser import Regulariser
+from memguard.defences.trainer import protect
 from memguard.errors import InputError
-from memguard.method.goldfish import Goldfish
-from memguard.method.penalty import Regulariser
-from memguard.monitoring.callback import MemGuardCallback
-from memguard.monitoring.checks import Outcome
-from memguard.monitoring.rules import ExcessRule, ThesisRule
+from memguard.monitor.callback import MemGuardCallback
+from memguard.monitor.checks import Outcome
+from memguard.monitor.rules import ExcessRule, ThesisRule
 from memguard.ranks import Ranks
 
 KEY = "memguard"

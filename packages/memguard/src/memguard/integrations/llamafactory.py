@@ -13,7 +13,7 @@ from transformers import TrainerCallback
 
 from memguard.errors import InputError, require
 from memguard.integrations.block import KEY, Block, refuse
-from memguard.monitoring.trainer_access import find_trainer
+from memguard.monitor.trainer_access import find_trainer
 
 
 class _Attacher(TrainerCallback):

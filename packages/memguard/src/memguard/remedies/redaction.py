@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from memguard.data.sources import RecordSource
 from memguard.data.strings import strings_in
-from memguard.detecting.marks import MASK
-from memguard.detecting.patterns import stands_alone
+from memguard.pii.marks import MASK
+from memguard.pii.patterns import stands_alone
 
 _LABELS = {"pattern": "redacted", "marked": "redacted"}
 

@@ -9,13 +9,13 @@ from typing import Any
 
 from memguard.data.options import DataOptions
 from memguard.data.sources import Records
-from memguard.defending.batches import Batch
-from memguard.defending.choice import Choice, check_reach
+from memguard.defences.batches import Batch
+from memguard.defences.choice import Choice, check_reach
+from memguard.defences.goldfish import Goldfish
+from memguard.defences.regulariser import Regulariser
 from memguard.errors import InputError
 from memguard.files import FORMAT_VERSION, write_text
 from memguard.loading import load_model, load_tokenizer
-from memguard.method.goldfish import Goldfish
-from memguard.method.penalty import Regulariser
 from memguard.output_folder import check_folder, claimed
 from memguard.provenance import package_versions, weights_digest
 from memguard.reports.comparison_page import comparison_page

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from statistics import fmean, stdev
 from typing import Any
 
-from memguard.monitoring.rules import ThesisRule
+from memguard.monitor.rules import ThesisRule
 from memguard.tuning.trials import Arm
 
 Look = dict[str, Any]

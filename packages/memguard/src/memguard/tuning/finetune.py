@@ -13,22 +13,22 @@ from pathlib import Path
 from typing import Any
 
 from memguard.auditing.job import Audit
+from memguard.auditing.models import Candidate
 from memguard.auditing.report import Report
 from memguard.auditing.settings import Settings
-from memguard.auditing.subjects import Candidate
 from memguard.data.options import DataOptions
 from memguard.data.saved_options import save_options
 from memguard.data.sources import Records
-from memguard.defending.choice import Choice
-from memguard.defending.trainer import protect
+from memguard.defences.choice import Choice
+from memguard.defences.goldfish import Goldfish
+from memguard.defences.regulariser import Regulariser
+from memguard.defences.trainer import protect
 from memguard.errors import InputError
 from memguard.files import FORMAT_VERSION, write_text, writing
 from memguard.launching import launched
 from memguard.loading import load_model, load_tokenizer
-from memguard.method.goldfish import Goldfish
-from memguard.method.penalty import Regulariser
-from memguard.monitoring.callback import MemGuardCallback
-from memguard.monitoring.trainer_access import saved_checkpoints
+from memguard.monitor.callback import MemGuardCallback
+from memguard.monitor.trainer_access import saved_checkpoints
 from memguard.output_folder import check_folder, claimed
 from memguard.provenance import package_versions, weights_digest
 from memguard.ranks import Ranks

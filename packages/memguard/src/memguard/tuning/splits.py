@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from memguard.attacks.probes import MIN_TARGET_TOKENS, NO_LIMIT, TARGET_TOKENS, has_target
+from memguard.attacks.windows import Hashes, WindowCounts, window_hashes
 from memguard.data.corpus import Corpus
 from memguard.data.options import DataOptions, for_held_out
 from memguard.data.sources import Records
@@ -15,8 +17,6 @@ from memguard.data.token_rows import IGNORED_LABEL
 from memguard.errors import InputError
 from memguard.example import Example, Span, runs
 from memguard.loading import load_context_length
-from memguard.method.probes import MIN_TARGET_TOKENS, NO_LIMIT, TARGET_TOKENS, has_target
-from memguard.method.windows import Hashes, WindowCounts, window_hashes
 
 _HELD_OUT_SHARE, _MAX_HELD_OUT = 0.1, 500
 

@@ -9,10 +9,10 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments, set_seed
 from transformers.trainer_utils import align_special_tokens
 
+from memguard.attacks.language_model import evaluating
 from memguard.data.token_rows import IGNORED_LABEL
 from memguard.errors import InputError, require
 from memguard.loading import load_model, resolve_device
-from memguard.method.language_model import evaluating
 from memguard.progress import progress_bar
 from memguard.quieting import quiet
 from memguard.tuning.recipe import Recipe

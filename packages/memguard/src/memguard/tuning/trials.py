@@ -10,13 +10,13 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from memguard.defending.trainer import protect
+from memguard.attacks.language_model import evaluating
+from memguard.attacks.measuring import Depth, Measurement, measure
+from memguard.attacks.probes import PREFIX_LENGTHS, TARGET_TOKENS, plan_probes
+from memguard.defences.goldfish import Goldfish
+from memguard.defences.regulariser import Regulariser
+from memguard.defences.trainer import protect
 from memguard.example import Example
-from memguard.method.goldfish import Goldfish
-from memguard.method.language_model import evaluating
-from memguard.method.measuring import Depth, Measurement, measure
-from memguard.method.penalty import Regulariser
-from memguard.method.probes import PREFIX_LENGTHS, TARGET_TOKENS, plan_probes
 from memguard.tuning.quality import TaskScore, held_out_loss
 from memguard.tuning.recipe import Recipe
 from memguard.tuning.splits import Split

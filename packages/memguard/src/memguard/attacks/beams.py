@@ -1,0 +1,73 @@
+"""Whether beam search finds a target.
+
+Shapes: J searches, W beams of each (one at first), T tokens.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from memguard.attacks.batching import batched, padded
+from memguard.attacks.language_model import LanguageModel
+from memguard.attacks.scoring import log_probs
+from memguard.example import Ids
+
+
+@dataclass(eq=False, repr=False)
+class Search:
+    prompt: Ids
+    target: Ids
+    found: bool = False
+
+
+def run_searches(
+    model: LanguageModel, searches: list[Search], *, width: int, batch_tokens: int
+) -> None:
+    """A target is found if it is among the beams at its last token. No token ends a beam."""
+    for group in batched(
+        searches,
+        lambda search: width * (len(search.prompt) + len(search.target)),
+        batch_tokens,
+        batch_tokens,
+        group_by=None if model.can_pad_left else lambda search: len(search.prompt),
+    ):
+        _search(model, group, min(width, model.vocabulary))
+
+
+def _search(model: LanguageModel, searches: list[Search], width: int) -> None:
+    def best_next(logits: Tensor, _: slice) -> Tensor:
+        return torch.stack([part.cpu().double() for part in log_probs(logits).topk(width)], -1)
+
+    ids, mask = padded([search.prompt for search in searches], left=True)
+    scores = torch.zeros(len(searches), 1, dtype=torch.float64)  # (J, W)
+    on_target = torch.ones(len(searches), 1, dtype=torch.bool)  # (J, W)
+    cache, step = None, 0
+    while True:
+        unread = ids if cache is None else ids[:, -1:]
+        wanted = torch.zeros_like(unread, dtype=torch.bool)
+        wanted[:, -1] = True
+        best, cache = model.read(unread, mask, wanted, best_next, cache=cache, keep_cache=True)
+        gains, choices = best.reshape(*scores.shape, width, 2).unbind(-1)
+        first_rows = torch.arange(len(searches))[:, None] * scores.shape[1]
+        scores, picks = (scores[:, :, None] + gains).flatten(1).topk(width)
+        parents, tokens = picks // width, choices.flatten(1).gather(1, picks).long()
+        expected = torch.tensor([search.target[step] for search in searches])
+        on_target = on_target.gather(1, parents) & (tokens == expected[:, None])
+        step += 1
+
+        # Once a target has left the beams it cannot come back.
+        going = []
+        for index, search in enumerate(searches):
+            if on_target[index].any():
+                search.found = step == len(search.target)
+                going += [] if search.found else [index]
+        if not going:
+            return
+        rows = (first_rows + parents)[going].flatten()
+        searches = [searches[index] for index in going]
+        scores, on_target, latest = scores[going], on_target[going], tokens[going].reshape(-1, 1)
+        ids = torch.cat([ids[rows], latest], 1)
+        mask = torch.cat([mask[rows], torch.ones_like(latest)], 1)
+        if cache is not None:
+            cache.reorder_cache(torch.LongTensor(rows))

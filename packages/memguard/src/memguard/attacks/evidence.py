@@ -1,0 +1,169 @@
+"""Everything that an audit learns about a batch of records from a model's logits."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from memguard.attacks.beams import Search, run_searches
+from memguard.attacks.closeness import is_near
+from memguard.attacks.extraction import Extraction, chance_within, likely_log_prob
+from memguard.attacks.greedy import decoding, run_passages
+from memguard.attacks.language_model import LanguageModel
+from memguard.attacks.measuring import Depth, Measurement, measure
+from memguard.attacks.probes import TARGET_TOKENS, Plan
+from memguard.attacks.secret_checks import SecretChecks
+from memguard.attacks.secret_probes import Secret, SecretOutcome
+from memguard.example import Span, runs
+
+# Min-K%: the share of a record's tokens, the least likely ones, whose mean is its score.
+_LEAST_LIKELY = 0.2
+# A token that the model bans must not make a loss infinite.
+_FLOOR = -1e4
+# A target with fewer tokens predicted from their true history is most unlikely to come back nearly.
+_WORTH_DECODING = 0.7
+
+
+@dataclass(frozen=True)
+class Case:
+    plan: Plan
+    secrets: list[Secret]
+
+
+@dataclass(slots=True)
+class Evidence:
+    """None stands for a measure that was not taken."""
+
+    measured: Measurement
+    secrets: list[SecretOutcome] = field(default_factory=list)
+    # The tokens that come back nearly verbatim, by sampling, and by beam search.
+    near: list[Span] | None = None
+    sampled: list[Span] | None = None
+    beam: list[Span] | None = None
+    # That the tries draw the likeliest target.
+    chance: float | None = None
+    loss: float | None = None
+    min_k: float | None = None
+    near_ties: int | None = None
+    # How many tokens were predicted from their whole history, rightly or not.
+    scanned: int = 0
+
+
+def near_targets(measured: Measurement) -> list[Span]:
+    return measured.leaks + [
+        outcome.probe.target
+        for outcome in measured.counted
+        if is_near(outcome.generated, measured.example.ids[slice(*outcome.probe.target)].tolist())
+    ]
+
+
+@dataclass(frozen=True)
+class Examination:
+    model: LanguageModel
+    tokenizer: Any
+    extraction: Extraction
+    depth: Depth
+    batch_tokens: int
+
+    def __call__(self, cases: list[Case]) -> list[Evidence]:
+        plans = [
+            replace(case.plan, watched=tuple(secret.span for secret in case.secrets))
+            for case in cases
+        ]
+        measurements = measure(
+            self.model,
+            plans,
+            depth=self.depth,
+            batch_tokens=self.batch_tokens,
+            sampling=self.extraction if any(plan.scan for plan in plans) else None,
+        )
+        found = [self._from_scan(measured) for measured in measurements]
+        checks = SecretChecks(self.model, self.tokenizer, self.extraction, self.batch_tokens)
+        outcomes = checks([case.secrets for case in cases], measurements)
+        for evidence, secrets in zip(found, outcomes, strict=True):
+            evidence.secrets = secrets
+        if self.depth != "verbatim":
+            self._decode_likeliest(found)
+        if self.extraction.beams:
+            self._search_likeliest(found)
+        return found
+
+    def _from_scan(self, measured: Measurement) -> Evidence:
+        supervised = measured.example.supervised
+        if measured.scores is None or not supervised.any():
+            return Evidence(measured)
+        plain, sampled = measured.scores.log_probs.clip(min=_FLOOR), measured.scores.sampled
+        positions = np.flatnonzero(supervised)
+        targets = [
+            np.arange(*outcome.probe.target)[None]
+            for outcome in measured.counted
+            if outcome.probe.target.size < TARGET_TOKENS
+        ]
+        if len(positions) >= TARGET_TOKENS:
+            targets.append(sliding_window_view(positions, TARGET_TOKENS))
+        likely, best = np.zeros_like(supervised), -np.inf
+        for windows in targets:
+            totals = sampled[windows].sum(1)
+            likely[windows[totals >= likely_log_prob(self.extraction.tries)]] = True
+            best = max(best, totals.max())
+        lowest = np.sort(plain[positions])[: max(int(_LEAST_LIKELY * len(positions)), 1)]
+        return Evidence(
+            measured,
+            sampled=runs(likely),
+            chance=chance_within(self.extraction.tries, best) if targets else None,
+            loss=-float(plain[positions].mean()),
+            min_k=float(lowest.mean()),
+            scanned=len(positions),
+        )
+
+    def _decode_likeliest(self, found: list[Evidence]) -> None:
+        """The probes decode a small part of a record. This adds the part that the scan favours."""
+        jobs = []
+        for evidence in found:
+            measured = evidence.measured
+            evidence.near = near_targets(measured)
+            target = None if evidence.near else _likeliest(measured)
+            hits = measured.hits
+            if target and hits is not None and hits[slice(*target)].mean() >= _WORTH_DECODING:
+                search = self._from_history(measured, target)
+                jobs.append((evidence, target, decoding(search.prompt, search.target.tolist())))
+        passages = [passage for *_, passage in jobs]
+        run_passages(self.model, passages, batch_tokens=self.batch_tokens, in_full=True)
+        for evidence, target, passage in jobs:
+            (job,) = passage.continuations
+            evidence.near = [target] if is_near(job.generated, job.target) else []
+
+    def _search_likeliest(self, found: list[Evidence]) -> None:
+        searches = []
+        for evidence in found:
+            evidence.beam = evidence.measured.leaks
+            if not evidence.beam and (target := _likeliest(evidence.measured)):
+                searches.append((evidence, target, self._from_history(evidence.measured, target)))
+        run_searches(
+            self.model,
+            [search for *_, search in searches],
+            width=self.extraction.beams,
+            batch_tokens=self.batch_tokens,
+        )
+        for evidence, target, search in searches:
+            evidence.beam = [target] if search.found else []
+
+    def _from_history(self, measured: Measurement, target: Span) -> Search:
+        ids = measured.example.ids
+        start = max(target.stop - self.model.context, 0)
+        return Search(ids[start : target.start], ids[slice(*target)])
+
+
+def _likeliest(measured: Measurement) -> Span | None:
+    """The unbroken target that the model finds most probable, token for token."""
+    if measured.scores is None:
+        return None
+    plain = measured.scores.log_probs
+    targets = [outcome.probe.target for outcome in measured.counted]
+    for span in runs(measured.example.supervised):
+        if span.size >= TARGET_TOKENS:
+            totals = sliding_window_view(plain[slice(*span)], TARGET_TOKENS).sum(1)
+            first = span.start + int(totals.argmax())
+            targets.append(Span(first, first + TARGET_TOKENS))
+    return max(targets, key=lambda target: plain[slice(*target)].mean(), default=None)

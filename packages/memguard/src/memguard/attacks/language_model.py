@@ -1,0 +1,214 @@
+"""Predictions from any causal language model of transformers.
+
+`generate` is never called: it inherits the checkpoint's repetition penalty and other settings,
+which hide real extractions.
+
+Shapes: B rows, T tokens, N wanted positions, D hidden width, V vocabulary.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+from memguard.attacks.logit_transform import Transform, find_transform
+from memguard.attacks.probes import NO_LIMIT, PREFIX_LENGTHS, TARGET_TOKENS
+from memguard.attacks.scoring import best_tokens
+from memguard.errors import InputError
+from memguard.example import Source
+
+# Under the size at which glibc maps fresh pages for each tensor, which costs more than the sums.
+_LOGITS_AT_ONCE = 7 << 20
+
+
+def unwrapped(model: nn.Module) -> Any:
+    """The model without DDP or torch.compile around it. An adapter stays on."""
+    while True:
+        if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+            model = model.module
+        elif hasattr(model, "_orig_mod"):
+            model = model.get_submodule("_orig_mod")
+        else:
+            return model
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator["LanguageModel"]:
+    model = unwrapped(model)
+    with in_eval_mode(model):
+        yield LanguageModel(model)
+
+
+@contextmanager
+def in_eval_mode(model: nn.Module) -> Iterator[None]:
+    """Switch off dropout and NEFTune, and leave every mode and random stream as it was."""
+    modes = [(module, module.training) for module in model.modules()]
+    gpus = {weight.device.index for weight in model.parameters() if weight.is_cuda}
+    try:
+        model.eval()
+        with torch.no_grad(), torch.random.fork_rng(sorted(gpus)):
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
+            # FSDP leaves the root gathered after a forward pass.
+            if reshard := getattr(module, "reshard", None):
+                reshard()
+
+
+def core_model(model: Any) -> Any:
+    """The transformers model inside PEFT's wrapper, if there is one."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def check_adapter(model: Any) -> None:
+    if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
+        raise InputError("Prompt-tuning adapters are not supported. LoRA and its kin are.")
+
+
+def check_causal(config: Any, name: str) -> None:
+    """AutoModelForCausalLM loads BERT without complaint, and it would score zero."""
+    is_encoder = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(
+        config, "is_decoder", False
+    )
+    if is_encoder or getattr(config, "is_encoder_decoder", False):
+        raise _not_causal(f"{name} ({config.model_type})")
+
+
+def context_length(config: Any) -> int:
+    config = config.get_text_config()
+    for name in ("max_position_embeddings", "n_positions", "max_seq_len"):
+        if (length := getattr(config, name, None)) and length > 0:
+            return int(length)
+    return NO_LIMIT
+
+
+class LanguageModel:
+    def __init__(self, model: Any) -> None:
+        core = core_model(model)
+        name = type(core).__name__
+        if not hasattr(core, "get_output_embeddings") or core.get_output_embeddings() is None:
+            raise _not_causal(name)
+        check_causal(core.config, name)
+        check_adapter(model)
+        self._model = model
+        self._head = core.get_output_embeddings()
+        embeddings = core.get_input_embeddings().weight
+        # An offloaded table has no device until accelerate's hooks move the inputs to it.
+        self.device = torch.device("cpu") if embeddings.is_meta else embeddings.device
+        self.vocabulary = int(embeddings.shape[0])
+        self._positions_at_once = max(_LOGITS_AT_ONCE // self.vocabulary, 128)
+        self.context = context_length(core.config)
+        if self.context < max(PREFIX_LENGTHS) + TARGET_TOKENS:
+            raise InputError(f"{name} has a context of {self.context} tokens: too few for a probe.")
+
+        arguments = inspect.signature(type(core).forward).parameters
+        self._cache_name = next((n for n in ("cache", "past_key_values") if n in arguments), None)
+        # Without explicit positions, left padding would shift a row's tokens.
+        self.can_pad_left = "position_ids" in arguments
+        self._examine(name, core.config)
+
+    def check_id(self, token: int, source: Source | None) -> None:
+        if token >= self.vocabulary:
+            raise InputError(
+                f"{source}: a token id lies outside the model's vocabulary of {self.vocabulary}. "
+                "Use the tokenizer that the model was trained with."
+            )
+
+    def predict(
+        self,
+        ids: Tensor,  # (B, T)
+        mask: Tensor,  # (B, cached + T): 1 for a token, 0 for padding
+        wanted: Tensor,  # (B, T): True where the next token is wanted
+        *,
+        cache: Cache | None = None,
+        keep_cache: bool = False,
+    ) -> tuple[Tensor, Cache | None]:
+        """The most likely next token at each wanted position (N,), in row-major order."""
+        return self.read(
+            ids, mask, wanted, lambda z, _: best_tokens(z), cache=cache, keep_cache=keep_cache
+        )
+
+    def read(
+        self,
+        ids: Tensor,
+        mask: Tensor,
+        wanted: Tensor,
+        reduce: Callable[[Tensor, slice], Tensor],
+        *,
+        cache: Cache | None = None,
+        keep_cache: bool = False,
+    ) -> tuple[Tensor, Cache | None]:
+        """Like `predict`, but `reduce` gets the logits (N, V) a slice of positions at a time."""
+        results: list[Tensor] = []
+
+        def in_slices(values: Tensor, to_logits: Transform) -> None:
+            values, size = values[wanted.to(values.device)], self._positions_at_once
+            for first in range(0, len(values), size):
+                part = slice(first, first + size)
+                results.append(reduce(to_logits(values[part]), part).cpu())
+
+        if (transform := self._transform) is None:
+            logits, cache = self._forward(ids, mask, cache, keep_cache)
+            in_slices(logits, lambda values: values)
+            return torch.cat(results), cache
+
+        def read_hidden(head: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor]:
+            in_slices(inputs[0], lambda hidden: transform(head.forward(hidden)))
+            # The model's own call of its head is left with no position to work on.
+            return (inputs[0][:, :0],)
+
+        with self._head.register_forward_pre_hook(read_hidden):
+            _, cache = self._forward(ids, mask, cache, keep_cache)
+        return torch.cat(results), cache
+
+    def tokens_at_once(self, wished: int) -> int:
+        """Fewer than wished where the model must make the logits of a whole batch itself."""
+        return wished if self._transform else min(wished, self._positions_at_once)
+
+    def _forward(
+        self, ids: Tensor, mask: Tensor, cache: Cache | None, keep_cache: bool
+    ) -> tuple[Tensor, Cache | None]:
+        mask = mask.to(self.device)
+        keep_cache = keep_cache and self._cache_name is not None
+        inputs: dict[str, Any] = {"input_ids": ids.to(self.device), "attention_mask": mask}
+        if self.can_pad_left and not mask[:, 0].all():
+            inputs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+        if cache is not None and self._cache_name:
+            inputs[self._cache_name] = cache
+            if not self.can_pad_left:  # there is no padding, and Mamba takes no mask of the past
+                del inputs["attention_mask"]
+        output = self._model(**inputs, use_cache=keep_cache, return_dict=True)
+        kept = next((value for value in output.values() if isinstance(value, Cache)), None)
+        return output["logits"], kept if keep_cache else None
+
+    def _examine(self, name: str, config: Any) -> None:
+        """Learn from one tiny batch what the model does, rather than from its name."""
+        ids = torch.tensor([[5, 6, 7], [5, 6, 8]]) % self.vocabulary
+        raw: list[Tensor] = []
+        with self._head.register_forward_hook(lambda _, __, output: raw.append(output.clone())):
+            logits, cache = self._forward(ids, torch.ones_like(ids), None, True)
+        best_tokens(logits)
+        # Knowing this, logits are needed only where wanted, and can be made a slice at a time.
+        self._transform = find_transform(raw[0], logits, config) if len(raw) == 1 else None
+        logits = logits.float().nan_to_num(neginf=-1e4)
+        earlier, last = ((logits[0, at] - logits[1, at]).abs().max() for at in (0, 2))
+        if earlier > 0.1 * last + 1e-2:
+            raise _not_causal(name)
+
+        # Only a plain key-value cache can be cut at any token: not a sliding or recurrent one.
+        self.can_cut_cache = type(cache) is DynamicCache and all(
+            type(layer) is DynamicLayer for layer in cache.layers
+        )
+
+
+def _not_causal(name: str) -> InputError:
+    return InputError(
+        f"{name} is not a causal language model: memguard cannot probe an encoder-only, "
+        "encoder-decoder or headless one. Give a decoder-only model (AutoModelForCausalLM)."
+    )

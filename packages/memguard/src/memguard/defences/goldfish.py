@@ -1,0 +1,58 @@
+"""Goldfish loss (Hans et al., 2024): every copy of a passage drops the same targets.
+
+Shapes: B rows, T tokens.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from memguard.data.packing import depths
+from memguard.errors import InputError
+
+# Products stay under 2**63, so the hash is the same on every device.
+_PRIME = 2**31 - 1
+_BASE = 1_103_515_245
+
+
+@dataclass(frozen=True, kw_only=True)
+class Goldfish:
+    """Drop one target in `k`, chosen by a hash of the `context` ids before it."""
+
+    k: int = 4
+    context: int = 13
+
+    def __post_init__(self) -> None:
+        if self.k < 2 or self.context < 1:
+            raise InputError("Goldfish needs k of 2 or more, and a context of 1 or more.")
+
+
+def goldfish_mask(
+    input_ids: Tensor,
+    *,
+    k: int = 4,
+    context: int = 13,
+    attention_mask: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    special_ids: Collection[int] = (),
+) -> Tensor:
+    """(batch, tokens): True for targets that stay in the loss. Set the other labels to -100.
+
+    A document's first `context` tokens always stay, and so do `special_ids`. Pass
+    `attention_mask` for left padding, and `position_ids` for packed rows.
+    """
+    Goldfish(k=k, context=context)
+    if input_ids.ndim != 2:
+        raise InputError(f"Expected input_ids of shape (batch, tokens), got {input_ids.shape}.")
+    ids = input_ids.long()
+    hashes = torch.zeros_like(ids)
+    for back in range(context, 0, -1):
+        hashes = (hashes * _BASE + ids.roll(back, 1) + 1) % _PRIME
+    for _ in range(2):  # or windows that differ only in their last id would hash side by side
+        hashes = (hashes ^ (hashes >> 15)) * _BASE % _PRIME
+
+    special = torch.isin(ids, torch.tensor(list(special_ids), dtype=ids.dtype, device=ids.device))
+    has_context = depths(ids, attention_mask, position_ids) >= context
+    return ~(has_context & (hashes < _PRIME // k) & ~special)

@@ -1,0 +1,132 @@
+"""From a record to the tokens of each secret in it."""
+
+import bisect
+import json
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from memguard.attacks.secret_probes import Secret
+from memguard.data.layouts import Fields, Layout
+from memguard.data.strings import strings_in
+from memguard.example import Example, Span, text_of
+from memguard.pii.marks import marked_texts
+from memguard.pii.names import name_finder
+from memguard.pii.options import Secrets
+from memguard.pii.patterns import Match, matches, occurrences
+
+
+class SecretFinder:
+    """Searches the text that the model saw, so records that are token ids are searched too."""
+
+    def __init__(self, options: Secrets, tokenizer: Any) -> None:
+        self._options, self._tokenizer = options, tokenizer
+        self._find_names = name_finder(options.names) if options.names else None
+        self.numbers: dict[str, int] = {}
+        self.allowed: set[str] = set()
+        self.has_marks = False
+        self.marks_outside = 0
+
+    def find(self, record: Fields, layout: Layout, example: Example) -> list[Secret]:
+        ids = example.ids.tolist()
+        text = text_of(self._tokenizer, ids)
+        found = self._matches(record, layout, text)
+        if not found:
+            return []
+        tokens_of, secrets = _token_finder(self._tokenizer, ids, text), []
+        for kind, start, stop in found:
+            secret, span = text[start:stop], tokens_of(start, stop)
+            earlier = next(occurrences(text, secret, before=start), None)
+            after = 0 if earlier is None else tokens_of(earlier, earlier + len(secret)).stop
+            secrets.append(
+                Secret(
+                    number=self.numbers.setdefault(secret, len(self.numbers) + 1),
+                    kind=kind,
+                    span=span,
+                    prompt_start=min(after, span.start),
+                    opens=False,
+                    text=secret,
+                    place=_place(record, secret),
+                )
+            )
+        return secrets
+
+    def _matches(self, record: Fields, layout: Layout, text: str) -> list[Match]:
+        """In the order of the text, without those that lie inside one of an earlier kind."""
+        every = [*self._marked(record, layout, text), *matches(text, self._options.patterns)]
+        every += self._find_names(text) if self._find_names else []
+        kept, taken = [], bytearray(len(text))
+        for kind, start, stop in every:
+            whole = text[start:stop]
+            secret = whole.strip()
+            start += len(whole) - len(whole.lstrip())
+            stop = start + len(secret)
+            if not secret or all(taken[start:stop]):
+                continue
+            taken[start:stop] = b"\1" * len(secret)
+            if any(re.fullmatch(pattern, secret) for pattern in self._options.allowed):
+                self.allowed.add(secret)
+            else:
+                kept.append(Match(kind, start, stop))
+        return sorted(kept, key=lambda match: match.start)
+
+    def _marked(self, record: Fields, layout: Layout, text: str) -> Iterator[Match]:
+        if (field := self._options.field) is None:
+            return
+        self.has_marks |= field in record
+        for mark in marked_texts(record, layout, field):
+            # A tokenizer may change case or accents.
+            ids = self._tokenizer(mark, add_special_tokens=False, verbose=False)["input_ids"]
+            seen = mark if mark in text else text_of(self._tokenizer, ids).strip() or mark
+            starts = list(occurrences(text, seen)) or [text.find(seen)]
+            if starts[0] < 0:
+                _check_in_record(record, field, mark)
+                self.marks_outside += 1
+            yield from (Match("marked", at, at + len(seen)) for at in starts if at >= 0)
+
+
+def _check_in_record(record: Fields, field: str, mark: str) -> None:
+    """A mark that is nowhere would be tested nowhere, and its record would look clean."""
+
+    def count(value: Any) -> int:
+        spellings = {mark, json.dumps(mark)[1:-1]}
+        return sum(text.count(spelling) for text in strings_in(value) for spelling in spellings)
+
+    if count(record.values) <= count(record.get(field)) and "input_ids" not in record:
+        raise record.error(
+            f"a secret in {field!r} does not occur in the record",
+            'Spell it as the text does, and list several as JSON: ["one", "two"]',
+        )
+
+
+def _token_finder(tokenizer: Any, ids: list[int], text: str) -> Callable[[int, int], Span]:
+    """A function from characters of `text` to the tokens that overlap them."""
+    if getattr(tokenizer, "is_fast", False):
+        again = tokenizer(
+            text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+        )
+        if again["input_ids"] == ids:
+            starts, stops = zip(*again["offset_mapping"], strict=True)
+            return lambda start, stop: Span(
+                bisect.bisect_right(stops, start), bisect.bisect_left(starts, stop)
+            )
+
+    def by_decoding(start: int, stop: int) -> Span:
+        def length(count: int) -> int:
+            return len(text_of(tokenizer, ids[:count]))
+
+        def whole_length(count: int) -> int:
+            return len(text_of(tokenizer, ids[:count]).rstrip("\ufffd"))
+
+        counts = range(len(ids) + 1)
+        first = bisect.bisect_right(counts, start, key=length) - 1
+        return Span(first, min(bisect.bisect_left(counts, stop, key=whole_length), len(ids)))
+
+    return by_decoding
+
+
+def _place(record: Fields, secret: str) -> tuple[int, int, int] | None:
+    for number, value in enumerate(strings_in(record.values)):
+        if (start := value.find(secret)) >= 0:
+            return number, start, start + len(secret)
+    return None
