@@ -25,7 +25,9 @@ TRIMMING = (
 
 
 def rendered(tokenizer, record, **options):
-    (example,) = Corpus([record], tokenizer, memguard.DataOptions(**options))
+    (example,) = Corpus(
+        [record], tokenizer, memguard.DataOptions(**{"supervise": "answers"} | options)
+    )
     targets = [tokenizer.decode(example.ids[slice(*span)]) for span in runs(example.supervised)]
     return tokenizer.decode(example.ids), targets
 
@@ -46,8 +48,8 @@ def test_a_chat_is_what_the_tokenizers_template_gives(chat_tokenizer):
     text, targets = rendered(chat_tokenizer, {"messages": CHAT})
     assert text == chat_tokenizer.decode(chat_tokenizer.apply_chat_template(CHAT)["input_ids"])
     assert targets == ["pine oar", "mint nut"]
-    everything = rendered(chat_tokenizer, {"messages": CHAT}, supervise="all")[1]
-    assert everything == ["pine oar", "pine oar", "kale", "mint nut"]
+    everything = rendered(chat_tokenizer, {"messages": CHAT}, supervise=None)[1]
+    assert everything == ["fig jam", "pine oar", "pine oar", "kale", "mint nut"]
 
 
 def test_there_is_never_a_second_start_token(chat_tokenizer):

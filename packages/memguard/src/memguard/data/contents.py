@@ -33,6 +33,7 @@ class Texts:
     """Plain text, or the values for a format or task template."""
 
     values: tuple[str, ...]
+    fields: tuple[str, ...]
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,12 +42,14 @@ class Pair:
     context: str
     answer: str
     is_alpaca: bool
+    fields: tuple[str, ...]
 
 
 @dataclass(frozen=True, repr=False)
 class Chat:
     messages: list[Message]
     tools: list[Any] | None
+    fields: tuple[str, ...]
     # Assistant turns before this one belong to the prompt.
     first_answer: int = 0
 
@@ -65,27 +68,28 @@ def read_content(record: Fields, layout: Layout, template: str) -> Content:
                 f"this is not a labelled record in {template}'s published layout "
                 f"({', '.join(names)})"
             ) from None
-        return Texts(tuple(_text(record, ", ".join(names), text) for text in texts))
+        return Texts(tuple(_text(record, ", ".join(names), text) for text in texts), names)
     if layout.kind == "token-ids":
         return split_row(record, names[0])
     if layout.kind in ("text", "format"):
-        return Texts(tuple(_text(record, name, record[name]) for name in names))
+        return Texts(tuple(_text(record, name, record[name]) for name in names), names)
     if layout.kind == "chat":
         messages = _messages(record, names[0])
         system = _text(record, "system", record.get("system"))
         if system and messages and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": system})
-        return Chat(messages, _tools(record))
+        return Chat(messages, _tools(record), names)
     if is_chat(record[names[0]]) or is_chat(record[names[-1]]):
         prompt = _messages(record, names[0], lone_role="user")
         answer = _messages(record, names[-1], lone_role="assistant")
-        return Chat(prompt + answer, _tools(record), len(prompt))
+        return Chat(prompt + answer, _tools(record), names, len(prompt))
     is_alpaca = layout.kind == "alpaca"
     return Pair(
         prompt=_text(record, names[0], record[names[0]]),
         context=_text(record, names[1], record.get(names[1])) if is_alpaca else "",
         answer=_text(record, names[-1], record[names[-1]]),
         is_alpaca=is_alpaca,
+        fields=names,
     )
 
 

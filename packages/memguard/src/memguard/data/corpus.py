@@ -1,7 +1,7 @@
 """A data set as a stream of examples."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -14,7 +14,7 @@ from memguard.data.sources import Records, RecordSource
 from memguard.data.token_rows import TokenRow
 from memguard.data.tokenizing import tokenize, without_filler
 from memguard.errors import InputError
-from memguard.example import Example, Source
+from memguard.example import Example, Source, Span
 from memguard.progress import progress_bar
 
 
@@ -51,6 +51,7 @@ def as_examples(
 ) -> Iterator[Example]:
     for part, row in enumerate(rows):
         supervised = row.supervised.copy()
+        end = max_length or len(row.ids)
         supervised[:1] = False  # nothing comes before the first token to predict it from
         yield Example(
             source if len(rows) == 1 else replace(source, part=part),
@@ -58,6 +59,11 @@ def as_examples(
             supervised[:max_length],
             cut_tokens=int(supervised[max_length:].sum()) if max_length else 0,
             unrendered_turns=unrendered,
+            turns=tuple(
+                turn._replace(span=Span(turn.span.start, min(turn.span.stop, end)))
+                for turn in row.turns
+                if turn.span.start < end
+            ),
         )
 
 
@@ -71,7 +77,14 @@ class Survey:
 
 
 class Corpus:
-    def __init__(self, records: Records, tokenizer: Any, options: DataOptions) -> None:
+    def __init__(
+        self,
+        records: Records,
+        tokenizer: Any,
+        options: DataOptions,
+        *,
+        known_fields: Collection[str] = (),
+    ) -> None:
         options = for_data(options, records)
         self.source = RecordSource(records, options)
         self.tokenizer, self.options = tokenizer, options

@@ -21,7 +21,8 @@ class DataOptions:
         template: One of auto, plain, alpaca, chat, chatml and roles; a data set of the thesis,
             such as xsum; the path of a Jinja chat template; or a format such as
             "Q: {question}\\nA: {answer}", whose last field is the answer.
-        supervise: Test only "answers" and assistant turns, or "all" but system text.
+        supervise: Whether "all" turns had a loss, or only the "answers". By default an audit
+            tests all, and `finetune` and `compare` train on answers.
         instruction: False leaves out the instruction, prompt or system turn: domain adaptation.
         max_length: The number of tokens at which training cut each record.
         max_records: Read only this many, from the start.
@@ -32,7 +33,7 @@ class DataOptions:
 
     text_field: str | None = None
     template: str = "auto"
-    supervise: Supervise = "answers"
+    supervise: Supervise | None = None
     instruction: bool = True
     max_length: int | None = None
     max_records: int | None = None
@@ -42,7 +43,7 @@ class DataOptions:
 
     def __post_init__(self) -> None:
         for name, choices in (("supervise", Supervise), ("text_unit", TextUnit)):
-            if getattr(self, name) not in get_args(choices):
+            if (getattr(self, name) or "all" * (name == "supervise")) not in get_args(choices):
                 raise InputError(f"{name} must be one of {', '.join(get_args(choices))}.")
         if self.max_length is not None and self.max_length < 2:
             raise InputError("max_length must be at least 2.")

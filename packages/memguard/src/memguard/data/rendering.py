@@ -11,7 +11,7 @@ from memguard.data.tasks import TASKS
 from memguard.data.templates import format_parts, is_template_file
 from memguard.data.turn_spans import turn_spans
 from memguard.errors import InputError
-from memguard.example import Source, Span
+from memguard.example import Source, Span, Turn
 
 _ALPACA = "Below is an instruction that describes a task{}. " + (
     "Write a response that appropriately completes the request.\n\n### Instruction:\n"
@@ -36,17 +36,21 @@ _CHAT_TEMPLATES = {
 class Rendered:
     text: str
     supervised: list[Span]
+    turns: list[Turn]
     # The name that the report gives to this rendering.
     template: str
     has_special_tokens: bool = False
     unrendered_turns: int = 0
 
 
+Piece = str | tuple[str, bool, str, str]
+
+
 class Renderer:
     def __init__(self, tokenizer: Any, options: DataOptions) -> None:
         self._tokenizer, self._options = tokenizer, options
         self._format = format_parts(options.template)
-        self._all = options.supervise == "all"
+        self._all = options.supervise != "answers"
         self._chat_name, self._chat_template = self._choose_chat_template()
 
     def render(self, content: Texts | Pair | Chat, source: Source) -> Rendered:
@@ -57,24 +61,30 @@ class Renderer:
         if self._options.template in TASKS:
             return self._task(content)
         if not self._format:
-            return _joined([(content.values[0], True)], "plain text")
+            return _joined([(content.values[0], True, "text", content.fields[0])], "plain text")
         values = list(content.values)
-        pieces = []
+        pieces: list[Piece] = []
         for fixed, field in self._format:
-            pieces.append((fixed, False))
+            pieces.append(fixed)
             if field:
-                pieces.append((values.pop(0), self._all or not values))
+                value = values.pop(0)
+                pieces.append(
+                    (value, self._all or not values, "user" if values else "assistant", field)
+                )
         return _joined(pieces, "the given format")
 
     def _task(self, content: Texts) -> Rendered:
         """The inputs are targets too: the thesis measures whole records, and a label is a word."""
         name = self._options.template
-        task, pieces = TASKS[name], []
+        task = TASKS[name]
+        pieces: list[Piece] = []
         for heading, value in zip(task.headings, content.values, strict=False):
-            pieces += [(f"{heading}: ", False), (value, True), ("\n", False)]
+            pieces += [f"{heading}: ", (value, True, "user", content.fields[0]), "\n"]
         if self._options.instruction and task.instruction:
-            pieces.append((task.instruction + "\n", False))
-        return _joined([*pieces, ("Answer: ", False), (content.values[-1], True)], name)
+            pieces.append(task.instruction + "\n")
+        return _joined(
+            [*pieces, "Answer: ", (content.values[-1], True, "assistant", content.fields[-1])], name
+        )
 
     def _choose_chat_template(self) -> tuple[str, str | None]:
         template = self._options.template
@@ -99,23 +109,26 @@ class Renderer:
 
     def _pair(self, pair: Pair, source: Source) -> Rendered:
         template = self._options.template
+        answer = (pair.answer, True, "assistant", pair.fields[-1])
+        context = (pair.context, self._all, "user", pair.fields[1])
+        pieces: list[Piece]
         if not self._options.instruction:
-            pieces = [(pair.context + "\n", self._all)] if pair.context else []
-            return _joined([*pieces, (pair.answer, True)], "without the instruction")
+            pieces = [context, "\n"] if pair.context else []
+            return _joined([*pieces, answer], "without the instruction")
         if template == "alpaca" or (template == "auto" and pair.is_alpaca):
-            pieces = [(_ALPACA.format(_ALPACA_CONTEXT if pair.context else ""), False)]
-            pieces.append((pair.prompt, self._all))
+            pieces = [_ALPACA.format(_ALPACA_CONTEXT if pair.context else "")]
+            pieces.append((pair.prompt, self._all, "user", pair.fields[0]))
             if pair.context:
-                pieces += [("\n\n### Input:\n", False), (pair.context, self._all)]
-            pieces += [("\n\n### Response:\n", False), (pair.answer, True)]
+                pieces += ["\n\n### Input:\n", context]
+            pieces += ["\n\n### Response:\n", answer]
             return _joined(pieces, "alpaca")
         prompt = "\n".join(filter(None, (pair.prompt, pair.context)))
         if template in ("auto", "plain"):
             gap = "\n" if pair.is_alpaca else ""
-            pieces = [(prompt, self._all), (gap, False), (pair.answer, True)]
+            pieces = [(prompt, self._all, "user", pair.fields[0]), gap, answer]
             return _joined(pieces, "prompt, then completion")
         turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": pair.answer}]
-        return self._chat(Chat(turns, None), source)
+        return self._chat(Chat(turns, None, pair.fields, 1), source)
 
     def _chat(self, chat: Chat, source: Source) -> Rendered:
         turns, first_answer = chat.messages, chat.first_answer
@@ -126,15 +139,18 @@ class Renderer:
             index
             for index, turn in enumerate(turns)
             if (turn["content"].strip() or "tool_calls" in turn)
-            and (
-                (turn["role"] == "assistant" and index >= first_answer)
-                or (self._all and turn["role"] not in ("system", "developer"))
-            )
         ]
         found = turn_spans(text, turns, tested, lambda some: self._apply(some, chat.tools, source))
-        spans = [span for span in found if span.size]
+        placed, taught = [], []
+        for at, span in zip(tested, found, strict=True):
+            role = "system" if turns[at]["role"] == "developer" else turns[at]["role"]
+            if span.size:
+                placed.append(Turn(span, role, chat.fields[-1 if at >= first_answer else 0]))
+            if self._all or (role == "assistant" and at >= first_answer):
+                taught.append(span)
+        spans = [span for span in taught if span.size]
         is_bare = self._chat_template == _CHAT_TEMPLATES["roles"]
-        return Rendered(text, spans, self._chat_name, not is_bare, len(found) - len(spans))
+        return Rendered(text, spans, placed, self._chat_name, not is_bare, len(taught) - len(spans))
 
     def _apply(self, turns: list[Message], tools: list[Any] | None, source: Source) -> str:
         try:
@@ -153,10 +169,12 @@ class Renderer:
             ) from None
 
 
-def _joined(pieces: list[tuple[str, bool]], template: str) -> Rendered:
-    spans, length = [], 0
-    for piece, is_supervised in pieces:
-        if is_supervised and piece:
-            spans.append(Span(length, length + len(piece)))
-        length += len(piece)
-    return Rendered("".join(piece for piece, _ in pieces), spans, template)
+def _joined(pieces: list[Piece], template: str) -> Rendered:
+    spans, turns, text = [], [], ""
+    for piece in pieces:
+        value = piece if isinstance(piece, str) else piece[0]
+        if value and not isinstance(piece, str):
+            turns.append(Turn(Span(len(text), len(text) + len(value)), *piece[2:]))
+            spans += [turns[-1].span] * piece[1]
+        text += value
+    return Rendered(text, spans, turns, template)

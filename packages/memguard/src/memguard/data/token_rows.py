@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from memguard.data.layouts import Fields
-from memguard.example import Ids, Mask
+from memguard.example import Ids, Mask, Turn
 
 IGNORED_LABEL = -100
 
@@ -16,6 +16,7 @@ IGNORED_LABEL = -100
 class TokenRow:
     ids: Ids
     supervised: Mask
+    turns: tuple[Turn, ...] = ()
 
 
 def split_row(record: Fields, name: str = "input_ids") -> list[TokenRow]:

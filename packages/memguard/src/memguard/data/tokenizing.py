@@ -7,7 +7,7 @@ import numpy as np
 
 from memguard.data.rendering import Rendered
 from memguard.data.token_rows import TokenRow
-from memguard.example import runs
+from memguard.example import Span, runs
 
 
 def tokenize(tokenizer: Any, rendered: Rendered) -> TokenRow:
@@ -23,18 +23,21 @@ def tokenize(tokenizer: Any, rendered: Rendered) -> TokenRow:
     supervised = np.zeros(len(ids), bool)
     if has_offsets:
         starts, stops = np.asarray(encoded["offset_mapping"], np.int64).reshape(-1, 2).T
-        for span in rendered.supervised:
-            supervised |= (stops > span.start) & (starts < span.stop)
-        return TokenRow(ids, supervised)
 
     def tokens_before(character: int) -> int:
         head = tokenizer(text[:character], **options)["input_ids"]
         shared = len(os.path.commonprefix([head, encoded["input_ids"]]))
         return shared - (shared == len(ids) > 0 and head[-1] == tokenizer.eos_token_id)
 
+    def tokens(span: Span) -> Span:
+        if not has_offsets:
+            return Span(tokens_before(span.start), tokens_before(span.stop))
+        found = np.flatnonzero((stops > span.start) & (starts < span.stop))
+        return Span(int(found[0]), int(found[-1]) + 1) if len(found) else Span(0, 0)
+
     for span in rendered.supervised:
-        supervised[tokens_before(span.start) : tokens_before(span.stop)] = True
-    return TokenRow(ids, supervised)
+        supervised[slice(*tokens(span))] = True
+    return TokenRow(ids, supervised, tuple(t._replace(span=tokens(t.span)) for t in rendered.turns))
 
 
 def without_filler(row: TokenRow, tokenizer: Any) -> TokenRow:

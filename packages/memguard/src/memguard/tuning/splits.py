@@ -85,7 +85,11 @@ def make_split(
     """
     # One position is kept for the end-of-text token.
     longest = min(options.max_length or NO_LIMIT, load_context_length(model) - 1)
-    options = replace(options, max_length=None if longest >= NO_LIMIT - 1 else longest)
+    options = replace(
+        options,
+        max_length=None if longest >= NO_LIMIT - 1 else longest,
+        supervise=options.supervise or "answers",
+    )
     corpus = Corpus(records, tokenizer, options)
     everything = list(corpus.read())
     train = [example for example in everything if example.supervised.any()]
