@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from memguard.defences.regulariser import Regulariser, ngram_penalty
     from memguard.defences.trainer import protect
     from memguard.form import Form
-    from memguard.loading import load_model, load_tokenizer
+    from memguard.model_loading import load_model, load_tokenizer
     from memguard.monitor.callback import MemGuardCallback
     from memguard.monitor.checks import Check, Outcome
     from memguard.monitor.monitor import Monitor
@@ -112,8 +112,8 @@ _HOMES = {
     "finetune": "tuning.finetune",
     "goldfish_mask": "defences.goldfish",
     "inspect": "data.inspection",
-    "load_model": "loading",
-    "load_tokenizer": "loading",
+    "load_model": "model_loading",
+    "load_tokenizer": "model_loading",
     "ngram_penalty": "defences.regulariser",
     "ngram_score": "attacks.ngrams",
     "plant_canaries": "remedies.planting",

@@ -17,7 +17,7 @@ from memguard.auditing.endpoint.served_model import ServedModel
 from memguard.auditing.settings import Settings
 from memguard.data.corpus import Corpus
 from memguard.example import Example
-from memguard.four_bit import forbid_repacking
+from memguard.hf_compat import forbid_repacking
 from memguard.provenance import describe_model, model_digest, stored_hashes, weights_digest
 from memguard.remedies.canaries import code_count, rival_codes
 

@@ -56,7 +56,7 @@ def audit_stored(
     from memguard.auditing.job import Audit
     from memguard.auditing.models import Candidate
     from memguard.launching import launched
-    from memguard.loading import check_base, find_tokenizer, load_model, load_tokenizer
+    from memguard.model_loading import check_base, find_tokenizer, load_model, load_tokenizer
 
     needs_one = layouts != {"token-ids"} or settings.show_text or model.endpoint is not None
     tokenizer = (load_tokenizer if needs_one else find_tokenizer)(

@@ -22,7 +22,7 @@ from memguard.defences.head import Head
 from memguard.defences.regulariser import penalty_of
 from memguard.errors import InputError
 from memguard.files import FORMAT_VERSION, check_format
-from memguard.four_bit import forbid_repacking
+from memguard.hf_compat import forbid_repacking
 from memguard.ranks import Ranks
 from memguard.sharding import sharding_of
 

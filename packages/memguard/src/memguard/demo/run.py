@@ -14,7 +14,7 @@ from memguard.data.options import DataOptions
 from memguard.defences.trainer import protect
 from memguard.demo.records import clinic_notes
 from memguard.files import FORMAT_VERSION, write_text, writing
-from memguard.loading import load_tokenizer
+from memguard.model_loading import load_tokenizer
 from memguard.monitor.callback import MemGuardCallback
 from memguard.output_folder import check_folder, claimed
 from memguard.provenance import package_versions

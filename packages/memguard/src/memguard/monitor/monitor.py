@@ -13,7 +13,7 @@ from memguard.data.options import DataOptions
 from memguard.data.sources import Records
 from memguard.errors import InputError
 from memguard.example import Example
-from memguard.four_bit import forbid_repacking
+from memguard.hf_compat import forbid_repacking
 from memguard.monitor import messages
 from memguard.monitor.checks import Check, Outcome, metrics_of, names_at, names_of_shared
 from memguard.monitor.judging import Evidence, could_fail, failures

@@ -18,7 +18,7 @@ def name_finder(model: str) -> NameFinder:
 def _token_classifier(name: str) -> NameFinder:
     from transformers import pipeline
 
-    from memguard.quieting import explained
+    from memguard.hf_compat import explained
 
     with explained(name, "name finder"):
         tagger: Any = pipeline("token-classification", name)

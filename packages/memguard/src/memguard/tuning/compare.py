@@ -15,7 +15,7 @@ from memguard.defences.goldfish import Goldfish
 from memguard.defences.regulariser import Regulariser
 from memguard.errors import InputError
 from memguard.files import FORMAT_VERSION, write_text
-from memguard.loading import load_model, load_tokenizer
+from memguard.model_loading import load_model, load_tokenizer
 from memguard.output_folder import check_folder, claimed
 from memguard.provenance import package_versions, weights_digest
 from memguard.reports.comparison_page import comparison_page

@@ -26,7 +26,7 @@ from memguard.defences.trainer import protect
 from memguard.errors import InputError
 from memguard.files import FORMAT_VERSION, write_text, writing
 from memguard.launching import launched
-from memguard.loading import load_model, load_tokenizer
+from memguard.model_loading import load_model, load_tokenizer
 from memguard.monitor.callback import MemGuardCallback
 from memguard.monitor.trainer_access import saved_checkpoints
 from memguard.output_folder import check_folder, claimed

@@ -16,7 +16,7 @@ from memguard.data.sources import Records
 from memguard.data.token_rows import IGNORED_LABEL
 from memguard.errors import InputError
 from memguard.example import Example, Span, runs
-from memguard.loading import load_context_length
+from memguard.model_loading import load_context_length
 
 _HELD_OUT_SHARE, _MAX_HELD_OUT = 0.1, 500
 

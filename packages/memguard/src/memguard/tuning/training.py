@@ -12,9 +12,9 @@ from transformers.trainer_utils import align_special_tokens
 from memguard.attacks.language_model import evaluating
 from memguard.data.token_rows import IGNORED_LABEL
 from memguard.errors import InputError, require
-from memguard.loading import load_model, resolve_device
+from memguard.hf_compat import quiet
+from memguard.model_loading import load_model, resolve_device
 from memguard.progress import progress_bar
-from memguard.quieting import quiet
 from memguard.tuning.recipe import Recipe
 from memguard.tuning.splits import Split, TrainingRows
 

@@ -10,11 +10,11 @@ import transformers
 from transformers import AutoConfig, AutoTokenizer
 from transformers.utils.peft_utils import find_adapter_config_file
 
-from memguard.assembling import assembled
 from memguard.attacks.language_model import check_causal, context_length
 from memguard.errors import InputError, first_line
 from memguard.form import Form
-from memguard.quieting import explained
+from memguard.hf_compat import explained
+from memguard.weights import assembled
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tokenizer_config.json")
 _DTYPES = {

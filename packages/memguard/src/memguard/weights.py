@@ -15,8 +15,8 @@ from memguard.attacks.language_model import check_causal
 from memguard.errors import InputError, require
 from memguard.files import writing
 from memguard.form import Form
+from memguard.hf_compat import explained, quiet
 from memguard.provenance import MERGED
-from memguard.quieting import explained, quiet
 
 
 def assembled(

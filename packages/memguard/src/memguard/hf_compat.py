@@ -1,10 +1,11 @@
-"""Keeping transformers' warnings and errors from reaching the user raw."""
+"""Working around transformers, peft and bitsandbytes: their logging, errors and quirks."""
 
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import transformers
+from torch import nn
 
 from memguard.errors import InputError, first_line
 
@@ -33,3 +34,14 @@ def explained(name: str, what: str) -> Iterator[None]:
             f"{name}: the {what} did not load ({first_line(error)}). "
             "Check the name or path, and that its files are whole."
         ) from error
+
+
+def forbid_repacking(model: nn.Module) -> None:
+    """Call before any pass in eval mode.
+
+    On a CPU with AVX512-BF16, that pass would repack the weights for good, for a kernel that has
+    no backward pass. Training would go on with no error and wrong gradients.
+    """
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            vars(module)["support_avx512bf16_for_cpu"] = False
