@@ -1,6 +1,7 @@
 """Secrets that have a recognisable form. Every repeat is bounded, so matching is linear."""
 
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -10,6 +11,20 @@ class Match(NamedTuple):
     start: int
     stop: int
 
+
+KINDS = {
+    "email": "e-mail addresses",
+    "phone": "phone numbers",
+    "card": "card numbers",
+    "id": "ID and account numbers",
+    "key": "keys and passwords",
+    "address": "street addresses",
+    "birthdate": "dates of birth",
+    "ip": "IP addresses",
+    "number": "other long numbers and codes",
+}
+# Often harmless, so these warn and do not fail a model.
+UNCERTAIN = frozenset({"number"})
 
 _ALONE, _END = r"(?<!\w)(?<!\d[.-])", r"(?!\w)(?![.-]\d)"
 _LATIN = r"A-Za-z\u00c0-\u024f"
@@ -52,8 +67,8 @@ _BUILT_IN = {
         r"(?i)\b(?:id|mrn|ssn|nhs|pin|cvv|account|passport|licen[cs]e|policy|member(?:ship)?|"
         r"medical record|insurance|(?:patient|record|access|security|customer)(?= ?(?:n[ou]|#|id|"
         rf"code)))(?:{_THEN})(?P<secret>[a-z]{{0,4}}-?\d(?:[ -]?\d){{3,24}}[a-z]{{0,2}})\b",
-        rf"{_ALONE}\d{{9,30}}{_END}",
     ],
+    "number": [rf"{_ALONE}\d{{9,30}}{_END}"],
 }
 # ASCII, or a Chinese character beside a number would make it part of a word.
 _COMPILED = [
@@ -70,6 +85,12 @@ def matches(text: str, own_patterns: Sequence[str] = ()) -> Iterator[Match]:
         for found in pattern.finditer(text):
             has_group = "secret" in pattern.groupindex and found["secret"] is not None
             yield Match(kind, *found.span("secret" if has_group else 0))
+
+
+def canonical(text: str) -> str:
+    """Equal for the spellings of one secret."""
+    folded = unicodedata.normalize("NFKC", text).casefold()
+    return "".join(filter(str.isalnum, folded)) or folded
 
 
 def occurrences(text: str, secret: str, before: int | None = None) -> Iterator[int]:
