@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import transformers
 from torch import nn
@@ -34,6 +35,17 @@ def explained(name: str, what: str) -> Iterator[None]:
             f"{name}: the {what} did not load ({first_line(error)}). "
             "Check the name or path, and that its files are whole."
         ) from error
+
+
+def adapter_layers(model: nn.Module) -> list[Any]:
+    """The modules that peft put into a model: adapted layers, and wrappers of retrained ones."""
+    if not hasattr(model, "peft_config"):
+        return []
+    from peft.tuners.tuners_utils import BaseTunerLayer
+    from peft.utils.other import AuxiliaryTrainingWrapper
+
+    kinds = (BaseTunerLayer, AuxiliaryTrainingWrapper)
+    return [module for module in model.modules() if isinstance(module, kinds)]
 
 
 def forbid_repacking(model: nn.Module) -> None:

@@ -1,7 +1,9 @@
-"""Loading a model from a hub name, a folder, a Trainer checkpoint or a PEFT adapter."""
+"""Loading a model from a hub name, a folder, a checkpoint or an adapter, and finding its base."""
 
 import json
 import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +12,12 @@ import transformers
 from transformers import AutoConfig, AutoTokenizer
 from transformers.utils.peft_utils import find_adapter_config_file
 
-from memguard.attacks.language_model import check_causal, context_length
+from memguard.attacks.language_model import check_causal, context_length, unwrapped
 from memguard.errors import InputError, first_line
+from memguard.files import FORMAT_VERSION, read_stored, write_text
 from memguard.form import Form
-from memguard.hf_compat import explained
+from memguard.hf_compat import adapter_layers, explained
+from memguard.provenance import CHANGED_BASE, MERGED, checksums, stored_hashes, weight_files
 from memguard.weights import assembled
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tokenizer_config.json")
@@ -24,6 +28,17 @@ _DTYPES = {
     "float16": torch.float16,
 }
 _SHORT_NAMES = {"fp32": "float32", "fp64": "float64", "bf16": "bfloat16", "fp16": "float16"}
+_ORIGIN = "memguard_origin"
+_BASE_FILE = "memguard_base.json"
+_TRACES_OF_TRAINING = (
+    "adapter_config.json",
+    "training_args.bin",
+    "trainer_state.json",
+    "checkpoint-*",
+    "*memguard*",
+)
+# These ways to start an adapter move a part of the base's weights into it, or round them.
+_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
 def load_tokenizer(model: str | Path, *, adapter_base: str | None = None) -> Any:
@@ -67,7 +82,107 @@ def load_model(
     base = _adapter_base(name, form.adapter_base)
     if not base and (form.merge or form.adapter_base):
         raise InputError(f"{name} is no adapter. Leave out --merge and --adapter-base.")
-    return assembled(name, base, form, precision, target).eval()
+    loaded = assembled(name, base, form, precision, target).eval()
+    setattr(loaded, _ORIGIN, (name, _state(loaded, name)))
+    return loaded
+
+
+def loaded_from(model: Any) -> str | None:
+    """The folder or hub name that `load_model` read, unless either side has changed since."""
+    if not isinstance(model, torch.nn.Module):
+        return None
+    model = unwrapped(model)
+    name, state = vars(model).get(_ORIGIN, (None, None))
+    return name if name and state == _state(model, name) else None
+
+
+def _state(model: Any, name: str) -> tuple[object, ...]:
+    files = [
+        (path.name, path.stat().st_size, path.stat().st_mtime_ns)
+        for path in weight_files(Path(name))
+    ]
+    switches = [
+        repr((layer.disable_adapters, layer.active_adapters, getattr(layer, "scaling", None)))
+        for layer in adapter_layers(model)
+    ]
+    return files, switches, checksums(model)
+
+
+def save_base(base: str, model_folder: Path) -> None:
+    """Record beside a fine-tune's weights which model it started from."""
+    if (folder := Path(base).expanduser()).is_dir():
+        base = str(folder.absolute())
+    record = {"base": base, "files": stored_hashes(Path(base), None)}
+    write_text(
+        model_folder / _BASE_FILE, json.dumps({"format_version": FORMAT_VERSION} | record, indent=1)
+    )
+
+
+def recorded_base(model: str | Path, adapter_base: str | None = None) -> str | None:
+    """An adapter's base, or what `memguard finetune` started from, if it is still to be had."""
+    try:
+        name = _located(model)
+        base = _adapter_base(name, adapter_base)
+        if base is None:
+            with read_stored(Path(name, _BASE_FILE), _BASE_FILE, "a base's record") as record:
+                base = str(record["base"])
+                # Other weights at that path may have been trained on the very records.
+                if stored_hashes(Path(base), None) != record["files"]:
+                    return None
+        load_context_length(base)
+    except InputError:
+        return None
+    return base
+
+
+def is_fine_tuned(base: str) -> bool:
+    """Whether its folder shows that it is someone's fine-tune, which may know the records."""
+    folder = Path(base).expanduser()
+    return folder.is_dir() and (
+        folder.resolve().name.startswith("checkpoint-")
+        or any(any(folder.glob(trace)) for trace in _TRACES_OF_TRAINING)
+    )
+
+
+def has_switchable_adapter(model: Any) -> bool:
+    """Whether switching its adapter off gives the model that training started from."""
+    model = unwrapped(model)
+    layers = adapter_layers(model)
+    if not layers or getattr(model, MERGED, False) or getattr(model, CHANGED_BASE, False):
+        return False
+    if any(getattr(layer, "merged", False) or layer.disable_adapters for layer in layers):
+        return False
+    for config in model.peft_config.values():
+        if (
+            getattr(config, "bias", "none") != "none"
+            or getattr(config, "layer_replication", None)
+            or str(getattr(config, "init_lora_weights", "")).lower().startswith(_CHANGE_THE_BASE)
+        ):
+            return False
+    own = {
+        id(weight)
+        for layer in layers
+        for name, weight in layer.named_parameters()
+        if not {"base_layer", "original_module"} & set(name.split("."))
+    }
+    return all(id(weight) in own for weight in model.parameters() if weight.requires_grad)
+
+
+@contextmanager
+def without_adapter(model: Any) -> Iterator[None]:
+    """For a model that `has_switchable_adapter`."""
+    model = unwrapped(model)
+    with ExitStack() as stack:
+        # peft unfreezes the whole adapter as it switches it on again.
+        for weight in model.parameters():
+            stack.callback(setattr, weight, "requires_grad", weight.requires_grad)
+        if hasattr(model, "disable_adapter"):
+            stack.enter_context(model.disable_adapter())
+        else:  # transformers attached it, with no PeftModel around
+            for layer in adapter_layers(model):
+                stack.callback(layer.enable_adapters, True)
+                layer.enable_adapters(False)
+        yield
 
 
 def check_base(base: str, tokenizer: Any) -> None:

@@ -10,10 +10,13 @@ import torch
 from accelerate.utils import align_module_device, has_offloaded_params
 
 from memguard.data.fingerprint import file_hash
+from memguard.hf_compat import adapter_layers
 from memguard.version import __version__
 
 # Set on a model whose adapter was folded in, which leaves no other trace.
 MERGED = "memguard_merged"
+# Set on a model whose adapter's file also replaced weights of its base.
+CHANGED_BASE = "memguard_changed_base"
 
 
 def package_versions() -> dict[str, str]:
@@ -28,7 +31,8 @@ def package_versions() -> dict[str, str]:
 
 def describe_model(model: Any) -> dict[str, Any]:
     dtype = str(model.dtype).removeprefix("torch.")
-    adapter = "attached" if hasattr(model, "peft_config") else None
+    is_on = any(not layer.disable_adapters for layer in adapter_layers(model))
+    adapter = "attached" if is_on else None
     adapter = "merged" if getattr(model, MERGED, False) else adapter
     quantized = _quantization(model)
     words = [dtype, adapter and f"adapter {adapter}", quantized and f"quantised to {quantized}"]
@@ -63,9 +67,20 @@ def stored_hashes(folder: Path, adapter_base: str | None) -> dict[str, str]:
     return {
         prefix + path.name: file_hash(path)
         for prefix, place in folders.items()
-        for pattern in ("*.safetensors", "*model*.bin")
-        for path in sorted(place.expanduser().glob(pattern))
+        for path in weight_files(place)
     }
+
+
+def weight_files(folder: Path) -> list[Path]:
+    patterns = ("*.safetensors", "*model*.bin")
+    return [path for pattern in patterns for path in sorted(folder.expanduser().glob(pattern))]
+
+
+def checksums(model: Any) -> list[int]:
+    """Far cheaper than a digest. torch's version counters would miss a write through `.data`."""
+    integers = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+    bits = (w.data.view(integers[w.element_size()]) for w in model.parameters() if not w.is_meta)
+    return [int(values.sum(dtype=values.dtype)) for values in bits]
 
 
 def model_digest(model: Any, weights: bytes) -> bytes:

@@ -16,7 +16,7 @@ from memguard.errors import InputError, require
 from memguard.files import writing
 from memguard.form import Form
 from memguard.hf_compat import explained, quiet
-from memguard.provenance import MERGED
+from memguard.provenance import CHANGED_BASE, MERGED
 
 
 def assembled(
@@ -115,6 +115,7 @@ def _load_adapter(base: Any, name: str) -> Any:
         )
     with explained(name, "adapter"):
         weights = peft.load_peft_weights(name, device="cpu")
+        before = _weights_named(base, weights)
         embeddings = base.get_input_embeddings()
         path = next(path for path, module in base.named_modules() if module is embeddings)
         for key, weight in weights.items():
@@ -122,12 +123,21 @@ def _load_adapter(base: Any, name: str) -> Any:
             is_table = key.endswith((f"{path}.weight", f"{path}.base_layer.weight"))
             if is_table and len(weight) != len(embeddings.weight):
                 base.resize_token_embeddings(len(weight), mean_resizing=False)
+        after = dict(base.named_parameters(remove_duplicate=False))
         config = peft.PeftConfig.from_pretrained(name)
         config.inference_mode = True
         model = peft.get_peft_model(base, config)
         outcome = model.load_adapter(name, "default", torch_device="cpu")
     _refuse_unloaded(name, outcome.missing_keys, outcome.unexpected_keys, strict=True)
+    is_changed = any(not torch.equal(after[k][: len(old)], old) for k, old in before.items())
+    setattr(model, CHANGED_BASE, is_changed)
     return model
+
+
+def _weights_named(base: Any, keys: Iterable[str]) -> dict[str, torch.Tensor]:
+    """Copies of the base's own weights that an adapter's file also holds."""
+    names = {key.removeprefix("base_model.model.").replace(".base_layer.", ".") for key in keys}
+    return {name: weight.clone() for name, weight in base.named_parameters() if name in names}
 
 
 def _refuse_unloaded(

@@ -3,7 +3,7 @@
 import copy
 import itertools
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, Literal
 
@@ -19,6 +19,7 @@ from memguard.defences.batches import Batch, Document
 from memguard.defences.capture import token_losses
 from memguard.defences.head import Head
 from memguard.errors import InputError
+from memguard.model_loading import has_switchable_adapter, without_adapter
 from memguard.progress import progress_bar
 from memguard.provenance import weights_digest
 from memguard.ranks import Ranks
@@ -129,7 +130,7 @@ class Base:
                     "A batch holds tokens that the training set did not when the base "
                     'probabilities were cached. If the data varies, use base="copy".'
                 )
-            context = _adapter_off(self._model)
+            context = without_adapter(self._model)
         with context:
             return _score(self._model, self._head, documents)
 
@@ -145,30 +146,12 @@ class Base:
                 advance(len(chunk))
 
 
-@contextmanager
-def _adapter_off(model: Any) -> Iterator[None]:
-    """peft unfreezes the whole adapter as it switches it on again."""
-    trainable = [(weight, weight.requires_grad) for weight in model.parameters()]
-    try:
-        with model.disable_adapter():
-            yield
-    finally:
-        for weight, trains in trainable:
-            weight.requires_grad = trains
-
-
 def _is_start_without_adapter(model: Any) -> bool:
-    if not hasattr(model, "disable_adapter"):
-        return False
-    if any(getattr(config, "bias", "none") != "none" for config in model.peft_config.values()):
-        return False
-    own = (model.base_model.prefix, "modules_to_save", "trainable_tokens")
-    trainable = [name for name, weight in model.named_parameters() if weight.requires_grad]
-    if not all(any(part in name for part in own) for name in trainable):
+    if not (hasattr(model, "disable_adapter") and has_switchable_adapter(model)):
         return False
     sample = [Document(0, 0, np.arange(1, 17))]
     with_adapter = _score(model, None, sample)[0]
-    with _adapter_off(model):
+    with without_adapter(model):
         return bool(np.allclose(with_adapter, _score(model, None, sample)[0], rtol=0, atol=1e-5))
 
 

@@ -26,7 +26,7 @@ from memguard.defences.trainer import protect
 from memguard.errors import InputError
 from memguard.files import FORMAT_VERSION, write_text, writing
 from memguard.launching import launched
-from memguard.model_loading import load_model, load_tokenizer
+from memguard.model_loading import load_model, load_tokenizer, save_base
 from memguard.monitor.callback import MemGuardCallback
 from memguard.monitor.trainer_access import saved_checkpoints
 from memguard.output_folder import check_folder, claimed
@@ -94,7 +94,7 @@ def finetune(
         if not ranks.on_main((work / "model").exists):
             trainer.args.output_dir = str(work)
             results = _train(trainer, split, work, ranks, monitor=monitor)
-            ranks.on_main(lambda: _save(trainer.model, split, results, work))
+            ranks.on_main(lambda: _save(trainer.model, name, split, results, work))
         # Makes room for the saved weights, which are what is audited.
         trainer.model.to("meta")
         trainer.optimizer = trainer.lr_scheduler = None
@@ -165,7 +165,7 @@ def _last_whole_checkpoint(work: Path) -> str | None:
     return None
 
 
-def _save(model: Any, split: Split, results: dict[str, Any], work: Path) -> None:
+def _save(model: Any, base: str, split: Split, results: dict[str, Any], work: Path) -> None:
     write_text(work / "training.json", json.dumps(results))
     temporary = work / "model.tmp"
     with writing(work.parent):
@@ -173,6 +173,8 @@ def _save(model: Any, split: Split, results: dict[str, Any], work: Path) -> None
         model.save_pretrained(temporary)
         split.corpus.tokenizer.save_pretrained(temporary)
         save_options(split.corpus.options, temporary)
+        if not hasattr(model, "disable_adapter"):  # an adapter names its base itself
+            save_base(base, temporary)
         temporary.rename(work / "model")
 
 
