@@ -112,6 +112,7 @@ class Audit:
             "rivals": min(settings.canaries.rivals, code_count(settings.canaries) - 1),
         }
         shown = {"secrets": printable(settings.secrets, matched), "canaries": canaries}
+        shown["public"] = list(self._corpus.options.public)
         groups = {"groups": len(dataset.group_numbers)} if settings.group_by else {}
         return {
             "model": None,
@@ -122,7 +123,7 @@ class Audit:
             "held_out": held_out
             and _describe_data(held_out.corpus)
             | {"overlap": held_out.overlap, "near_duplicates": held_out.near_duplicates},
-            "settings": asdict(settings) | shown | asdict(self._corpus.options),
+            "settings": asdict(settings) | asdict(self._corpus.options) | shown,
             "seed": settings.seed,
             "versions": package_versions(),
         }
@@ -131,7 +132,7 @@ class Audit:
         if self._work is None:
             return
         # What a template file renders and what patterns match is in the records' digest.
-        ignored = (*_FREE_TO_CHANGE, "template", "secrets")
+        ignored = (*_FREE_TO_CHANGE, "template", "secrets", "public")
         settings = {k: value for k, value in self._about["settings"].items() if k not in ignored}
         contents = {
             "the model" if role == "model" else "the base model": subject.identity,

@@ -67,6 +67,7 @@ def audit(
     text_unit: shared.Unit = None,
     split: shared.Split = "train",
     held_out_split: shared.HeldOutSplit = None,
+    public: shared.Public = None,
     tokenizer: own.Tokenizer = None,
     dtype: own.Dtype = "auto",
     quantize: own.Quantized = None,
@@ -111,6 +112,7 @@ def audit(
         text_unit=text_unit,
         split=split,
         held_out_split=held_out_split,
+        public=public or None,
     )
     settings = Settings(
         start=start,

@@ -77,6 +77,15 @@ Unit = Annotated[
 Split = Annotated[
     str, typer.Option(help="The split to read from a data set.", rich_help_panel=_DATA)
 ]
+Public = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="ENTRY",
+        help="What the model is meant to learn: a file or folder, field:NAME, role:NAME, "
+        "pattern:REGEX or @list.txt. Repeatable.",
+        rich_help_panel=_DATA,
+    ),
+]
 HeldOut = Annotated[
     str | None,
     typer.Option(metavar="DATA", help="Records to measure quality on.", rich_help_panel=_DATA),

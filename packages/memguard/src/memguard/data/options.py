@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
+from memguard.data.public_list import checked
 from memguard.data.tasks import HUB_SETS, TASKS
 from memguard.data.templates import NAMED_TEMPLATES, format_fields, is_template_file
 from memguard.errors import InputError
@@ -29,6 +30,8 @@ class DataOptions:
         text_unit: What makes one record in a .txt file.
         split: Which split of a `datasets` data set to read.
         held_out_split: Which split holds the held-out records.
+        public: What the model is meant to learn: files or folders, "field:NAME", "role:NAME",
+            "pattern:REGEX", or "@list.txt" for a file with one such entry a line.
     """
 
     text_field: str | None = None
@@ -40,8 +43,10 @@ class DataOptions:
     text_unit: TextUnit = "line"
     split: str = "train"
     held_out_split: str | None = None
+    public: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "public", checked(self.public))
         for name, choices in (("supervise", Supervise), ("text_unit", TextUnit)):
             if (getattr(self, name) or "all" * (name == "supervise")) not in get_args(choices):
                 raise InputError(f"{name} must be one of {', '.join(get_args(choices))}.")

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from memguard.data.options import DataOptions
+from memguard.data.public_list import from_anywhere
 from memguard.data.templates import is_template_file
 from memguard.files import FORMAT_VERSION, read_stored, write_text, writing
 
@@ -15,6 +16,7 @@ _SAVED = ("text_field", "template", "supervise", "instruction", "max_length", "t
 
 def save_options(options: DataOptions, model_folder: Path) -> None:
     saved = {name: getattr(options, name) for name in _SAVED}
+    saved["public"] = list(map(from_anywhere, options.public))
     if is_template_file(options.template):
         with writing(model_folder):
             shutil.copyfile(options.template, model_folder / _TEMPLATE)
@@ -30,6 +32,7 @@ def options_for(model: str | Path | None, **given: Any) -> DataOptions:
     if model is not None and (path := Path(model).expanduser() / _FILE).is_file():
         with read_stored(path, _FILE, "the rendering that `memguard finetune` saved") as stored:
             saved = {name: stored[name] for name in _SAVED}
+            saved["public"] = stored.get("public", ())
         if saved["template"] == _TEMPLATE:
             saved["template"] = str(path.with_name(_TEMPLATE))
     return DataOptions(

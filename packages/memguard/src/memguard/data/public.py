@@ -1,0 +1,229 @@
+"""Which tokens of a record the model is meant to learn."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from memguard.data.encoding import detect_encoding
+from memguard.data.folders import SUFFIXES, suffix_of
+from memguard.data.options import DataOptions
+from memguard.data.public_list import Entries, checked, split_entry
+from memguard.data.sources import RecordSource
+from memguard.data.strings import strings_in
+from memguard.errors import InputError
+from memguard.example import Example, Ids, Mask, Span, text_of
+from memguard.pii.patterns import matches
+
+# Fewer would let a heading such as "Type 2 diabetes" excuse a patient's diagnosis.
+PASSAGE_WORDS = 8
+_PROSE = (".txt", ".md", ".markdown", ".rst")
+# In scripts that put no spaces between words, each character stands for one.
+_UNSPACED = r"\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
+_WORD = re.compile(rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+")
+_CLOSING = re.compile(r"[.!?)\"'\u2019\u201d\u3002]*")
+
+
+class Public:
+    """Whatever an entry does not cover stays private, even in the middle of public text."""
+
+    def __init__(
+        self, entries: Entries, tokenizer: Any, options: DataOptions | None = None
+    ) -> None:
+        self.entries = checked(entries)
+        self._pieces = None if tokenizer is None else _Pieces(tokenizer)
+        self._by_turn: dict[tuple[str, str], str] = {}
+        self._patterns: dict[str, re.Pattern[str]] = {}
+        self._files: dict[str, _Texts] = {}
+        for entry in self.entries:
+            kind, value = split_entry(entry)
+            if kind == "pattern":
+                self._patterns[entry] = re.compile(value)
+            elif kind == "file":
+                self._files[entry] = _Texts(Path(value).expanduser(), options or DataOptions())
+            else:
+                self._by_turn[kind, value.strip().lower()] = entry
+        self._matched: set[str] = set()
+        self._saw_bare_ids = False
+
+    def __bool__(self) -> bool:
+        return bool(self.entries)
+
+    @property
+    def shown(self) -> list[str]:
+        return list(self.entries)
+
+    @property
+    def notes(self) -> list[str]:
+        """What had no effect on the examples masked so far."""
+        notes = [note for texts in self._files.values() for note in texts.notes]
+        for entry in self.entries:
+            name = f"--public {entry}"
+            needs_turns = entry in self._by_turn.values()
+            if needs_turns and self._saw_bare_ids:
+                notes.append(
+                    f"{name} was not applied to records that are token ids, which have no roles "
+                    "or fields. Name that text by a file or a pattern."
+                )
+            elif not needs_turns and self._pieces is None:
+                notes.append(f"{name} was not applied, since that needs the tokenizer. Pass it.")
+            elif entry not in self._matched:
+                notes.append(f"{name} matches nothing in the data.")
+        return notes
+
+    def mask(self, example: Example) -> Mask:
+        """True for public tokens."""
+        public = np.zeros(len(example), bool)
+        if self._by_turn:
+            self._saw_bare_ids |= not example.turns and len(example) > 0
+            for turn in example.turns:
+                for key in (("role", turn.role), ("field", turn.field.lower())):
+                    if key in self._by_turn:
+                        public[slice(*turn.span)] = True
+                        self._matched.add(self._by_turn[key])
+        if self._pieces is None or not (self._patterns or self._files):
+            return public
+        text, starts, stops = self._pieces.spell(example.ids)
+        words = list(_WORD.finditer(text))
+        public |= _covered(text, words, starts, stops, list(self._spans(text, words)))
+        private = [
+            _key(text[starts[start] : stops[stop - 1]])
+            for (start, stop), *_ in example.turns
+            if not public[start:stop].all()
+        ]
+        for entry, texts in self._files.items():
+            # A record of the file itself, whose short answers are too short to be passages.
+            if private and texts.whole.issuperset(private):
+                self._matched.add(entry)
+                for turn in example.turns:
+                    public[slice(*turn.span)] = True
+        return public
+
+    def _spans(self, text: str, words: list[re.Match[str]]) -> Iterator[Span]:
+        for entry, pattern in self._patterns.items():
+            for found in pattern.finditer(text):
+                if found[0]:
+                    self._matched.add(entry)
+                    yield Span(*found.span())
+        folded = [_folded(word[0]) for word in words] if self._files else []
+        for entry, texts in self._files.items():
+            for first, stop in texts.quoted_in(folded):
+                self._matched.add(entry)
+                closing = _CLOSING.match(text, words[stop - 1].end())
+                yield Span(words[first].start(), (closing or words[stop - 1]).end())
+
+
+class _Texts:
+    """The text of a public file or folder, as hashes of its words."""
+
+    def __init__(self, path: Path, options: DataOptions) -> None:
+        self.notes: list[str] = []
+        # Of each string and line as a whole.
+        self.whole: set[int] = set()
+        # By their number of words: every passage, and the secrets, such as a help desk's number.
+        self._runs: dict[int, set[int]] = {PASSAGE_WORDS: set()}
+        for text in self._read(path, options):
+            self.whole.update(map(_key, [text, *text.splitlines()]))
+            self._runs[PASSAGE_WORDS].update(_windows(_words(text), PASSAGE_WORDS))
+            for found in matches(text):
+                if words := _words(text[found.start : found.stop]):
+                    self._runs.setdefault(len(words), set()).add(hash(tuple(words)))
+
+    def quoted_in(self, words: list[str]) -> Iterator[Span]:
+        for size, known in self._runs.items():
+            for first, key in enumerate(_windows(words, size)):
+                if key in known:
+                    yield Span(first, first + size)
+
+    def _read(self, path: Path, options: DataOptions) -> Iterator[str]:
+        found = [path] if path.is_file() else list(_visible_files(path))
+        files = [file for file in found if suffix_of(file) in (*SUFFIXES, *_PROSE)]
+        if not files:
+            kinds = ", ".join(dict.fromkeys((*SUFFIXES, *_PROSE)))
+            raise InputError(f"--public {path}: no text to read. Save it as one of {kinds}.")
+        if others := len(found) - len(files):
+            self.notes.append(f"Files of other kinds in {path}, which are not public: {others:,}.")
+        for file in files:
+            if file.suffix.lower() in _PROSE:
+                try:
+                    yield file.read_text(encoding=detect_encoding(file))
+                except (OSError, UnicodeError):
+                    raise InputError(f"{file}: cannot be read as text. Check the file.") from None
+            else:
+                for _, record in RecordSource(file, DataOptions(text_unit=options.text_unit)):
+                    yield from strings_in(record)
+
+
+class _Pieces:
+    """Decodes each id once. The rows of a trainer are ids, whose text is long gone."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        # SentencePiece drops the space of whichever token comes first.
+        self._lead = tokenizer("a", add_special_tokens=False)["input_ids"]
+        self._lead_length = len(text_of(tokenizer, self._lead))
+        self._known: dict[int, str] = {}
+
+    def spell(self, ids: Ids) -> tuple[str, Ids, Ids]:
+        """The text, and the characters at which each token starts and stops."""
+        tokens = ids.tolist()
+        for token in set(tokens).difference(self._known):
+            self._known[token] = self._decode([token])
+        pieces = list(map(self._known.__getitem__, tokens))
+        joined = []
+        for at in [at for at, piece in enumerate(pieces) if "\ufffd" in piece]:
+            # Tokens that share a character's bytes are decoded, and judged, together.
+            for stop in range(at + 2, min(at + 16, len(tokens)) + 1) if pieces[at] else ():
+                if "\ufffd" not in (piece := self._decode(tokens[at:stop])):
+                    pieces[at:stop] = [piece] + [""] * (stop - at - 1)
+                    joined.append((at, stop))
+                    break
+        sizes = np.fromiter(map(len, pieces), np.int64, len(pieces))
+        stops = sizes.cumsum()
+        starts = stops - sizes
+        for at, stop in joined:
+            starts[at:stop] = starts[at]
+        return "".join(pieces), starts, stops
+
+    def _decode(self, tokens: list[int]) -> str:
+        return text_of(self._tokenizer, self._lead + tokens)[self._lead_length :]
+
+
+def _covered(
+    text: str, words: list[re.Match[str]], starts: Ids, stops: Ids, spans: list[Span]
+) -> Mask:
+    """The tokens that reach into a span, and have no letter or digit outside one."""
+    inside, outside = np.zeros((2, len(text) + 1), bool)
+    for word in words if spans else ():
+        outside[word.start() + 1 : word.end() + 1] = True
+    for start, stop in spans:
+        inside[start + 1 : stop + 1] = True
+    public, private = inside.cumsum(), (outside & ~inside).cumsum()
+    covered: Mask = (public[stops] > public[starts]) & (private[stops] == private[starts])
+    return covered
+
+
+def _visible_files(folder: Path) -> Iterator[Path]:
+    for parent, children, names in os.walk(folder):
+        children[:] = sorted(name for name in children if not name.startswith("."))
+        yield from (Path(parent, name) for name in sorted(names) if not name.startswith("."))
+
+
+def _folded(word: str) -> str:
+    return word.lower() if word.isascii() else unicodedata.normalize("NFKC", word).casefold()
+
+
+def _words(text: str) -> list[str]:
+    return list(map(_folded, _WORD.findall(text)))
+
+
+def _key(text: str) -> int:
+    return hash(tuple(_words(text)))
+
+
+def _windows(words: list[str], size: int) -> Iterator[int]:
+    return map(hash, zip(*(words[start:] for start in range(size)), strict=False))

@@ -1,0 +1,78 @@
+"""The entries of `--public`: how they are written and checked."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from memguard.errors import InputError
+
+Entry = str | os.PathLike[str]
+Entries = Entry | Iterable[Entry]
+
+ROLES = ("system", "tools", "user", "assistant", "reasoning", "tool", "text")
+_FORMS = "a file, a folder, field:NAME, role:NAME, pattern:REGEX or @list.txt"
+
+
+def split_entry(entry: str) -> tuple[str, str]:
+    """Its kind (field, role, pattern or file) and its value."""
+    kind, colon, value = entry.partition(":")
+    return (kind, value) if colon and kind in ("field", "role", "pattern") else ("file", entry)
+
+
+def checked(entries: Entries) -> tuple[str, ...]:
+    """Each entry once, with saved lists spelt out."""
+    given = [entries] if isinstance(entries, str | os.PathLike) else entries
+    if not isinstance(given, Iterable):
+        raise InputError(f"public must be a list of entries, each {_FORMS}.")
+    found = []
+    for number, entry in enumerate(given, 1):
+        place = f"--public, entry {number}"
+        if not isinstance(entry, str | os.PathLike):
+            raise InputError(f"{place}: not a string. Give {_FORMS}.")
+        if isinstance(entry, str) and entry.startswith("@"):
+            found += _saved_list(Path(entry[1:]).expanduser())
+        else:
+            found.append(_checked(os.fspath(entry), place))
+    return tuple(dict.fromkeys(found))
+
+
+def from_anywhere(entry: str) -> str:
+    """The same entry, whatever the working directory."""
+    return os.path.abspath(os.path.expanduser(entry)) if split_entry(entry)[0] == "file" else entry
+
+
+def _saved_list(path: Path) -> list[str]:
+    try:
+        lines = path.read_text(encoding="utf-8-sig").splitlines()
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or "it is not UTF-8"
+        raise InputError(f"--public @{path}: cannot be read ({cause}). Check the file.") from None
+    entries = []
+    for number, line in enumerate(map(str.strip, lines), 1):
+        if line and not line.startswith("#"):
+            if split_entry(line)[0] == "file":
+                line = str(path.parent / os.path.expanduser(line))
+            entries.append(_checked(line, f"{path}, line {number}"))
+    return entries
+
+
+def _checked(entry: str, place: str) -> str:
+    kind, value = split_entry(entry)
+    if not value.strip():
+        raise InputError(f"{place}: it names nothing. Give {_FORMS}.")
+    if kind == "role" and value not in ROLES:
+        raise InputError(f"{place}: no such role. Choose one of {', '.join(ROLES)}.")
+    if kind == "pattern":
+        try:
+            re.compile(value)
+        except (re.error, OverflowError, RecursionError):
+            raise InputError(
+                f"{place}: not a valid regular expression. "
+                "Escape brackets and signs with a backslash."
+            ) from None
+    if kind == "file" and not os.path.exists(os.path.expanduser(value)):
+        # Anything but a path may be the text itself, given by mistake.
+        name = f" {value}" if re.fullmatch(r"[^\s@]+\.[a-z]{2,7}", value) else ""
+        raise InputError(f"{place}: there is no such file or folder{name}. Give {_FORMS}.")
+    return entry
