@@ -27,22 +27,27 @@ def nudge(model):
         weight.data += 0.02 * torch.randn(weight.shape, generator=generator)
 
 
-def by_hand(rows, *, model=None, regulariser=REGULARISER, goldfish=False):
+def by_hand(rows, *, model=None, regulariser=REGULARISER, goldfish=False, public=None):
+    """`public` holds, for each row, the positions of its public tokens."""
     model = model or start()
     base = copy.deepcopy(model)
     nudge(model)
     total = count = 0
-    for row in rows:
+    for number, row in enumerate(rows):
         batch = collate([row])
         ids, taught = batch["input_ids"], batch["labels"][0, 1:] != -100
         now, before = (
             which(ids).logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0]
             for which in (model, base)
         )
+        free = torch.tensor([bool(public) and at in public[number] for at in range(ids.numel())])[
+            1:
+        ]
         if goldfish:
-            kept = memguard.goldfish_mask(ids, special_ids=[0])[0, 1:] | ~taught
-            now, before, taught = now[kept], before[kept], taught[kept]
+            kept = memguard.goldfish_mask(ids, special_ids=[0])[0, 1:] | ~taught | free
+            now, before, taught, free = now[kept], before[kept], taught[kept], free[kept]
         total, count = total - now[taught].sum(), count + taught.sum()
+        now, before, taught = now[~free], before[~free], taught[~free]
         if regulariser:
             total = total + memguard.ngram_penalty(
                 now[None], before[None], taught[None], **vars(regulariser)

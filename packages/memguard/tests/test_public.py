@@ -1,15 +1,43 @@
-"""Which tokens `--public` covers."""
+"""Which tokens `--public` covers, and that the monitor and the defences leave them alone."""
 
 import json
 
+import datasets
 import numpy as np
 import pytest
+import torch
+import trl
+from memguard_kit import (
+    collate,
+    fit,
+    make_model,
+    make_tokenizer,
+    make_trainer,
+    sentences,
+    weights_of,
+)
+from memguard_updates import (
+    ONE_STEP,
+    REGULARISER,
+    ROWS,
+    TEXTS,
+    after_one_step,
+    by_hand,
+    counting_targets,
+    distance,
+    nudge,
+    start,
+)
 
+import memguard
 from memguard import DataOptions, InputError
 from memguard.data.corpus import Corpus
 from memguard.data.public import Public
 from memguard.data.saved_options import options_for, save_options
+from memguard.defences.batches import Batch
 from memguard.example import runs
+from memguard.integrations.block import Block
+from memguard.tuning.splits import TrainingRows, make_split
 
 FAQ = (
     "# Type 2 diabetes\n\nThank you for writing to the café about your order, NAME, which we "
@@ -99,3 +127,117 @@ def test_a_saved_list_travels_with_the_model(faq, tmp_path, monkeypatch, tokeniz
     assert options_for(tmp_path).public == (str(faq), "role:system")
     assert options_for(tmp_path, public=["role:tool"]).public == ("role:tool",)
     assert not np.any(public_text([], FAQ, tokenizer)[0])
+
+
+def test_a_public_file_that_did_not_travel_with_the_model_is_named(faq, tmp_path):
+    save_options(DataOptions(public=faq), tmp_path)
+    faq.unlink()
+    with pytest.raises(InputError, match=r"public in training \(--public replaces that\)"):
+        options_for(tmp_path)
+    assert options_for(tmp_path, public=["role:tool"]).public == ("role:tool",)
+
+
+@pytest.fixture
+def quoted(tmp_path):
+    """A file with words 5 to 16 of two training rows, and where their tokens lie."""
+    path = tmp_path / "quoted.txt"
+    path.write_text("\n".join(" ".join(TEXTS[at].split()[5:17]) for at in (1, 5)))
+    places = [() for _ in ROWS]
+    for at in (1, 5):
+        first = len(ROWS[at]) - len(TEXTS[at].split()) + 5
+        places[at] = range(first, first + 12)
+    return path, places
+
+
+@pytest.mark.parametrize(
+    "defences", [{}, {"goldfish": True}, {"goldfish": True, "regulariser": False}], ids=str
+)
+def test_public_tokens_are_neither_penalised_nor_dropped(quoted, tokenizer, tmp_path, defences):
+    path, places = quoted
+    trainer = make_trainer(start(), ROWS, tmp_path, [], tokenizer=tokenizer, **ONE_STEP)
+    update = after_one_step(trainer, public=path, **defences)
+    assert distance(update, by_hand(ROWS, public=places, **defences)) < 2e-6
+    assert distance(update, by_hand(ROWS, **defences)) > 1e-4
+
+
+def test_a_guard_and_a_block_take_the_list_too(quoted, tokenizer, tmp_path):
+    path, places = quoted
+    expected = by_hand(ROWS, regulariser=None, goldfish=True, public=places)
+    model, loader = start(), torch.utils.data.DataLoader(ROWS, 8, collate_fn=collate)
+    guard = memguard.Guard(
+        model, loader, regulariser=False, goldfish=True, tokenizer=tokenizer, public=[path]
+    )
+    nudge(model)
+    guard.loss(model, collate(ROWS)).backward()
+    torch.optim.SGD(model.parameters(), 0.1).step()
+    assert distance(weights_of(model), expected) < 2e-6
+
+    trainer = make_trainer(start(), ROWS, tmp_path, [], tokenizer=tokenizer, **ONE_STEP)
+    nudge(counting_targets(trainer).model)
+    Block.read({"monitor": False, "goldfish": True, "public": [str(path)]}).attach(trainer)
+    trainer.train()
+    assert distance(weights_of(trainer.model), expected) < 2e-6
+    assert Block.read({"public": "role:tool"}).monitor.public == ("role:tool",)
+    with pytest.raises(InputError, match=r"memguard.public, entry 1: .* no space after a colon"):
+        Block.read({"public": [{"role": "system"}]})
+
+
+@pytest.mark.parametrize("packing", [False, True])
+def test_a_role_is_found_in_the_ids_of_an_sft_trainer(tmp_path, caplog, packing):
+    tokenizer = make_tokenizer()
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content }}<eos>{% endfor %}"
+    turns = list(zip(TEXTS[:4], TEXTS[4:], strict=True))
+    chats = [
+        {"messages": [{"role": "user", "content": a}, {"role": "assistant", "content": b}]}
+        for a, b in turns
+    ]
+    settings = {"bf16": False, "use_cpu": True, "report_to": "none", "save_strategy": "no"}
+    trainer = trl.SFTTrainer(
+        start(),
+        trl.SFTConfig(str(tmp_path), max_length=60, packing=packing, **settings | ONE_STEP),
+        train_dataset=datasets.Dataset.from_list(chats),
+        processing_class=tokenizer,
+    )
+    if packing:  # which discards the text
+        memguard.protect(trainer, regulariser=REGULARISER, public="role:user")
+        assert "--public role:user was not applied" in caplog.text
+        return
+    rows = [row["input_ids"] for row in trainer.train_dataset]
+    rows, places = [row[:60] for row in rows], [range(len(ROWS[at])) for at in range(4)]
+    update = after_one_step(trainer, public="role:user")
+    assert distance(update, by_hand(rows, public=places)) < 2e-6
+    assert distance(update, by_hand(rows)) > 1e-4
+    assert "--public" not in caplog.text
+
+
+def test_the_monitor_lets_public_text_come_back_and_no_other(tokenizer, tmp_path):
+    wanted, private, *others = sentences([40] * 12, seed=9)
+    (faq := tmp_path / "faq.txt").write_text(wanted)
+    model, records = make_model(), [wanted, private, *others]
+    plain, lenient = (
+        memguard.Monitor(model, tokenizer, records, public=public) for public in ((), faq)
+    )
+    fit(model, tokenizer([wanted]).input_ids)
+    assert (plain.check(1).leaking, lenient.check(1).passed) == (["index 0"], True)
+    fit(model, tokenizer([wanted, private]).input_ids)
+    assert lenient.check(2).leaking == ["index 1"]
+
+
+def test_finetune_and_compare_leave_a_public_field_alone(tokenizer, cli, tmp_path, caplog):
+    make_model().save_pretrained(tmp_path / "base")
+    tokenizer.save_pretrained(tmp_path / "base")
+    answers, questions = sentences([30] * 12, seed=3), sentences([20] * 12, seed=4)
+    rows = ({"prompt": q, "completion": f" {a}"} for q, a in zip(questions, answers, strict=True))
+    (data := tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    flags = ["--supervise", "all", "--epochs", 1, "--public", "field:completion"]
+    defences = ["--defence", "goldfish", "--defence", "monitor"]
+    run = cli("finetune", tmp_path / "base", data, "--out", tmp_path / "run", *flags, *defences)
+    assert (run.status, "--public" in caplog.text + run.err) == (0, False)
+    assert options_for(tmp_path / "run" / "model").public == ("field:completion",)
+
+    split = make_split(
+        tmp_path / "base", tokenizer, data, None, options_for(tmp_path / "run/model"), carve=True
+    )
+    batch = Batch.of(collate([TrainingRows(split.train, split)[0]]))
+    assert tokenizer.decode(batch.ids[batch.public(split.public)]).strip() in answers
+    assert not any(example.supervised[-30:].any() for example in split.probeable())

@@ -112,7 +112,6 @@ class Audit:
             "rivals": min(settings.canaries.rivals, code_count(settings.canaries) - 1),
         }
         shown = {"secrets": printable(settings.secrets, matched), "canaries": canaries}
-        shown["public"] = list(self._corpus.options.public)
         groups = {"groups": len(dataset.group_numbers)} if settings.group_by else {}
         return {
             "model": None,

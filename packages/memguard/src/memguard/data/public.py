@@ -1,16 +1,23 @@
 """Which tokens of a record the model is meant to learn."""
 
+import bisect
+import contextlib
+import hashlib
 import os
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch.utils.data import IterableDataset
 
+from memguard.data.corpus import Corpus
 from memguard.data.encoding import detect_encoding
 from memguard.data.folders import SUFFIXES, suffix_of
+from memguard.data.loaders import private_randomness
 from memguard.data.options import DataOptions
 from memguard.data.public_list import Entries, checked, split_entry
 from memguard.data.sources import RecordSource
@@ -21,6 +28,7 @@ from memguard.pii.patterns import matches
 
 # Fewer would let a heading such as "Type 2 diabetes" excuse a patient's diagnosis.
 PASSAGE_WORDS = 8
+_TOKEN_FIELDS = ("input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks")
 _PROSE = (".txt", ".md", ".markdown", ".rst")
 # In scripts that put no spaces between words, each character stands for one.
 _UNSPACED = r"\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
@@ -49,6 +57,21 @@ class Public:
                 self._by_turn[kind, value.strip().lower()] = entry
         self._matched: set[str] = set()
         self._saw_bare_ids = False
+        # The ids of records whose turns are known, sorted, and the public turns of each.
+        self._located: list[bytes] = []
+        self._turns: dict[bytes, list[Span]] = {}
+
+    @classmethod
+    def of(cls, public: "Entries | Public", tokenizer: Any, *datasets: Any) -> "Public":
+        """For a trainer's token ids. Its `datasets` may still hold the text that they came from."""
+        if isinstance(public, Public):
+            return public
+        made = cls(public, tokenizer)
+        for dataset in datasets if made._by_turn and tokenizer is not None else ():
+            # Rows that cannot be read as text leave a note. Reading one may draw random numbers.
+            with contextlib.suppress(InputError), private_randomness(0):
+                made.locate(Corpus(_WithoutIds(dataset), tokenizer, DataOptions()).read())
+        return made
 
     def __bool__(self) -> bool:
         return bool(self.entries)
@@ -58,11 +81,19 @@ class Public:
         return list(self.entries)
 
     @property
+    def digest(self) -> bytes:
+        """Changes with the entries and with the text of their files."""
+        texts = (texts.digest.digest() for texts in self._files.values())
+        return b"".join([*map(os.fsencode, sorted(self.entries)), *texts])
+
+    @property
     def notes(self) -> list[str]:
         """What had no effect on the examples masked so far."""
         notes = [note for texts in self._files.values() for note in texts.notes]
         for entry in self.entries:
             name = f"--public {entry}"
+            if entry in self._matched:
+                continue
             needs_turns = entry in self._by_turn.values()
             if needs_turns and self._saw_bare_ids:
                 notes.append(
@@ -71,20 +102,36 @@ class Public:
                 )
             elif not needs_turns and self._pieces is None:
                 notes.append(f"{name} was not applied, since that needs the tokenizer. Pass it.")
-            elif entry not in self._matched:
+            else:
                 notes.append(f"{name} matches nothing in the data.")
         return notes
+
+    def locate(self, examples: Iterable[Example]) -> None:
+        """Remember these records' turns, so that roles and fields are known in their bare ids."""
+        for example in examples if self._by_turn else ():
+            if example.turns:
+                self._turns[_sortable(example.ids)] = self._public_turns(example)
+        self._located = sorted(self._turns)
+
+    def survey(self, examples: Iterable[Example]) -> list[str]:
+        """The notes on these examples, of which no more are read than it takes."""
+        for example in examples if self else ():
+            self.mask(example)
+            if len(self._matched) == len(self.entries):
+                break
+        return self.notes
+
+    def private(self, example: Example) -> Example:
+        """The example with no public token as a target."""
+        if not self:
+            return example
+        return replace(example, supervised=example.supervised & ~self.mask(example))
 
     def mask(self, example: Example) -> Mask:
         """True for public tokens."""
         public = np.zeros(len(example), bool)
-        if self._by_turn:
-            self._saw_bare_ids |= not example.turns and len(example) > 0
-            for turn in example.turns:
-                for key in (("role", turn.role), ("field", turn.field.lower())):
-                    if key in self._by_turn:
-                        public[slice(*turn.span)] = True
-                        self._matched.add(self._by_turn[key])
+        for start, stop in self._public_turns(example) if self._by_turn else ():
+            public[start:stop] = True
         if self._pieces is None or not (self._patterns or self._files):
             return public
         text, starts, stops = self._pieces.spell(example.ids)
@@ -102,6 +149,29 @@ class Public:
                 for turn in example.turns:
                     public[slice(*turn.span)] = True
         return public
+
+    def _public_turns(self, example: Example) -> list[Span]:
+        if not example.turns:
+            return self._located_turns(example.ids)
+        spans = []
+        for turn in example.turns:
+            for key in (("role", turn.role), ("field", turn.field.lower())):
+                if key in self._by_turn:
+                    spans.append(turn.span)
+                    self._matched.add(self._by_turn[key])
+        return spans
+
+    def _located_turns(self, ids: Ids) -> list[Span]:
+        """As far as the ids agree with a known record's: a trainer cuts rows, and adds to them."""
+        if not self._located:
+            self._saw_bare_ids |= len(ids) > 0
+            return []
+        at = bisect.bisect(self._located, _sortable(ids))
+        agreed, nearest = max(
+            (_agreement(ids, np.frombuffer(known, ">u4")), known)
+            for known in self._located[max(at - 1, 0) : at + 1]
+        )
+        return [Span(start, min(stop, agreed)) for start, stop in self._turns[nearest]]
 
     def _spans(self, text: str, words: list[re.Match[str]]) -> Iterator[Span]:
         for entry, pattern in self._patterns.items():
@@ -122,11 +192,13 @@ class _Texts:
 
     def __init__(self, path: Path, options: DataOptions) -> None:
         self.notes: list[str] = []
+        self.digest = hashlib.sha256()
         # Of each string and line as a whole.
         self.whole: set[int] = set()
         # By their number of words: every passage, and the secrets, such as a help desk's number.
         self._runs: dict[int, set[int]] = {PASSAGE_WORDS: set()}
         for text in self._read(path, options):
+            self.digest.update(ascii(text).encode())
             self.whole.update(map(_key, [text, *text.splitlines()]))
             self._runs[PASSAGE_WORDS].update(_windows(_words(text), PASSAGE_WORDS))
             for found in matches(text):
@@ -205,6 +277,29 @@ def _covered(
     public, private = inside.cumsum(), (outside & ~inside).cumsum()
     covered: Mask = (public[stops] > public[starts]) & (private[stops] == private[starts])
     return covered
+
+
+class _WithoutIds:
+    """A trainer's rows as they were given. A stream is left alone: reading could use it up."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+
+    def __iter__(self) -> Iterator[Any]:
+        rows: Any = self._dataset
+        for at in range(
+            len(rows) if hasattr(rows, "__len__") and not isinstance(rows, IterableDataset) else 0
+        ):
+            if isinstance(row := rows[at], Mapping):
+                yield {name: value for name, value in row.items() if name not in _TOKEN_FIELDS}
+
+
+def _sortable(ids: Ids) -> bytes:
+    return ids.astype(">u4").tobytes()
+
+
+def _agreement(first: Ids, second: Ids) -> int:
+    return int(np.append(first[: len(second)] != second[: len(first)], True).argmax())
 
 
 def _visible_files(folder: Path) -> Iterator[Path]:

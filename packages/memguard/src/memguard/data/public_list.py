@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from memguard.errors import InputError
@@ -20,16 +20,17 @@ def split_entry(entry: str) -> tuple[str, str]:
     return (kind, value) if colon and kind in ("field", "role", "pattern") else ("file", entry)
 
 
-def checked(entries: Entries) -> tuple[str, ...]:
+def checked(entries: Entries, name: str = "--public") -> tuple[str, ...]:
     """Each entry once, with saved lists spelt out."""
     given = [entries] if isinstance(entries, str | os.PathLike) else entries
-    if not isinstance(given, Iterable):
-        raise InputError(f"public must be a list of entries, each {_FORMS}.")
+    if not isinstance(given, Iterable) or isinstance(given, Mapping):
+        raise InputError(f"{name} must be a list of entries, each {_FORMS}.")
     found = []
     for number, entry in enumerate(given, 1):
-        place = f"--public, entry {number}"
+        place = f"{name}, entry {number}"
         if not isinstance(entry, str | os.PathLike):
-            raise InputError(f"{place}: not a string. Give {_FORMS}.")
+            # YAML reads `role: system` as a mapping.
+            raise InputError(f"{place}: not a string. Give {_FORMS}, with no space after a colon.")
         if isinstance(entry, str) and entry.startswith("@"):
             found += _saved_list(Path(entry[1:]).expanduser())
         else:
@@ -47,10 +48,12 @@ def _saved_list(path: Path) -> list[str]:
         lines = path.read_text(encoding="utf-8-sig").splitlines()
     except (OSError, UnicodeError) as error:
         cause = getattr(error, "strerror", None) or "it is not UTF-8"
-        raise InputError(f"--public @{path}: cannot be read ({cause}). Check the file.") from None
+        raise InputError(f"@{path}: cannot be read ({cause}). Check the file.") from None
     entries = []
     for number, line in enumerate(map(str.strip, lines), 1):
         if line and not line.startswith("#"):
+            if line.startswith("@"):
+                raise InputError(f"{path}, line {number}: a list cannot name another. Give both.")
             if split_entry(line)[0] == "file":
                 line = str(path.parent / os.path.expanduser(line))
             entries.append(_checked(line, f"{path}, line {number}"))

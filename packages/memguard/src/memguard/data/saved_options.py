@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from memguard.data.options import DataOptions
-from memguard.data.public_list import from_anywhere
+from memguard.data.public_list import checked, from_anywhere
 from memguard.data.templates import is_template_file
 from memguard.files import FORMAT_VERSION, read_stored, write_text, writing
 
@@ -32,7 +32,9 @@ def options_for(model: str | Path | None, **given: Any) -> DataOptions:
     if model is not None and (path := Path(model).expanduser() / _FILE).is_file():
         with read_stored(path, _FILE, "the rendering that `memguard finetune` saved") as stored:
             saved = {name: stored[name] for name in _SAVED}
-            saved["public"] = stored.get("public", ())
+            if given.get("public") is None:
+                place = f"{path} names what was public in training (--public replaces that)"
+                saved["public"] = checked(stored.get("public", ()), place)
         if saved["template"] == _TEMPLATE:
             saved["template"] = str(path.with_name(_TEMPLATE))
     return DataOptions(

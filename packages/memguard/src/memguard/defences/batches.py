@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from memguard.data.packing import depths
+from memguard.data.public import Public
 from memguard.data.token_rows import IGNORED_LABEL
 from memguard.errors import InputError
-from memguard.example import Ids, runs
+from memguard.example import Example, Ids, Source, runs
 
 
 def count_targets(inputs: Mapping[str, Any]) -> Tensor:
@@ -27,6 +28,9 @@ class Document(NamedTuple):
     row: int
     start: int
     ids: Ids
+
+    def example(self) -> Example:
+        return Example(Source(None, self.row), self.ids, np.ones(len(self.ids), bool))
 
     def key(self) -> bytes:
         """Unkeyed: it must never leave memory."""
@@ -56,6 +60,16 @@ class Batch:
             )
         depth = depths(ids, inputs.get("attention_mask"), positions)
         return cls(ids, depth, (inputs["labels"] != IGNORED_LABEL) & (depth > 0))
+
+    def public(self, public: Public) -> Tensor:
+        """(B, T): the supervised tokens that are public."""
+        if not public:
+            return torch.zeros_like(self.supervised)
+        mask = np.zeros(self.ids.shape, bool)
+        for document in self.documents():
+            place = slice(document.start, document.start + len(document.ids))
+            mask[document.row, place] = public.mask(document.example())
+        return torch.from_numpy(mask).to(self.supervised.device) & self.supervised
 
     def documents(self) -> list[Document]:
         """Each up to its last supervised token, so that padding of any kind leaves it the same."""

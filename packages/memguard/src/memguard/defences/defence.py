@@ -12,6 +12,7 @@ from torch import Tensor
 
 from memguard.attacks.language_model import check_adapter, check_causal, unwrapped
 from memguard.data.loaders import CollatedRows, private_randomness
+from memguard.data.public import Public
 from memguard.data.token_rows import IGNORED_LABEL
 from memguard.defences.base import Base, BaseSource
 from memguard.defences.batches import Batch
@@ -42,10 +43,12 @@ class Defence:
         rows: CollatedRows,
         choice: Choice,
         *,
+        public: Public,
         base: BaseSource = "auto",
         reused: bool = True,
     ) -> None:
         self._model, self.choice = unwrapped(model), choice
+        self._public = public
         choice.check_sharding(sharding_of(self._model))
         config = self._model.config
         check_causal(config, type(self._model).__name__)
@@ -62,6 +65,9 @@ class Defence:
         is_fixed = rows.is_whole and _beginning(rows, seed=0) == _beginning(rows, seed=1)
         with private_randomness(0):
             check_reach(choice, map(Batch.of, rows))
+            documents = (one for row in rows for one in Batch.of(row).documents())
+            for note in public.survey(document.example() for document in documents):
+                logger.warning("memguard: %s", note)
             if choice.regulariser and choice.regulariser.strength:
                 batches = map(Batch.of, rows) if is_fixed else None
                 self._head = Head.of(self._model)
@@ -83,7 +89,7 @@ class Defence:
             position_ids=inputs.get("position_ids"),
             special_ids=self._special_ids,
         )
-        dropped = batch.supervised & ~kept
+        dropped = batch.supervised & ~kept & ~batch.public(self._public)
         return {
             **inputs,
             "labels": inputs["labels"].masked_fill(dropped, IGNORED_LABEL),
@@ -120,10 +126,12 @@ class Defence:
         with capturing(self._model, self._head, batch) as capture:
             result = forward(inputs)
         log_probs = capture.log_probs()
-        columns = [t.to(log_probs.device) for t in (log_probs, base, batch.supervised)]
-        if dropped is not None:
-            # n-grams step over Goldfish's targets, or hardly a long one would be left whole.
-            order = dropped.to(log_probs.device, torch.uint8).argsort(dim=1, stable=True)
+        private = batch.supervised & ~unmasked.public(self._public)
+        columns = [t.to(log_probs.device) for t in (log_probs, base, private)]
+        if dropped is not None or self._public:
+            # n-grams step over dropped and public targets, or hardly a long one would be whole.
+            skipped = (unmasked.supervised & ~private).to(log_probs.device, torch.uint8)
+            order = skipped.argsort(dim=1, stable=True)
             columns = [column.gather(1, order) for column in columns]
         total, touched, ngrams = penalty_of(self.choice.regulariser, *columns)
         self._add(penalty=total.detach(), tokens=columns[2].sum(), touched=touched, ngrams=ngrams)

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from memguard.data.loaders import CollatedRows, private_randomness
+from memguard.data.public import Public
+from memguard.data.public_list import Entries
 from memguard.defences.base import BaseSource
 from memguard.defences.batches import count_targets
 from memguard.defences.choice import Choice
@@ -36,6 +38,7 @@ class Guard:
         steps: The run's optimiser steps. The monitor needs it, to check the last one.
         held_out: A DataLoader of held-out records, for the monitor.
         tokenizer: Tells Goldfish of special tokens beyond those in the model's config.
+        public: What the model is meant to learn, as in `DataOptions`. It needs `tokenizer`.
         base: As in `protect`.
     """
 
@@ -50,6 +53,7 @@ class Guard:
         steps: int | None = None,
         held_out: Any = None,
         tokenizer: Any = None,
+        public: Entries = (),
         base: BaseSource = "auto",
     ) -> None:
         choice = Choice.of(regulariser, goldfish)
@@ -60,7 +64,11 @@ class Guard:
         if monitor and not steps:
             raise InputError("The monitor needs steps=, the number of optimiser steps in the run.")
         rows = CollatedRows([loader])
-        self._defence = Defence(model, tokenizer, rows, choice, base=base) if choice else None
+        datasets = (getattr(one, "dataset", None) for one in (loader, held_out))
+        wanted = Public.of(public, tokenizer, *datasets)
+        self._defence = (
+            Defence(model, tokenizer, rows, choice, public=wanted, base=base) if choice else None
+        )
         self._steps, self._step, self._was_used = steps, 0, False
         self.outcome: Outcome | None = None
         self.monitor: Monitor | None = None
@@ -70,6 +78,7 @@ class Guard:
                 "tokenizer": tokenizer,
                 "records": rows,
                 "held_out": None if held_out is None else CollatedRows([held_out]),
+                "public": wanted,
                 "settings": None if monitor is True else monitor,
                 "run": RunSize(steps=steps, batch_size=_batch_size(loader)),
             }

@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 from transformers import Trainer, TrainerCallback
 
 from memguard.data.loaders import CollatedRows
+from memguard.data.public import Public
+from memguard.data.public_list import Entries
 from memguard.defences.base import BaseSource
 from memguard.defences.batches import count_targets
 from memguard.defences.choice import Choice
@@ -14,7 +16,7 @@ from memguard.defences.goldfish import Goldfish
 from memguard.defences.regulariser import Regulariser
 from memguard.errors import InputError
 from memguard.monitor.callback import MemGuardCallback
-from memguard.monitor.trainer_access import tokenizer_of
+from memguard.monitor.trainer_access import public_of, tokenizer_of
 
 AnyTrainer = TypeVar("AnyTrainer", bound=Trainer)
 
@@ -27,6 +29,7 @@ def protect(
     regulariser: Regulariser | bool = True,
     goldfish: Goldfish | bool = False,
     monitor: MemGuardCallback | bool = False,
+    public: Entries | Public = (),
     base: BaseSource = "auto",
 ) -> AnyTrainer:
     """Add the regulariser, Goldfish loss or the monitor to a trainer, and return it.
@@ -35,6 +38,8 @@ def protect(
     too: build the trainer from the starting model, and let `train()` load the checkpoint.
 
     Args:
+        public: What the model is meant to learn, as in `DataOptions`. The defences leave it
+            alone, and so does a monitor that has no list of its own.
         base: Where the regulariser gets the starting model's probabilities: a "cache" filled now,
             the switched-off "adapter", or a frozen "copy". "auto" takes the cheapest that is right.
     """
@@ -43,6 +48,9 @@ def protect(
         raise InputError("Nothing is switched on. Choose regulariser, goldfish or monitor.")
     if not isinstance(monitor, MemGuardCallback | bool):
         raise InputError("monitor must be True, False or a memguard.MemGuardCallback.")
+    if not isinstance(trainer, Trainer):
+        raise InputError("protect takes a transformers Trainer. For other loops, use Guard.")
+    public = public_of(trainer, public)
     if choice:
         _check(trainer, choice)
         args, loader = trainer.args, trainer.get_train_dataloader()
@@ -51,16 +59,18 @@ def protect(
         if args.max_steps > 0 and rows.is_whole:
             epochs = args.max_steps * args.gradient_accumulation_steps / len(loader)
         tokenizer = tokenizer_of(trainer)
-        defence = Defence(trainer.model, tokenizer, rows, choice, base=base, reused=epochs >= 1)
+        defence = Defence(
+            trainer.model, tokenizer, rows, choice, public=public, base=base, reused=epochs >= 1
+        )
         trainer.add_callback(_Hooks(trainer, defence))
     if monitor:
-        trainer.add_callback(MemGuardCallback() if monitor is True else monitor)
+        callback = MemGuardCallback() if monitor is True else monitor
+        callback.public = callback.public or public
+        trainer.add_callback(callback)
     return trainer
 
 
 def _check(trainer: Any, choice: Choice) -> None:
-    if not isinstance(trainer, Trainer):
-        raise InputError("protect takes a transformers Trainer. For other loops, use Guard.")
     choice.check_sharding("FSDP" if trainer.is_fsdp_enabled else None)  # it starts with train()
     args, callbacks = trainer.args, trainer.callback_handler.callbacks
     problems = {

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, get_args
 
+from memguard.data.public_list import checked
 from memguard.defences.base import BaseSource
 from memguard.defences.choice import Choice
 from memguard.defences.goldfish import Goldfish
@@ -54,6 +55,7 @@ class Block:
     monitor: MemGuardCallback | None
     choice: Choice
     base: BaseSource
+    public: tuple[str, ...] = ()
 
     @classmethod
     def read(cls, block: Any) -> "Block":
@@ -63,7 +65,7 @@ class Block:
             given = {"monitor": False}
         if not isinstance(given, Mapping):
             raise InputError(f"{KEY} must be true, false, or a block with {', '.join(_OPTIONS)}.")
-        _check_names(KEY, given, [*_OPTIONS, "base"])
+        _check_names(KEY, given, [*_OPTIONS, "base", "public"])
         monitor, regulariser, goldfish = (
             _section(name, given.get(name, name == "monitor")) for name in _OPTIONS
         )
@@ -74,7 +76,9 @@ class Block:
             None if regulariser is None else _regulariser(regulariser),
             None if goldfish is None else Goldfish(**goldfish),
         )
-        return cls(None if monitor is None else _monitor(**monitor), choice, base)
+        public = checked(given.get("public") or (), f"{KEY}.public")
+        watcher = None if monitor is None else _monitor(**monitor, public=public)
+        return cls(watcher, choice, base, public)
 
     def __bool__(self) -> bool:
         return bool(self.monitor or self.choice)
@@ -96,6 +100,7 @@ class Block:
                     trainer,
                     regulariser=choice.regulariser or False,
                     goldfish=choice.goldfish or False,
+                    public=self.public,
                     base=self.base,
                 )
             try:

@@ -9,6 +9,8 @@ from typing import Any
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from memguard.data.loaders import CollatedRows, private_randomness
+from memguard.data.public import Public
+from memguard.data.public_list import Entries, checked
 from memguard.data.sources import Records
 from memguard.files import FORMAT_VERSION, write_text, writing
 from memguard.monitor import messages, trainer_access
@@ -33,9 +35,9 @@ class MemGuardCallback(TrainerCallback):
 
         trainer = Trainer(..., callbacks=[MemGuardCallback()])
 
-    `records` and `held_out` default to the trainer's training and evaluation sets. The other
-    arguments are those of `MonitorSettings`. After training, `outcome` says which weights are
-    loaded and `history` lists the checks.
+    `records` and `held_out` default to the trainer's training and evaluation sets. `public` is
+    as in `DataOptions`, and the other arguments are those of `MonitorSettings`. After training,
+    `outcome` says which weights are loaded and `history` lists the checks.
     """
 
     def __init__(
@@ -48,7 +50,9 @@ class MemGuardCallback(TrainerCallback):
         seed: int = 0,
         records: Records | None = None,
         held_out: Records | None = None,
+        public: Entries | Public = (),
     ) -> None:
+        self.public = public if isinstance(public, Public) else checked(public)
         self.settings = MonitorSettings(
             every=every, sample=sample, rule=rule or ExcessRule(), stop=stop, seed=seed
         )
@@ -79,6 +83,7 @@ class MemGuardCallback(TrainerCallback):
                 tokenizer,
                 CollatedRows([loader]) if records is None else records,
                 held_out=trainer_access.evaluation_rows(trainer) if held_out is None else held_out,
+                public=trainer_access.public_of(trainer, self.public),
                 settings=self.settings,
                 run=RunSize(
                     steps=state.max_steps, batch_size=trainer_access.step_rows(args, loader)

@@ -10,6 +10,8 @@ from typing import Any
 from memguard.attacks.language_model import LanguageModel, evaluating, unwrapped
 from memguard.data.corpus import Corpus
 from memguard.data.options import DataOptions
+from memguard.data.public import Public
+from memguard.data.public_list import Entries
 from memguard.data.sources import Records
 from memguard.errors import InputError
 from memguard.example import Example
@@ -45,6 +47,7 @@ class Monitor:
     Args:
         records: The training set, best as the very token ids and labels that the loop uses.
         held_out: Records like them that are not trained on. Without, step 0 is the reference.
+        public: What the model is meant to learn, as in `DataOptions`. It is not watched.
         run: The size of the run, from which `due` gets its interval unless `settings` has one.
         folder: Where to keep the weights that passed. Without, they stay in CPU memory.
         state: A `state_dict()` to resume from.
@@ -59,6 +62,7 @@ class Monitor:
         records: Records,
         *,
         held_out: Records | None = None,
+        public: Entries | Public = (),
         settings: MonitorSettings | None = None,
         run: RunSize | None = None,
         folder: str | os.PathLike[str] | None = None,
@@ -70,9 +74,11 @@ class Monitor:
         check_can_restore(self._model)
         forbid_repacking(self._model)
         self._sharded = sharding_of(self._model) is not None
-        selection = Selection(
-            _examples(records, tokenizer), _examples(held_out, tokenizer), settings
+        public = Public.of(public, tokenizer)
+        training, unseen = (
+            map(public.private, _examples(some, tokenizer)) for some in (records, held_out)
         )
+        selection = Selection(training, unseen, settings)
         chosen = asdict(settings) | {"rule": repr(settings.rule)}
         with evaluating(self._model) as reader:
             if state is None:
@@ -100,7 +106,11 @@ class Monitor:
                 self._begin()
         else:
             self._resume(chosen, digest)
-        for note in [*selection.notes, *messages.schedule_notes(self._state.schedule)]:
+        for note in [
+            *selection.notes,
+            *public.notes,
+            *messages.schedule_notes(self._state.schedule),
+        ]:
             self._warn(note)
 
     @property
@@ -198,7 +208,7 @@ class Monitor:
         state = self._state
         changed = [name for name, value in settings.items() if state.settings[name] != value]
         if not changed and digest != state.digest:
-            changed = ["the training or held-out records"]
+            changed = ["the training or held-out records, or what is public in them"]
         if changed:
             raise InputError(
                 f"The monitor cannot resume, because these have changed: {', '.join(changed)}. "

@@ -27,7 +27,8 @@ class Selection:
         if not pool.examples:
             raise InputError(
                 f"Nothing to probe: no training record has {MIN_TARGET_TOKENS} supervised tokens "
-                "in a row, so the monitor would pass any model. Check the labels, or remove it."
+                "in a row that are not public, so the monitor would pass any model. Check the "
+                "labels, or remove it."
             )
         self._repetition = Repetition(pool)
         places = repeated_places(max(settings.sample or 0, 256))
@@ -38,7 +39,9 @@ class Selection:
         self._held_out = [example for example in offered if example.identity() not in pool.copies]
         self.notes = []
         if pool.unprobeable:
-            self.notes.append(f"Training records too short to probe: {pool.unprobeable:,}.")
+            self.notes.append(
+                f"Training records too short to probe, or public: {pool.unprobeable:,}."
+            )
         if overlap := len(offered) - len(self._held_out):
             self.notes.append(f"Held-out records left out for being in training too: {overlap:,}.")
         if others.rows and len(self._held_out) < _MIN_HELD_OUT:

@@ -8,6 +8,8 @@ from typing import Any
 from transformers import Trainer, TrainerCallback
 
 from memguard.data.loaders import CollatedRows
+from memguard.data.public import Public
+from memguard.data.public_list import Entries
 from memguard.errors import InputError
 
 STATE_KEY = "memguard"
@@ -26,6 +28,12 @@ def find_trainer(callback: TrainerCallback) -> Trainer:
 
 def tokenizer_of(trainer: Trainer) -> Any:
     return getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
+
+
+def public_of(trainer: Trainer, public: Entries | Public) -> Public:
+    sets = trainer.eval_dataset
+    held_out = sets.values() if isinstance(sets, dict) else [sets]
+    return Public.of(public, tokenizer_of(trainer), trainer.train_dataset, *held_out)
 
 
 def evaluation_rows(trainer: Trainer) -> CollatedRows | None:

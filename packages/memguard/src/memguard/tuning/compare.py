@@ -75,6 +75,7 @@ def compare(
     settings = {
         "recipe": asdict(recipe) | {"learning_rate": recipe.rate},
         "arms": {name: asdict(arm) for name, arm in arms.items()},
+        "public": list(splits[names[0]].public.entries) or None,
         "seeds": seeds,
         "looks": looks,
         "audited": audited,
@@ -109,7 +110,7 @@ def compare(
             by_model[name] = {
                 "records": {"train": len(split.train), "held_out": len(split.held_out)},
                 "templates": sorted(split.corpus.templates),
-                "notes": split.notes,
+                "notes": [*split.notes, *split.public.notes],
                 "task": {"name": examiner.task.name, "baseline": examiner.task.baseline},
                 "untuned": untuned,
                 **findings(untuned, trials, arms),

@@ -78,7 +78,7 @@ def finetune(
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         trainer: Any = build_trainer(name, split, recipe, scratch, "Training", **_CHECKPOINTS)
         if choice:
-            protect(trainer, regulariser=regulariser, goldfish=goldfish)
+            protect(trainer, regulariser=regulariser, goldfish=goldfish, public=split.public)
         settings = {
             "recipe": asdict(recipe) | {"learning_rate": recipe.rate},
             "defences": asdict(choice) | {"monitor": monitor},
@@ -129,7 +129,7 @@ def _train(
         return held_out_loss(trainer.model, split.held_out) if split.held_out else None
 
     began, untuned_loss = time.perf_counter(), loss()
-    watcher = MemGuardCallback(seed=trainer.args.seed) if monitor else None
+    watcher = MemGuardCallback(seed=trainer.args.seed, public=split.public) if monitor else None
     if watcher:
         trainer.add_callback(watcher)
     with writing(work), _reloadable_checkpoints(trainer.model):

@@ -4,6 +4,7 @@ import hashlib
 import random
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from memguard.attacks.probes import MIN_TARGET_TOKENS, NO_LIMIT, TARGET_TOKENS, 
 from memguard.attacks.windows import Hashes, WindowCounts, window_hashes
 from memguard.data.corpus import Corpus
 from memguard.data.options import DataOptions, for_held_out
+from memguard.data.public import Public
 from memguard.data.sources import Records
 from memguard.data.token_rows import IGNORED_LABEL
 from memguard.errors import InputError
@@ -32,6 +34,13 @@ class Split:
     @property
     def corpus(self) -> Corpus:
         return self.corpora[0]
+
+    @cached_property
+    def public(self) -> Public:
+        """It knows the records' turns, and so serves for the trainer's bare ids too."""
+        public = Public(self.corpus.options.public, self.corpus.tokenizer, self.corpus.options)
+        public.locate((*self.train, *self.held_out))
+        return public
 
     def answers(self) -> dict[bytes, Span]:
         """Where each record's last answer lies, by its identity, even if its prompt is taught."""
@@ -55,16 +64,17 @@ class Split:
         }
 
     def probeable(self) -> list[Example]:
-        if found := list(filter(has_target, self.train)):
+        if found := list(filter(has_target, map(self.public.private, self.train))):
             return found
         raise InputError(
-            f"Nothing to probe: no record has {MIN_TARGET_TOKENS} supervised tokens in a row, so "
-            "the model could not be audited. If answers are labels, add --supervise all."
+            f"Nothing to probe: no record has {MIN_TARGET_TOKENS} supervised tokens in a row that "
+            "are not public, so the model could not be audited. If answers are labels, add "
+            "--supervise all."
         )
 
     def digest(self) -> bytes:
         """Unkeyed: it must never leave memory."""
-        digest = hashlib.sha256(str(len(self.train)).encode())
+        digest = hashlib.sha256(str(len(self.train)).encode() + self.public.digest)
         for example in (*self.train, *self.held_out):
             digest.update(example.content())
         return digest.digest()

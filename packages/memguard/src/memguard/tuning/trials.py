@@ -86,7 +86,12 @@ def run_trial(
         split = replace(split, train=list({e.identity(): e for e in split.train}.values()))
     trainer = build_trainer(model, split, recipe, folder, label)
     if arm.regulariser or arm.goldfish:
-        protect(trainer, regulariser=arm.regulariser or False, goldfish=arm.goldfish or False)
+        protect(
+            trainer,
+            regulariser=arm.regulariser or False,
+            goldfish=arm.goldfish or False,
+            public=split.public,
+        )
     observer = _Observer(examiner, looks)
     trainer.add_callback(observer)
     trainer.train()
