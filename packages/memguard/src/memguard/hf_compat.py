@@ -1,7 +1,7 @@
 """Working around transformers, peft and bitsandbytes: their logging, errors and quirks."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -35,6 +35,33 @@ def explained(name: str, what: str) -> Iterator[None]:
             f"{name}: the {what} did not load ({first_line(error)}). "
             "Check the name or path, and that its files are whole."
         ) from error
+
+
+def refuse_unloaded(
+    name: str, missing: Iterable[str], unexpected: Iterable[str], *, strict: bool = False
+) -> None:
+    missing, unexpected = sorted(missing), sorted(unexpected)
+    if not missing and not (strict and unexpected):
+        return
+    causes = []
+    if missing:
+        causes.append(f"{len(missing)} are missing or of another shape, such as {missing[0]}")
+    if unexpected:
+        causes.append(f"{len(unexpected)} in the file match nothing, such as {unexpected[0]}")
+    raise InputError(
+        f"{name}: the weights did not load: {'; '.join(causes)}. Such a model would look clean. "
+        "Save it again with save_pretrained, unwrapped from torch.compile, DDP or Lightning."
+    )
+
+
+def model_classes(config: Any) -> list[Any]:
+    """The auto classes that load this model. A multimodal one's text side comes first."""
+    mappings = {
+        transformers.AutoModelForCausalLM: transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
+        transformers.AutoModelForMultimodalLM: transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING,
+    }
+    known = [kind for kind, mapping in mappings.items() if type(config) in mapping]
+    return known or [transformers.AutoModelForCausalLM]
 
 
 def adapter_layers(model: nn.Module) -> list[Any]:

@@ -12,6 +12,7 @@ import transformers
 from transformers import AutoConfig, AutoTokenizer
 from transformers.utils.peft_utils import find_adapter_config_file
 
+from memguard.adapters import SavedAdapter
 from memguard.attacks.language_model import check_causal, context_length, unwrapped
 from memguard.errors import InputError, first_line
 from memguard.files import FORMAT_VERSION, read_stored, write_text
@@ -65,6 +66,9 @@ def find_tokenizer(model: str | Path, adapter_base: str | None = None) -> Any:
         with explained(place, "tokenizer"):
             tokenizer = AutoTokenizer.from_pretrained(place)
         if len(tokenizer) > len(tokenizer.get_added_vocab()) + 1:
+            if place == base:
+                vocabulary = SavedAdapter(name, place).vocabulary
+                vocabulary.check(tokenizer, name, may_be_padded=False)
             return tokenizer
     return None
 

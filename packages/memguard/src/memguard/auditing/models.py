@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from memguard.adapters import check_tokenizer
 from memguard.attacks.evidence import Case, Evidence, Examination
 from memguard.attacks.exposure import Exposure, exposure, log_likelihoods
 from memguard.attacks.language_model import LanguageModel, evaluating, unwrapped
@@ -53,6 +54,8 @@ def opened(
         return
     model = unwrapped(model)
     forbid_repacking(model)
+    if tokenizer is not None:
+        check_tokenizer(model, tokenizer, candidate.name or type(model).__name__)
     with evaluating(model) as reader:
         digest = weights_digest(model)
         about = describe_model(model) | {"weights_sha256": digest.hex()}
