@@ -74,6 +74,7 @@ def test_a_switched_off_adapter_gives_the_start(settings, through_transformers):
     start = make_model("llama").eval()
     model = copy.deepcopy(start)
     if through_transformers:
+        pytest.importorskip("peft", "0.18.2")  # which transformers asks for
         model.add_adapter(peft.LoraConfig(target_modules=["q_proj"], **settings))
     else:
         model = adapted(model, **settings)

@@ -14,7 +14,13 @@ from transformers.utils.hub import cached_file
 
 from memguard.attacks.language_model import check_causal
 from memguard.errors import InputError, require
-from memguard.hf_compat import adapter_layers, explained, model_classes, refuse_unloaded
+from memguard.hf_compat import (
+    adapter_layers,
+    empty_model,
+    explained,
+    model_classes,
+    refuse_unloaded,
+)
 from memguard.provenance import CHANGED_BASE
 
 # Set on a model whose adapter resized the vocabulary or trained single tokens.
@@ -69,10 +75,10 @@ class SavedAdapter:
             file = _file(name, "adapter_model.safetensors", "adapter_model.bin")
             saved = load_state_dict(file, map_location="meta")
         self._shapes = {_WRAPPERS.sub("", key): weight.shape for key, weight in saved.items()}
-        with explained(base, "model"), torch.device("meta"):
+        with explained(base, "model"):
             config = AutoConfig.from_pretrained(base)
             check_causal(config, base)
-            empty = {kind: kind.from_config(config) for kind in model_classes(config)}
+            empty = {kind: empty_model(kind, config) for kind in model_classes(config)}
         # A multimodal base is trained whole or as its text side, and the keys tell which.
         self.base_class = max(empty, key=lambda kind: self._keys_known_to(empty[kind]))
         self._base_rows = len(empty[self.base_class].get_input_embeddings().weight)

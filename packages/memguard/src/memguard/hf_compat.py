@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 import transformers
 from torch import nn
 
@@ -62,6 +63,14 @@ def model_classes(config: Any) -> list[Any]:
     }
     known = [kind for kind, mapping in mappings.items() if type(config) in mapping]
     return known or [transformers.AutoModelForCausalLM]
+
+
+def empty_model(kind: Any, config: Any) -> Any:
+    """With no weights. In transformers 5.6 only from_pretrained picks the text side's config."""
+    text, chosen = config.get_text_config(), kind._model_mapping.get(type(config), None)
+    is_text_side = getattr(chosen, "config_class", None) is type(text)
+    with torch.device("meta"):
+        return kind.from_config(text if is_text_side else config)
 
 
 def adapter_layers(model: nn.Module) -> list[Any]:
