@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 from memguard.errors import InputError
 
 FORMAT_VERSION = 1
+OWNER_ONLY = 0o600
 # safetensors and tokenizers give the system's error only in words, and torch.save not at all.
 _RUST_ERROR = re.compile(r"\(os error (\d+)\)")
 _TORCH_ERROR = re.compile(r"PytorchStreamWriter failed|inline_container.*unexpected pos")
@@ -39,11 +41,16 @@ def _failure_to_write(error: Exception) -> str | None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a temporary name that becomes `path` once the block ends well."""
+def replacing(path: Path, *, private: bool = False) -> Iterator[Path]:
+    """Yield a temporary name that becomes `path` once the block ends well.
+
+    A `private` file is readable by its owner alone from the moment that it exists.
+    """
     temporary = path.with_name(f".{path.name}.tmp")
     with writing(path.parent):
         try:
+            temporary.unlink(missing_ok=True)  # one that a crash left has a mode of its own
+            temporary.touch(OWNER_ONLY if private else 0o666, exist_ok=False)
             yield temporary
             with temporary.open("rb+") as file:
                 os.fsync(file.fileno())
@@ -52,8 +59,20 @@ def replacing(path: Path) -> Iterator[Path]:
             temporary.unlink(missing_ok=True)
 
 
-def write_text(path: Path, text: str) -> None:
-    with replacing(path) as temporary:
+def mode_like(original: Path | None) -> int:
+    """For a copy: the original's mode if anyone can read that, and otherwise the owner's alone.
+
+    The copy may get another group and other folders above it, so neither can be relied on.
+    """
+    if original is None:
+        return OWNER_ONLY
+    mode, folders = original.stat().st_mode, original.resolve().parents
+    is_open = mode & stat.S_IROTH and all(f.stat().st_mode & stat.S_IXOTH for f in folders)
+    return mode & 0o666 | OWNER_ONLY if is_open else OWNER_ONLY
+
+
+def write_text(path: Path, text: str, *, private: bool = False) -> None:
+    with replacing(path, private=private) as temporary:
         # A file name that is not valid Unicode must not cost the user a report.
         temporary.write_text(text, encoding="utf-8", errors="backslashreplace")
 

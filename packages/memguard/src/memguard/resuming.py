@@ -26,7 +26,7 @@ def record_inputs(
     if not path.exists():
         key = secrets.token_hex(16)
         stored = {"format_version": FORMAT_VERSION, "key": key, "inputs": inputs(key)}
-        write_text(path, json.dumps(stored))
+        write_text(path, json.dumps(stored), private=True)
         return
     try:
         stored = json.loads(path.read_text(encoding="utf-8"))

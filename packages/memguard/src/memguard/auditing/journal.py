@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from memguard.auditing.rows import Row, row_from_json, row_to_json
-from memguard.files import writing
+from memguard.files import OWNER_ONLY, writing
 
 
 class Journal:
@@ -19,7 +19,7 @@ class Journal:
         self.batches = 0
         self.seconds = 0.0
         with writing(path.parent):
-            path.touch()
+            path.touch(OWNER_ONLY)
             whole = 0
             for size, batch in self._batches():
                 whole += size

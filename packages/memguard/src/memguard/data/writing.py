@@ -15,7 +15,7 @@ from memguard.data.options import DataOptions
 from memguard.data.sources import RecordSource
 from memguard.errors import InputError, require
 from memguard.example import Source
-from memguard.files import writing
+from memguard.files import OWNER_ONLY, mode_like, writing
 from memguard.progress import progress_bar
 
 _FROM_MEMORY = "data.jsonl"
@@ -49,10 +49,13 @@ def write_records(
                 advance(1)
 
         shutil.rmtree(folder, ignore_errors=True)  # what an interrupted run left
-        folder.mkdir(parents=True)
+        modes = {name: mode_like(path) for name, path in source.files.items()}
+        is_open = bool(modes) and OWNER_ONLY not in modes.values()
+        folder.mkdir(0o777 if is_open else 0o700, parents=True)
         for name, placed in itertools.groupby(records, key=lambda item: item[0].file):
             path = folder / PurePosixPath(name or _FROM_MEMORY)
             path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch(modes.get(str(name), OWNER_ONLY))
             values, suffix = counted(placed), suffix_of(path)
             if suffix == ".parquet":
                 _write_parquet(values, path, source.files[str(name)])

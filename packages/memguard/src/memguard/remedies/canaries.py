@@ -64,4 +64,5 @@ def rival_codes(canaries: Canaries, seed: int) -> list[int]:
 def save_canaries(canaries: Canaries, folder: Path) -> None:
     listed = [{"code": code, "repeats": count} for code, count in canaries.repeats.items()]
     stored = {"record": canaries.record, "digits": canaries.digits, "canaries": listed}
-    write_text(folder / FILE, json.dumps({"format_version": FORMAT_VERSION} | stored, indent=1))
+    text = json.dumps({"format_version": FORMAT_VERSION} | stored, indent=1)
+    write_text(folder / FILE, text, private=True)

@@ -19,13 +19,13 @@ from memguard.example import Source
 from memguard.files import FORMAT_VERSION, write_text
 from memguard.output_folder import check_folder, claimed
 from memguard.remedies.redaction import Place, Redactor
-from memguard.reports.stored_report import StoredReport
+from memguard.reports.stored_report import AnyReport, StoredReport
 
 _SUMMARY = "cleaning.json"
 
 
 def clean(
-    report: str | os.PathLike[str],
+    report: AnyReport,
     records: Records,
     out: str | os.PathLike[str],
     *,

@@ -2,39 +2,40 @@
 
 import csv
 import json
-from dataclasses import asdict, fields
 from pathlib import Path
 
 from memguard.auditing.report import Report
 from memguard.auditing.rows import row_to_json
-from memguard.files import FORMAT_VERSION, replacing, write_text
+from memguard.files import replacing, write_text
 from memguard.reports.audit_page import audit_page
 from memguard.reports.findings import findings_of
-from memguard.reports.stored_report import FILE, ROWS_BEGIN, ROWS_END
+from memguard.reports.stored_report import FILE, ROWS_BEGIN, ROWS_END, head_json
 
 # report.json comes last, so its presence means that the audit finished.
 RESULTS = ("report.html", "actions.csv", FILE)
 
 
 def save_report(report: Report, folder: Path) -> None:
-    write_text(folder / "report.html", audit_page(report))
-    _save_actions(report, folder / "actions.csv")
-    sections = [field.name for field in fields(report) if field.name not in ("about", "rows")]
-    head = {name: getattr(report, name) for name in sections} | report.about
-    opening = json.dumps({"format_version": FORMAT_VERSION} | head, indent=1, default=asdict)
+    private = any(report.about["settings"][name] for name in ("show_text", "show_ids"))
+    write_text(folder / "report.html", audit_page(report), private=private)
+    _save_actions(report, folder / "actions.csv", private=private)
+    opening = head_json(report)
     # A row a line, so that neither writing nor reading needs them all in memory.
-    with replacing(folder / FILE) as temporary, temporary.open("w", newline="") as file:
+    with (
+        replacing(folder / FILE, private=private) as temporary,
+        temporary.open("w", newline="") as file,
+    ):
         file.write(opening.removesuffix("\n}") + ",\n" + ROWS_BEGIN)
         for index, row in enumerate(report.rows):
             file.write((",\n  " if index else "  ") + json.dumps(row_to_json(row)))
         file.write(f"\n{ROWS_END}}}\n")
 
 
-def _save_actions(report: Report, path: Path) -> None:
+def _save_actions(report: Report, path: Path, *, private: bool) -> None:
     summary = report.summary
     names = {group.number: group.name for group in report.groups or ()}
     with (
-        replacing(path) as temporary,
+        replacing(path, private=private) as temporary,
         temporary.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file,
     ):
         table = csv.writer(file)

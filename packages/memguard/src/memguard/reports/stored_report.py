@@ -2,18 +2,30 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
+from memguard.auditing.report import Report
 from memguard.auditing.rows import Row, row_from_json
-from memguard.files import check_format, reading, stored_path
+from memguard.errors import InputError
+from memguard.files import FORMAT_VERSION, check_format, reading, stored_path
 
 FILE = "report.json"
 ROWS_BEGIN, ROWS_END = ' "records": [\n', " ]\n"
 _WHAT = "a report.json from `memguard audit`"
 _FINDINGS = ("gate", "summary", "measures", "secrets", "membership", "canaries", "groups")
 _SECTIONS = (*_FINDINGS, "coverage", "model", "data", "settings")
+
+AnyReport = Report | str | os.PathLike[str]
+
+
+def head_json(report: Report) -> str:
+    """All but the rows."""
+    sections = [field.name for field in fields(report) if field.name not in ("about", "rows")]
+    head = {name: getattr(report, name) for name in sections} | report.about
+    return json.dumps({"format_version": FORMAT_VERSION} | head, indent=1, default=asdict)
 
 
 class StoredRows:
@@ -32,15 +44,26 @@ class StoredRows:
 
 
 class StoredReport:
-    def __init__(self, place: str | os.PathLike[str]) -> None:
+    """A saved report, or one in memory as it would be saved."""
+
+    head: dict[str, Any]
+    rows: Iterable[Row]
+
+    def __init__(self, place: AnyReport) -> None:
+        if isinstance(place, Report):
+            self.head, self.rows = json.loads(head_json(place)), place.rows
+            self.data_hash: str | None = self.head["data"]["sha256"]
+            return
+        if not isinstance(place, str | os.PathLike):
+            raise InputError("Give what `memguard.audit` returned, or the folder of a saved audit.")
         path = stored_path(place, FILE)
         with reading(path, _WHAT), path.open("rb") as file:
             lines = _head_lines(file)
-            self.head: dict[str, Any] = json.loads(lines + b"]}" if lines else path.read_bytes())
+            self.head = json.loads(lines + b"]}" if lines else path.read_bytes())
             check_format(self.head, path)
             if not all(section in self.head for section in _SECTIONS):
                 raise ValueError
-            self.data_hash: str | None = self.head["data"]["sha256"]
+            self.data_hash = self.head["data"]["sha256"]
         self.rows = StoredRows(path)
 
 
