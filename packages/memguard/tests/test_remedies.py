@@ -1,4 +1,4 @@
-"""Canaries, cleaning and the diff of two reports."""
+"""Canaries and cleaning."""
 
 import csv
 import gzip
@@ -186,22 +186,6 @@ def test_a_report_saved_again_by_an_editor_cleans_alike(audited, tmp_path, inden
     (tmp_path / "saved.json").write_text(json.dumps(stored, indent=indent), encoding)
     expected = memguard.clean(report, data, tmp_path / "a")
     assert memguard.clean(tmp_path / "saved.json", data, tmp_path / "b") == expected
-
-
-def test_the_diff_names_what_changed(model, tokenizer, cli, tmp_path):
-    records, retrained = [LEAKED, OTHER, TEXTS[1]], fit(make_model(), tokenizer([OTHER]).input_ids)
-    memguard.audit(model, tokenizer, records, out=tmp_path / "old")
-    memguard.audit(retrained, tokenizer, records, out=tmp_path / "new", seed=1)
-    memguard.audit(retrained, tokenizer, records[1:], out=tmp_path / "cleaned")
-
-    result = cli("diff", tmp_path / "old", tmp_path / "new", "--out", tmp_path / "diff")
-    found = json.loads((tmp_path / "diff" / "diff.json").read_text())
-    assert "1 new, 2 no longer, 0 as before" in result.out
-    assert found["records"] == {"new": ["index 1"], "gone": ["index 0", "index 2"], "still": []}
-    assert (found["figures"]["secrets"], found["settings"]) == ([1, 0], {"seed": [0, 1]})
-    assert "<p>index 0, 2</p>" in (tmp_path / "diff" / "diff.html").read_text()
-    assert memguard.diff(tmp_path / "old", tmp_path / "cleaned")["records"] is None
-    assert cli("diff", tmp_path / "old", tmp_path / "diff" / "diff.json").status == 2
 
 
 TURNS = [{"from": "human", "value": "private"}, {"from": "gpt", "value": "private too"}]

@@ -31,8 +31,8 @@ if TYPE_CHECKING:
     from memguard.pii.options import Secrets
     from memguard.remedies.canaries import Canaries
     from memguard.remedies.cleaning import clean
-    from memguard.remedies.differences import diff
     from memguard.remedies.planting import plant_canaries
+    from memguard.reports.diff import diff
     from memguard.tuning.compare import compare
     from memguard.tuning.finetune import finetune
     from memguard.tuning.recipe import Recipe
@@ -108,7 +108,7 @@ _HOMES = {
     "audit": "auditing.run",
     "clean": "remedies.cleaning",
     "compare": "tuning.compare",
-    "diff": "remedies.differences",
+    "diff": "reports.diff",
     "finetune": "tuning.finetune",
     "goldfish_mask": "defences.goldfish",
     "inspect": "data.inspection",

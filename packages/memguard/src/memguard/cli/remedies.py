@@ -8,7 +8,7 @@ import typer
 import memguard
 from memguard.cli import options as shared
 from memguard.data.saved_options import options_for
-from memguard.reports.terminal import cleaning_text, difference_text
+from memguard.reports.terminal import cleaning_text
 
 _REPORT = "An audit's folder, or its report.json."
 
@@ -81,6 +81,8 @@ def diff(
     overwrite: shared.Overwrite = False,
 ) -> None:
     """Show what changed from one audit to another."""
-    print(difference_text(memguard.diff(old, new, out, overwrite=overwrite)))
+    from memguard.reports.diff import diff_text
+
+    print(diff_text(memguard.diff(old, new, out, overwrite=overwrite)))
     if out:
         print(f"\nReport: {out / 'diff.html'}")

@@ -42,7 +42,7 @@ def audit_text(report: "Report") -> str:
         "Rendering": "; ".join(report.about["data"]["templates"]),
         "Time": f"{report.about['run']['seconds']:.0f} s of probing",
     }
-    lines += [*_aligned(facts), *report.notes]
+    lines += [*aligned(facts), *report.notes]
     if summary.to_drop or summary.to_redact:
         lines.append(
             f"Records to drop: {summary.to_drop:,}; to redact: {summary.to_redact:,} "
@@ -63,21 +63,6 @@ def cleaning_text(counts: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def difference_text(found: dict[str, Any]) -> str:
-    from memguard.reports.difference_page import difference_headline
-
-    facts = {"Gate": " -> ".join(report["gate"] or "none" for report in found["reports"])}
-    for name, values in found["figures"].items():
-        facts[label(name)] = " -> ".join(amount(name, value) for value in values)
-    lines = [f"{difference_headline(found)}.", *_aligned(facts)]
-    if found["settings"]:
-        lines.append(f"Settings that differ: {', '.join(found['settings'])}.")
-    if new := found["records"] and found["records"]["new"]:
-        lines += ["Leaking only now:", *(f"  {source}" for source in new[:10])]
-        lines += [f"  and {len(new) - 10:,} more"] if len(new) > 10 else []
-    return "\n".join(lines)
-
-
 def inspection_text(found: dict[str, Any]) -> str:
     facts = {
         "Records": f"{found['records']:,} ({found['empty']:,} empty)",
@@ -87,7 +72,7 @@ def inspection_text(found: dict[str, Any]) -> str:
     }
     for unit, spread in found["lengths"].items():
         facts[unit.capitalize()] = ", ".join(f"{name} {value:,}" for name, value in spread.items())
-    return "\n".join([*_aligned(facts), *found["notes"]])
+    return "\n".join([*aligned(facts), *found["notes"]])
 
 
 def training_text(run: dict[str, Any]) -> str:
@@ -111,7 +96,7 @@ def comparison_text(results: dict[str, Any]) -> str:
             else best["why"]
         )
         heading = f"{name} (untuned loss {model['untuned']['loss']:.3f})"
-        lines += [heading, *_aligned(facts), *model["notes"], advice]
+        lines += [heading, *aligned(facts), *model["notes"], advice]
     return "\n".join(lines)
 
 
@@ -121,9 +106,9 @@ def demo_text(results: dict[str, Any]) -> str:
         f"held-out loss {run['held_out_loss']:.2f}, weights of step {run['step']}"
         for run in results["runs"].values()
     }
-    return "\n".join(_aligned(facts))
+    return "\n".join(aligned(facts))
 
 
-def _aligned(facts: dict[str, str]) -> list[str]:
+def aligned(facts: dict[str, str]) -> list[str]:
     width = max(map(len, facts))
     return [f"  {name:<{width}}  {value}" for name, value in facts.items()]
