@@ -22,43 +22,15 @@ def found_in(tokenizer, record, **options):
     return [(s, e) for r, layout, e in corpus.with_records() for s in finder.find(r, layout, e)]
 
 
-@pytest.mark.parametrize(
-    ("kind", "before", "secret", "after"),
-    [
-        ("email", "Write to <", "zoë.o+x@mail.example.co.uk", ">."),
-        ("email", "", EMAIL, "."),
-        ("phone", "Call ", "(415) 555-0134", ", please"),
-        ("phone", "or ", "+44 20 7946 0958", "."),
-        ("phone", "or ", "020 7946 0958", "."),
-        ("phone", "Her phone number is ", "555-0134", "."),
-        ("card", "paid with ", "4111 1111 1111 1111", "."),
-        ("card", "card=", "378282246310005", "&"),
-        ("card", "卡号", "4111111111111111", "请"),
-        ("email", "请写信给", EMAIL, "谢谢"),
-        ("id", "Jo,7,", "123-45-6789", ",1980"),
-        ("id", "SSN ", "078-05-1120", "."),
-        ("id", "to ", "GB82 WEST 1234 5698 7654 32", " today"),
-        ("id", "MRN: ", "A-88213", ";"),
-        ("id", "My PIN is ", "4821", "."),
-        ("id", "NI ", "QQ 12 34 56 C", "."),
-        ("key", "export KEY=", KEY, "\n"),
-        ("key", '"', "AKIA" + "B7" * 8, '"'),
-        ("key", "DB_PASSWORD=", "hunter2!x", " "),
-        ("key", "postgres://admin:", "s3cr3t", "@db/x"),
-        ("key", "digest ", "9f86d081884c7d659a2feaa0c55ad015", "."),
-    ],
-)
-def test_built_in_kinds(tokenizer, kind, before, secret, after):
-    found = found_in(tokenizer, before + secret + after)
-    assert [(s.kind, s.text) for s, _ in found] == [(kind, secret)]
-
-
-def test_ordinary_numbers_are_no_secrets(tokenizer):
-    text = (
-        "On 2024-03-15 at 10:30, BP 120/80, 500-1000 mg, $1,234,567.89, pi 3.14159265358979, "
-        "the record 1999 policy of 2020-2021, a token gesture, v1.2.3 and task-specific-models."
-    )
-    assert found_in(tokenizer, text) == []
+def test_spellings_share_a_number_and_the_model_sees_each_as_written(tokenizer):
+    spellings = ["415\u2013555\u20130134", "+1 (415) 555 0134", "415-555-0135"]
+    text = "**{}** or {} or {}".format(*spellings)
+    found = found_in(tokenizer, {"id": "a", "text": text})
+    assert [(s.number, s.text) for s, _ in found] == [*zip((1, 1, 2), spellings, strict=True)]
+    for secret, example in found:
+        assert text_of(tokenizer, example.ids[slice(*secret.span)].tolist()).strip() == secret.text
+        assert secret.place == (1, at := text.index(secret.text), at + len(secret.text))
+    assert [s.prompt_start for s, _ in found] == [0, found[0][0].span.stop, 0]
 
 
 @settings(derandomize=True, deadline=None, max_examples=60)

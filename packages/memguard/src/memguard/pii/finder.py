@@ -1,6 +1,8 @@
 """From a record to the tokens of each secret in it."""
 
 import bisect
+import functools
+import itertools
 import json
 import re
 from collections.abc import Callable, Iterator
@@ -12,8 +14,9 @@ from memguard.data.strings import strings_in
 from memguard.example import Example, Span, text_of
 from memguard.pii.marks import marked_texts
 from memguard.pii.names import name_finder
+from memguard.pii.normalising import Normalised
 from memguard.pii.options import Secrets
-from memguard.pii.patterns import Match, matches, occurrences
+from memguard.pii.patterns import Match, canonical, matches, occurrences
 
 
 class SecretFinder:
@@ -22,7 +25,9 @@ class SecretFinder:
     def __init__(self, options: Secrets, tokenizer: Any) -> None:
         self._options, self._tokenizer = options, tokenizer
         self._find_names = name_finder(options.names) if options.names else None
+        # Each spelling that was found, and the number that it shares with its other spellings.
         self.numbers: dict[str, int] = {}
+        self._canonical_numbers: dict[str, int] = {}
         self.allowed: set[str] = set()
         self.has_marks = False
         self.marks_outside = 0
@@ -34,22 +39,38 @@ class SecretFinder:
         if not found:
             return []
         tokens_of, secrets = _token_finder(self._tokenizer, ids, text), []
+        place_of, last_stops = _place_finder(record), dict[int, int]()
         for kind, start, stop in found:
             secret, span = text[start:stop], tokens_of(start, stop)
+            number = self._number(secret)
+            # A model could copy it from an earlier spelling, or from where it had no label.
             earlier = next(occurrences(text, secret, before=start), None)
             after = 0 if earlier is None else tokens_of(earlier, earlier + len(secret)).stop
+            after, last_stops[number] = max(after, last_stops.get(number, 0)), span.stop
             secrets.append(
                 Secret(
-                    number=self.numbers.setdefault(secret, len(self.numbers) + 1),
+                    number=number,
                     kind=kind,
                     span=span,
                     prompt_start=min(after, span.start),
                     opens=False,
                     text=secret,
-                    place=_place(record, secret),
+                    place=place_of(secret),
                 )
             )
         return secrets
+
+    def _number(self, secret: str) -> int:
+        if secret not in self.numbers:
+            known = self._canonical_numbers
+            self.numbers[secret] = known.setdefault(canonical(secret), len(known) + 1)
+        return self.numbers[secret]
+
+    def _is_allowed(self, secret: str) -> bool:
+        return any(
+            re.fullmatch(pattern, secret) or re.fullmatch(pattern, Normalised(secret).text)
+            for pattern in self._options.allowed
+        )
 
     def _matches(self, record: Fields, layout: Layout, text: str) -> list[Match]:
         """In the order of the text, without those that lie inside one of an earlier kind."""
@@ -64,7 +85,7 @@ class SecretFinder:
             if not secret or all(taken[start:stop]):
                 continue
             taken[start:stop] = b"\1" * len(secret)
-            if any(re.fullmatch(pattern, secret) for pattern in self._options.allowed):
+            if self._is_allowed(secret):
                 self.allowed.add(secret)
             else:
                 kept.append(Match(kind, start, stop))
@@ -125,8 +146,20 @@ def _token_finder(tokenizer: Any, ids: list[int], text: str) -> Callable[[int, i
     return by_decoding
 
 
-def _place(record: Fields, secret: str) -> tuple[int, int, int] | None:
-    for number, value in enumerate(strings_in(record.values)):
-        if (start := value.find(secret)) >= 0:
-            return number, start, start + len(secret)
-    return None
+def _place_finder(record: Fields) -> Callable[[str], tuple[int, int, int] | None]:
+    """A function from a secret to one of the record's strings that holds it, and its span there."""
+    strings, last = strings_in(record.values), (0, 0)
+
+    @functools.cache
+    def place_of(secret: str) -> tuple[int, int, int] | None:
+        nonlocal last
+        # Secrets mostly come in the strings' order, so the search goes on from the last one.
+        onwards = ((number, 0) for number in range(last[0] + 1, len(strings)))
+        again = ((number, 0) for number in range(last[0] + 1))
+        for number, since in itertools.chain([last], onwards, again) if strings else ():
+            if (start := strings[number].find(secret, since)) >= 0:
+                last = number, start
+                return number, start, start + len(secret)
+        return None
+
+    return place_of

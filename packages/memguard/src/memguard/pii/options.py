@@ -12,7 +12,7 @@ _WITHHELD = "(withheld: it may spell out private text)"
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Secrets:
-    """E-mail addresses, phone, card and ID numbers and keys are always looked for.
+    """Contact details, card and ID numbers, keys and dates of birth are always looked for.
 
     Attributes:
         patterns: Regular expressions. The secret is the group named `secret`, else the match.

@@ -1,9 +1,15 @@
-"""Secrets that have a recognisable form. Every repeat is bounded, so matching is linear."""
+"""Secrets that have a recognisable form. No detector looks far ahead, so the cost is linear."""
 
 import re
-import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
+
+from memguard.pii import phones
+from memguard.pii.addresses import addresses
+from memguard.pii.birthdates import birthdates, day_of
+from memguard.pii.credentials import credentials
+from memguard.pii.normalising import Normalised
+from memguard.pii.numbers import numbers
 
 
 class Match(NamedTuple):
@@ -26,77 +32,90 @@ KINDS = {
 # Often harmless, so these warn and do not fail a model.
 UNCERTAIN = frozenset({"number"})
 
-_ALONE, _END = r"(?<!\w)(?<!\d[.-])", r"(?!\w)(?![.-]\d)"
-_LATIN = r"A-Za-z\u00c0-\u024f"
-_THEN = r"(?:\s?(?:number|no\.?|num|#|id|code))?(?:\s(?:is|was|at|on))?[\s:=#\"']{1,4}"
-_DIGITS = r"\d(?:[ -]?\d)"
-
-# Where two kinds match the same text, the earlier names it.
-_BUILT_IN = {
-    "key": [
-        r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY-----\s{0,4}(?P<secret>[\w+/=\s\\]{16,8000}[\w=])",
-        r"(?<![\w-])(?:[sprw]k[-_]|gh[pousr]_|github_pat_|glpat-|xox[abprs]-|hf_|AIza|npm_)"
-        r"(?=[\w-]{0,200}[A-Z\d])[\w-]{16,200}",
-        r"\b(?:AKIA|ASIA)[A-Z\d]{16}\b",
-        r"\beyJ[\w-]{8,2000}\.[\w-]{8,4000}\.[\w-]{8,2000}",
-        r"\b[a-z]{2,12}://[^\s:/@]{1,64}:(?P<secret>[^\s@/]{3,128})@",
-        rf"(?i)(?<![a-z])(?:password|passwd|passcode|passphrase|secret|token|api[ _-]?key|bearer)"
-        rf"{_THEN}(?P<secret>(?=[^\s\"']{{0,200}}\d)[^\s\"'<]{{3,200}}[^\s\"'<>.,;:)])",
-        r"(?<![\w+/.-])(?=[A-Za-z]{0,200}\d)(?=\d{0,200}[A-Za-z])[A-Za-z\d]{28,200}={0,2}(?![\w@])",
-    ],
-    "email": [
-        rf"(?<![{_LATIN}\w.+%-])[{_LATIN}\w.+%-]{{1,64}}@(?:[{_LATIN}\d-]{{1,63}}\.){{1,7}}"
-        rf"[{_LATIN}]{{2,24}}"
-    ],
-    "card": [
-        rf"{_ALONE}\d{{4}}(?:[ -]\d{{4}}){{3}}{_END}",
-        rf"{_ALONE}3\d{{3}}[ -]\d{{6}}[ -]\d{{4,5}}{_END}",
-        rf"{_ALONE}[2-6]\d{{14,15}}{_END}",
-    ],
-    "phone": [
-        rf"(?<![\w+])\+\d(?:[ .()-]{{0,2}}\d){{7,14}}{_END}",
-        rf"{_ALONE}(?:1[ .-])?(?:\(\d{{3}}\) ?|\d{{3}}[ .-])\d{{3}}[ .-]\d{{4}}{_END}",
-        rf"{_ALONE}\(?0\d{{1,4}}\)?[ /-]\d(?:[ -]?\d){{6,8}}{_END}",
-        rf"(?i)\b(?:phone|tel|telephone|mobile|cell|fax|call(?: me| us)?)\.?{_THEN}"
-        rf"(?P<secret>{_DIGITS}{{6,14}}){_END}",
-    ],
-    "id": [
-        rf"{_ALONE}\d{{3}}[ -]\d{{2}}[ -]\d{{4}}{_END}",
-        r"\b[A-Z]{2}\d{2}(?: ?[A-Z\d]{4}){2,7}(?: ?\d{1,3})?\b(?<=\d)",
-        r"\b[A-Z]{2} ?\d{2} ?\d{2} ?\d{2} ?[A-D]\b",
-        r"(?i)\b(?:id|mrn|ssn|nhs|pin|cvv|account|passport|licen[cs]e|policy|member(?:ship)?|"
-        r"medical record|insurance|(?:patient|record|access|security|customer)(?= ?(?:n[ou]|#|id|"
-        rf"code)))(?:{_THEN})(?P<secret>[a-z]{{0,4}}-?\d(?:[ -]?\d){{3,24}}[a-z]{{0,2}})\b",
-    ],
-    "number": [rf"{_ALONE}\d{{9,30}}{_END}"],
-}
-# ASCII, or a Chinese character beside a number would make it part of a word.
-_COMPILED = [
-    (kind, re.compile(pattern, re.ASCII))
-    for kind, patterns in _BUILT_IN.items()
-    for pattern in patterns
-]
+# Not every letter, or Chinese text beside an address would become part of it.
+_LETTERS = r"A-Za-z\u00c0-\u024f\u0370-\u04ff"
+_AT = re.compile(r"@| @ | ?[\[(]at[\])] ?")
+_MAILBOX = re.compile(
+    rf"(?<![{_LETTERS}\d])[{_LETTERS}\d_](?:[{_LETTERS}\d_.+%-]|'(?=\w)){{0,63}}\Z"
+)
+_DOT = r"(?:\.| ?[\[(]dot[\])] ?)"
+_DOMAIN = re.compile(rf"(?:[{_LETTERS}\d-]{{1,63}}+{_DOT}){{1,7}}[{_LETTERS}]{{2,24}}+(?![\d_(])")
+# An image's scale, a repository or a product of matrices.
+_NO_EMAIL = re.compile(
+    r".*@\dx\.\w+|git@.*|.* @ (?!.*\.(?:com|org|net|edu|gov|uk|de)$).*|.*@(?:self|np|torch)\.\w+"
+)
 _ESCAPE = re.compile(r"\\(?:[nrt]|u[\da-fA-F]{4})\Z")
+# How far back `occurrences` looks, so that a record full of secrets costs linear time.
+_LOOK_BACK = 1 << 16
 
 
 def matches(text: str, own_patterns: Sequence[str] = ()) -> Iterator[Match]:
-    own = [(f"pattern {at}", re.compile(pattern)) for at, pattern in enumerate(own_patterns, 1)]
-    for kind, pattern in own + _COMPILED:
-        for found in pattern.finditer(text):
-            has_group = "secret" in pattern.groupindex and found["secret"] is not None
-            yield Match(kind, *found.span("secret" if has_group else 0))
+    """The secrets in `text`, as spans of it: those of own patterns, then the others in order."""
+    normalised = Normalised(text)
+    for number, pattern in enumerate(map(re.compile, own_patterns), 1):
+        spans = {*_spans(pattern, text)}
+        spans |= {normalised.original_span(*span) for span in _spans(pattern, normalised.text)}
+        yield from (
+            Match(f"pattern {number}", *span) for span in sorted(spans) if span[0] < span[1]
+        )
+    for kind, start, stop in _built_in(normalised.text):
+        start, stop = normalised.original_span(start, stop)
+        if start < stop:
+            yield Match(kind, start, stop)
+
+
+def _spans(pattern: re.Pattern[str], text: str) -> Iterator[tuple[int, int]]:
+    for found in pattern.finditer(text):
+        group = "secret" if found.groupdict().get("secret") is not None else 0
+        if found[group]:
+            yield found.span(group)
+
+
+def _built_in(text: str) -> list[Match]:
+    """Of two that overlap, a certain kind comes before an uncertain one, and then the longer."""
+    detectors = [credentials, _emails]
+    if re.search(r"\d", text):
+        detectors += [birthdates, numbers, addresses]
+    found = [Match(*match) for detect in detectors for match in detect(text)]
+    found.sort(key=lambda match: (match.kind in UNCERTAIN, match.start - match.stop))
+    kept, taken = [], bytearray(len(text))
+    for match in found:
+        overlap = taken[match.start : match.stop]
+        if not (any if match.kind in UNCERTAIN else all)(overlap):
+            taken[match.start : match.stop] = b"\1" * len(overlap)
+            kept.append(match)
+    return sorted(kept, key=lambda match: match.start)
+
+
+def _emails(text: str) -> Iterator[tuple[str, int, int]]:
+    for at in _AT.finditer(text):
+        domain = _DOMAIN.match(text, at.end())
+        if domain and (mailbox := _MAILBOX.search(text, max(at.start() - 64, 0), at.start())):
+            start, stop = mailbox.start(), domain.end()
+            in_url = re.search(r"://[^\s/]*\Z", text[max(start - 70, 0) : start])
+            if not in_url and not _NO_EMAIL.fullmatch(text, start, stop):
+                yield "email", start, stop
 
 
 def canonical(text: str) -> str:
-    """Equal for the spellings of one secret."""
-    folded = unicodedata.normalize("NFKC", text).casefold()
-    return "".join(filter(str.isalnum, folded)) or folded
+    """Equal for the spellings of one secret, such as +44 20 7946 0958 and (020) 7946-0958."""
+    plain = Normalised(text).text.strip().casefold()
+    if (at := _AT.search(plain)) and _DOMAIN.fullmatch(plain, at.end()):
+        return re.sub(_DOT, ".", _AT.sub("@", plain))
+    if len(plain) < 40 and (day := day_of(plain)):
+        return day
+    if re.fullmatch(r"\d+(?:\.\d+){3}", plain) and len(max(plain.split("."), key=len)) < 4:
+        return plain
+    if number := re.fullmatch(rf"([\d ()+./-]{{9,40}})({phones.EXTENSION})?", plain):
+        extension = re.sub(r"\D+", "x", number[2] or "")
+        return phones.national_digits(number[1]) + extension or plain
+    return "".join(filter(str.isalnum, plain)) or text
 
 
 def occurrences(text: str, secret: str, before: int | None = None) -> Iterator[int]:
     """Where `secret` stands alone in `text`, from the last to the first."""
-    stop = len(text) if before is None else before
-    while (start := text.rfind(secret, 0, stop)) >= 0:
+    floor, stop = (0, len(text)) if before is None else (max(before - _LOOK_BACK, 0), before)
+    while (start := text.rfind(secret, floor, stop)) >= 0:
         if stands_alone(text, start, start + len(secret)):
             yield start
         stop = start + len(secret) - 1

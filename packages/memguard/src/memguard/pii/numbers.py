@@ -1,0 +1,242 @@
+"""Phone, card and ID numbers and IP addresses, told by their form and by their labels."""
+
+import ipaddress
+import itertools
+import re
+from collections.abc import Iterator
+
+from memguard.pii import phones
+from memguard.pii.labels import Lead, lead_of
+
+Found = tuple[str, int, int]
+
+# ASCII, or a Chinese character beside a number would make it part of a word.
+_RUN = re.compile(
+    # A space ends what is already a whole number or date.
+    r"(?=[+(\d])(?:(?:\d{7,}+|\d{3}-\d{4}|\d++(?:[-./]\d++){2,}+)(?= [+(\d])"
+    r"|(?:\(?\+ ?\(?|\((?=[\d -]{1,6}\)))?\d++"
+    r"(?:(?:\)[ .-]?|[ .-]?\((?=\d{1,5}\))| ?[-/] ?|[ .])\d++(?!:\d))*+)",
+    re.ASCII,
+)
+_EXTENSION = re.compile(rf"{phones.EXTENSION}\b", re.ASCII)
+_PREFIX = re.compile(r"(?<![\w-])[A-Za-z]{1,4}-?\Z", re.ASCII)
+_SUFFIX = re.compile(r"-?[A-Z][A-Z\d]{0,11}\b|[a-z]{1,2}\b", re.ASCII)
+_LETTER = re.compile(r"\w", re.ASCII)
+_IN_PATH = re.compile(r"(?<=\w[/#-])", re.ASCII)
+_NEXT_IN_LIST = re.compile(r" ?(?:[,;/]|,? ?(?:or|and)) ?")
+
+_ALONE, _END, _GAP = r"(?<!\w)(?<!\d[.-])", r"(?!\w)(?![.-]\d)", r"(?: ?[-.]\s?|\s)"
+# These forms are known even among other numbers, or across a line break.
+_SHAPES = {
+    "card": rf"\d{{4}}(?:{_GAP}\d{{4}}){{3}}|3\d{{3}}{_GAP}\d{{6}}{_GAP}\d{{4,5}}|\d{{15,16}}",
+    "phone": rf"(?:(?:\+?1|001)[ .-]?)?(?:\(\d{{3}}\)[ -]?|\d{{3}}(?:{_GAP}|/))\d{{3}}{_GAP}\d{{4}}"
+    rf"{phones.EXTENSION}?",
+    "id": rf"\d{{3}}{_GAP}\d\d{_GAP}\d{{4}}",
+}
+_ANY_SHAPE = "|".join(f"(?P<{kind}>{shape})" for kind, shape in _SHAPES.items())
+_FORMS = re.compile(rf"(?=[+(\d]){_ALONE}(?:{_ANY_SHAPE}){_END}", re.ASCII)
+_ROW_BEFORE, _ROW_AFTER = re.compile(r"(?<=\d\s)"), re.compile(r"\s[\d=]")
+_IBAN = re.compile(r"\b[A-Za-z]{2}\d\d(?:[ -]?[A-Za-z\d]){11,30}", re.ASCII)
+_PRINTED_IBAN = re.compile(r"[A-Z]{2}\d\d [A-Z\d]{4}(?: \d{4}){2,6}(?: \d{1,3})?")
+_NATIONAL_INSURANCE = re.compile(r"\b[A-Z]{2} ?\d\d ?\d\d ?\d\d ?[A-D]\b", re.ASCII)
+_IPV4 = re.compile(r"(?<![\w.])\d{1,3}(?:\.\d{1,3}){3}(?!\w|\.\d)", re.ASCII)
+_IPV6 = re.compile(r"(?<![\w:.])[\da-fA-F]{1,4}(?::[\da-fA-F]{0,4}){3,7}(?![\w:]|\.\d)", re.ASCII)
+# As in "torch==2.1.0.40" or "Chrome/120.0.60.71".
+_AFTER_PACKAGE = re.compile(r"(?<=[=<>~]=|[a-z][/-])")
+_RESOLVERS = ("208.67.222.222", "208.67.220.220")
+
+_ISSUERS = re.compile(
+    r"4\d{12}(?:\d{3}){0,2}|(?:5[0-8]|2[2-7]|35|6\d)\d{14}|3[47]\d{13}|3[0689]\d{12}|62\d{17}"
+)
+_YEAR, _DAY = r"(?:19|20)\d\d", r"[0-3]?\d"
+_DATE_OR_AMOUNT = re.compile(
+    rf"(?:{_YEAR}([-./ ]){_DAY}\1{_DAY}|{_DAY}([-./ ]){_DAY}\2{_YEAR}|\d\d?/\d\d?/\d\d)(?!\d).*"
+    rf"|{_YEAR}(?: ?[-/ ] ?{_YEAR})+|\+?\d+\.\d+(?: ?[-/ ] ?[\d.]+)?"
+    r"|\d+0 ?- ?\d+00|[1-9]\d?\d?(?:[ .]\d00)*(?:[ .]?000)+"
+)
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}(?:[ .]\d{3})+")
+_TIMESTAMP = re.compile(rf"1\d{{9}}(?:\d{{3}}){{0,3}}|{_YEAR}[01]\d[0-3]\d(?:\d\d){{1,3}}")
+_MOST_DIGITS = 30
+
+
+def numbers(text: str) -> Iterator[Found]:
+    yield from _runs(text)
+    yield from _forms(text)
+    yield from _ibans(text)
+    yield from _ip_addresses(text)
+    yield from (("id", *found.span()) for found in _NATIONAL_INSURANCE.finditer(text))
+
+
+def _runs(text: str) -> Iterator[Found]:
+    """Each run of digits with its separators, judged as a whole."""
+    since, listed = 0, None
+    for run in _RUN.finditer(text):
+        (start, stop), written = run.span(), run[0]
+        if len(written) < 3:
+            continue
+        prefix = _PREFIX.search(text, max(start - 5, 0), start)
+        extension = _EXTENSION.match(text, stop)
+        suffix = extension or _SUFFIX.match(text, stop)
+        first, last = prefix.start() if prefix else start, suffix.end() if suffix else stop
+        lead = lead_of(text, first, last, since)
+        if listed and _NEXT_IN_LIST.fullmatch(text, since, first):
+            lead = listed
+        if prefix and (joined := lead_of(text, start, last, first)).label == "id":
+            lead, first = joined, start  # as in "MRN4471902"
+        elif first and written[0] not in "+(" and _LETTER.match(text, first - 1):
+            lead = Lead("harmless", lead.topics)
+        since, listed = last, None
+        kind = _kind(written, lead, has_letters=first < start or (last > stop and not extension))
+        if _LETTER.match(text, last) or (kind == "number" and _IN_PATH.match(text, first)):
+            continue
+        if kind:
+            listed = lead if lead.label != "pin" else None
+            yield kind, first, last
+
+
+def _kind(written: str, lead: Lead, *, has_letters: bool) -> str | None:
+    if len(written) > 3 * _MOST_DIGITS or lead.label == "harmless":
+        return None
+    groups = re.findall(r"\d+", written)
+    digits = "".join(groups)
+    size, label = len(digits), lead.label
+    if label == "pin" and size <= 8 and "." not in written:
+        return "id" if size > 3 or written.isdigit() else None
+    if size < 4 or size > _MOST_DIGITS or _IPV4.fullmatch(written):
+        return None
+    is_amount = _DATE_OR_AMOUNT.fullmatch(written)
+    if is_amount and not (label == "phone" and re.fullmatch(r"\d{3,5}\.\d{4,8}", written)):
+        return None
+    if label == "id" or (label == "account" and size > 4):
+        return "id"
+    if label == "reference":
+        return "number" if size > 4 else None
+    kind = None if has_letters else _card_or_phone(written, groups, lead)
+    if kind or _is_constant(digits):
+        return kind
+    if "id" in lead.topics and size > 5 and not _THOUSANDS.fullmatch(written):
+        return "id"
+    return "number" if not has_letters and _may_be_private(written, groups) else None
+
+
+def _may_be_private(written: str, groups: list[str]) -> bool:
+    """Not a time, an amount, a range or a list."""
+    digits, sizes = "".join(groups), [*map(len, groups)]
+    if len(groups) == 1:
+        return len(digits) > 8 and not _TIMESTAMP.fullmatch(digits)
+    if not 7 <= len(digits) <= 19 or len(groups) > 5 or min(sizes[1:]) < 2:
+        return False
+    if _THOUSANDS.fullmatch(written) or re.search(r" [-/]|/|^\d{5}-\d{4}$", written):
+        return False
+    steps = [int(after) / max(int(before), 1) for before, after in itertools.pairwise(groups)]
+    is_range = len(groups) == 2 and "-" in written and 1 < steps[0] < 1.2
+    is_series = len(groups) > 2 and all(1 < step <= 2 for step in steps)
+    return not is_range and not is_series and not all(group[-1] == "0" for group in groups)
+
+
+def _card_or_phone(written: str, groups: list[str], lead: Lead) -> str | None:
+    digits = "".join(groups)
+    size = len(digits)
+    if 12 <= size <= 19 and written[0].isdigit():
+        if lead.label == "card" or ("card" in lead.topics and _passes_luhn(digits)):
+            return "card"
+        is_grouped = len(groups) == 1 or (len(groups[0]) == 4 and written[4] in " -")
+        if is_grouped and lead.label != "phone" and _is_card(digits):
+            return "card"
+    if not 6 <= size <= 17 or (lead.label == "" and size > 15):
+        return None
+    if lead.label == "phone" or (lead.label == "call" and size > 6):
+        return None if size > 15 and not phones.international(written) else "phone"
+    if not lead.topics.isdisjoint(("phone", "call")) and not _is_constant(digits):
+        if len(groups) > 1 and 7 <= size <= 13 and not _THOUSANDS.fullmatch(written):
+            return "phone"
+        if size > 8 and not _TIMESTAMP.fullmatch(digits) and phones.is_valid(digits):
+            return "phone"
+    return "phone" if phones.is_phone(written, groups) and not _is_constant(digits) else None
+
+
+def _is_constant(digits: str) -> bool:
+    """Such as 1000000007, 2147483647 or 123456789."""
+    near_power = any((int(digits) + step).bit_count() == 1 for step in (-1, 0, 1))
+    in_order = digits in "01234567890123456789" or digits in "9876543210"
+    return (
+        near_power or in_order or "00000" in digits or len({*digits}) < 2 or digits == "998244353"
+    )
+
+
+def _is_card(digits: str) -> bool:
+    return bool(_ISSUERS.fullmatch(digits)) and _passes_luhn(digits)
+
+
+def _passes_luhn(digits: str) -> bool:
+    doubled = "".join(str(2 * int(digit)) for digit in digits[-2::-2])
+    return sum(map(int, doubled + digits[::-2])) % 10 == 0
+
+
+def _forms(text: str) -> Iterator[Found]:
+    for found in _FORMS.finditer(text):
+        kind, written, (start, stop) = str(found.lastgroup), found[0], found.span()
+        groups = re.findall(r"\d+", written)
+        digits = "".join(groups)
+        if lead_of(text, start, stop, 0).label in ("harmless", "reference"):
+            continue
+        # With spaces alone, it may be a row of any numbers.
+        is_row = not written.strip("0123456789 \n") or " - " in written
+        in_row = is_row and (_ROW_BEFORE.match(text, start) or _ROW_AFTER.match(text, stop))
+        if kind == "card":
+            is_round = all(re.fullmatch(rf"{_YEAR}|\d+00", group) for group in groups)
+            is_mistyped = len(groups) > 1 and digits[0] in "23456" and not in_row
+            is_meant = not is_round and (_is_card(digits) or is_mistyped)
+        elif kind == "phone":
+            is_meant = not is_row or (not in_row and digits[0] > "1" and digits[-3:] != "000")
+        else:
+            is_meant = not in_row and "\n" not in written and len(set(written) - set(digits)) == 1
+        if is_meant:
+            yield kind, start, stop
+
+
+def _ibans(text: str) -> Iterator[Found]:
+    """The longest start of each candidate that is one, since a word may follow it."""
+    done = 0
+    while found := _IBAN.search(text, done):
+        start, done = found.start(), found.start() + 4
+        if text[start : start + 2].upper() not in phones.COUNTRIES:
+            continue
+        for stop in range(found.end(), start + 14, -1):
+            if not _LETTER.match(text, stop) and _is_iban(text[start:stop]):
+                yield "id", start, (done := stop)
+                break
+
+
+def _is_iban(written: str) -> bool:
+    code = re.sub("[ -]", "", written)
+    is_grouped = code == written or (written[4] in " -" and written[-1].isalnum())
+    if len(code) < 15 or not is_grouped or sum(map(str.isdigit, code)) < 10:
+        return False
+    # One hash in 97 has the right check digits.
+    if re.fullmatch(r"(?i)[\da-f]+", code) and not code[2:].isdigit():
+        return False
+    number = int("".join(str(int(sign, 36)) for sign in code[4:] + code[:4]))
+    return number % 97 == 1 or bool(_PRINTED_IBAN.fullmatch(written))
+
+
+def _ip_addresses(text: str) -> Iterator[Found]:
+    """Those that may be one person's or one machine's: no network, mask, router or loopback."""
+    for found in (*_IPV4.finditer(text), *(_IPV6.finditer(text) if ":" in text else ())):
+        try:
+            address = ipaddress.ip_address(found[0])
+        except ValueError:
+            continue
+        if address.is_loopback or address.is_multicast or address.is_reserved:
+            continue
+        if address.version == 4:
+            lead, parts = lead_of(text, found.start(), found.end(), 0), address.packed
+            is_version = max(parts) < 32 and lead.label != "ip"
+            is_version |= bool(_AFTER_PACKAGE.match(text, found.start()))
+            is_router = address.is_private and parts[2] < 2 and parts[3] == 1
+            is_shared = len({*parts}) == 1 or 0 in (parts[0], parts[3]) or found[0] in _RESOLVERS
+            if is_version or is_router or is_shared or lead.label == "harmless":
+                continue
+        elif found[0].endswith(":") or len(found[0].partition(":")[0]) < 4:
+            continue
+        yield "ip", found.start(), found.end()
