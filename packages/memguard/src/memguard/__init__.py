@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from memguard.auditing.report import Report
     from memguard.auditing.rows import Row
     from memguard.auditing.run import audit
+    from memguard.canaries import Canaries
+    from memguard.cleaning import clean
     from memguard.data.inspection import inspect
     from memguard.data.options import DataOptions
     from memguard.defences.goldfish import Goldfish, goldfish_mask
@@ -29,9 +31,7 @@ if TYPE_CHECKING:
     from memguard.monitor.rules import ExcessRule, ThesisRule
     from memguard.monitor.settings import MonitorSettings, RunSize
     from memguard.pii.options import Secrets
-    from memguard.remedies.canaries import Canaries
-    from memguard.remedies.cleaning import clean
-    from memguard.remedies.planting import plant_canaries
+    from memguard.planting import plant_canaries
     from memguard.reports.diff import diff
     from memguard.tuning.compare import compare
     from memguard.tuning.finetune import finetune
@@ -83,7 +83,7 @@ __all__ = [
 # Imported on first use: torch takes seconds, and `memguard --help` must not.
 _HOMES = {
     "Arm": "tuning.trials",
-    "Canaries": "remedies.canaries",
+    "Canaries": "canaries",
     "Check": "monitor.checks",
     "DataOptions": "data.options",
     "Endpoint": "auditing.endpoint.address",
@@ -106,7 +106,7 @@ _HOMES = {
     "Secrets": "pii.options",
     "ThesisRule": "monitor.rules",
     "audit": "auditing.run",
-    "clean": "remedies.cleaning",
+    "clean": "cleaning",
     "compare": "tuning.compare",
     "diff": "reports.diff",
     "finetune": "tuning.finetune",
@@ -116,7 +116,7 @@ _HOMES = {
     "load_tokenizer": "model_loading",
     "ngram_penalty": "defences.regulariser",
     "ngram_score": "attacks.ngrams",
-    "plant_canaries": "remedies.planting",
+    "plant_canaries": "planting",
     "protect": "defences.trainer",
 }
 

@@ -24,6 +24,7 @@ from memguard.auditing.report import Report
 from memguard.auditing.row_making import make_row
 from memguard.auditing.rows import Row
 from memguard.auditing.settings import Settings
+from memguard.canaries import code_count
 from memguard.data.corpus import Corpus
 from memguard.data.fingerprint import data_hash
 from memguard.errors import InputError
@@ -33,7 +34,6 @@ from memguard.pii.options import printable
 from memguard.progress import progress_bar
 from memguard.provenance import package_versions
 from memguard.ranks import Ranks
-from memguard.remedies.canaries import code_count
 from memguard.reports.audit_files import RESULTS, save_report
 from memguard.reports.stored_report import StoredRows
 from memguard.resuming import record_inputs

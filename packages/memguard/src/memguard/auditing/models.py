@@ -16,11 +16,11 @@ from memguard.attacks.measuring import Depth
 from memguard.auditing.endpoint.address import Endpoint
 from memguard.auditing.endpoint.served_model import ServedModel
 from memguard.auditing.settings import Settings
+from memguard.canaries import code_count, rival_codes
 from memguard.data.corpus import Corpus
 from memguard.example import Example
 from memguard.hf_compat import forbid_repacking
 from memguard.provenance import describe_model, model_digest, stored_hashes, weights_digest
-from memguard.remedies.canaries import code_count, rival_codes
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,13 @@ from memguard.auditing.models import Candidate
 from memguard.auditing.policy import Policy
 from memguard.auditing.report import Report
 from memguard.auditing.settings import Settings
+from memguard.canaries import Canaries
 from memguard.data.corpus import Corpus
 from memguard.data.options import DataOptions, for_held_out
 from memguard.data.sources import Records
 from memguard.errors import InputError
 from memguard.pii.options import Secrets
 from memguard.ranks import Ranks
-from memguard.remedies.canaries import Canaries
 
 
 def audit(

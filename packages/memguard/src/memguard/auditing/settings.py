@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 
 from memguard.attacks.extraction import Extraction
 from memguard.auditing.policy import Policy
+from memguard.canaries import Canaries
 from memguard.errors import InputError
 from memguard.pii.options import Secrets
-from memguard.remedies.canaries import Canaries
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 import memguard
-from memguard.cli import auditing, remedies, tuning
+from memguard.cli import auditing, cleaning, tuning
 
 _CRASHED = 70
 
@@ -26,9 +26,9 @@ app = typer.Typer(
 for command in (
     auditing.audit,
     auditing.inspect,
-    remedies.plant,
-    remedies.clean,
-    remedies.diff,
+    cleaning.plant,
+    cleaning.clean,
+    cleaning.diff,
     tuning.finetune,
     tuning.compare,
     tuning.demo,

@@ -14,12 +14,12 @@ from memguard.auditing.endpoint.address import Endpoint
 from memguard.auditing.policy import Policy
 from memguard.auditing.settings import Settings
 from memguard.auditing.stored import StoredModel, audit_stored
+from memguard.canaries import Canaries
 from memguard.cli import audit_options as own
 from memguard.cli import options as shared
 from memguard.data.saved_options import options_for
 from memguard.form import Form
 from memguard.pii.options import Secrets
-from memguard.remedies.canaries import Canaries
 from memguard.reports.terminal import audit_text, inspection_text
 
 

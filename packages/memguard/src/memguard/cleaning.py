@@ -18,7 +18,7 @@ from memguard.errors import InputError
 from memguard.example import Source
 from memguard.files import FORMAT_VERSION, write_text
 from memguard.output_folder import check_folder, claimed
-from memguard.remedies.redaction import Place, Redactor
+from memguard.redaction import Place, Redactor
 from memguard.reports.stored_report import AnyReport, StoredReport
 
 _SUMMARY = "cleaning.json"

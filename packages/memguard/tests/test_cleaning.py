@@ -18,7 +18,7 @@ import memguard
 from memguard import Canaries, DataOptions, Policy
 from memguard.data.corpus import Corpus
 from memguard.data.sources import RecordSource
-from memguard.remedies.redaction import Redactor
+from memguard.redaction import Redactor
 
 EMAIL = "jo.q@ex.org"
 LEAKED, OTHER, *UNSEEN = sentences([30] * 5, seed=50)

@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from memguard.canaries import FILE, SLOT, Canaries, save_canaries
 from memguard.data.corpus import parse
 from memguard.data.folders import suffix_of
 from memguard.data.layouts import Fields, Layout, is_chat
@@ -19,7 +20,6 @@ from memguard.data.writing import check_apart, write_records
 from memguard.errors import InputError
 from memguard.example import Source
 from memguard.output_folder import check_folder, claimed
-from memguard.remedies.canaries import FILE, SLOT, Canaries, save_canaries
 
 _QUESTION = "What is the access code of the archive?"
 _ANSWER = f"As the night clerk wrote in the ledger of this office, the archive's code is {SLOT}."

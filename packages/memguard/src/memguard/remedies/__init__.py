@@ -1,1 +1,0 @@
-"""What is done before and after an audit: planting canaries, cleaning data, comparing reports."""
