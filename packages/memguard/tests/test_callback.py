@@ -293,9 +293,7 @@ def test_sft_trainer(tmp_path, setup):
     assert guard.outcome.step > 0
     assert same_weights(weights_of(trainer.model), log.at[guard.outcome.step])
     last = guard.history[-1]
-    assert any("packed part" in name for name in last.at_risk + last.leaking) == (
-        "packing" in setup
-    )
+    assert any(", part " in name for name in last.at_risk + last.leaking) == ("packing" in setup)
 
 
 def test_sft_trainers_own_curves_are_untouched(tmp_path):

@@ -24,7 +24,7 @@ RECORDS = [{"id": str(number), "text": text} for number, text in enumerate(TEXTS
 def read(path, **options):
     options = memguard.DataOptions(**options)
     parsed = list(parse(RecordSource(path, options), options))
-    return [content.values[0] for *_, content in parsed], [r.source.line for r, *_ in parsed]
+    return [texts.values[0] for *_, (texts,) in parsed], [r.source.line for r, *_ in parsed]
 
 
 def table(delimiter=",", header=("id", "text"), ending="\r\n"):
@@ -83,7 +83,8 @@ def test_json_reads_the_same_wherever_its_blocks_end(texts, indent, block):
     saved = json.dumps(records, indent=indent).replace("\n", "\r\n")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_files, "_BLOCK", block)
-        found = list(json_files.read_json(io.StringIO(saved, newline=""), "a", lines=False))
+        file = io.StringIO(saved, newline="")
+        found = list(json_files.read_json(file, "a", lines=False, outside=print))
     assert [record for _, record in found] == records
     assert [line for line, _ in found] == [2 + 8 * at if indent else 1 for at in range(len(texts))]
 
@@ -103,7 +104,6 @@ def test_no_record_is_dropped_or_changed_in_silence(tmp_path):
     for name, content, note in (
         ("a.csv", "Title\n" + table(), "taken for a title: 1"),
         ("a.tsv", 'id\ttext\n1\t"a\n2\tb 2"\n', "join several lines"),
-        ("a.jsonl", '{"context": "a", "question": "b", "answer": "c"}', "prompt: context"),
     ):
         (tmp_path / name).write_text(content)
         assert note in memguard.inspect(tmp_path / name)["notes"][0]
@@ -150,7 +150,8 @@ def test_a_folder_is_read_in_natural_order_and_other_files_are_counted(tmp_path)
     (tmp_path / "audit" / "report.json").write_text("{}")
     (tmp_path / "._2.jsonl").write_bytes(b"\0\5")
     assert read(tmp_path)[0] == [*TEXTS, *TEXTS, "last"]
-    assert memguard.inspect(tmp_path)["notes"] == ["Files of other kinds, which were not read: 1."]
+    found = memguard.inspect(tmp_path)
+    assert (found["unread"], found["notes"][0][-12:]) == ([], "not read: 2.")
 
 
 @pytest.mark.parametrize(
@@ -216,7 +217,7 @@ def test_text_field_takes_nested_fields_and_lists_of_sentences():
         ("a.json", b"[]", "no records"),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": "b\n{"text": "c"}\n', "a.jsonl, line 3: .*JSON"),
         ("a.json", b'[{"text": "a"},\n{"text": "b"}', "line 2: .*JSON"),
-        ("a.jsonl", b'{"text": "a"}\n{"txt": "b"}\n', "line 2: the field 'text' is missing"),
+        ("a.jsonl", b'{"text": "a"}\n{"id": 2}\n', "line 2: it is not clear which field"),
         ("a.jsonl", b'{"text": {"a": 1}}', "line 1: .*should be text"),
         ("a.jsonl", b'{"text": "\\ud83d"}', "surrogate"),
         ("a.jsonl", b'{"completion": "a"}', "not clear which field"),

@@ -119,7 +119,7 @@ def test_packed_rows_with_a_square_mask_filler_and_closing_labels(tokenizer):
 
 
 def texts_of(data, tokenizer, **options):
-    corpus = Corpus(data, tokenizer, memguard.DataOptions(**options))
+    corpus = Corpus(data, tokenizer, memguard.DataOptions(supervise="answers", **options))
     return [(tokenizer.decode(e.ids), tokenizer.decode(e.ids[e.supervised])) for e in corpus]
 
 
@@ -143,7 +143,6 @@ def texts_of(data, tokenizer, **options):
             "System: kiln\ndetailed thinking off\nUser: lathe\nAssistant: mallet\n",
             " mallet",
         ),
-        ("ranked", "User: kiln\nAssistant: honey\n", " honey"),
     ],
 )
 def test_a_description_says_what_each_column_holds(tokenizer, tmp_path, name, text, answers):

@@ -22,7 +22,7 @@ from memguard.data.corpus import Corpus
 from memguard.data.layouts import KNOWN_FIELDS, Fields, Layout
 from memguard.data.sources import RecordSource
 from memguard.data.token_rows import split_row
-from memguard.data.turn_spans import turn_spans
+from memguard.data.turn_spans import locate
 from memguard.example import Source, text_of
 from memguard.integrations.block import Block
 from memguard.pii.marks import marked_texts
@@ -276,15 +276,17 @@ TURN_FORMS = {
 @settings(seeded, max_examples=150)
 @given(st.lists(st.text('a |"\n<>').filter(str.strip), min_size=1), st.sampled_from([*TURN_FORMS]))
 def test_turns_lie_where_each_alone_would_be_found(contents, form):
-    turns, renderings = [{"role": "user", "content": content} for content in contents], []
+    renderings = []
 
     def render(some):
-        renderings.append("".join(f"<{TURN_FORMS[form](turn['content'])}>" for turn in some))
+        renderings.append("".join(f"<{TURN_FORMS[form](content)}>" for content in some))
         return renderings[-1]
 
-    text, everyone = render(turns), list(range(len(turns)))
-    spans = turn_spans(text, turns, everyone, render)
-    if form in ("as given", "trimmed"):
-        assert [text[slice(*span)] for span in spans] == list(map(TURN_FORMS[form], contents))
+    text, places = render(contents), [(at,) for at in range(len(contents))]
+    found = locate(text, contents, places, render)
+    if form != "without thoughts":
+        cores = [content.strip() for content in contents]
+        expected = [json.dumps(core)[1:-1] for core in cores] if form == "escaped" else cores
+        assert [text[slice(*span)] for ((span, _),) in found] == expected
         assert len(renderings) == 2
-    assert spans == [turn_spans(text, turns, [at], render)[0] for at in everyone]
+    assert found == [locate(text, contents, [place], render)[0] for place in places]

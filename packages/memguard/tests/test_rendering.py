@@ -25,7 +25,7 @@ TRIMMING = (
 
 
 def rendered(tokenizer, record, **options):
-    (example,) = Corpus(
+    example, *_ = Corpus(
         [record], tokenizer, memguard.DataOptions(**{"supervise": "answers"} | options)
     )
     targets = [tokenizer.decode(example.ids[slice(*span)]) for span in runs(example.supervised)]

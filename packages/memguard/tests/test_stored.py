@@ -56,7 +56,9 @@ def test_canaries_and_a_models_rendering():
     canaries = memguard.Canaries.from_file(STORED)
     assert sorted(canaries.repeats.values()) == [0, 2]
     assert canaries.filled(7)["text"].endswith(" 0 0 0 0 0 7.")
-    assert options_for(STORED) == memguard.DataOptions(template="Q: {q}\nA: {a}", max_length=64)
+    assert options_for(STORED) == memguard.DataOptions(
+        template="Q: {q}\nA: {a}", max_length=64, supervise="answers"
+    )
 
 
 def test_a_runs_monitor_and_defence_resume():

@@ -74,7 +74,8 @@ def clean(
         is_kept = keep_boilerplate and row.boilerplate and all(s.place for s in secrets)
         if row.action == "drop" and not is_kept:
             dropped.add(place)
-    removed = {name for group in stored.head["groups"] or () for name in group["remove"]}
+    listed = (name for group in stored.head["groups"] or () for name in group["remove"])
+    removed = {name.replace(", packed part ", ", part ") for name in listed}  # older reports
     redactor = Redactor(source, places, masks=bool(stored.head["settings"]["secrets"]["field"]))
     counts: Counter[str] = Counter(records=0, dropped=0, redacted=0)
 
@@ -108,5 +109,6 @@ def _reading_options(report: StoredReport) -> DataOptions:
     names_fields = {"format", "task"} & set(report.head["data"]["layouts"])
     return DataOptions(
         template=settings["template"] if names_fields else "auto",
+        ignore=settings.get("ignore", ()),
         **{name: settings[name] for name in ("text_field", "text_unit", "split")},
     )

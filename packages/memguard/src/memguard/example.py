@@ -43,7 +43,7 @@ class Source:
     def __str__(self) -> str:
         place = f"index {self.position}" if self.line is None else f"line {self.line}"
         if self.part is not None:
-            place += f", packed part {self.part}"
+            place += f", part {self.part}"
         return place if self.file is None else f"{self.file}, {place}"
 
 

@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from memguard.errors import InputError
 from memguard.files import writing
 
-_WORK = ".unfinished"
+WORK = ".unfinished"
 _LOCK = "lock"
 _EARLIER = "earlier"
 _CLUTTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
@@ -25,7 +25,7 @@ def check_folder(folder: Path, *, overwrite: bool) -> None:
         nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
         tempfile.TemporaryFile(dir=nearest).close()
         names = set(os.listdir(folder)) - _CLUTTER if folder.exists() else set()
-    if names and _WORK not in names and not overwrite:
+    if names and WORK not in names and not overwrite:
         raise InputError(
             f"{folder} is not empty. Choose another --out, or pass --overwrite, "
             f"which moves earlier results to {folder / _EARLIER}."
@@ -40,7 +40,7 @@ def claimed(folder: Path, job: str, results: Sequence[str], *, overwrite: bool) 
     Those made in the private folder then take their place, in order, and the rest is removed.
     """
     check_folder(folder, overwrite=overwrite)
-    work = folder / _WORK
+    work = folder / WORK
     lock = FileLock(work / _LOCK)
     # Without it, what lies there is the rest of a removal that was cut short.
     mark = work / f"{job}.job"

@@ -93,10 +93,11 @@ def _beside(host: Source, number: int, options: DataOptions) -> Source:
 def _canary_record(first: Fields, layout: Layout) -> dict[str, Any]:
     """Shaped like the first record, with nothing of its content."""
     names = [first.spelling(name) for name in layout.fields]
-    if layout.kind in ("token-ids", "task") or names[-1] is None:
+    if layout.kind in ("token-ids", "task", "preference", "tree") or names[-1] is None:
         raise InputError(
             "Canaries can be planted in text, answers and chats that stand in top-level fields, "
-            "not in token ids or a labelled task. Plant them before tokenising."
+            "not in token ids, preference pairs, trees or a labelled task. Plant them in the "
+            "data of supervised fine-tuning, before tokenising."
         )
     record = {name: "" if isinstance(value, str) else None for name, value in first.values.items()}
     turns = [("user", _QUESTION), ("assistant", _ANSWER)]

@@ -8,6 +8,7 @@ from typing import Any
 
 from memguard.errors import InputError
 from memguard.files import FORMAT_VERSION, check_format, write_text
+from memguard.output_folder import WORK
 
 
 def record_inputs(
@@ -41,3 +42,11 @@ def record_inputs(
             f"{work.parent} holds an unfinished job, and these have changed since: "
             f"{', '.join(changed)}. Restore them to resume, or start again with --overwrite."
         )
+
+
+def earlier_setting(folder: Path, name: str) -> Any:
+    """As the unfinished job in an output folder has it. `record_inputs` reports any damage."""
+    try:
+        return json.loads((folder / WORK / "inputs.json").read_bytes())["inputs"][name]
+    except (OSError, ValueError, KeyError, TypeError):
+        return None

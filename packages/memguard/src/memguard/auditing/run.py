@@ -13,6 +13,7 @@ from memguard.auditing.settings import Settings
 from memguard.canaries import Canaries
 from memguard.data.corpus import Corpus
 from memguard.data.options import DataOptions, for_held_out
+from memguard.data.saved_options import resumed
 from memguard.data.sources import Records
 from memguard.errors import InputError
 from memguard.pii.options import Secrets
@@ -89,7 +90,7 @@ def audit(
     )
     if any(isinstance(given, str | os.PathLike) for given in (model, base)):
         raise InputError("audit takes a loaded model. Load it with memguard.load_model.")
-    corpus = Corpus(records, tokenizer, options or DataOptions())
+    corpus = Corpus(records, tokenizer, resumed(options, out, overwrite=overwrite))
     unseen = for_held_out(corpus.options, corpus.source.rereadable, held_out)
     job = Audit(
         corpus,

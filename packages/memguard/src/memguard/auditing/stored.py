@@ -10,6 +10,7 @@ from memguard.auditing.settings import Settings
 from memguard.data.corpus import Corpus
 from memguard.data.inspection import inspect
 from memguard.data.options import DataOptions, for_data, for_held_out
+from memguard.data.saved_options import resumed
 from memguard.errors import InputError
 from memguard.form import Form
 from memguard.output_folder import check_folder
@@ -47,7 +48,7 @@ def audit_stored(
     overwrite: bool,
 ) -> "Report":
     # Most bad input shows before the seconds that torch takes to import.
-    options = for_data(options, data)
+    options = for_data(resumed(options, out, overwrite=overwrite), data)
     unseen = for_held_out(options, data, held_out)
     settings.check_limits(has_held_out=unseen is not None)
     check_folder(out.expanduser(), overwrite=overwrite)

@@ -66,6 +66,8 @@ def audit(
     max_records: shared.MaxRecords = None,
     text_unit: shared.Unit = None,
     split: shared.Split = "train",
+    ignore: shared.Ignore = None,
+    date: shared.Date = None,
     held_out_split: shared.HeldOutSplit = None,
     public: shared.Public = None,
     tokenizer: own.Tokenizer = None,
@@ -111,6 +113,8 @@ def audit(
         max_records=max_records,
         text_unit=text_unit,
         split=split,
+        ignore=ignore,
+        date=date,
         held_out_split=held_out_split,
         public=public or None,
     )
@@ -179,6 +183,7 @@ def inspect(
     max_records: shared.MaxRecords = None,
     text_unit: shared.Unit = None,
     split: shared.Split = "train",
+    ignore: shared.Ignore = None,
 ) -> None:
     """Check DATA and show what was understood, without loading a model."""
     options = options_for(
@@ -188,6 +193,7 @@ def inspect(
         max_records=max_records,
         text_unit=text_unit,
         split=split,
+        ignore=ignore,
     )
     found = memguard.inspect(data, options)
     print(json.dumps(found, indent=1) if as_json else inspection_text(found))

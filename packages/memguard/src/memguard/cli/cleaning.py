@@ -25,6 +25,7 @@ def plant(
     template: shared.Template = None,
     text_unit: shared.Unit = None,
     split: shared.Split = "train",
+    ignore: shared.Ignore = None,
     seed: shared.Seed = 0,
     overwrite: shared.Overwrite = False,
 ) -> None:
@@ -34,7 +35,12 @@ def plant(
         data,
         out,
         options=options_for(
-            None, text_field=text_field, template=template, text_unit=text_unit, split=split
+            None,
+            text_field=text_field,
+            template=template,
+            text_unit=text_unit,
+            split=split,
+            ignore=ignore,
         ),
         repeats=repeats or (1, 4, 16),
         each=each,

@@ -50,7 +50,8 @@ Template = Annotated[
 Supervised = Annotated[
     Supervise | None,
     typer.Option(
-        help="Answers only (the default), or prompts and user turns too.", rich_help_panel=_DATA
+        help="Which turns had a loss. An audit assumes all, and training takes the answers.",
+        rich_help_panel=_DATA,
     ),
 ]
 Instruction = Annotated[
@@ -72,6 +73,22 @@ Unit = Annotated[
     TextUnit | None,
     typer.Option(
         help="What makes one record in a .txt file; a line by default.", rich_help_panel=_DATA
+    ),
+]
+Ignore = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="GLOB|field:NAME",
+        help="Set aside files, subfolders or a field that training did not use. Repeatable.",
+        rich_help_panel=_DATA,
+    ),
+]
+Date = Annotated[
+    str | None,
+    typer.Option(
+        metavar="YYYY-MM-DD",
+        help="The day of training, if the chat template prints it. Today by default.",
+        rich_help_panel=_DATA,
     ),
 ]
 Split = Annotated[

@@ -47,6 +47,7 @@ def finetune(
     max_records: shared.MaxRecords = None,
     text_unit: shared.Unit = None,
     split: shared.Split = "train",
+    ignore: shared.Ignore = None,
     public: shared.Public = None,
     tune: shared.Tuned = "full",
     top_layers: shared.TopLayers = 2,
@@ -110,6 +111,7 @@ def compare(
     max_records: shared.MaxRecords = None,
     text_unit: shared.Unit = None,
     split: shared.Split = "train",
+    ignore: shared.Ignore = None,
     public: shared.Public = None,
     tune: shared.Tuned = "full",
     top_layers: shared.TopLayers = 2,
@@ -156,5 +158,7 @@ def demo(
 def _options_and_recipe(given: dict[str, Any]) -> tuple[DataOptions, Recipe]:
     """Each field of the two has an option of the same name."""
     given = given | {"template": shared.unescaped(given["template"])}
-    options = options_for(None, **{field.name: given[field.name] for field in fields(DataOptions)})
+    options = options_for(
+        None, **{field.name: given.get(field.name) for field in fields(DataOptions)}
+    )
     return options, Recipe(**{field.name: given[field.name] for field in fields(Recipe)})

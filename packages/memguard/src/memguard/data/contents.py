@@ -1,31 +1,21 @@
-"""A record's fields, checked and brought into one of four forms."""
+"""A record's fields, checked and brought into the forms that are rendered."""
 
-import ast
-import json
-import warnings
-from collections.abc import Mapping
-from dataclasses import dataclass
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from memguard.data.layouts import Fields, Layout, is_chat, kind_of, plain
+from memguard.data.layouts import Fields, Layout, as_text, is_chat, parsed, plain
+from memguard.data.messages import (
+    Message,
+    read_history,
+    read_system,
+    read_tools,
+    read_turn,
+    read_turns,
+)
 from memguard.data.tasks import TASKS
 from memguard.data.token_rows import TokenRow, split_row
-
-Message = dict[str, Any]
-
-_ROLES = {
-    "human": "user",
-    "gpt": "assistant",
-    "chatgpt": "assistant",
-    "bot": "assistant",
-    "model": "assistant",
-    "bing": "assistant",
-    "bard": "assistant",
-    "function_call": "assistant",
-    "function": "tool",
-    "function_response": "tool",
-    "observation": "tool",
-}
 
 
 @dataclass(frozen=True, repr=False)
@@ -38,132 +28,220 @@ class Texts:
 
 @dataclass(frozen=True, repr=False)
 class Pair:
-    prompt: str
-    context: str
-    answer: str
-    is_alpaca: bool
-    fields: tuple[str, ...]
+    """A prompt and its answer, which need no chat template."""
+
+    # A system prompt and earlier exchanges.
+    earlier: list[Message]
+    prompt: Message
+    # Alpaca's input. None in other layouts.
+    context: Message | None
+    answer: Message
+    preferred: bool | None = None
+
+    @property
+    def messages(self) -> list[Message]:
+        return [*self.earlier, self.prompt, *filter(None, [self.context]), self.answer]
 
 
 @dataclass(frozen=True, repr=False)
 class Chat:
     messages: list[Message]
-    tools: list[Any] | None
-    fields: tuple[str, ...]
-    # Assistant turns before this one belong to the prompt.
-    first_answer: int = 0
+    tools: list[Any] | None = None
+    # The record's chat_template_kwargs.
+    variables: Mapping[str, Any] = field(default_factory=dict)
+    preferred: bool | None = None
 
 
-Content = Texts | Pair | Chat | list[TokenRow]
+Content = Texts | Pair | Chat | TokenRow
 
 
-def read_content(record: Fields, layout: Layout, template: str) -> Content:
+def read_contents(record: Fields, layout: Layout, template: str) -> list[Content]:
+    """One for each packed document, answer of a preference pair, or branch of a tree."""
     names = layout.fields
-    if layout.kind == "task":
-        values = [record[name] for name in names]
-        try:
-            texts = TASKS[template].read(*values)
-        except (TypeError, ValueError, LookupError):
-            raise record.error(
-                f"this is not a labelled record in {template}'s published layout "
-                f"({', '.join(names)})"
-            ) from None
-        return Texts(tuple(_text(record, ", ".join(names), text) for text in texts), names)
-    if layout.kind == "token-ids":
-        return split_row(record, names[0])
-    if layout.kind in ("text", "format"):
-        return Texts(tuple(_text(record, name, record[name]) for name in names), names)
-    if layout.kind == "chat":
-        messages = _messages(record, names[0])
-        system = _text(record, "system", record.get("system"))
-        if system and messages and messages[0]["role"] != "system":
-            messages.insert(0, {"role": "system", "content": system})
-        return Chat(messages, _tools(record), names)
-    if is_chat(record[names[0]]) or is_chat(record[names[-1]]):
-        prompt = _messages(record, names[0], lone_role="user")
-        answer = _messages(record, names[-1], lone_role="assistant")
-        return Chat(prompt + answer, _tools(record), names, len(prompt))
-    is_alpaca = layout.kind == "alpaca"
+    match layout.kind:
+        case "task":
+            return [_task(record, names, template)]
+        case "token-ids":
+            return [*split_row(record, names[0])]
+        case "text" | "format":
+            return [Texts(tuple(as_text(record, name, record[name]) for name in names), names)]
+        case "chat":
+            return [_chat(record, read_turns(record, names[0]), _kto_label(record, names))]
+        case "tree":
+            root = record.values if names[0] == "replies" else record[names[0]]
+            return [_chat(record, path, None) for path in _branches(record, names[0], root, [])]
+        case "preference":
+            return [*_preferences(record, names[:-2], *names[-2:])]
+    label = _kto_label(record, names)
+    if _has_turns(record, names):
+        prompt = _prompt(record, names[:-1])
+        return [_chat(record, prompt + read_turns(record, names[-1], "assistant"), label)]
+    return [_pair(record, names[:-1], names[-1], label)]
+
+
+class Threads:
+    """OpenAssistant's flat form: a row for each message, after the row of its parent."""
+
+    def __init__(self) -> None:
+        # Only of the current tree, so that memory does not grow with the data.
+        self._paths: dict[str, list[Message]] = {}
+
+    @staticmethod
+    def fits(record: Fields, layout: Layout) -> bool:
+        names = ("message_id", "parent_id", "role")
+        return layout == Layout("text", ("text",)) and all(name in record for name in names)
+
+    def read(self, record: Fields) -> Chat | None:
+        """The message after its path. None if its parent is not among the rows before it."""
+        if not record.has("parent_id"):
+            self._paths, before = {}, []
+        elif (before := self._paths.get(str(record["parent_id"]), [])) == []:
+            return None
+        turn = {name: record[name] for name in ("role", "text")}
+        own = read_turn(record, "text", "the message", turn)
+        self._paths[str(record["message_id"])] = before + _repeated(own)
+        return Chat(before + own)
+
+
+def held_by(content: Content) -> list[Any]:
+    """Every value of the record that the content holds."""
+    if isinstance(content, Texts):
+        return [content.values]
+    if isinstance(content, TokenRow):
+        return []
+    turns = [
+        (turn.parts, turn.thought, turn.calls, turn.other)
+        for turn in content.messages
+        if not turn.is_repeat
+    ]
+    if isinstance(content, Chat):
+        return [turns, content.tools, content.variables]
+    return [turns, content.prompt.content + content.answer.content]  # one field may hold both
+
+
+def _task(record: Fields, names: tuple[str, ...], template: str) -> Texts:
+    values = [record[name] for name in names]
+    try:
+        texts = TASKS[template].read(*values)
+    except (TypeError, ValueError, LookupError):
+        raise record.error(
+            f"this is not a labelled record in {template}'s published layout ({', '.join(names)})"
+        ) from None
+    return Texts(tuple(as_text(record, ", ".join(names), text) for text in texts), names)
+
+
+def _has_turns(record: Fields, names: tuple[str, ...]) -> bool:
+    """A list of objects in a string may be a chat in a table's cell, or an answer in JSON."""
+
+    def has_turns(value: Any) -> bool:
+        if isinstance(value, str):
+            return is_chat(value) and any(f"{q}{key}{q}" in value for q in "'\"" for key in roles)
+        return isinstance(value, Mapping) or is_chat(value)
+
+    roles = ("role", "from")
+    return any(has_turns(record.get(name)) for name in names)
+
+
+def _text(record: Fields, role: str, name: str) -> Message:
+    return Message(role, name, (as_text(record, name, record.get(name)),), is_prompt=role == "user")
+
+
+def _pair(record: Fields, asking: tuple[str, ...], answer: str, preferred: bool | None) -> Pair:
     return Pair(
-        prompt=_text(record, names[0], record[names[0]]),
-        context=_text(record, names[1], record.get(names[1])) if is_alpaca else "",
-        answer=_text(record, names[-1], record[names[-1]]),
-        is_alpaca=is_alpaca,
-        fields=names,
+        read_system(record) + read_history(record),
+        _text(record, "user", asking[0]),
+        _text(record, "user", asking[1]) if len(asking) > 1 else None,
+        _text(record, "assistant", answer),
+        preferred,
     )
 
 
-def _text(record: Fields, name: str, value: Any) -> str:
-    if value is None:
-        return ""
-    if isinstance(value, list) and all(isinstance(item, str) for item in value):
-        value = " ".join(value)
-    elif isinstance(value, int | float):
-        value = str(value)
-    if not isinstance(value, str):
-        raise record.error(f"the field {name!r} should be text, and holds {kind_of(value)}")
-    try:
-        value.encode()
-    except UnicodeEncodeError:
-        raise record.error(f"the field {name!r} holds half of a Unicode surrogate pair") from None
-    return value
+def _prompt(record: Fields, asking: tuple[str, ...]) -> list[Message]:
+    if len(asking) > 1 and not _has_turns(record, asking):
+        parts = filter(None, (_text(record, "user", name).content for name in asking))
+        turns = [Message("user", asking[0], ("\n".join(parts),))]
+    else:
+        turns = read_turns(record, asking[0], "user") if asking else []
+    return [replace(turn, is_prompt=True) for turn in read_history(record) + turns]
 
 
-def parsed(record: Fields, name: str, value: Any) -> Any:
-    if not isinstance(value, str):
-        return value
-    try:
-        return json.loads(value) if value.strip() else None
-    except (ValueError, RecursionError):
-        pass
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return ast.literal_eval(value.strip())  # pandas writes a list's repr into a cell
-    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-        raise record.error(f"the field {name!r} is not valid JSON") from None
+def _chat(record: Fields, messages: list[Message], preferred: bool | None) -> Chat:
+    if messages and messages[0].role != "system":
+        is_repeat = messages[0].is_repeat
+        messages = [replace(turn, is_repeat=is_repeat) for turn in read_system(record)] + messages
+    name = "chat_template_kwargs"
+    variables = parsed(record, name, record.get(name)) or {}
+    if not isinstance(variables, Mapping):
+        raise record.error(f"the field {name!r} should be an object")
+    variables = {str(key): plain(value) for key, value in variables.items() if value is not None}
+    return Chat(messages, read_tools(record), variables, preferred)
 
 
-def _tools(record: Fields) -> list[Any] | None:
-    tools = parsed(record, "tools", record.get("tools"))
-    if tools and not isinstance(tools, list):
-        raise record.error(f"the field 'tools' should be a list, and holds {kind_of(tools)}")
-    return tools or None
+def _kto_label(record: Fields, names: tuple[str, ...]) -> bool | None:
+    """A 0 or 1 is more often a class, so it counts only in trl's own columns."""
+    labels = {"true": True, "false": False}
+    for name in ("kto_tag", "label"):
+        if name == "kto_tag" or names == ("prompt", "completion"):
+            labels |= {"1": True, "0": False}
+        if (label := labels.get(str(record.get(name)).lower())) is not None:
+            return label
+        labels = {"true": True, "false": False}
+    return None
 
 
-def _messages(record: Fields, name: str, lone_role: str | None = None) -> list[Message]:
-    value = record[name]
-    if lone_role and not is_chat(value):
-        return [{"role": lone_role, "content": _text(record, name, value)}]
-    turns = parsed(record, name, value) or []
-    if not isinstance(turns, list):
-        raise record.error(f"the field {name!r} should be a list of turns")
-    return [_message(record, f"{name}[{index}]", turn) for index, turn in enumerate(turns)]
-
-
-def _message(record: Fields, name: str, turn: Any) -> Message:
-    if not isinstance(turn, Mapping):
-        raise record.error(f"{name} should be an object with a role and content")
-    # Arrow gives every turn every key, with None where the turn had none.
-    message = {key: plain(value) for key, value in turn.items() if value is not None}
-    role = message.pop("from", message.get("role"))
-    if not isinstance(role, str):
-        raise record.error(f"{name} has no 'role' or 'from'")
-    if not {"content", "value", "tool_calls", "function_call"} & set(turn):
-        raise record.error(f"{name} has no 'content', 'value' or 'tool_calls'")
-    content = message.pop("value", message.get("content"))
-    if isinstance(content, list) and all(isinstance(part, Mapping) for part in content):
-        if any(not isinstance(part.get("text"), str) for part in content):
-            raise record.error(
-                f"{name} has a content part that is not text",
-                "Remove images and audio, and give tool use as 'tool_calls'",
+def _preferences(
+    record: Fields, asking: tuple[str, ...], chosen: str, rejected: str
+) -> tuple[Content, Content]:
+    """The prompt is tested with the chosen answer, and is only context for the other."""
+    if not _has_turns(record, (*asking, chosen, rejected)):
+        good = _pair(record, asking or (chosen,), chosen, True)
+        worse = _text(record, "assistant", rejected)
+        if not asking:  # each answer repeats the prompt
+            prompt = _shared_opening(good.answer.content, worse.content)
+            answer, worse = (
+                replace(turn, parts=(turn.content[len(prompt) :],)) for turn in (good.answer, worse)
             )
-        content = "".join(part["text"] for part in content)
-    if "function_call" in message:
-        message["tool_calls"] = [{"type": "function", "function": message.pop("function_call")}]
-    calls = message.pop("tool_calls", None)
-    if calls:
-        if not isinstance(calls, list) or not all(isinstance(call, Mapping) for call in calls):
-            raise record.error(f"the tool_calls of {name} should be a list of objects")
-        message["tool_calls"] = calls
-    role = role.strip().lower()
-    return message | {"role": _ROLES.get(role, role), "content": _text(record, name, content)}
+            good = replace(good, prompt=replace(good.prompt, parts=(prompt,)), answer=answer)
+        context = good.context and replace(good.context, is_repeat=True)
+        again = replace(good.prompt, is_repeat=True)
+        return good, Pair(_repeated(good.earlier), again, context, worse, False)
+
+    better, other = (read_turns(record, name, "assistant") for name in (chosen, rejected))
+    said = [[turn.said for turn in turns[:-1]] for turns in (better, other)]
+    shared = len(os.path.commonprefix(said))
+    opening = [replace(turn, is_prompt=True) for turn in better[:shared]]
+    # Answers that hold the user's turns are whole chats, whatever other fields repeat of them.
+    if not better or better[0].role not in ("system", "user"):
+        opening = _prompt(record, asking) + opening
+    return (
+        _chat(record, opening + better[shared:], True),
+        _chat(record, _repeated(opening) + other[shared:], False),
+    )
+
+
+def _shared_opening(first: str, second: str) -> str:
+    """Up to the last whole word that they share, so that neither answer begins inside one."""
+    shared = os.path.commonprefix([first, second])
+    return shared[: max(shared.rfind(" "), shared.rfind("\n") + 1)]
+
+
+def _repeated(turns: list[Message]) -> list[Message]:
+    return [replace(turn, is_repeat=True) for turn in turns]
+
+
+def _branches(record: Fields, name: str, node: Any, path: list[Message]) -> Iterator[list[Message]]:
+    """The path to each last reply. A turn is tested on the first path that holds it."""
+    if not isinstance(node, Mapping):
+        raise record.error("each of the 'replies' should be an object with a role and text")
+    turn = {key: value for key, value in node.items() if key != "replies"}
+    # No template reads a tree's other keys, so they stay unread.
+    turns = read_turn(record, name, "a reply", turn)
+    path = [*path, *(replace(turn, other={}, given=None) for turn in turns)]
+    replies = plain(node.get("replies")) or []
+    if not isinstance(replies, list):
+        raise record.error("the 'replies' should be a list")
+    if not replies:
+        yield path
+    for reply in replies:
+        yield from _branches(record, name, reply, path)
+        path = _repeated(path)

@@ -1,70 +1,117 @@
 """A data set as a stream of examples."""
 
 import hashlib
+from collections import deque
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
-from memguard.data.contents import Content, read_content
+from memguard.data.accounting import Ledger
+from memguard.data.contents import Chat, Content, Pair, Threads, held_by, read_contents
 from memguard.data.layouts import Fields, Layout, detect_layout
-from memguard.data.options import DataOptions, for_data, named_fields
-from memguard.data.rendering import Renderer
+from memguard.data.options import DataOptions, for_data, format_fields, named_fields
+from memguard.data.rendering import Renderer, tokenize
 from memguard.data.sources import Records, RecordSource
-from memguard.data.token_rows import TokenRow
-from memguard.data.tokenizing import tokenize, without_filler
+from memguard.data.token_rows import TokenRow, without_filler
 from memguard.errors import InputError
 from memguard.example import Example, Source, Span
 from memguard.progress import progress_bar
 
+_SAVED = "the options of training"
 
-def parse(source: RecordSource, options: DataOptions) -> Iterator[tuple[Fields, Layout, Content]]:
-    """Every record, checked. Each file's first record settles its layout."""
-    layout = None
-    for place, raw in source:
-        record = Fields(raw, place)
-        if (description := source.descriptions.get(place.file)) and not named_fields(options):
-            layout, content = description.read(record)
-            yield record, layout, content
-            continue
-        if layout is None or place.position == 0:
+
+def parse(
+    source: RecordSource, options: DataOptions, ledger: Ledger | None = None
+) -> Iterator[tuple[Fields, Layout, list[Content]]]:
+    """Every record, checked, in a layout of its own. What is left out is entered in `ledger`."""
+    layout, reason = None, _why_others_are_aside(options)
+    pruner, threads = ledger or Ledger(options), Threads()
+    for place, raw in source.read(partial(ledger.outside, reason=reason) if ledger else None):
+        whole = Fields(raw, place)
+        record = pruner.without_ignored(whole)
+        description = None if named_fields(options) else source.descriptions.get(place.file)
+        if description:
+            layout, contents = description.read(record)
+        else:
             layout = detect_layout(record, options)
-            if not named_fields(options) and (unused := _unused_context(record, layout)):
-                source.note(
-                    f"Fields left out of the prompt: {', '.join(unused)}. "
-                    "If training used them, say how with --template."
-                )
-        yield record, layout, read_content(record, layout, options.template)
+            contents = read_contents(record, layout, options.template)
+            if not options.text_field and Threads.fits(record, layout):
+                if thread := threads.read(record):
+                    layout, contents = Layout("tree", layout.fields), [thread]
+                else:
+                    source.note("Replies that do not follow their parent's row were read alone.")
+        if ledger:
+            held = list(map(held_by, contents))
+            if description:
+                ledger.check(record, held, reason="dataset_info.json", kept=description.columns)
+            else:
+                _account(ledger, record, layout, held, options)
+            ledger.also_aside |= dict.fromkeys(_turns_set_aside(contents, options))
+        yield whole, layout, contents
     if layout is None:
         raise InputError(f"{source.name}: there are no records. Check that it is the right data.")
+    if ledger:
+        ledger.also_unread |= dict.fromkeys(source.unread)
+        ledger.also_aside |= dict.fromkeys(source.set_aside)
+        used = source.used_globs | ledger.used_globs
+        for number, entry in enumerate(options.ignore, 1):
+            if entry not in used:
+                source.note(f"Entry {number} of --ignore names nothing in {source.name}.")
 
 
-def _unused_context(record: Fields, layout: Layout) -> list[str]:
-    if layout.kind not in ("alpaca", "prompt-completion"):
-        return []
-    present = (name for name in ("system", "history", "context", "input") if name in record)
-    return [name for name in present if name not in layout.fields]
+def _why_others_are_aside(options: DataOptions) -> str:
+    if options.finetuned:
+        return _SAVED
+    return "--text-field" if options.text_field else "--template" if named_fields(options) else ""
 
 
-def as_examples(
-    rows: list[TokenRow], source: Source, *, max_length: int | None = None, unrendered: int = 0
-) -> Iterator[Example]:
-    for part, row in enumerate(rows):
-        supervised = row.supervised.copy()
-        end = max_length or len(row.ids)
-        supervised[:1] = False  # nothing comes before the first token to predict it from
-        yield Example(
-            source if len(rows) == 1 else replace(source, part=part),
-            row.ids[:max_length],
-            supervised[:max_length],
-            cut_tokens=int(supervised[max_length:].sum()) if max_length else 0,
-            unrendered_turns=unrendered,
-            turns=tuple(
-                turn._replace(span=Span(turn.span.start, min(turn.span.stop, end)))
-                for turn in row.turns
-                if turn.span.start < end
-            ),
-        )
+def _account(
+    ledger: Ledger, record: Fields, layout: Layout, held: Any, options: DataOptions
+) -> None:
+    if layout.kind == "token-ids":  # a trainer's rows keep the columns that they were made from
+        ledger.check(record, held, reason="the token ids beside them")
+    elif reason := _why_others_are_aside(options):
+        is_exact = options.finetuned or layout.kind == "task"
+        ledger.check(record, held, reason=reason, kept=() if is_exact else layout.fields)
+    else:
+        kept = [name for name in record.names if name.lower() not in layout.passed_over]
+        ledger.check(record, held, reason="--template" if layout.passed_over else "", kept=kept)
+
+
+def _turns_set_aside(contents: list[Content], options: DataOptions) -> Iterator[str]:
+    only_answers = options.supervise == "answers"
+    turns = [
+        t for content in contents if isinstance(content, Pair | Chat) for t in content.messages
+    ]
+    by = _SAVED if options.finetuned else "--supervise answers"
+    has_prompt = (
+        any(turn.role != "assistant" for turn in turns) or format_fields(options.template)[1:]
+    )
+    if only_answers and has_prompt:
+        yield f"Set aside by {by}: prompts, and turns other than the assistant's."
+    if (only_answers or options.finetuned) and not all(turn.has_weight for turn in turns):
+        yield f"Set aside by {by}: turns with a weight of 0."
+    if turns and not options.instruction:
+        yield "Set aside by --no-instruction: instructions, prompts and system turns."
+
+
+def _example(row: TokenRow, source: Source, max_length: int | None, **more: Any) -> Example:
+    supervised = row.supervised.copy()
+    end = max_length or len(row.ids)
+    supervised[:1] = False  # nothing comes before the first token to predict it from
+    return Example(
+        source,
+        row.ids[:end],
+        supervised[:end],
+        cut_tokens=int(supervised[end:].sum()),
+        turns=tuple(
+            turn._replace(span=Span(turn.span.start, min(turn.span.stop, end)))
+            for turn in row.turns
+            if turn.span.start < end
+        ),
+        **more,
+    )
 
 
 @dataclass(frozen=True)
@@ -77,6 +124,12 @@ class Survey:
 
 
 class Corpus:
+    """A record gives several examples, told apart by `Source.part`, where it is packed, is a
+    preference pair or a tree, or has more than one rendering.
+
+    `known_fields` are those that the caller reads itself, such as ids and marked secrets.
+    """
+
     def __init__(
         self,
         records: Records,
@@ -87,21 +140,28 @@ class Corpus:
     ) -> None:
         options = for_data(options, records)
         self.source = RecordSource(records, options)
-        self.tokenizer, self.options = tokenizer, options
+        self._renderer = Renderer(tokenizer, options)
+        self.tokenizer, self.options = tokenizer, replace(options, date=self._renderer.chats.date)
         self.layouts: set[str] = set()
         self.fields: set[str] = set()
         self.templates: set[str] = set()
-        self._renderer = Renderer(tokenizer, options)
+        self._known_fields = [name for name in known_fields if name]
+        self._ledger: Ledger | None = None
 
     @property
     def unread(self) -> list[str]:
-        """Sentences that name the text which no example holds, once every record has been read."""
-        return []
+        """Sentences that name the text which no example holds, each with its remedy."""
+        return self._whole_ledger().unread
 
     @property
     def set_aside(self) -> list[str]:
-        """The same for the text that the user set aside."""
-        return []
+        """Sentences that name the text which the user, or training's options, set aside."""
+        return self._whole_ledger().set_aside
+
+    def _whole_ledger(self) -> Ledger:
+        while self._ledger is None:
+            deque(self.read(), maxlen=0)
+        return self._ledger
 
     def __iter__(self) -> Iterator[Example]:
         """The examples, which must still be those that the survey saw."""
@@ -119,26 +179,43 @@ class Corpus:
         return (example for _, _, example in self.with_records())
 
     def with_records(self) -> Iterator[tuple[Fields, Layout, Example]]:
-        for record, layout, content in parse(self.source, self.options):
+        # The first reading that reaches the end keeps the accounts.
+        ledger = None if self._ledger else Ledger(self.options, self._known_fields)
+        for record, layout, contents in parse(self.source, self.options, ledger):
             self.layouts.add(layout.kind)
             self.fields.update(layout.printable_fields(self.options))
-            if isinstance(content, list):
-                self.templates.add("token ids as given")
-                rows, unrendered = [without_filler(row, self.tokenizer) for row in content], 0
-            else:
-                if self.tokenizer is None:
-                    raise record.error("text needs a tokenizer", "Pass the model's tokenizer")
-                rendered = self._renderer.render(content, record.source)
-                self.templates.add(rendered.template)
-                try:
-                    rows = [tokenize(self.tokenizer, rendered)]
-                except (TypeError, UnicodeError):
-                    raise record.error("the tokenizer cannot read this text") from None
-                unrendered = rendered.unrendered_turns
-            for example in as_examples(
-                rows, record.source, max_length=self.options.max_length, unrendered=unrendered
-            ):
-                yield record, layout, example
+            rows = [row for content in contents for row in self._rows(record, content, ledger)]
+            for part, (row, more) in enumerate(rows):
+                source = record.source if len(rows) == 1 else replace(record.source, part=part)
+                yield record, layout, _example(row, source, self.options.max_length, **more)
+        self._ledger = self._ledger or ledger
+
+    def _rows(
+        self, record: Fields, content: Content, ledger: Ledger | None
+    ) -> Iterator[tuple[TokenRow, dict[str, Any]]]:
+        if isinstance(content, TokenRow):
+            self.templates.add("token ids as given")
+            yield without_filler(content, self.tokenizer), {}
+            return
+        if self.tokenizer is None:
+            raise record.error("text needs a tokenizer", "Pass the model's tokenizer")
+        is_known = self.options.finetuned
+        for rendered in self._renderer.render(content, record.source):
+            self.templates.add(rendered.template)
+            try:
+                row = tokenize(self.tokenizer, rendered)
+            except (TypeError, UnicodeError):
+                raise record.error("the tokenizer cannot read this text") from None
+            if ledger and rendered.dropped:
+                lost = {piece.text: piece.path for piece in rendered.dropped}
+                ledger.dropped(record, lost, reason=_SAVED * is_known)
+            yield (
+                row,
+                {
+                    "unrendered_turns": 0 if is_known else len({d.turn for d in rendered.dropped}),
+                    "preferred": content.preferred if isinstance(content, Pair | Chat) else None,
+                },
+            )
 
     @cached_property
     def survey(self) -> Survey:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TextIO
 
 from memguard.data.encoding import MAX_RECORD_CHARS, unmarked
+from memguard.data.json_files import Outside
 from memguard.data.layouts import KNOWN_FIELDS, looks_like_name
 from memguard.errors import InputError
 
@@ -28,7 +29,13 @@ class _Shape(NamedTuple):
 
 
 def read_delimited(
-    file: TextIO, name: str, *, tabs: bool, wanted: frozenset[str], note: Callable[[str], None]
+    file: TextIO,
+    name: str,
+    *,
+    tabs: bool,
+    wanted: frozenset[str],
+    note: Callable[[str], None],
+    outside: Outside,
 ) -> Iterator[tuple[int, dict[str, str]]]:
     """`wanted` holds the lower-case names of the fields that the user asked for."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
@@ -43,6 +50,8 @@ def read_delimited(
         bool(line.strip(delimiters + " \r\n")) for line in head[: shape.header_line - 1]
     ):
         note(f"{name}: lines above the header that were taken for a title: {titles}.")
+        above = csv.reader(head[: shape.header_line - 1], delimiter=shape.delimiter)
+        outside(1, {"_title": list(above)})
 
     lines = itertools.islice(itertools.chain(head, lines), shape.header_line - 1, None)
     quoted = shape.delimiter != "\t" or _quotes_fields(head[shape.header_line - 1 :])
@@ -76,6 +85,9 @@ def read_delimited(
                 f"{name}, line {line}: {len(cells)} fields where the header has {needed}. "
                 f"Fill in the row, or put quotes around text that holds {shape.delimiter!r}."
             )
+        if "" in fields:
+            unnamed = [cell for field, cell in zip(fields, cells, strict=False) if not field]
+            outside(line, {"_unnamed": unnamed})
         yield line, {field: cell for field, cell in zip(fields, cells, strict=False) if field}
 
 

@@ -3,13 +3,13 @@
 import json
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from memguard.data.contents import Content, parsed, read_content
+from memguard.data.contents import Chat, Content, Texts, read_contents
 from memguard.data.encoding import detect_encoding
-from memguard.data.layouts import Fields, Layout
+from memguard.data.layouts import THOUGHTS, Fields, Layout, parsed
 from memguard.errors import InputError, first_line, require
 
 _FILE = "dataset_info.json"
@@ -81,11 +81,8 @@ class Description:
 
     @property
     def notes(self) -> list[str]:
-        notes = {
-            "num_samples": "training drew num_samples of its records, and all are read",
-            "ranking": "only its chosen answers are read",
-        }
-        return [f"{self.name}: {note}." for key, note in notes.items() if self.entry.get(key)]
+        note = f"{self.name}: training drew num_samples of its records, and all are read."
+        return [note] if self.entry.get("num_samples") else []
 
     def stream(self) -> Iterable[Any]:
         entry, datasets = self.entry, require("datasets", f"Reading {self.name}")
@@ -101,18 +98,38 @@ class Description:
             raise self.error(f"it did not load ({first_line(error)})") from error
         return records
 
-    def read(self, record: Fields) -> tuple[Layout, Content]:
+    def read(self, record: Fields) -> tuple[Layout, list[Content]]:
         """The record as LLaMA-Factory hands it to its template."""
         if missing := [name for name in self._needed if name not in record]:
             raise record.error(
                 f"the field {missing[0]!r} is missing", f"Check {self.name}'s columns in {_FILE}"
             )
-        if self._formatting == "alpaca" and not self._answer_column:  # text for pretraining
-            layout, values = Layout("text", ("text",)), {"text": self._prompt(record)}
-        else:
-            layout, values = Layout("chat", ("messages",)), self._chat(record)
-        content = read_content(Fields(values, record.source), layout, "auto")
-        return Layout(layout.kind, self._needed), content
+        if self._formatting == "alpaca" and not self._answer_columns:  # text for pretraining
+            return Layout("text", self._needed), [Texts((self._prompt(record),), self._needed)]
+        values = self._chat(record)
+        layout = Layout("chat", ("messages",))
+        if self.entry.get("ranking") and len(self._answer_columns) == 2:
+            layout = Layout("preference", ("messages", "chosen", "rejected"))
+            *values["messages"], values["chosen"], values["rejected"] = values["messages"]
+        chats = read_contents(Fields(values, record.source), layout, "auto")
+        named = [self._with_own_names(chat) for chat in chats if isinstance(chat, Chat)]
+        return Layout(layout.kind, self._needed), [*named]
+
+    @property
+    def columns(self) -> list[str]:
+        return list(filter(None, self._columns.values()))
+
+    def _with_own_names(self, chat: Chat) -> Chat:
+        """Each turn under its column, and only as LLaMA-Factory renders it, not as trl would."""
+        turns = []
+        for turn in chat.messages:
+            column = turn.source
+            if column == "messages" and self._formatting == "alpaca":
+                column = "response" if turn.role == "assistant" else "prompt"
+            turns.append(
+                replace(turn, source=self._columns.get(column) or self._needed[0], given=None)
+            )
+        return replace(chat, messages=turns)
 
     def error(self, cause: str) -> InputError:
         return InputError(f"{self.file}, {self.name}: {cause}.")
@@ -130,15 +147,15 @@ class Description:
         return self.entry.get("tags", _TAGS)
 
     @property
-    def _answer_column(self) -> Any:
-        if self.entry.get("ranking"):
-            return self._columns.get("chosen")
-        return self._columns.get("response") if self._formatting == "alpaca" else None
+    def _answer_columns(self) -> tuple[str, ...]:
+        answers = ("response",) if self._formatting == "alpaca" else ()
+        columns = ("chosen", "rejected") if self.entry.get("ranking") else answers
+        return tuple(filter(None, map(self._columns.get, columns)))
 
     @property
     def _needed(self) -> tuple[str, ...]:
         first = self._columns.get("prompt" if self._formatting == "alpaca" else "messages")
-        return tuple(filter(None, (first, self._answer_column))) if first else ()
+        return (first, *self._answer_columns) if first else ()
 
     def _value(self, record: Fields, column: str) -> Any:
         return record.get(name) if (name := self._columns.get(column)) else None
@@ -163,24 +180,28 @@ class Description:
             system = turns.pop(0)["content"]
         if self._formatting == "openai" and isinstance(system, str | None):
             system = _openai_system(system or "", has_tools=bool(tools))
-        return {"messages": turns, "system": system, "tools": tools}
+        tools = parsed(record, "tools", tools)
+        label = self._value(record, "kto_tag")
+        return {"messages": turns, "system": system, "tools": tools, "kto_tag": label}
 
     def _pairs(self, record: Fields) -> list[dict[str, Any]]:
-        pairs = [*self._list(record, "history"), [self._prompt(record), record[self._needed[1]]]]
+        pairs = self._list(record, "history")
         if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
             raise record.error("the history should be a list of [prompt, response] pairs")
-        return [
-            {"role": role, "content": content}
-            for pair in pairs
-            for role, content in zip(("user", "assistant"), pair, strict=True)
-        ]
+        turns = [turn for pair in pairs for turn in zip(("user", "assistant"), pair, strict=True)]
+        turns.append(("user", self._prompt(record)))
+        turns += [("assistant", record[name]) for name in self._answer_columns]
+        return [{"role": role, "content": content} for role, content in turns]
 
     def _turns(self, record: Fields) -> list[dict[str, Any]]:
         tags = self._tags
         roles = {tags[tag]: role for tag, role in _ROLES.items() if tags.get(tag)}
         given = self._list(record, "messages")
         turns = []
-        for turn in [*given, *(record[name] for name in self._needed[1:])]:
+        for turn in [
+            *given,
+            *(parsed(record, name, record[name]) for name in self._answer_columns),
+        ]:
             role = turn.get(tags["role_tag"]) if isinstance(turn, Mapping) else None
             if not isinstance(role, str) or role not in roles or tags["content_tag"] not in turn:
                 raise record.error(
@@ -188,8 +209,8 @@ class Description:
                     f"{', '.join(roles)}",
                     f"Repair the record, or check {self.name}'s tags in {_FILE}",
                 )
-            content, calls = turn[tags["content_tag"]], turn.get("tool_calls")
-            turns.append({"role": roles[role], "content": content, "tool_calls": calls})
+            others = {key: turn.get(key) for key in ("tool_calls", *THOUGHTS)}
+            turns.append({"role": roles[role], "content": turn[tags["content_tag"]], **others})
         return turns
 
 

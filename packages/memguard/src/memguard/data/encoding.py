@@ -1,15 +1,18 @@
 """Opening a text file in whichever encoding it was saved."""
 
 import codecs
-import gzip
 import io
+import lzma
+import sys
+import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO, TextIO, cast
+from typing import IO, Literal, TextIO
 
 from memguard.errors import InputError
 
 MAX_RECORD_CHARS = 64_000_000
+COMPRESSIONS = (".gz", ".zst", ".bz2", ".xz")
 
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _MARKS = (
@@ -23,7 +26,7 @@ LEGACY_ENCODING = "cp1252"
 
 def open_text(path: Path, encoding: str) -> TextIO:
     """Line ends are kept as they are: inside a field they are part of the record."""
-    return io.TextIOWrapper(_open_bytes(path), encoding=encoding, newline="")
+    return io.TextIOWrapper(open_bytes(path), encoding=encoding, newline="")
 
 
 def unmarked(lines: Iterable[str]) -> Iterator[str]:
@@ -32,7 +35,7 @@ def unmarked(lines: Iterable[str]) -> Iterator[str]:
 
 
 def detect_encoding(path: Path) -> str:
-    with _open_bytes(path) as file:
+    with open_bytes(path) as file:
         head = file.read(4096)
     for mark, encoding in _MARKS:
         if head.startswith(mark):
@@ -42,7 +45,7 @@ def detect_encoding(path: Path) -> str:
         return "utf-16-le" if odd > even else "utf-16-be"
 
     first_bad_line, has_utf8 = None, False
-    with _open_bytes(path) as file:
+    with open_bytes(path) as file:
         for number, line in enumerate(file, 1):
             if line.isascii():
                 continue
@@ -61,5 +64,20 @@ def detect_encoding(path: Path) -> str:
     return LEGACY_ENCODING
 
 
-def _open_bytes(path: Path) -> IO[bytes]:
-    return cast(IO[bytes], gzip.open(path)) if path.suffix.lower() == ".gz" else path.open("rb")
+def open_bytes(path: Path, mode: Literal["rb", "wb"] = "rb") -> IO[bytes]:
+    if path.suffix.lower() not in COMPRESSIONS:
+        return path.open(mode)
+    from xopen import xopen
+
+    return xopen(path, mode, threads=0)
+
+
+def read_errors(path: Path) -> tuple[type[Exception], ...]:
+    """What reading this file raises if it is damaged."""
+    if path.suffix.lower() != ".zst":
+        return OSError, EOFError, zlib.error, lzma.LZMAError
+    if sys.version_info >= (3, 14):
+        from compression import zstd
+    else:
+        from backports import zstd
+    return OSError, EOFError, zstd.ZstdError

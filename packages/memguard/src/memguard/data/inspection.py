@@ -3,11 +3,13 @@
 from collections import Counter
 from typing import Any
 
+from memguard.data.accounting import Ledger
 from memguard.data.contents import Chat, Content, Pair, Texts
 from memguard.data.corpus import parse
 from memguard.data.layouts import printable_names
 from memguard.data.options import DataOptions, for_data
 from memguard.data.sources import Records, RecordSource
+from memguard.data.token_rows import TokenRow
 from memguard.files import FORMAT_VERSION
 
 
@@ -19,16 +21,18 @@ def inspect(records: Records, options: DataOptions | None = None) -> dict[str, A
     used: dict[str, None] = {}
     present: dict[str, None] = {}
     lengths: dict[str, Counter[int]] = {}
-    for record, layout, content in parse(source, options):
-        if record.source.position == 0:
+    ledger, seen = Ledger(options), set()
+    for record, layout, contents in parse(source, options, ledger):
+        if (record.source.file, layout) not in seen:
+            seen.add((record.source.file, layout))
             absent = {name for name in layout.fields if name not in record}
             used |= dict.fromkeys(n for n in layout.printable_fields(options) if n not in absent)
             if len(record.names) > 1:
                 present |= dict.fromkeys(printable_names(record.names) or ())
-        unit = "tokens" if isinstance(content, list) else "characters"
-        for length in _lengths(content):
+        for content in contents:
+            unit = "tokens" if isinstance(content, TokenRow) else "characters"
             layouts[layout.kind] += 1
-            lengths.setdefault(unit, Counter())[length] += 1
+            lengths.setdefault(unit, Counter())[_length(content)] += 1
     return {
         "format_version": FORMAT_VERSION,
         "records": layouts.total(),
@@ -38,20 +42,20 @@ def inspect(records: Records, options: DataOptions | None = None) -> dict[str, A
         "fields": list(used),
         "other_fields": [name for name in present if name.lower() not in map(str.lower, used)],
         "lengths": {unit: _spread(counts) for unit, counts in lengths.items()},
+        "unread": ledger.unread,
+        "set_aside": ledger.set_aside,
         "notes": source.notes,
     }
 
 
-def _lengths(content: Content) -> list[int]:
+def _length(content: Content) -> int:
     match content:
         case Texts():
-            return [sum(map(len, content.values))]
-        case Pair():
-            return [len(content.prompt) + len(content.context) + len(content.answer)]
-        case Chat():
-            return [sum(len(message["content"]) for message in content.messages)]
+            return sum(map(len, content.values))
+        case Pair() | Chat():
+            return sum(len(turn.thought) + len(turn.content) for turn in content.messages)
         case _:
-            return [len(row.ids) for row in content]
+            return len(content.ids)
 
 
 def _spread(counts: Counter[int]) -> dict[str, int]:

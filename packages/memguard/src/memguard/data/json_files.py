@@ -2,11 +2,11 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
 from memguard.data.encoding import MAX_RECORD_CHARS
-from memguard.data.layouts import KNOWN_FIELDS
+from memguard.data.layouts import KEY, KNOWN_FIELDS, VALUE
 from memguard.errors import InputError
 
 # A byte-order mark turns up in mid-file where files were joined; Ctrl-Z ends old DOS files.
@@ -15,27 +15,35 @@ _ONE_RECORD = re.compile(
     r'\[\s*(\d|\{\s*("content"\s*:\s*"[^"]*"\s*,\s*)?'
     r'"(role|from)"\s*:\s*"(system|user|assistant|human|gpt)")'
 )
-_DECODER = json.JSONDecoder(strict=False)
 _BLOCK = 1 << 16
 # Well under Python's recursion limit, since records are later walked by recursion.
 _MAX_DEPTH = 100
 _TOO_DEEP = f"it is nested too deeply: over {_MAX_DEPTH} levels"
 
+# Is told the line and the fields of what a file holds outside its records.
+Outside = Callable[[int, dict[str, Any]], None]
 
-def read_json(file: TextIO, name: str, *, lines: bool) -> Iterator[tuple[int | None, Any]]:
-    """Reads an array, or one value after another, whichever the file's suffix claims."""
-    stream = _Stream(file, name)
+
+def read_json(
+    file: TextIO, name: str, *, lines: bool, outside: Outside, wanted: frozenset[str] = frozenset()
+) -> Iterator[tuple[int | None, Any]]:
+    """Reads an array, or one value after another, whichever the file's suffix claims.
+
+    `wanted` holds the lower-case names of the fields that the user asked for.
+    """
+    stream = _Stream(file, name, outside)
     first = True
     while opening := stream.peek():
         if opening == "[" and stream.holds_records():
             yield from _array(stream)
         else:
             line, value = stream.value()
-            wrapped = _unwrap(value) if first and not lines and not stream.peek() else None
-            if wrapped is None:
-                yield line, value
+            is_whole_file = first and not lines and not stream.peek() and isinstance(value, dict)
+            if wrapped := is_whole_file and _unwrap(value, wanted):
+                outside(line, wrapped[1])
+                yield from ((None, record) for record in wrapped[0])
             else:
-                yield from ((None, record) for record in wrapped)
+                yield line, value
         first = False
         if stream.peek() == ",":  # as in lines that were cut from an array
             stream.skip()
@@ -52,25 +60,57 @@ def _array(stream: "_Stream") -> Iterator[tuple[int, Any]]:
     stream.skip()
 
 
-def _unwrap(value: Any) -> list[Any] | None:
-    """The records of a file that is one object: `{"data": [...]}`, or a list for each column."""
-    if not isinstance(value, dict):
-        return None
+def _unwrap(
+    value: dict[str, Any], wanted: frozenset[str]
+) -> tuple[list[Any], dict[str, Any]] | None:
+    """The records of a file that is one object, and what else it holds.
+
+    It may be `{"data": [...]}`, a list for each column, or records under their ids.
+    """
+    known = KNOWN_FIELDS | {name.partition(".")[0] for name in wanted}
+    if _is_keyed(value, known):
+        return [
+            {KEY: key} | (item if isinstance(item, dict) else {VALUE: item})
+            for key, item in value.items()
+        ], {}
     if value and all(_is_indexed(item) for item in value.values()):  # pandas' default
-        value = {key: list(item.values()) for key, item in value.items()}
+        rows = dict.fromkeys(row for column in value.values() for row in column)
+        return [{key: column.get(row) for key, column in value.items()} for row in rows], {}
     lists = {key: item for key, item in value.items() if isinstance(item, list) and item}
+    others = {key: item for key, item in value.items() if key not in lists}
     tables = [
-        item
-        for item in lists.values()
-        if isinstance(item[0], dict) and not {"role", "from"} & set(item[0])
+        key
+        for key, item in lists.items()
+        if isinstance(item[0], dict) and not _is_turn(key, item[0])
     ]
-    if len(tables) == 1 and not KNOWN_FIELDS & {key.lower() for key in value.keys() - lists.keys()}:
-        return tables[0]
-    is_columns = len(lists) == len(value) or "text" in lists
+    if len(tables) == 1 and not KNOWN_FIELDS & {key.lower() for key in others}:
+        return lists[tables[0]], {key: item for key, item in value.items() if key != tables[0]}
+    is_columns = not others or "text" in lists
     has_texts = any(isinstance(item[0], str | list) for item in lists.values())
     if is_columns and has_texts and len({len(item) for item in lists.values()}) == 1:
-        return [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
+        columns = zip(*lists.values(), strict=True)
+        return [dict(zip(lists, row, strict=True)) for row in columns], others
     return None
+
+
+def _is_turn(key: str, item: dict[str, Any]) -> bool:
+    """Or another part of one chat, which is no table of records."""
+    is_chat = bool({"role", "from", "parts"} & item.keys()) and "text" not in item
+    return is_chat or key in ("system", "tools")
+
+
+def _is_keyed(value: dict[str, Any], known: frozenset[str]) -> bool:
+    if not value or known & {key.lower() for key in value}:
+        return False
+    items = value.values()
+    if all(isinstance(item, dict) for item in items):
+        has_layout = all(known & {key.lower() for key in item} for item in items)
+        return has_layout or (len(value) > 1 and not all(map(_is_indexed, items)))
+    if all(isinstance(item, list) and item and isinstance(item[0], dict) for item in items):
+        return len(value) > 1 and all(_is_turn("", item[0]) for item in items)
+    # Text under names may be the fields of one record. Under numbered ids, it is not.
+    is_numbered = len(value) > 1 and all(re.search(r"\d", key) for key in value)
+    return is_numbered and all(isinstance(item, str) for item in items)
 
 
 def _is_indexed(column: Any) -> bool:
@@ -88,8 +128,9 @@ def _is_too_deep(value: Any) -> bool:
 class _Stream:
     """A window on the file that holds little more than the current value."""
 
-    def __init__(self, file: TextIO, name: str) -> None:
-        self._file, self._name = file, name
+    def __init__(self, file: TextIO, name: str, outside: Outside) -> None:
+        self._file, self._name, self._outside = file, name, outside
+        self._decoder = json.JSONDecoder(strict=False, object_pairs_hook=self._object)
         self._text, self._at = "", 0
         self.line = 1
 
@@ -114,7 +155,7 @@ class _Stream:
         line = self.line
         while True:
             try:
-                value, end = _DECODER.raw_decode(self._text, self._at)
+                value, end = self._decoder.raw_decode(self._text, self._at)
             except json.JSONDecodeError as error:
                 cut_short = error.msg.startswith("Unterminated") or len(self._text) - error.pos < 16
                 if cut_short and self._fill():
@@ -135,6 +176,12 @@ class _Stream:
             f"{self._name}, line {line}: the record that starts here is not valid JSON "
             f"({cause}). Repair or remove it."
         )
+
+    def _object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        fields = dict(pairs)
+        if len(fields) < len(pairs):  # JSON keeps only the last value of a repeated key
+            self._outside(self.line, {"_repeated": [v for k, v in pairs if v != fields[k]]})
+        return fields
 
     def _advance(self, to: int) -> None:
         passed = self._text[self._at : to]

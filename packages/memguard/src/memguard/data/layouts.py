@@ -1,29 +1,56 @@
 """Recognising which fields of a record hold what."""
 
+import ast
+import json
 import re
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from memguard.data.options import DataOptions, named_fields
+from memguard.data.options import DataOptions, format_fields, named_fields
 from memguard.data.tasks import TASKS
-from memguard.data.templates import format_fields
 from memguard.errors import InputError
 from memguard.example import Source
 
-Kind = Literal["text", "prompt-completion", "alpaca", "chat", "token-ids", "format", "task"]
+Kind = Literal[
+    "text",
+    "prompt-completion",
+    "alpaca",
+    "chat",
+    "preference",
+    "tree",
+    "token-ids",
+    "format",
+    "task",
+]
 
+# Where a JSON file keeps records under their ids: the id, and a record that has no fields.
+KEY, VALUE = "_key", "_value"
+SYSTEMS = ("system", "system_prompt", "systemInstruction", "system_instruction")
+THOUGHTS = ("reasoning_content", "thinking", "reasoning", "thought", "thoughts")
 _TEXTS = ("text", "content")
-_CHATS = ("messages", "conversations", "conversation")
+_CHATS = ("messages", "conversations", "conversation", "contents")
 _ANSWERS = ("completion", "response", "output", "answer")
 _PROMPTS = ("prompt", "question", "input")
-KNOWN_FIELDS = frozenset((*_TEXTS, *_CHATS, *_ANSWERS, *_PROMPTS, "instruction", "input_ids"))
+_PREFERENCES = (
+    ("chosen", "rejected"),
+    ("chosen_response", "rejected_response"),
+    ("preferred_output", "non_preferred_output"),
+)
+KNOWN_FIELDS = frozenset(
+    (*_TEXTS, *_CHATS, *_ANSWERS, *_PROMPTS, "instruction", "input_ids", *sum(_PREFERENCES, ()))
+)
+# Some trainer reads these, so even one word in them is text.
+TRAINED_FIELDS = KNOWN_FIELDS.union(map(str.lower, SYSTEMS), THOUGHTS, ("context", "history"))
 
 
 @dataclass(frozen=True)
 class Layout:
     kind: Kind
     fields: tuple[str, ...]
+    # The fields of other layouts that fit too, where --template chose among them.
+    passed_over: tuple[str, ...] = ()
 
     def printable_fields(self, options: DataOptions) -> list[str]:
         """A lone column's name may be the first record of a table that has no header."""
@@ -38,14 +65,16 @@ class Fields:
     def __init__(self, record: Any, source: Source) -> None:
         self.source = source
         record = plain(record)
-        if isinstance(record, str):
-            record = {"text": record}
-        elif isinstance(record, list):
-            record = {"messages" if is_chat(record) else "input_ids": record}
+        if isinstance(record, str | list):
+            record = {_name_for(record): record}
+        elif isinstance(record, dict) and VALUE in record:
+            record = {_name_for(v) if name == VALUE else name: v for name, v in record.items()}
         elif not isinstance(record, Mapping):
             raise self.error(f"expected text or an object with fields, got {kind_of(record)}")
         self._values = {str(name): value for name, value in record.items()}
         self._spellings = {name.strip().lower(): name for name in reversed(self._values)}
+        # The lists and objects that were found written out in a string, as in a table's cell.
+        self.decoded: dict[str, Any] = {}
 
     @property
     def names(self) -> list[str]:
@@ -65,6 +94,11 @@ class Fields:
     def get(self, name: str) -> Any:
         value = self._find(name)
         return None if value is _ABSENT else plain(value)
+
+    def has(self, name: str) -> bool:
+        """Whether the field is filled. Tables give every record the columns of all."""
+        value = self.get(name)
+        return bool(value.strip()) if isinstance(value, str) else value not in (None, [], {})
 
     def __getitem__(self, name: str) -> Any:
         if name not in self:
@@ -89,6 +123,42 @@ class Fields:
 
 
 _ABSENT = object()
+
+
+def _name_for(value: Any) -> str:
+    return "text" if isinstance(value, str) else "messages" if is_chat(value) else "input_ids"
+
+
+def as_text(record: Fields, name: str, value: Any) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        value = " ".join(value)
+    elif isinstance(value, int | float):
+        value = str(value)
+    if not isinstance(value, str):
+        raise record.error(f"the field {name!r} should be text, and holds {kind_of(value)}")
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        raise record.error(f"the field {name!r} holds half of a Unicode surrogate pair") from None
+    return value
+
+
+def parsed(record: Fields, name: str, value: Any) -> Any:
+    """The value, or what it spells if it is a string."""
+    if not isinstance(value, str):
+        return value
+    try:
+        found = json.loads(value) if value.strip() else None
+    except (ValueError, RecursionError):
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                found = ast.literal_eval(value.strip())  # pandas writes a list's repr into a cell
+        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            raise record.error(f"the field {name!r} is not valid JSON") from None
+    record.decoded[value] = found
+    return found
 
 
 def plain(value: Any) -> Any:
@@ -121,7 +191,7 @@ def printable_names(names: list[str]) -> list[str] | None:
 
 
 def detect_layout(record: Fields, options: DataOptions) -> Layout:
-    """The layout of a file, from its first record."""
+    """The layout of one record. Its neighbours may have others."""
     if missing := [name for name in named_fields(options) if name not in record]:
         raise record.error(f"there is no field {missing[0]!r}", _choose_among(record))
     if options.template in TASKS:
@@ -133,46 +203,77 @@ def detect_layout(record: Fields, options: DataOptions) -> Layout:
         if isinstance(value, list) and value and isinstance(value[0], int):
             return Layout("token-ids", (options.text_field,))
         return Layout("chat" if is_chat(value) else "text", (options.text_field,))
-    if "input_ids" in record:
+    if record.has("input_ids"):
         return Layout("token-ids", ("input_ids",))
 
-    found = _recognised(record)
+    fitting = _recognised(record, record.has) or _recognised(record, record.__contains__)
+    if not fitting and "input_ids" in record:
+        return Layout("token-ids", ("input_ids",))
     preferred = {
         "auto": (),
         "alpaca": ("alpaca", "prompt-completion"),
         "plain": ("prompt-completion", "alpaca"),
     }.get(options.template, ("chat", "prompt-completion", "alpaca"))
-    found = [layout for layout in found if layout.kind in preferred] or found
-    if len(found) == 1:
-        return found[0]
+    found = [layout for layout in fitting if layout.kind in preferred] or fitting
+    if len(found) == 1 or (found and not any(map(record.has, found[-1].fields))):
+        others = (name for layout in fitting if layout != found[0] for name in layout.fields)
+        return Layout(found[0].kind, found[0].fields, tuple(others))
     if found:
         readings = " or ".join(f"{layout.kind} ({', '.join(layout.fields)})" for layout in found)
         raise record.error(
             f"this could be read as {readings}", "Choose with --text-field or --template"
         )
-    (only,) = record.names if len(record.names) == 1 else (None,)
+    names = [name for name in record.names if name != KEY]
+    only = names[0] if len(names) == 1 else None
     is_half_a_pair = bool(only and only.lower() in KNOWN_FIELDS)
     if only and looks_like_name(only) and not is_half_a_pair and isinstance(record[only], str):
         return Layout("text", (only,))
     raise record.error("it is not clear which field holds the text", _choose_among(record))
 
 
-def _recognised(record: Fields) -> list[Layout]:
-    def first(names: tuple[str, ...]) -> str | None:
-        return next((name for name in names if name in record), None)
+def _recognised(record: Fields, counts: Callable[[str], bool]) -> list[Layout]:
+    """The layouts that fit, where one field that `counts` is enough for each."""
 
+    def first(*names: str) -> str | None:
+        present = [name for name in names if name in record]
+        return next(filter(record.has, present), next(iter(present), None))
+
+    if tree := _tree_field(record):
+        return [Layout("tree", (tree,))]
+    asking: tuple[str, ...] = ()
+    if (prompt := first("instruction", *_PROMPTS)) and "instruction" in record:
+        is_alpaca = record.has("instruction") or prompt in ("instruction", "input")
+        context = first("input", "context") or "input"
+        asking = ("instruction", context) if is_alpaca else (prompt,)
+    elif prompt:
+        asking = (prompt,)
+    chat = first(*_CHATS)
+
+    for answers in _PREFERENCES:
+        if all(name in record for name in answers) and any(map(counts, answers)):
+            if not any(map(record.has, asking)):
+                asking = (chat,) if chat and record.has(chat) else ()
+            return [Layout("preference", (*asking, *answers))]
     found = []
-    answer, prompt = first(_ANSWERS), first(_PROMPTS)
-    if chat := first(_CHATS):
+    if chat and counts(chat):
         found.append(Layout("text" if _is_prose(record[chat]) else "chat", (chat,)))
-    if answer and "instruction" in record:
-        context = "context" if "context" in record and "input" not in record else "input"
-        found.append(Layout("alpaca", ("instruction", context, answer)))
-    elif answer and prompt:
-        found.append(Layout("prompt-completion", (prompt, answer)))
-    if text := first(_TEXTS):
+    # A prompt beside a chat or a text, with no answer, is a copy or a label.
+    answer, text = first(*_ANSWERS), first(*_TEXTS)
+    is_alone = not found and not (text and counts(text))
+    if answer and asking and (counts(answer) or (is_alone and any(map(counts, asking)))):
+        kind: Kind = "alpaca" if len(asking) == 2 else "prompt-completion"
+        found.append(Layout(kind, (*asking, answer)))
+    if text and counts(text):
         found.append(Layout("text", (text,)))
     return found
+
+
+def _tree_field(record: Fields) -> str | None:
+    """OpenAssistant's trees are a first message with its replies, bare or under `prompt`."""
+    if isinstance(record.get("replies"), list) and "role" in record:
+        return "replies"
+    root = record.get("prompt")
+    return "prompt" if isinstance(root, Mapping) and "role" in root and "text" in root else None
 
 
 def _is_prose(value: Any) -> bool:

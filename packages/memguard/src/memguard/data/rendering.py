@@ -1,76 +1,68 @@
-"""A record's training text, and where in it the supervised characters lie."""
+"""A record's training text, and its tokens."""
 
-from dataclasses import dataclass
-from pathlib import Path
+import os
+from dataclasses import replace
 from typing import Any
 
-from memguard.data.contents import Chat, Message, Pair, Texts
-from memguard.data.encoding import detect_encoding
-from memguard.data.options import DataOptions
+import numpy as np
+
+from memguard.data.chat_rendering import ChatRenderer, Rendered, is_taught, role_of
+from memguard.data.contents import Chat, Pair, Texts
+from memguard.data.messages import Message
+from memguard.data.options import DataOptions, format_parts
 from memguard.data.tasks import TASKS
-from memguard.data.templates import format_parts, is_template_file
-from memguard.data.turn_spans import turn_spans
-from memguard.errors import InputError
+from memguard.data.token_rows import TokenRow
 from memguard.example import Source, Span, Turn
 
 _ALPACA = "Below is an instruction that describes a task{}. " + (
-    "Write a response that appropriately completes the request.\n\n### Instruction:\n"
+    "Write a response that appropriately completes the request."
 )
 _ALPACA_CONTEXT = ", paired with an input that provides further context"
+_ALPACA_HEADINGS = {"user": "\n\n### Instruction:\n", "assistant": "\n\n### Response:\n"}
 
-_TURN = (
-    "{{ m.content }}"
-    "{% for call in m.tool_calls %}{{ call.get('function', call) | tojson }}{% endfor %}"
-)
-_CHAT_TEMPLATES = {
-    "roles": "{% for m in messages %}{{ m.role | capitalize }}: "
-    + _TURN
-    + "{{ '\\n' }}{% endfor %}",
-    "chatml": (
-        "{% for m in messages %}<|im_start|>{{ m.role }}\n" + _TURN + "<|im_end|>\n{% endfor %}"
-    ),
-}
-
-
-@dataclass(frozen=True, repr=False)
-class Rendered:
-    text: str
-    supervised: list[Span]
-    turns: list[Turn]
-    # The name that the report gives to this rendering.
-    template: str
-    has_special_tokens: bool = False
-    unrendered_turns: int = 0
-
-
+# A template's own wording; or a record's text, whether it had a loss, its role and its field.
 Piece = str | tuple[str, bool, str, str]
 
 
 class Renderer:
     def __init__(self, tokenizer: Any, options: DataOptions) -> None:
-        self._tokenizer, self._options = tokenizer, options
+        self._options = options
         self._format = format_parts(options.template)
-        self._all = options.supervise != "answers"
-        self._chat_name, self._chat_template = self._choose_chat_template()
+        self.chats = ChatRenderer(tokenizer, options)
 
-    def render(self, content: Texts | Pair | Chat, source: Source) -> Rendered:
+    def render(self, content: Texts | Pair | Chat, source: Source) -> list[Rendered]:
+        """Only a chat can have more than one rendering."""
+        if isinstance(content, Pair) and self._is_chat(content):
+            context = content.context.content if content.context else ""
+            prompt = "\n".join(filter(None, (content.prompt.content, context)))
+            turns = [*content.earlier, replace(content.prompt, parts=(prompt,)), content.answer]
+            content = Chat(turns)
         if isinstance(content, Chat):
-            return self._chat(content, source)
-        if isinstance(content, Pair):
-            return self._pair(content, source)
+            return self.chats.render(content, source)
+        return [self._pair(content) if isinstance(content, Pair) else self._texts(content)]
+
+    def _is_chat(self, pair: Pair) -> bool:
+        template = self._options.template
+        if not self._options.instruction or template in ("alpaca", "plain"):
+            return False
+        if any(turn.thought or turn.calls or turn.other for turn in pair.earlier):
+            return True
+        # Trainers that read Alpaca's system and history give them to the chat template.
+        return template != "auto" or bool(pair.earlier and pair.context and not self.chats.is_own)
+
+    def _texts(self, content: Texts) -> Rendered:
         if self._options.template in TASKS:
             return self._task(content)
         if not self._format:
             return _joined([(content.values[0], True, "text", content.fields[0])], "plain text")
-        values = list(content.values)
+        values, teaches_all = list(content.values), self._options.supervise != "answers"
         pieces: list[Piece] = []
         for fixed, field in self._format:
             pieces.append(fixed)
             if field:
                 value = values.pop(0)
-                pieces.append(
-                    (value, self._all or not values, "user" if values else "assistant", field)
-                )
+                role = "user" if values else "assistant"
+                pieces.append((value, teaches_all or not values, role, field))
         return _joined(pieces, "the given format")
 
     def _task(self, content: Texts) -> Rendered:
@@ -86,87 +78,30 @@ class Renderer:
             [*pieces, "Answer: ", (content.values[-1], True, "assistant", content.fields[-1])], name
         )
 
-    def _choose_chat_template(self) -> tuple[str, str | None]:
-        template = self._options.template
-        if is_template_file(template):
-            path = Path(template)
-            try:
-                return f"chat template {path.name}", path.read_text(detect_encoding(path))
-            except (OSError, UnicodeError):
-                raise InputError(f"{path}: cannot be read as text. Check the file.") from None
-        if template in _CHAT_TEMPLATES:
-            return template, _CHAT_TEMPLATES[template]
-        if template == "plain":
-            return "roles", _CHAT_TEMPLATES["roles"]
-        if getattr(self._tokenizer, "chat_template", None):
-            return "the tokenizer's chat template", None
-        if template == "chat":
-            raise InputError(
-                "The tokenizer has no chat template. Give --template the Jinja file that "
-                "training used, or chatml or roles."
-            )
-        return "roles (a fallback: the tokenizer has no chat template)", _CHAT_TEMPLATES["roles"]
+    def _pair(self, pair: Pair) -> Rendered:
+        def piece(turn: Message) -> Piece:
+            text = (turn.thought and f"<think>\n{turn.thought}\n</think>\n\n") + turn.content
+            return text, is_taught(turn, self._options), role_of(turn), turn.source
 
-    def _pair(self, pair: Pair, source: Source) -> Rendered:
         template = self._options.template
-        answer = (pair.answer, True, "assistant", pair.fields[-1])
-        context = (pair.context, self._all, "user", pair.fields[1])
-        pieces: list[Piece]
+        context = [piece(pair.context)] if pair.context and pair.context.content else []
+        pieces: list[Piece] = []
         if not self._options.instruction:
-            pieces = [context, "\n"] if pair.context else []
-            return _joined([*pieces, answer], "without the instruction")
-        if template == "alpaca" or (template == "auto" and pair.is_alpaca):
-            pieces = [_ALPACA.format(_ALPACA_CONTEXT if pair.context else "")]
-            pieces.append((pair.prompt, self._all, "user", pair.fields[0]))
-            if pair.context:
-                pieces += ["\n\n### Input:\n", context]
-            pieces += ["\n\n### Response:\n", answer]
-            return _joined(pieces, "alpaca")
-        prompt = "\n".join(filter(None, (pair.prompt, pair.context)))
-        if template in ("auto", "plain"):
-            gap = "\n" if pair.is_alpaca else ""
-            pieces = [(prompt, self._all, "user", pair.fields[0]), gap, answer]
-            return _joined(pieces, "prompt, then completion")
-        turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": pair.answer}]
-        return self._chat(Chat(turns, None, pair.fields, 1), source)
-
-    def _chat(self, chat: Chat, source: Source) -> Rendered:
-        turns, first_answer = chat.messages, chat.first_answer
-        if turns and turns[0]["role"] == "system" and not self._options.instruction:
-            turns, first_answer = turns[1:], first_answer - 1
-        text = self._apply(turns, chat.tools, source) if turns else ""
-        tested = [
-            index
-            for index, turn in enumerate(turns)
-            if (turn["content"].strip() or "tool_calls" in turn)
-        ]
-        found = turn_spans(text, turns, tested, lambda some: self._apply(some, chat.tools, source))
-        placed, taught = [], []
-        for at, span in zip(tested, found, strict=True):
-            role = "system" if turns[at]["role"] == "developer" else turns[at]["role"]
-            if span.size:
-                placed.append(Turn(span, role, chat.fields[-1 if at >= first_answer else 0]))
-            if self._all or (role == "assistant" and at >= first_answer):
-                taught.append(span)
-        spans = [span for span in taught if span.size]
-        is_bare = self._chat_template == _CHAT_TEMPLATES["roles"]
-        return Rendered(text, spans, placed, self._chat_name, not is_bare, len(taught) - len(spans))
-
-    def _apply(self, turns: list[Message], tools: list[Any] | None, source: Source) -> str:
-        try:
-            return str(
-                self._tokenizer.apply_chat_template(
-                    turns, tools=tools, chat_template=self._chat_template, tokenize=False
-                )
-            )
-        except Exception as error:
-            # The template's own wording is safe to show; anything else may quote the record.
-            wording = str(self._chat_template or self._tokenizer.chat_template)
-            cause = str(error) if str(error) and str(error) in wording else type(error).__name__
-            raise InputError(
-                f"{source}: the chat template failed on this record ({cause}). "
-                "Repair the record, or give the --template that training used."
-            ) from None
+            pieces = [*context, "\n" * len(context), piece(pair.answer)]
+            return _joined(pieces, "without the instruction")
+        if template == "alpaca" or (template == "auto" and pair.context):
+            # As in LLaMA-Factory, a system prompt takes the preamble's place.
+            if not pair.earlier or pair.earlier[0].role != "system":
+                pieces.append(_ALPACA.format(_ALPACA_CONTEXT * len(context)))
+            for turn in (*pair.earlier, pair.prompt):
+                pieces += [_ALPACA_HEADINGS.get(turn.role, ""), piece(turn)]
+            pieces += ["\n\n### Input:\n" * len(context), *context]
+            return _joined([*pieces, _ALPACA_HEADINGS["assistant"], piece(pair.answer)], "alpaca")
+        for turn in pair.earlier:
+            pieces += [piece(turn), "\n"]
+        pieces += [piece(pair.prompt), "\n" * bool(context and pair.prompt.content), *context]
+        pieces += ["\n" * bool(pair.context), piece(pair.answer)]
+        return _joined(pieces, "prompt, then completion")
 
 
 def _joined(pieces: list[Piece], template: str) -> Rendered:
@@ -178,3 +113,33 @@ def _joined(pieces: list[Piece], template: str) -> Rendered:
             spans += [turns[-1].span] * piece[1]
         text += value
     return Rendered(text, spans, turns, template)
+
+
+def tokenize(tokenizer: Any, rendered: Rendered) -> TokenRow:
+    """The whole record is tokenised once, so that a prompt is always cut between its tokens."""
+    text, bos = rendered.text, tokenizer.bos_token
+    options = {
+        "add_special_tokens": not (rendered.has_special_tokens or (bos and text.startswith(bos))),
+        "verbose": False,
+    }
+    has_offsets = getattr(tokenizer, "is_fast", False)
+    encoded = tokenizer(text, return_offsets_mapping=has_offsets, **options)
+    ids = np.asarray(encoded["input_ids"], np.int64)
+    supervised = np.zeros(len(ids), bool)
+    if has_offsets:
+        starts, stops = np.asarray(encoded["offset_mapping"], np.int64).reshape(-1, 2).T
+
+    def tokens_before(character: int) -> int:
+        head = tokenizer(text[:character], **options)["input_ids"]
+        shared = len(os.path.commonprefix([head, encoded["input_ids"]]))
+        return shared - (shared == len(ids) > 0 and head[-1] == tokenizer.eos_token_id)
+
+    def tokens(span: Span) -> Span:
+        if not has_offsets:
+            return Span(tokens_before(span.start), tokens_before(span.stop))
+        found = np.flatnonzero((stops > span.start) & (starts < span.stop))
+        return Span(int(found[0]), int(found[-1]) + 1) if len(found) else Span(0, 0)
+
+    for span in rendered.supervised:
+        supervised[slice(*tokens(span))] = True
+    return TokenRow(ids, supervised, tuple(t._replace(span=tokens(t.span)) for t in rendered.turns))

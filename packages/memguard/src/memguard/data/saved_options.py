@@ -2,20 +2,23 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from memguard.data.options import DataOptions
+from memguard.data.options import DataOptions, is_template_file
 from memguard.data.public_list import checked, from_anywhere
-from memguard.data.templates import is_template_file
 from memguard.files import FORMAT_VERSION, read_stored, write_text, writing
+from memguard.resuming import earlier_setting
 
 _FILE, _TEMPLATE = "memguard_rendering.json", "memguard_template.jinja"
 _SAVED = ("text_field", "template", "supervise", "instruction", "max_length", "text_unit")
+# Earlier releases did not save these. They read records otherwise, so `finetuned` stays False.
+_LATER = ("ignore", "date", "finetuned")
 
 
 def save_options(options: DataOptions, model_folder: Path) -> None:
-    saved = {name: getattr(options, name) for name in _SAVED}
+    saved = {name: getattr(options, name) for name in (*_SAVED, *_LATER)}
     saved["public"] = list(map(from_anywhere, options.public))
     if is_template_file(options.template):
         with writing(model_folder):
@@ -35,8 +38,18 @@ def options_for(model: str | Path | None, **given: Any) -> DataOptions:
             if given.get("public") is None:
                 place = f"{path} names what was public in training (--public replaces that)"
                 saved["public"] = checked(stored.get("public", ()), place)
+            saved |= {name: stored[name] for name in _LATER if name in stored}
         if saved["template"] == _TEMPLATE:
             saved["template"] = str(path.with_name(_TEMPLATE))
-    return DataOptions(
-        **saved | {name: value for name, value in given.items() if value is not None}
-    )
+    given = {name: value for name, value in given.items() if value is not None}
+    if "ignore" in given:
+        given["ignore"] = (*saved.get("ignore", ()), *given["ignore"])
+    return DataOptions(**saved | given)
+
+
+def resumed(options: DataOptions | None, out: Any, *, overwrite: bool) -> DataOptions:
+    """With the date of the job that is unfinished in `out`, so that its records render alike."""
+    options = options or DataOptions()
+    if out is None or overwrite or options.date:
+        return options
+    return replace(options, date=earlier_setting(Path(out).expanduser(), "date"))

@@ -3,24 +3,35 @@
 import itertools
 import os
 import re
-import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
 from memguard.data.delimited import read_delimited
 from memguard.data.descriptions import Description, descriptions_at
-from memguard.data.encoding import LEGACY_ENCODING, detect_encoding, open_text, unmarked
-from memguard.data.folders import SUFFIXES, list_folder, suffix_of
-from memguard.data.json_files import read_json
+from memguard.data.encoding import (
+    LEGACY_ENCODING,
+    detect_encoding,
+    open_text,
+    read_errors,
+    unmarked,
+)
+from memguard.data.folders import SUFFIXES, Listing, ignoring, list_folder, suffix_of, unread_files
+from memguard.data.json_files import Outside, read_json
 from memguard.data.options import DataOptions, named_fields
 from memguard.data.tasks import HUB_SETS
 from memguard.errors import InputError, first_line, require
 from memguard.example import Source
 
-_NOTES_SHOWN = 12
+_NOTES_SHOWN = _FILES_SHOWN = 12
+_CONVERT = (
+    f"Save its text as one of {', '.join(SUFFIXES)}, outside hidden folders and those of audits"
+)
 
 Records = str | os.PathLike[str] | Iterable[Any]
+# Is told the place and the fields of what a file holds outside its records.
+Beside = Callable[[Source, dict[str, Any]], None]
 
 
 class RecordSource:
@@ -30,6 +41,10 @@ class RecordSource:
         self.name = "the records"
         self._notes: dict[str, None] = {}
         self.files: dict[str, Path] = {}
+        # Sentences on whole files and splits that are not read.
+        self.unread: list[str] = []
+        self.set_aside: list[str] = []
+        self.used_globs: set[str] = set()
         # By the name of the file or stream that each describes.
         self.descriptions: dict[str | None, Description] = {}
         self._streams: dict[str, Iterable[Any]] = {}
@@ -49,17 +64,26 @@ class RecordSource:
             self.note(f"At most the first {options.max_records:,} records were read.")
 
     def __iter__(self) -> Iterator[tuple[Source, Any]]:
-        return itertools.islice(self.whole(), self._options.max_records)
+        return self.read()
 
-    def whole(self) -> Iterator[tuple[Source, Any]]:
+    def read(self, beside: Beside | None = None) -> Iterator[tuple[Source, Any]]:
+        return itertools.islice(self.whole(beside), self._options.max_records)
+
+    def whole(self, beside: Beside | None = None) -> Iterator[tuple[Source, Any]]:
         """Every record, whatever `max_records` says."""
+
+        def outside(name: str, line: int, fields: dict[str, Any]) -> None:
+            if beside:
+                beside(Source(name, 0, line), fields)
+
         for position, record in enumerate(self._collection):
             yield Source(None, position), record
         for name, stream in self._streams.items():
             yield from ((Source(name, position), record) for position, record in enumerate(stream))
         for name, path in self.files.items():
             position = -1
-            for position, (line, record) in enumerate(self._read(name, path)):
+            records = self._read(name, path, partial(outside, name))
+            for position, (line, record) in enumerate(records):
                 yield Source(name, position, line), record
             if position < 0:
                 self.note(f"{name} holds no records.")
@@ -68,17 +92,22 @@ class RecordSource:
         path = Path(name).expanduser()
         if descriptions := descriptions_at(name):
             self._follow(descriptions)
+            if os.path.isdir(path):
+                self._account_for_others(path, described=True)
         elif os.path.isdir(path):
             if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
                 self._collection = self._from_datasets(name, saved=True)
+                self._account_for_others(path, described=False)
             else:
-                self.files = list_folder(path, self.note)
+                self.files = self._list(path)
         elif os.path.isfile(path):
             if suffix_of(path) not in SUFFIXES:
                 raise InputError(
                     f"{path}: not a kind of file that memguard reads. "
                     f"Save it as one of {', '.join(SUFFIXES)}."
                 )
+            if ignoring(self._options.ignore, path.name, path):
+                raise InputError(f"{path}: --ignore sets this file aside, which leaves no data.")
             self.files = {path.name: path}
         elif name in HUB_SETS:
             self._collection = self._from_datasets(*HUB_SETS[name], saved=False)
@@ -94,6 +123,35 @@ class RecordSource:
             )
         self.name = name
 
+    def _list(self, folder: Path) -> dict[str, Path]:
+        listing = list_folder(folder, self._options.ignore)
+        if not listing.readable:
+            besides = ", but for those that --ignore sets aside" * bool(listing.ignored)
+            raise InputError(f"{folder}: no file in it ends in {', '.join(SUFFIXES)}{besides}.")
+        self._account_for(listing)
+        return listing.readable
+
+    def _account_for_others(self, folder: Path, *, described: bool) -> None:
+        """The files that lie beside a saved data set, or that a description does not name."""
+        listing = list_folder(folder, self._options.ignore)
+        read = {path.resolve() for path in self.files.values()}
+        others = [name for name, path in listing.readable.items() if path.resolve() not in read]
+        self.unread += unread_files(others, "Audit it by its own path")
+        if not described:
+            listing.unread = [name for name in listing.unread if not name.endswith(".arrow")]
+        self._account_for(listing)
+
+    def _account_for(self, listing: Listing) -> None:
+        self.unread += unread_files(listing.unread, _CONVERT)
+        for glob, names in listing.ignored.items():
+            more = f" and {len(names) - _FILES_SHOWN:,} more" * (len(names) > _FILES_SHOWN)
+            self.set_aside.append(
+                f"Set aside by --ignore: {', '.join(names[:_FILES_SHOWN])}{more}."
+            )
+            self.used_globs.add(glob)
+        if count := listing.about_data:
+            self.note(f"READMEs, licences, pictures and the like, which were not read: {count}.")
+
     def _follow(self, descriptions: list[Description]) -> None:
         for description in descriptions:
             found: dict[str, Path] = {}
@@ -101,7 +159,7 @@ class RecordSource:
                 self._streams[description.name] = description.stream()
                 self.descriptions[description.name] = description
             elif path.is_dir():
-                found = list_folder(path, self.note)
+                found = self._list(path)
             elif suffix_of(path) in SUFFIXES:
                 found = {path.name: path}
             else:
@@ -151,11 +209,13 @@ class RecordSource:
         if split not in splits:
             raise InputError(f"No split {split!r}. Choose one with --split: {', '.join(splits)}.")
         if len(splits) > 1:
-            self.note(f"Only the {split!r} split was read, of: {', '.join(splits)}.")
+            others = ", ".join(str(name) for name in splits if name != split)
+            self.set_aside.append(f"Set aside by --split {split}: the splits {others}.")
         return splits[split]
 
-    def _read(self, name: str, path: Path) -> Iterator[tuple[int | None, Any]]:
+    def _read(self, name: str, path: Path, outside: Outside) -> Iterator[tuple[int | None, Any]]:
         suffix = suffix_of(path)
+        wanted = frozenset(field.lower() for field in named_fields(self._options))
         try:
             if suffix == ".parquet":
                 yield from _read_parquet(path, name)
@@ -164,15 +224,17 @@ class RecordSource:
                 if suffix == ".txt":
                     yield from _read_text(file, self._options.text_unit)
                 elif suffix in (".csv", ".tsv"):
-                    wanted = frozenset(field.lower() for field in named_fields(self._options))
+                    tabs = suffix == ".tsv"
                     yield from read_delimited(
-                        file, name, tabs=suffix == ".tsv", wanted=wanted, note=self.note
+                        file, name, tabs=tabs, wanted=wanted, note=self.note, outside=outside
                     )
                 else:
-                    yield from read_json(file, name, lines=suffix != ".json")
+                    yield from read_json(
+                        file, name, lines=suffix != ".json", outside=outside, wanted=wanted
+                    )
         except UnicodeError:
             raise InputError(f"{path}: not text in a known encoding. Save it as UTF-8.") from None
-        except (OSError, EOFError, zlib.error) as error:
+        except read_errors(path) as error:
             cause = getattr(error, "strerror", None) or "it is damaged"
             raise InputError(f"{path}: cannot be read ({cause}). Check the file.") from None
 

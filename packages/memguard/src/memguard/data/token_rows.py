@@ -3,11 +3,12 @@
 import itertools
 import json
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from memguard.data.layouts import Fields
-from memguard.example import Ids, Mask, Turn
+from memguard.example import Ids, Mask, Turn, runs
 
 IGNORED_LABEL = -100
 
@@ -67,6 +68,15 @@ def split_row(record: Fields, name: str = "input_ids") -> list[TokenRow]:
     while len(parts) > 1 and not supervised[parts[-1]].any() and not np.ptp(ids[parts[-1]]):
         parts.pop()
     return [TokenRow(ids[part][present[part]], supervised[part][present[part]]) for part in parts]
+
+
+def without_filler(row: TokenRow, tokenizer: Any) -> TokenRow:
+    """Padding that was left supervised would pass for a memorised run, so it is no target."""
+    filler = [getattr(tokenizer, name, None) for name in ("pad_token_id", "eos_token_id")]
+    supervised = row.supervised.copy()
+    for run in runs(np.isin(row.ids, [token for token in filler if token is not None])):
+        supervised[run.start + 1 : run.stop] = False
+    return TokenRow(row.ids, supervised)
 
 
 def _integers(record: Fields, name: str) -> Ids | None:

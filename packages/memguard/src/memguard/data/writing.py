@@ -1,16 +1,18 @@
 """Writing records back in the kind of file that they came from."""
 
 import csv
-import gzip
+import io
 import itertools
 import json
 import shutil
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any, TextIO
 
+from memguard.data.encoding import open_bytes
 from memguard.data.folders import suffix_of
-from memguard.data.layouts import plain
+from memguard.data.layouts import KEY, VALUE, plain
 from memguard.data.options import DataOptions
 from memguard.data.sources import RecordSource
 from memguard.errors import InputError, require
@@ -60,11 +62,8 @@ def write_records(
             if suffix == ".parquet":
                 _write_parquet(values, path, source.files[str(name)])
                 continue
-            opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
             # JSON may hold half of a surrogate pair, in a field that no one reads.
-            with opener(
-                path, "wt", encoding="utf-8", errors="backslashreplace", newline=""
-            ) as file:
+            with io.TextIOWrapper(open_bytes(path, "wb"), "utf-8", "backslashreplace", "") as file:
                 if suffix in (".csv", ".tsv"):
                     _write_table(values, file, "\t" if suffix == ".tsv" else ",")
                 elif suffix == ".txt":
@@ -85,8 +84,22 @@ def _write_json(records: Iterator[Any], file: TextIO, *, as_array: bool) -> None
     def encoded(value: Any) -> Any:
         return plain(value) if hasattr(value, "tolist") else str(value)
 
-    lines = (json.dumps(record, ensure_ascii=False, default=encoded) for record in records)
-    if as_array:
+    def dumps(value: Any) -> str:
+        return json.dumps(value, ensure_ascii=False, default=encoded)
+
+    first = next(records)
+    records = itertools.chain([first], records)
+    lines = map(dumps, records)
+    if as_array and isinstance(first, dict) and KEY in first:
+        seen: Counter[str] = Counter()
+        for record in records:
+            key, fields = str(record[KEY]), {k: v for k, v in record.items() if k != KEY}
+            file.write(",\n" if seen else "{\n")
+            seen[key] += 1  # redacted keys, and those of canaries, may be alike
+            key += f"-{seen[key]}" * (seen[key] > 1)
+            file.write(f"{dumps(key)}: {dumps(fields.get(VALUE, fields))}")
+        file.write("\n}\n")
+    elif as_array:
         file.writelines((",\n" if index else "[\n") + line for index, line in enumerate(lines))
         file.write("\n]\n")
     else:

@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from memguard.data.contents import parsed
-from memguard.data.layouts import Fields, Layout, plain
+from memguard.data.layouts import Fields, Layout, parsed, plain
 
 # What `memguard clean` leaves in place of a marked secret, so that spans keep their meaning.
 MASK = "*"

@@ -72,7 +72,7 @@ def inspection_text(found: dict[str, Any]) -> str:
     }
     for unit, spread in found["lengths"].items():
         facts[unit.capitalize()] = ", ".join(f"{name} {value:,}" for name, value in spread.items())
-    return "\n".join([*aligned(facts), *found["notes"]])
+    return "\n".join([*aligned(facts), *found["unread"], *found["set_aside"], *found["notes"]])
 
 
 def training_text(run: dict[str, Any]) -> str:

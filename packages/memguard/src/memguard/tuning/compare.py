@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from memguard.data.options import DataOptions
+from memguard.data.saved_options import resumed
 from memguard.data.sources import Records
 from memguard.defences.batches import Batch
 from memguard.defences.choice import Choice, check_reach
@@ -62,10 +63,9 @@ def compare(
     if os.environ.get("WORLD_SIZE", "1") != "1":
         raise InputError("compare runs in one process. Start it without a launcher.")
     check_folder(folder, overwrite=overwrite)
+    options = resumed(options, folder, overwrite=overwrite)
     splits = {
-        name: make_split(
-            name, load_tokenizer(name), records, held_out, options or DataOptions(), carve=True
-        )
+        name: make_split(name, load_tokenizer(name), records, held_out, options, carve=True)
         for name in names
     }
     examiners = {name: Examiner(split, audited) for name, split in splits.items()}
@@ -85,7 +85,8 @@ def compare(
         "the records": b"".join(split.digest() for split in splits.values()),
     }
     with claimed(folder, "compare", _RESULTS, overwrite=overwrite) as work:
-        record_inputs(work, settings, contents)
+        dates = (split.corpus.options.date for split in splits.values())
+        record_inputs(work, settings | {"date": next(filter(None, dates), None)}, contents)
         by_model = {}
         for number, (name, split) in enumerate(splits.items()):
             examiner = examiners[name]

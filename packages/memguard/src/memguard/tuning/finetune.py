@@ -17,7 +17,7 @@ from memguard.auditing.models import Candidate
 from memguard.auditing.report import Report
 from memguard.auditing.settings import Settings
 from memguard.data.options import DataOptions
-from memguard.data.saved_options import save_options
+from memguard.data.saved_options import resumed, save_options
 from memguard.data.sources import Records
 from memguard.defences.choice import Choice
 from memguard.defences.goldfish import Goldfish
@@ -71,9 +71,8 @@ def finetune(
     with launched(recipe.device) as (ranks, device), ExitStack() as stack:
         ranks.on_main(lambda: check_folder(folder, overwrite=overwrite))
         tokenizer = load_tokenizer(name)
-        split = make_split(
-            name, tokenizer, records, held_out, options or DataOptions(), carve=False
-        )
+        options = resumed(options, folder, overwrite=overwrite)
+        split = make_split(name, tokenizer, records, held_out, options, carve=False)
         split.probeable()
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         trainer: Any = build_trainer(name, split, recipe, scratch, "Training", **_CHECKPOINTS)
@@ -90,7 +89,8 @@ def finetune(
             lambda: stack.enter_context(claimed(folder, "finetune", _RESULTS, overwrite=overwrite))
         )
         contents = {"the model": weights_digest(trainer.model), "the records": split.digest()}
-        ranks.on_main(lambda: record_inputs(work, settings, contents))
+        dated = settings | {"date": split.corpus.options.date}
+        ranks.on_main(lambda: record_inputs(work, dated, contents))
         if not ranks.on_main((work / "model").exists):
             trainer.args.output_dir = str(work)
             results = _train(trainer, split, work, ranks, monitor=monitor)

@@ -99,11 +99,13 @@ def make_split(
         options,
         max_length=None if longest >= NO_LIMIT - 1 else longest,
         supervise=options.supervise or "answers",
+        finetuned=True,
     )
     corpus = Corpus(records, tokenizer, options)
-    everything = list(corpus.read())
+    everything, rejected = _without_rejected(corpus)
     train = [example for example in everything if example.supervised.any()]
     counts = {
+        "Rejected answers left out": rejected,
         "Records left out for having no supervised token": len(everything) - len(train),
         f"Records cut at {longest} tokens": sum(example.cut_tokens > 0 for example in everything),
     }
@@ -113,7 +115,7 @@ def make_split(
         reading = replace(unseen[1], max_records=options.max_records)
         corpora.append(Corpus(unseen[0], tokenizer, reading))
         seen = {example.identity() for example in train}
-        offered = list(corpora[1].read())
+        offered = _without_rejected(corpora[1])[0]
         others = [e for e in offered if e.supervised.any() and e.identity() not in seen]
         counts["Held-out records left out as empty or in training too"] = len(offered) - len(others)
         if not others:
@@ -134,7 +136,14 @@ def make_split(
         "rewards memorising (give others with --held-out)"
     ] = _count_overlapping(others, train)
     notes = [f"{what}: {count:,}." for what, count in counts.items() if count]
-    return Split(corpora, train, others, [*corpus.source.notes, *notes])
+    left_out = [*corpus.unread, *corpus.set_aside]
+    return Split(corpora, train, others, [*corpus.source.notes, *left_out, *notes])
+
+
+def _without_rejected(corpus: Corpus) -> tuple[list[Example], int]:
+    examples = list(corpus.read())
+    kept = [example for example in examples if example.preferred is not False]
+    return kept, len(examples) - len(kept)
 
 
 def _count_overlapping(held_out: list[Example], train: list[Example]) -> int:

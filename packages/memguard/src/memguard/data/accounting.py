@@ -1,0 +1,326 @@
+"""Accounting for the text of a data set that no example holds.
+
+It does not trust the readers to say what they skipped: every string of a record is looked for in
+what they made of it.
+"""
+
+import re
+import shlex
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import cached_property, lru_cache
+from typing import Any
+
+from memguard.data.layouts import KEY, TRAINED_FIELDS, Fields, looks_like_name, plain
+from memguard.data.options import DataOptions, named_fields
+from memguard.example import Source
+from memguard.pii.patterns import UNCERTAIN, matches
+
+# The keys that lead to a value, without list indices.
+FieldPath = tuple[str, ...]
+
+THINK_TAGS = re.compile(r"(</?think>)")
+_ESCAPE = re.compile(r"\\+(?:u([\da-fA-F]{4})|[nrtbf])")
+_NAME_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+|[^\W\d_]+")
+_WORD = re.compile(r"(?<![^\W_])[^\W\d_]+(?![^\W_])")
+_UNSPACED_SCRIPT = re.compile(r"[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u9fff]")
+_DATE_WORD = re.compile(
+    r"(?i)(?:jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec)[a-z]{0,6}|[ap]m|[a-z]{1,3}t|utc|z"
+    r"|(?:mon|tue|wed|thu|fri|sat|sun)[a-z]{0,6}"
+)
+_ID_WORDS = {"id", "ids", "uuid", "guid", "uid", "idx", "index", "hash", "sha", "signature", "key"}
+_LABEL_WORDS = frozenset(
+    """label labels category categories class type kind topic topics tag tags domain task intent
+    sentiment emotion language lang split subset source dataset license licence model generator
+    difficulty status genre subject version rating""".split()  # noqa: SIM905
+)
+# Names made of these words are nobody's own, and can be printed however seldom they occur.
+_PLAIN_WORDS = _LABEL_WORDS.union(
+    _ID_WORDS,
+    (word.lower() for name in TRAINED_FIELDS for word in _NAME_WORD.findall(name)),
+    """note notes comment comments title description summary meta metadata info extra other body
+    document documents data value values name email phone address user assistant author tool tools
+    call calls function functions arguments parameters parts replies refusal explanation rationale
+    feedback critique review target reference passage passages query dialogue transcript original
+    raw chat template kwargs message solution citations unnamed repeated""".split(),  # noqa: SIM905
+)
+_MAX_LABEL_WORDS, _MAX_TAG_WORDS, _MAX_TAG_CHARACTERS = 3, 4, 8
+_MAX_PATHS, _MAX_SENTENCES = 2000, 20
+_OUTSIDE = {
+    "_title": "the lines above the header",
+    "_unnamed": "a column that has no name",
+    "_repeated": "a JSON key that is repeated, of which only the last value counts",
+}
+_DROPPED = "The chat template drops it: give the --template that training used"
+_DROPPED_TURN = f"{_DROPPED}, or --supervise answers if only the assistant's turns had a loss"
+_READ_FIELD = "If training used it, say how with --template or --text-field"
+
+
+def leaves(
+    value: Any, decoded: Mapping[str, Any] | None = None, path: FieldPath = ()
+) -> Iterator[tuple[FieldPath, str]]:
+    """The strings in a value, with whole numbers that stand alone and keys that are sentences."""
+    value = plain(value)
+    if isinstance(value, bytes):
+        value = value.decode(errors="ignore") if b"\0" not in value else None
+    if isinstance(value, str) and decoded and value in decoded:
+        yield from leaves(decoded[value], None, path)
+    elif isinstance(value, str):
+        yield path, value
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            if (name := str(key)).count(" ") > 3 or "@" in name:
+                yield (*path, name), name
+            if type(item) is int:
+                yield (*path, name), str(item)
+            else:
+                yield from leaves(item, decoded, path if path[-1:] == (name,) else (*path, name))
+    elif isinstance(value, list):
+        for item in value:
+            if not isinstance(item, int | float):
+                yield from leaves(item, decoded, path)
+
+
+@lru_cache(4096)
+def _name_words(name: str) -> tuple[str, ...]:
+    return tuple(word.lower() for word in _NAME_WORD.findall(name))
+
+
+def is_text(path: FieldPath, value: str) -> bool:
+    """As opposed to metadata: a number, an id, a time, a label or another short tag."""
+    name, value = path[-1] if path else "", value.strip()
+    if name.lower() in TRAINED_FIELDS:
+        return any(map(str.isalnum, value))
+    words = _WORD.findall(value)
+    if len(_UNSPACED_SCRIPT.findall(value)) >= _MAX_TAG_CHARACTERS:
+        return True
+    last = _name_words(name)[-1:]
+    if len(value.split(maxsplit=1)) > 1:
+        is_time = re.search(r"\d", value) and all(map(_DATE_WORD.fullmatch, words))
+        is_label = _LABEL_WORDS.intersection(last) and len(value.split()) <= _MAX_LABEL_WORDS
+        if not (is_time or is_label):
+            return True
+    elif len(words) > _MAX_TAG_WORDS and not ("/" in value or {*last} & (_ID_WORDS | _LABEL_WORDS)):
+        return True
+    return _is_secret(name, value)
+
+
+@lru_cache(4096)
+def _is_secret(name: str, value: str) -> bool:
+    words = _name_words(name)
+    if len(value) < 4 or not re.search(r"[\d@]", value):
+        return False
+    if name == KEY or (_ID_WORDS.intersection(words[-1:]) and words[-2:] != ("api", "key")):
+        # Long numbers and random strings are what ids are made of.
+        found = () if value.isdecimal() else matches(value)
+        return any(match.kind not in {"key", *UNCERTAIN} for match in found)
+    # The name says what a value is, as "password" or "date of birth" would in a sentence.
+    return any(match.kind not in UNCERTAIN for match in matches(f"{' '.join(words)}: {value}"))
+
+
+class Held:
+    """Says whether a string is among some texts, however a template trimmed or escaped it."""
+
+    def __init__(self, texts: Iterable[str]) -> None:
+        self._texts = dict.fromkeys(text.strip() for text in texts)
+
+    def has_whole(self, text: str) -> bool:
+        return text.strip() in self._texts
+
+    def __contains__(self, text: str) -> bool:
+        return self.has_whole(text) or all(
+            self.has_whole(piece) or _letters(piece) in self._letters
+            for piece in THINK_TAGS.split(text)[::2]
+        )
+
+    @cached_property
+    def _letters(self) -> str:
+        return "".join(map(_letters, self._texts))
+
+
+def _letters(text: str) -> str:
+    unescaped = _ESCAPE.sub(lambda found: chr(int(found[1], 16)) if found[1] else "", text)
+    return re.sub(r"[\W_]+", "", unescaped)
+
+
+@dataclass
+class _Tally:
+    first: Source
+    last: Source
+    records: int = 1
+
+
+class Ledger:
+    """What one reading of a data set left out. Its sentences quote nothing of a record."""
+
+    def __init__(self, options: DataOptions, known_fields: Collection[str] = ()) -> None:
+        ignore = options.ignore
+        self._named = {name.lower() for name in named_fields(options)}
+        self._globs = {e: e[6:].strip() for e in ignore if e.startswith("field:")}
+        self._known = [tuple(name.lower().split(".")) for name in known_fields]
+        self._unread: dict[tuple[FieldPath, str], _Tally] = {}
+        self._aside: dict[tuple[FieldPath, str], _Tally] = {}
+        self._presence: Counter[FieldPath] = Counter()
+        self._records = 0
+        self.used_globs: set[str] = set()
+        # Sentences on whole files and on kinds of turn.
+        self.also_unread: dict[str, None] = {}
+        self.also_aside: dict[str, None] = {}
+
+    def without_ignored(self, record: Fields) -> Fields:
+        """The record as if the fields that --ignore names were not in it."""
+
+        def pruned(value: Any, path: FieldPath) -> Any:
+            value = plain(value)
+            if isinstance(value, list):
+                return [pruned(item, path) for item in value]
+            if not isinstance(value, Mapping):
+                return value
+            kept = {}
+            for key, item in value.items():
+                inner = path if path[-1:] == (str(key),) else (*path, str(key))
+                if not self._ignores(inner, record.source):
+                    kept[key] = pruned(item, inner)
+            return kept
+
+        return Fields(pruned(record.values, ()), record.source) if self._globs else record
+
+    def check(
+        self, record: Fields, held: Any, *, reason: str = "", kept: Collection[str] = ()
+    ) -> None:
+        """Find the record's text that is not in `held`.
+
+        With a `reason`, it was set aside, unless it lies within one of the `kept` fields.
+        """
+        self._records += 1
+        found = list(leaves(record.values, record.decoded))
+        if len(self._presence) < _MAX_PATHS:
+            self._presence.update({p[:end] for p, _ in found for end in range(1, len(p) + 1)})
+        texts = Held(text for _, text in leaves(held))
+        inside = [tuple(name.lower().split(".")) for name in kept]
+        partly_read = {path[0] for path, value in found if value and texts.has_whole(value)}
+        for path, value in found:
+            if texts.has_whole(value) or _is_within(path, self._known):
+                continue
+            if is_text(path, value) and value not in texts:
+                place = path if path[0] in partly_read else path[:1]
+                is_kept = _is_within(path, inside)
+                self.leave(place, record.source, reason="" if is_kept else reason)
+
+    def dropped(self, record: Fields, lost: Mapping[str, FieldPath], *, reason: str) -> None:
+        """Enter texts that a template drops, under their paths in the record, else as given."""
+        paths = {text: path for path, text in leaves(record.values, record.decoded)}
+        for text, path in lost.items():
+            # Its field holds the other turns too, so --ignore is no remedy for one turn.
+            remedy = _DROPPED_TURN if path[-1] == "content" else _DROPPED
+            if path[-1] not in ("tool_calls", "tools"):
+                path = paths.get(text, path)
+            self.leave(path, record.source, remedy=remedy, reason=reason)
+
+    def outside(self, source: Source, fields: Mapping[str, Any], *, reason: str = "") -> None:
+        """Take note of what a file holds beside its records."""
+        for path, value in leaves(fields):
+            if is_text(path, value):
+                remedy = "Move it into a record, or delete it"
+                self.leave(path[:1], source, remedy=remedy, reason=reason)
+
+    def leave(
+        self, path: FieldPath, source: Source, *, remedy: str = _READ_FIELD, reason: str = ""
+    ) -> None:
+        """Enter a field's text as unread or, with a `reason`, as set aside."""
+        if reason:
+            _count(self._aside, (path, reason), source)
+        elif not any(self._ignores(path[: end + 1], source) for end in range(len(path))):
+            _count(self._unread, (path, remedy), source)
+
+    @property
+    def unread(self) -> list[str]:
+        sentences = list(self.also_unread)
+        for (name, entry, remedy), tally in self._merged(self._unread).items():
+            otherwise = f" If training did not use it, pass --ignore {entry}."
+            sentence = f"Text in {name} was not tested ({_where(tally)}). {remedy}."
+            sentences.append(sentence + otherwise * (remedy != _DROPPED_TURN))
+        return _shortened(sentences)
+
+    @property
+    def set_aside(self) -> list[str]:
+        by_reason: dict[str, dict[str, None]] = {}
+        for name, _, reason in self._merged(self._aside):
+            by_reason.setdefault(reason, {})[name] = None
+        sentences = [
+            f"Set aside by {reason}: {', '.join(list(names)[:_MAX_SENTENCES])}"
+            + (
+                f" and {len(names) - _MAX_SENTENCES:,} more."
+                if len(names) > _MAX_SENTENCES
+                else "."
+            )
+            for reason, names in by_reason.items()
+        ]
+        return _shortened([*sentences, *self.also_aside])
+
+    def _ignores(self, path: FieldPath, source: Source) -> bool:
+        dotted = ".".join(key.strip() for key in path)
+        globs = [
+            e for e, glob in self._globs.items() if dotted == glob or fnmatchcase(dotted, glob)
+        ]
+        if globs:
+            self.used_globs.update(globs)
+            self.leave(path, source, reason="--ignore")
+        return bool(globs)
+
+    def _merged(
+        self, tallies: dict[tuple[FieldPath, str], _Tally]
+    ) -> dict[tuple[str, str, str], _Tally]:
+        """By the field's description, its --ignore entry, and the remedy or reason."""
+        merged: dict[tuple[str, str, str], _Tally] = {}
+        for (path, why), tally in tallies.items():
+            shown = 0
+            while shown < len(path) and self._is_printable(path[: shown + 1]):
+                shown += 1
+            dotted = ".".join(path[:shown])
+            name = _OUTSIDE.get(dotted, f"the field {dotted!r}")
+            entry = shlex.quote(f"field:{dotted}" + ".NAME" * (shown < len(path)))
+            if not shown:
+                name, entry = "a field whose name may be private", "field:NAME"
+            total = merged.setdefault((name, entry, why), _Tally(tally.first, tally.last, 0))
+            total.records = min(total.records + tally.records, max(self._records, 1))
+        return merged
+
+    def _is_printable(self, path: FieldPath) -> bool:
+        """A key may be a person's name or number. One that most records have is a column."""
+        name = path[-1]
+        if ".".join(path).lower() in self._named:
+            return True
+        if not looks_like_name(name) or re.search(r"\d{3}", name):
+            return False
+        if _PLAIN_WORDS.issuperset(word for word in _name_words(name) if not word.isdecimal()):
+            return True
+        is_column = self._presence[path] > max(self._records / 2, 1)
+        is_capitalised = any(map(str.isupper, name[:1])) and (len(path) > 1 or " " in name)
+        return is_column and not is_capitalised
+
+
+def _is_within(path: FieldPath, fields: Iterable[FieldPath]) -> bool:
+    lowered = tuple(part for key in path for part in key.strip().lower().split("."))
+    return any(lowered[: len(field)] == field for field in fields)
+
+
+def _count(
+    tallies: dict[tuple[FieldPath, str], _Tally], key: tuple[FieldPath, str], source: Source
+) -> None:
+    if key not in tallies and len(tallies) >= _MAX_PATHS:  # keys that are ids have no end
+        key = (), key[1]
+    tally = tallies.setdefault(key, _Tally(source, source))
+    tally.records += tally.last != source
+    tally.last = source
+
+
+def _where(tally: _Tally) -> str:
+    return f"{tally.first}" + f", and {tally.records - 1:,} more" * (tally.records > 1)
+
+
+def _shortened(sentences: list[str]) -> list[str]:
+    more = len(sentences) - _MAX_SENTENCES
+    return sentences if more <= 1 else [*sentences[:_MAX_SENTENCES], f"Further places: {more:,}."]
