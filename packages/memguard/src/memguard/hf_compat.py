@@ -9,7 +9,7 @@ import torch
 import transformers
 from torch import nn
 
-from memguard.errors import InputError, first_line
+from memguard.errors import InputError, failed_import, first_line
 
 
 @contextmanager
@@ -32,6 +32,8 @@ def explained(name: str, what: str) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:
+        if failure := failed_import(error):
+            raise InputError(f"{name}: the {what} did not load. {failure}") from error
         raise InputError(
             f"{name}: the {what} did not load ({first_line(error)}). "
             "Check the name or path, and that its files are whole."

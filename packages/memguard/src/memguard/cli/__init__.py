@@ -12,6 +12,7 @@ import typer
 
 import memguard
 from memguard.cli import auditing, cleaning, tuning
+from memguard.errors import failed_import
 
 _CRASHED = 70
 
@@ -90,6 +91,9 @@ def main() -> None:
         print(f"memguard: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, memguard.InputError) else 3)
     except Exception as error:
+        if failure := failed_import(error):
+            print(f"memguard: {failure}", file=sys.stderr)
+            sys.exit(2)
         # Python's own status would be 1, the gate's "fail", and its message may quote a record.
         traceback.print_tb(error.__traceback__)
         print(f"memguard: stopped by an unexpected {type(error).__name__}.", file=sys.stderr)
