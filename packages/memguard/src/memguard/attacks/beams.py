@@ -30,7 +30,7 @@ def run_searches(
         lambda search: width * (len(search.prompt) + len(search.target)),
         batch_tokens,
         batch_tokens,
-        group_by=None if model.can_pad_left else lambda search: len(search.prompt),
+        group_by=lambda one: model.scaling.decoding_group(len(one.prompt), len(one.target)),
     ):
         _search(model, group, min(width, model.vocabulary))
 
@@ -44,6 +44,8 @@ def _search(model: LanguageModel, searches: list[Search], width: int) -> None:
     on_target = torch.ones(len(searches), 1, dtype=torch.bool)  # (J, W)
     cache, step = None, 0
     while True:
+        if model.scaling.outdates_cache(mask):
+            cache = None
         unread = ids if cache is None else ids[:, -1:]
         wanted = torch.zeros_like(unread, dtype=torch.bool)
         wanted[:, -1] = True

@@ -82,10 +82,27 @@ def run_passages(
 
     Unless `in_full`, a continuation ends as soon as its n-gram score and nearness are settled.
     """
-    batch_tokens = model.tokens_at_once(batch_tokens)
-    batches = batched(passages, lambda passage: len(passage.ids), batch_tokens, _MAX_PADDING)
-    for batch in batches:
-        rows = [(at, job) for at, passage in enumerate(batch) for job in passage.continuations]
+    batch_tokens, scaling = model.tokens_at_once(batch_tokens), model.scaling
+    # Under LongRoPE the rest of a long passage would change how its beginning is predicted.
+    stop = scaling.switch + 1
+    beginnings = {
+        passage: Passage(passage.ids[:stop], passage.wanted[:stop], passage.continuations)
+        for passage in passages
+        if len(passage.ids) > stop and passage.wanted[:stop].any()
+    }
+    for batch in batched(
+        [*passages, *beginnings.values()],
+        lambda passage: len(passage.ids),
+        batch_tokens,
+        _MAX_PADDING,
+        group_by=lambda passage: scaling.reading_group(len(passage.ids) - 1),
+    ):
+        rows = [
+            (at, job)
+            for at, passage in enumerate(batch)
+            for job in passage.continuations
+            if (job.cut >= stop) == (len(passage.ids) > stop)
+        ]
         keep_cache = bool(rows) and model.can_cut_cache
         shared = _teacher_force(model, batch, sampling, keep_cache=keep_cache)
         for at, job in rows:
@@ -95,7 +112,7 @@ def run_passages(
             lambda row: row[1].cut + len(row[1].target),
             2 * batch_tokens,
             2 * batch_tokens,  # padding in a cache costs memory, but next to no arithmetic
-            group_by=None if model.can_pad_left else lambda row: row[1].cut,
+            group_by=lambda row: scaling.decoding_group(row[1].cut, len(row[1].target)),
         )
         for group in groups:
             sources = [at for at, _ in group]
@@ -104,6 +121,9 @@ def run_passages(
             ids, mask = padded(prompts, left=True)
             cache = None if shared is None else _cut_cache(shared, sources, mask)
             _decode(model, jobs, ids, mask, cache, in_full)
+    for passage, beginning in beginnings.items():
+        for column, values in zip(passage.scores, beginning.scores, strict=True):
+            column[:stop] = values
 
 
 def _teacher_force(
@@ -173,6 +193,8 @@ def _decode(
         latest = torch.tensor([job.generated[-1:] for job in jobs])
         ids = torch.cat([ids, latest], 1)
         mask = torch.cat([mask, torch.ones_like(latest)], 1)
+        if model.scaling.outdates_cache(mask):
+            cache = None
         unread = ids if cache is None else latest
         wanted = torch.zeros_like(unread, dtype=torch.bool)
         wanted[:, -1] = True

@@ -18,6 +18,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 
 from memguard.attacks.logit_transform import Transform, find_transform
 from memguard.attacks.probes import NO_LIMIT, PREFIX_LENGTHS, TARGET_TOKENS
+from memguard.attacks.scaling import Scaling
 from memguard.attacks.scoring import best_tokens
 from memguard.errors import InputError
 from memguard.example import Source
@@ -55,7 +56,9 @@ def in_eval_mode(model: nn.Module) -> Iterator[None]:
             yield
     finally:
         for module, training in modes:
-            module.training = training
+            # Parents come first. train(), and not the flag, also swaps hub kernels back.
+            if module.training != training:
+                module.train(training)
             # FSDP leaves the root gathered after a forward pass.
             if reshard := getattr(module, "reshard", None):
                 reshard()
@@ -110,7 +113,8 @@ class LanguageModel:
         arguments = inspect.signature(type(core).forward).parameters
         self._cache_name = next((n for n in ("cache", "past_key_values") if n in arguments), None)
         # Without explicit positions, left padding would shift a row's tokens.
-        self.can_pad_left = "position_ids" in arguments
+        self._takes_positions = "position_ids" in arguments
+        self.scaling = Scaling(core.config, can_pad_left=self._takes_positions)
         self._examine(name, core.config)
 
     def check_id(self, token: int, source: Source | None) -> None:
@@ -177,11 +181,12 @@ class LanguageModel:
         mask = mask.to(self.device)
         keep_cache = keep_cache and self._cache_name is not None
         inputs: dict[str, Any] = {"input_ids": ids.to(self.device), "attention_mask": mask}
-        if self.can_pad_left and not mask[:, 0].all():
+        # With a cache and no positions, Qwen-VL would add the offsets of its latest image.
+        if self._takes_positions and (cache is not None or not mask[:, 0].all()):
             inputs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
         if cache is not None and self._cache_name:
             inputs[self._cache_name] = cache
-            if not self.can_pad_left:  # there is no padding, and Mamba takes no mask of the past
+            if not self._takes_positions:  # no padding, and Mamba takes no mask of the past
                 del inputs["attention_mask"]
         output = self._model(**inputs, use_cache=keep_cache, return_dict=True)
         kept = next((value for value in output.values() if isinstance(value, Cache)), None)

@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 
 from memguard.attacks.batching import batched, padded
 from memguard.attacks.language_model import in_eval_mode
+from memguard.attacks.scaling import Scaling
 from memguard.defences.batches import Batch, Document
 from memguard.defences.capture import token_losses
 from memguard.defences.head import Head
@@ -42,10 +43,14 @@ def score(model: Any, documents: list[Document]) -> list[LogProbs]:
 def _score(model: Any, head: Head | None, documents: list[Document]) -> list[LogProbs]:
     device = model.get_input_embeddings().weight.device
     found: dict[int, LogProbs] = {}
-    order = list(range(len(documents)))
+    order, scaling = list(range(len(documents))), Scaling(model.config)
     with in_eval_mode(model):
         for group in batched(
-            order, lambda at: len(documents[at].ids), _BATCH_TOKENS, _BATCH_TOKENS
+            order,
+            lambda at: len(documents[at].ids),
+            _BATCH_TOKENS,
+            _BATCH_TOKENS,
+            group_by=lambda at: scaling.reading_group(len(documents[at].ids)),
         ):
             ids, mask = (t.to(device) for t in padded([documents[at].ids for at in group]))
             if head is None:

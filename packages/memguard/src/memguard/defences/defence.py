@@ -24,6 +24,7 @@ from memguard.defences.regulariser import penalty_of
 from memguard.errors import InputError
 from memguard.files import FORMAT_VERSION, check_format
 from memguard.hf_compat import forbid_repacking
+from memguard.precision import autocasting
 from memguard.ranks import Ranks
 from memguard.sharding import sharding_of
 
@@ -46,9 +47,11 @@ class Defence:
         public: Public,
         base: BaseSource = "auto",
         reused: bool = True,
+        autocast: torch.dtype | None = None,
     ) -> None:
         self._model, self.choice = unwrapped(model), choice
         self._public = public
+        self._autocast = autocast
         choice.check_sharding(sharding_of(self._model))
         config = self._model.config
         check_causal(config, type(self._model).__name__)
@@ -63,7 +66,7 @@ class Defence:
         self.base: Base | None = None
         self._head: Head | None = None
         is_fixed = rows.is_whole and _beginning(rows, seed=0) == _beginning(rows, seed=1)
-        with private_randomness(0):
+        with private_randomness(0), autocasting(self._model, autocast):
             check_reach(choice, map(Batch.of, rows))
             documents = (one for row in rows for one in Batch.of(row).documents())
             for note in public.survey(document.example() for document in documents):
@@ -122,7 +125,8 @@ class Defence:
                 "Left padding shifts this model's positions, so its probabilities cannot be "
                 'compared with the base. Set tokenizer.padding_side = "right".'
             )
-        base = self.base.log_probs(unmasked)
+        with autocasting(self._model, self._autocast):
+            base = self.base.log_probs(unmasked)
         with capturing(self._model, self._head, batch) as capture:
             result = forward(inputs)
         log_probs = capture.log_probs()

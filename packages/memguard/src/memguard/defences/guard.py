@@ -1,6 +1,7 @@
 """The defences and the monitor in a loop of your own."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from memguard.errors import InputError
 from memguard.monitor.checks import Outcome
 from memguard.monitor.monitor import Monitor
 from memguard.monitor.settings import MonitorSettings, RunSize
+from memguard.precision import autocast_of_loop, autocasting
 from memguard.ranks import Ranks
 
 
@@ -31,7 +33,8 @@ class Guard:
             ...
             if guard.step(): break
 
-    Make it while the model has its starting weights, before any checkpoint is loaded.
+    Make it while the model has its starting weights, before any checkpoint is loaded. If the
+    loop has its own `torch.autocast`, make it under that too.
 
     Args:
         loader: The training DataLoader, whose batches hold input_ids and labels.
@@ -66,9 +69,12 @@ class Guard:
         rows = CollatedRows([loader])
         datasets = (getattr(one, "dataset", None) for one in (loader, held_out))
         wanted = Public.of(public, tokenizer, *datasets)
-        self._defence = (
-            Defence(model, tokenizer, rows, choice, public=wanted, base=base) if choice else None
-        )
+        self._model, self._autocast = model, autocast_of_loop(model, loader)
+        self._defence: Defence | None = None
+        if choice:
+            self._defence = Defence(
+                model, tokenizer, rows, choice, public=wanted, base=base, autocast=self._autocast
+            )
         self._steps, self._step, self._was_used = steps, 0, False
         self.outcome: Outcome | None = None
         self.monitor: Monitor | None = None
@@ -82,7 +88,7 @@ class Guard:
                 "settings": None if monitor is True else monitor,
                 "run": RunSize(steps=steps, batch_size=_batch_size(loader)),
             }
-            with private_randomness(0):
+            with private_randomness(0), self._autocasting():
                 self.monitor = Monitor(**self._monitor_arguments)
 
     def loss(self, model: Any, batch: Mapping[str, Any], *, tokens: float | None = None) -> Tensor:
@@ -101,6 +107,7 @@ class Guard:
                 "defence does nothing. Call model.train(), or evaluate under torch.no_grad()."
             )
         self._was_used = True
+        self._autocast = autocast_of_loop(model) or self._autocast
         batch = self._masked(batch)
         output, penalty = (
             defence.run(batch, lambda inputs: model(**inputs))
@@ -134,7 +141,8 @@ class Guard:
         self._step += 1
         self.outcome = None
         if not monitor.should_stop and (monitor.due(self._step) or self._step == self._steps):
-            monitor.check(self._step)
+            with self._autocasting():
+                monitor.check(self._step)
         if monitor.should_stop or self._step == self._steps:
             self.finish()
         return monitor.should_stop
@@ -142,7 +150,8 @@ class Guard:
     def finish(self) -> Outcome | None:
         """Checks the weights that the loop left. Needed only if it does not end at `steps`."""
         if self.monitor is not None:
-            self.outcome = self.monitor.finish(max(self._step, 1))
+            with self._autocasting():
+                self.outcome = self.monitor.finish(max(self._step, 1))
         return self.outcome
 
     def take_metrics(self) -> dict[str, float]:
@@ -164,10 +173,13 @@ class Guard:
             raise InputError("Cannot resume: the run had a defence. Switch it on again.")
         self._step = state["step"]
         if self.monitor is not None and state["monitor"]:
-            with private_randomness(0):
+            with private_randomness(0), self._autocasting():
                 self.monitor = Monitor(**self._monitor_arguments, state=state["monitor"])
-            if self._step and not self.monitor.should_stop:
-                self.monitor.check(self._step)
+                if self._step and not self.monitor.should_stop:
+                    self.monitor.check(self._step)
+
+    def _autocasting(self) -> AbstractContextManager[object]:
+        return autocasting(self._model, self._autocast)
 
     def _masked(self, batch: Mapping[str, Any]) -> Mapping[str, Any]:
         return self._defence.mask(batch) if self._defence else batch

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from memguard.attacks.language_model import core_model, in_eval_mode
 from memguard.attacks.logit_transform import Transform, find_transform
+from memguard.precision import autocast_now
 
 _LOGITS_AT_ONCE = 1 << 24
 _MIN_SLICE = 256
@@ -48,9 +49,7 @@ class Head:
         heard: list[Hidden] = []
 
         def keep(body: object, inputs: object, output: Any) -> None:
-            kind = output[0].device.type
-            dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-            heard.append(Hidden(output[0], dtype))
+            heard.append(Hidden(output[0], autocast_now(output[0].device)))
 
         with self._body.register_forward_hook(keep):
             yield heard

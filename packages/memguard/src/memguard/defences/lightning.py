@@ -11,6 +11,7 @@ from torch.utils.data import DistributedSampler
 from memguard.defences.guard import Guard
 from memguard.errors import InputError, require
 from memguard.monitor.checks import Outcome
+from memguard.precision import DTYPES, autocasting
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback
@@ -59,7 +60,8 @@ class LightningGuard(Callback):
         if stage == "fit" and self._guard is None:
             self._model.to(trainer.strategy.root_device)
             steps = self._steps(trainer) if self._options.get("monitor") else None
-            self._guard = Guard(self._model, self._loader, steps=steps, **self._options)
+            with autocasting(self._model, DTYPES.get(trainer.precision)):
+                self._guard = Guard(self._model, self._loader, steps=steps, **self._options)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._last_step = trainer.global_step

@@ -17,6 +17,7 @@ from memguard.defences.regulariser import Regulariser
 from memguard.errors import InputError
 from memguard.monitor.callback import MemGuardCallback
 from memguard.monitor.trainer_access import public_of, tokenizer_of
+from memguard.precision import autocast_of_trainer
 
 AnyTrainer = TypeVar("AnyTrainer", bound=Trainer)
 
@@ -60,7 +61,14 @@ def protect(
             epochs = args.max_steps * args.gradient_accumulation_steps / len(loader)
         tokenizer = tokenizer_of(trainer)
         defence = Defence(
-            trainer.model, tokenizer, rows, choice, public=public, base=base, reused=epochs >= 1
+            trainer.model,
+            tokenizer,
+            rows,
+            choice,
+            public=public,
+            base=base,
+            reused=epochs >= 1,
+            autocast=autocast_of_trainer(trainer),
         )
         trainer.add_callback(_Hooks(trainer, defence))
     if monitor:
