@@ -66,3 +66,11 @@ def test_memguards_attacks_know_nothing_of_files_terminals_or_trainers():
         for name in imports(path.read_text(encoding="utf-8")):
             assert not name.startswith("memguard") or name.startswith(inward), (path, name)
             assert not re.match(r"pathlib|rich|typer|trl|transformers\.Train", name), (path, name)
+
+
+@pytest.mark.parametrize("folder", PACKAGES, ids=lambda folder: folder.name)
+def test_no_package_seeds_its_callers_gpus(folder):
+    """torch.manual_seed seeds them all, and fork_rng(devices=[]) restores none."""
+    for path in folder.glob("src/**/*.py"):
+        source = path.read_text(encoding="utf-8")
+        assert not re.search(r"torch\.(random\.|cuda\.)?manual_seed(_all)?\(", source), path

@@ -83,6 +83,18 @@ def test_other_recipes_lower_their_loss(tmp_path, settings):
     assert run.history[-1]["loss"] < run.history[0]["loss"]
 
 
+def test_dropout_follows_the_seed_and_leaves_the_callers_generators_alone(tmp_path, monkeypatch):
+    def trained(name, outside):
+        torch.default_generator.manual_seed(outside)
+        before = torch.get_rng_state()
+        weights = weights_after(tmp_path / name, dropout=0.5)
+        assert torch.equal(torch.get_rng_state(), before)
+        return weights
+
+    monkeypatch.setattr(torch.cuda, "manual_seed_all", lambda _: pytest.fail("seeded every GPU"))
+    torch.testing.assert_close(trained("a", 1), trained("b", 2), atol=0, rtol=0)
+
+
 @pytest.mark.slow
 def test_a_compiled_model_trains_alike(tmp_path):
     compiled = weights_after(tmp_path / "compiled", compile=True, activation_checkpointing=True)

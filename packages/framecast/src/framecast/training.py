@@ -137,7 +137,7 @@ def _model(preset: str, chosen: Settings, init: str | Path | None, context: int)
     if init is not None:
         return psvit.load(init, **shape)
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(chosen.recipe.seed)
+        torch.default_generator.manual_seed(chosen.recipe.seed)
         return psvit.PSViT(psvit.PSViTConfig.preset(preset, **shape))
 
 

@@ -103,7 +103,7 @@ class Network:
         )
         config = copy.deepcopy(self.config)
         with torch.random.fork_rng([]), loading.quiet():
-            torch.manual_seed(self.random_seed or 0)
+            torch.default_generator.manual_seed(self.random_seed or 0)
             if self.random_seed is not None:
                 model = kind.from_config(config, dtype=self.compute_dtype)
             elif self.given is not None:

@@ -117,7 +117,7 @@ def _classifier(network: Network, target: Target, freeze: int, seed: int) -> Any
         choices = (tokenizer.pad_token_id, tokenizer.eos_token_id, 0)
         config.get_text_config().pad_token_id = next(own for own in choices if own is not None)
     with torch.random.fork_rng([]):
-        torch.manual_seed(seed)
+        torch.default_generator.manual_seed(seed)
         kind = transformers.AutoModelForSequenceClassification
         model = loading.load_weights(
             kind, network.name, new_head=True, config=config, dtype=torch.float32

@@ -58,7 +58,7 @@ def pixel_features(frames: Tensor) -> Tensor:
 def untrained(model: PSViT, seed: int) -> PSViT:
     """The same shape and input scaling, with random weights."""
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
+        torch.default_generator.manual_seed(seed)
         twin = PSViT(model.config).to(model.mean.device).eval()
     twin.mean.copy_(model.mean)
     twin.std.copy_(model.std)

@@ -107,7 +107,7 @@ def _trained(
     make: Callable[[], Network], scaling: Scaling, train: Chunks, val: Chunks, seed: int, steps: int
 ) -> Network:
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
-        torch.manual_seed(seed)
+        torch.default_generator.manual_seed(seed)
         network, batches, kept = make(), _batches(train, scaling), []
         optimiser = torch.optim.AdamW(network.parameters(), _RATE, weight_decay=_DECAY, fused=True)
         for step, (x, y) in enumerate(itertools.islice(batches, steps), 1):

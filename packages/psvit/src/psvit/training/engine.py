@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from psvit.devices import seeded
 from psvit.errors import InputError
 from psvit.model.layers import Layer
 from psvit.model.network import PSViT
@@ -67,10 +68,11 @@ class Engine:
         self._model.zero_grad()
         for first in range(0, len(seeds), size):
             part = slice(first, first + size)
-            if self._model.config.dropout:
-                torch.manual_seed(seeds[first] + 1)
             waits = part.stop < len(seeds) and hasattr(self._runner, "no_sync")
-            with self._runner.no_sync() if waits else contextlib.nullcontext():
+            with (
+                seeded(seeds[first] + 1, device),  # dropout's, to resume exactly
+                self._runner.no_sync() if waits else contextlib.nullcontext(),
+            ):
                 given = {name: x[part].to(device, non_blocking=True) for name, x in batch.items()}
                 # Weights cast without gradients, in self-feeding, must not be used again.
                 with torch.autocast(

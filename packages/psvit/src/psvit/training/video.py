@@ -185,7 +185,7 @@ def _new_model(
             model.scale_to(sample)
         return model
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
+        torch.default_generator.manual_seed(seed)
         model = PSViT(config)
     model.adapt_to(sample)
     return model
