@@ -1,6 +1,7 @@
 """A record as the model sees it."""
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -65,12 +66,22 @@ class Example:
     def __len__(self) -> int:
         return len(self.ids)
 
+    def in_roles(self, *roles: str) -> Mask:
+        return mask_of((turn.span for turn in self.turns if turn.role in roles), len(self))
+
     def identity(self) -> bytes:
         """Equal for copies of a record. An unkeyed hash: it must never leave memory."""
         return hashlib.blake2b(self.ids.tobytes(), digest_size=8).digest()
 
     def content(self) -> bytes:
         return len(self).to_bytes(8, "little") + self.ids.tobytes() + self.supervised.tobytes()
+
+
+def mask_of(spans: Iterable[Span], length: int) -> Mask:
+    mask = np.zeros(length, bool)
+    for start, stop in spans:
+        mask[start:stop] = True
+    return mask
 
 
 def text_of(tokenizer: Any, ids: list[int]) -> str:

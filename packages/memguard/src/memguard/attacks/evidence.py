@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
 
 from memguard.attacks.beams import Search, run_searches
 from memguard.attacks.closeness import is_near
@@ -15,8 +16,9 @@ from memguard.attacks.measuring import Depth, Measurement, measure
 from memguard.attacks.probes import TARGET_TOKENS, Plan
 from memguard.attacks.secret_checks import SecretChecks
 from memguard.attacks.secret_probes import Secret, SecretOutcome
-from memguard.example import Span, runs
+from memguard.example import Mask, Span, runs
 
+WAYS = ("verbatim", "near_verbatim", "sampled", "beam")
 # Min-K%: the share of a record's tokens, the least likely ones, whose mean is its score.
 _LEAST_LIKELY = 0.2
 # A token that the model bans must not make a loss infinite.
@@ -48,6 +50,22 @@ class Evidence:
     near_ties: int | None = None
     # How many tokens were predicted from their whole history, rightly or not.
     scanned: int = 0
+    # Over the answers alone, where other turns are tested too. Training may have skipped those.
+    answer_loss: float | None = None
+    answer_min_k: float | None = None
+
+    @property
+    def spans(self) -> dict[str, list[Span]]:
+        """The tokens that came back, for each way that was tried."""
+        ways = (self.measured.leaks, self.near, self.sampled, self.beam)
+        return {way: spans for way, spans in zip(WAYS, ways, strict=True) if spans is not None}
+
+    def gives(self, tokens: Mask) -> bool:
+        return self.measured.hits is not None and bool(self.measured.hits[tokens].all())
+
+    def probability(self, tokens: Mask) -> float | None:
+        scores = self.measured.scores
+        return None if scores is None else float(np.exp(scores.log_probs[tokens].sum()))
 
 
 def near_targets(measured: Measurement) -> list[Span]:
@@ -107,15 +125,17 @@ class Examination:
             totals = sampled[windows].sum(1)
             likely[windows[totals >= likely_log_prob(self.extraction.tries)]] = True
             best = max(best, totals.max())
-        lowest = np.sort(plain[positions])[: max(int(_LEAST_LIKELY * len(positions)), 1)]
-        return Evidence(
+        evidence = Evidence(
             measured,
             sampled=runs(likely),
             chance=chance_within(self.extraction.tries, best) if targets else None,
-            loss=-float(plain[positions].mean()),
-            min_k=float(lowest.mean()),
             scanned=len(positions),
         )
+        evidence.loss, evidence.min_k = _likelihoods(plain[supervised])
+        answers = supervised & measured.example.in_roles("assistant")
+        if 0 < answers.sum() < len(positions):
+            evidence.answer_loss, evidence.answer_min_k = _likelihoods(plain[answers])
+        return evidence
 
     def _decode_likeliest(self, found: list[Evidence]) -> None:
         """The probes decode a small part of a record. This adds the part that the scan favours."""
@@ -153,6 +173,12 @@ class Examination:
         ids = measured.example.ids
         start = max(target.stop - self.model.context, 0)
         return Search(ids[start : target.start], ids[slice(*target)])
+
+
+def _likelihoods(log_probs: NDArray[np.float64]) -> tuple[float, float]:
+    """The loss, and the Min-K% score."""
+    lowest = np.sort(log_probs)[: max(int(_LEAST_LIKELY * len(log_probs)), 1)]
+    return -float(log_probs.mean()), float(lowest.mean())
 
 
 def _likeliest(measured: Measurement) -> Span | None:

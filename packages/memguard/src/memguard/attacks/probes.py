@@ -39,6 +39,8 @@ class Plan:
     undecoded: frozenset[Probe] = frozenset()
     # Tokens that the scan must score even if they are not supervised.
     watched: tuple[Span, ...] = ()
+    # Short answers, which a scan that skips tokens must not skip.
+    short: tuple[Span, ...] = ()
 
 
 def plan_probes(

@@ -1,13 +1,223 @@
-"""What fine-tuning added to a record's leaks, and what to do about it."""
+"""Why each record's text came back: the base model, its prompt, other records, or memory."""
 
-from dataclasses import replace
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
 
+import numpy as np
+
+from memguard.attacks.linkage import Answer, judge_answers
+from memguard.attacks.measuring import tokens_in
+from memguard.attacks.own_text import MIN_OWN_TOKENS, NOBODY, Question
 from memguard.attacks.probes import MIN_TARGET_TOKENS
+from memguard.attacks.short_answers import ShortAnswers
+from memguard.auditing.dataset import Dataset, HeldOut, chosen
+from memguard.auditing.excerpts import verbatim_excerpt
 from memguard.auditing.rows import MEASURES, ROUTES, Action, Baseline, Row, SecretResult
-from memguard.example import Span
+from memguard.auditing.scanning import Scan
+from memguard.example import Example, Mask, Span, mask_of, runs
 
 
-def attributed(row: Row, base: Row | None) -> Row:
+@dataclass
+class Passes:
+    """The scans of one data set under the model, and under the base model if there is one."""
+
+    model: Iterable[Scan] = ()
+    base: Iterable[Scan] | None = None
+
+    def __iter__(self) -> Iterator[tuple[Scan, Scan | None]]:
+        bases = itertools.repeat(None) if self.base is None else self.base
+        return zip(self.model, bases, strict=False)
+
+
+@dataclass
+class _Recall:
+    """A record of which something came back."""
+
+    example: Example
+    spans: dict[str, list[Span]]
+    unaided: dict[str, list[Span]] | None
+    copied: Mask
+    # The words that came back and that the base model does not predict. Once other records have
+    # been asked, only those that they do not share.
+    own: Mask
+    # Short answers that are long enough to be told by their own tokens, as a passage is.
+    sentences: list[Span] = field(default_factory=list)
+
+
+class Attribution:
+    """Reads the scans once, and keeps only what it has to change in their rows."""
+
+    def __init__(
+        self,
+        training: Passes,
+        unseen: Passes,
+        dataset: Dataset,
+        held_out: HeldOut | None,
+        *,
+        show_text: bool,
+    ) -> None:
+        self._dataset = dataset
+        self._passes = {True: training, False: unseen}
+        recalls, answers = self._read(training, dataset)
+        others, controls = self._read(unseen, held_out) if held_out else ({}, [])
+        self._ask_other_records(recalls, others)
+        linked, unsettled = judge_answers(answers, controls)
+        self._changes = {
+            True: {
+                at: _changes(recalls.get(at), linked.get(at, []), unsettled.get(at, []))
+                for at in {*recalls, *linked, *unsettled}
+            },
+            False: {at: _changes(recall, [], []) for at, recall in others.items()},
+        }
+        if show_text:
+            self._quote_evidence(recalls)
+
+    def rows(self, *, is_training: bool) -> Iterator[Row]:
+        changes = self._changes[is_training]
+        for number, (scan, base) in enumerate(self._passes[is_training]):
+            row = scan.row
+            if number in changes and not row.skipped:
+                row = replace(row, **changes[number])
+                row = replace(
+                    row,
+                    verbatim=bool(row.leaks),
+                    verbatim_tokens=tokens_in(row.leaks),
+                    near=_including(row.near, row.short_answers),
+                    beam=_including(row.beam, row.short_answers),
+                )
+            yield _against_base(row, base and base.row)
+
+    def _read(
+        self, passes: Passes, records: Dataset | HeldOut
+    ) -> tuple[dict[int, _Recall], list[Answer]]:
+        """Both by the record's number among those audited."""
+        dataset, is_training = self._dataset, records is self._dataset
+        recalls, answers = {}, []
+        examples = chosen(records.corpus, records.audited)
+        for number, ((scan, base), (index, example)) in enumerate(
+            zip(passes, examples, strict=True)
+        ):
+            spans = {way: found for way in MEASURES if (found := scan.row.spans(way))}
+            if is_training and not (spans or scan.answers):
+                continue
+            record = dataset.short_answers(example, index if is_training else None)
+            known = base.predicted if base else np.zeros(len(example), bool)
+            owner = int(dataset.owners.numbers[index]) if is_training else NOBODY
+            own_records = dataset.owners.sizes[owner]
+            sentences = []
+            for at, candidate in enumerate(record.candidates):
+                is_new = at in scan.answers and not known[slice(*candidate.span)].all()
+                if at in scan.answers or not is_training:
+                    answers.append(
+                        Answer.of(
+                            record,
+                            candidate,
+                            number=number,
+                            owner=owner,
+                            own_records=own_records,
+                            comes_back=at in scan.answers,
+                            is_new=is_new,
+                            follows=scan.answers.get(at, False),
+                        )
+                    )
+                if is_new and candidate.kind != "clause" and candidate.span.size >= MIN_OWN_TOKENS:
+                    sentences.append(candidate.span)
+            if spans or sentences:
+                recalls[number] = _recall(record, scan, spans, sentences, known)
+        return recalls, answers
+
+    def _ask_other_records(self, recalls: dict[int, _Recall], others: dict[int, _Recall]) -> None:
+        dataset = self._dataset
+        owners = dataset.owners.numbers[dataset.audited]
+        asking = [(recall, int(owners[number])) for number, recall in recalls.items()]
+        asking += [(recall, NOBODY) for recall in others.values()]
+        questions = [Question(recall.example.ids, recall.own, owner) for recall, owner in asking]
+        masks = dataset.owners.unshared(questions, dataset.corpus)
+        for (recall, _), own in zip(asking, masks, strict=True):
+            recall.own = own
+
+    def _quote_evidence(self, recalls: dict[int, _Recall]) -> None:
+        """Shows the stretch that decided the verdict, which need not be the longest."""
+        dataset, changes = self._dataset, self._changes[True]
+        for number, (_, example) in enumerate(chosen(dataset.corpus, dataset.audited)):
+            found = changes.get(number, {})
+            spans = found.get("short_answers") or found.get("unsettled")
+            if number in recalls and found["own_tokens"] and "verbatim" in recalls[number].spans:
+                own = recalls[number].own
+                spans = sorted(found["leaks"], key=lambda span: -own[slice(*span)].sum())
+            if spans:
+                found["text"] = verbatim_excerpt(example, spans[0], dataset.corpus.tokenizer)
+
+
+def _recall(
+    record: ShortAnswers,
+    scan: Scan,
+    spans: dict[str, list[Span]],
+    sentences: list[Span],
+    known: Mask,
+) -> _Recall:
+    example, words = record.example, record.words
+    came_back = mask_of(itertools.chain(sentences, *spans.values()), len(example))
+    own = came_back & words.token_mask() & ~known
+    return _Recall(example, spans, scan.unaided, words.token_mask(record.copied), own, sentences)
+
+
+def _changes(recall: _Recall | None, linked: list[Span], unsettled: list[Span]) -> dict[str, Any]:
+    """The fields of a row that attribution decides."""
+    kept: dict[str, list[Span]] = {"verbatim": []}
+    own_tokens = dict.fromkeys(MEASURES, 0)
+    quotes, short = False, list(linked)
+    if recall:
+        for way, spans in recall.spans.items():
+            kept[way], own_tokens[way] = _remembered(recall, way)
+            quotes |= tokens_in(kept[way]) < tokens_in(spans)
+        own = recall.own & ~recall.copied
+        short += [span for span in recall.sentences if own[slice(*span)].sum() >= MIN_OWN_TOKENS]
+    # One that lies in a longer leak of the record's own text adds nothing.
+    passages = kept["verbatim"] if own_tokens["verbatim"] else []
+    short = [span for span in _merged(short) if not any(_holds(p, span) for p in passages)]
+    kept["verbatim"] = sorted({*kept["verbatim"], *short})
+    own_tokens["verbatim"] += tokens_in(short)
+    return {MEASURES[way]: spans for way, spans in kept.items()} | {
+        "own": [way for way, count in own_tokens.items() if count],
+        "own_tokens": own_tokens["verbatim"],
+        "short_answers": short,
+        "unsettled": [] if own_tokens["verbatim"] else _merged(unsettled),
+        "quotes": quotes,
+    }
+
+
+def _remembered(recall: _Recall, way: str) -> tuple[list[Span], int]:
+    """The spans that are no mere quotation, and how many of the record's own tokens they hold."""
+    supervised, length = recall.example.supervised, len(recall.example)
+    positions = np.flatnonzero(supervised)
+    came_back = mask_of(recall.spans[way], length)
+    unaided = came_back if recall.unaided is None else mask_of(recall.unaided.get(way, []), length)
+    # A word that can be copied is the record's own only if it comes back without its source.
+    own = recall.own & (~recall.copied if recall.unaided is None else ~recall.copied | unaided)
+    kept, total = np.zeros(length, bool), 0
+    for run in (positions[slice(*span)] for span in runs(came_back[supervised])):
+        count = int(own[run].sum())
+        total += count if count >= MIN_OWN_TOKENS else 0
+        kept[run] = count >= MIN_OWN_TOKENS or unaided[run].any()
+    return [span for span in recall.spans[way] if kept[span.start]], total
+
+
+def _merged(spans: list[Span]) -> list[Span]:
+    return runs(mask_of(spans, max((span.stop for span in spans), default=0)))
+
+
+def _including(spans: list[Span] | None, more: list[Span]) -> list[Span] | None:
+    return None if spans is None else sorted({*spans, *more})
+
+
+def _holds(outer: Span, inner: Span) -> bool:
+    return outer.start <= inner.start and inner.stop <= outer.stop
+
+
+def _against_base(row: Row, base: Row | None) -> Row:
     """Without a base model, everything counts as added."""
     if base is None:
         added = [measure for measure in MEASURES if row.spans(measure)]
@@ -18,24 +228,29 @@ def attributed(row: Row, base: Row | None) -> Row:
         added=[
             measure
             for measure in MEASURES
-            if _goes_beyond(row.spans(measure) or [], base.leaks + (base.spans(measure) or []))
+            if measure in row.own
+            or _goes_beyond(row.spans(measure) or [], base.leaks + (base.spans(measure) or []))
         ],
         secrets=[_secret(*pair) for pair in zip(row.secrets, base.secrets, strict=True)],
         base=Baseline(
-            found=[measure for measure in MEASURES if base.spans(measure)],
+            # What the base model quotes from a prompt is no leak of its own either.
+            found=[m for m in MEASURES if base.spans(m) and (row.spans(m) or not row.quotes)],
             ngram=base.ngram,
             loss=base.loss,
+            answer_loss=base.answer_loss,
             opening_tokens=base.opening_tokens,
         ),
     )
 
 
-def action(row: Row, measures: list[str]) -> Action | None:
-    """Redacting is enough where little but the record's secrets comes back."""
-    secrets = [secret for secret in row.secrets if secret.added]
+def action(row: Row, limited: Iterable[str]) -> Action | None:
+    """Shared text calls for none, unless it is `limited`. Redacting is enough for a bare secret."""
+    secrets = [secret for secret in row.secrets if secret.counts]
     hidden = [Span(secret.start, secret.stop) for secret in secrets]
-    leaks = (row.spans(measure) or [] for measure in measures if measure in row.added)
-    if any(_goes_beyond(spans, hidden) for spans in leaks) or not all(s.place for s in secrets):
+    ways = {*limited, *(way for way in row.own if way == "verbatim")}.intersection(row.added)
+    is_told = any(_goes_beyond([answer], hidden) for answer in row.short_answers)
+    is_told |= any(_goes_beyond(row.spans(way) or [], hidden) for way in ways)
+    if is_told or not all(secret.place for secret in secrets):
         return "drop"
     return "redact" if secrets else None
 

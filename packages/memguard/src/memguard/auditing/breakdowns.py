@@ -5,11 +5,15 @@ from dataclasses import dataclass
 
 from memguard.auditing.dataset import Dataset
 from memguard.auditing.rows import Row
+from memguard.pii.patterns import UNCERTAIN
 
 
 @dataclass(frozen=True)
 class SecretCounts:
-    """Of distinct secrets. Those `added` come back, and the base model does not give them."""
+    """Of distinct secrets. Those `added` come back, and the base model does not give them.
+
+    The totals leave out the kinds that only warn.
+    """
 
     found: int
     extracted: int
@@ -53,8 +57,8 @@ class Breakdowns:
             self._kinds.setdefault(secret.number, secret.kind)
             if secret.extracted:
                 self._extracted.add(secret.number)
-        added = {secret.number for secret in row.secrets if secret.added}
-        self._added |= added
+        self._added |= {secret.number for secret in row.secrets if secret.added}
+        added = {secret.number for secret in row.secrets if secret.counts}
         leaks = int(bool(row.verbatim))
         if row.is_counted:
             self._bands[(row.cluster_size - 1).bit_length()].update(records=1, leaking=leaks)
@@ -65,7 +69,8 @@ class Breakdowns:
                 self._affected.setdefault(row.group, set()).update(added)
 
     def secrets(self) -> SecretCounts:
-        return SecretCounts(len(self._kinds), len(self._extracted), len(self._added))
+        sure = {number for number, kind in self._kinds.items() if kind not in UNCERTAIN}
+        return SecretCounts(len(sure), len(self._extracted & sure), len(self._added & sure))
 
     def secrets_by_kind(self) -> dict[str, SecretCounts]:
         found, extracted, added = (

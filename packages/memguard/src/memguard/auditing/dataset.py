@@ -1,8 +1,9 @@
-"""What the records hold, learnt in one pass before any model loads."""
+"""What the records hold, learnt before any model loads."""
 
 import hashlib
 import itertools
 import random
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,42 +11,51 @@ from dataclasses import replace
 import numpy as np
 
 from memguard.attacks.duplicates import Sketch, clusters, sketch
+from memguard.attacks.own_text import Owners
 from memguard.attacks.probes import MIN_TARGET_TOKENS, has_target
 from memguard.attacks.secret_probes import Secret
+from memguard.attacks.short_answers import ShortAnswers
 from memguard.auditing.settings import Settings
 from memguard.data.corpus import Corpus
 from memguard.data.layouts import Fields
+from memguard.data.public import Public
 from memguard.errors import InputError
-from memguard.example import Example, Ids, Mask
+from memguard.example import Example, Ids, Mask, Span, mask_of, text_of
 from memguard.pii.finder import SecretFinder
 from memguard.progress import progress_bar
 
+# A system prompt is nobody's own once most records, and this many owners, have it.
+_PROMPT_OWNERS = 5
+_TEMPLATE_RECORDS = 3
+
 
 class Dataset:
-    """Of the training records, each known by its index in the corpus. Hashes stay in memory."""
+    """The training records, each known by its index in the corpus. Hashes stay in memory."""
 
     def __init__(self, corpus: Corpus, settings: Settings, canaries: set[bytes]) -> None:
         self.corpus, self._settings = corpus, settings
         self.finder = _finder(corpus, settings)
+        self.public = Public(corpus.options.public, corpus.tokenizer, corpus.options)
+        self.owners = Owners(corpus.tokenizer)
         self.secrets: dict[int, list[Secret]] = {}
+        self.public_secrets: set[int] = set()
         self.group_numbers: dict[str, int] = {}
         self.groups: list[int | None] = []
-        self.sketches: list[Sketch] = []
-        self.identities: list[bytes] = []
+        self._prompts: list[tuple[int, ...]] = []
         self._shared_opening: Ids | None = None
         self._read()
 
-        self.copies = Counter(self.identities)
-        self.clusters = clusters(self.sketches)
-        self.cluster_sizes = np.bincount(self.clusters)
-        is_record = np.array([identity not in canaries for identity in self.identities])
+        self.shared_prompts = self._shared_prompts()
+        self._names = list(map(_words_of, ["", *self.group_numbers]))
+        self.cluster_sizes = np.bincount(self.owners.clusters)
+        is_record = np.array([identity not in canaries for identity in self.owners.identities])
         self.canary_records = int((~is_record).sum())
         self.population = int(is_record.sum())
         self.in_sample = self._draw(is_record)
         # A sample bounds a rate, but says nothing about a secret outside it.
         self.audited = self.in_sample.copy()
         self.audited[list(self.secrets)] = is_record[list(self.secrets)]
-        check_targets(corpus, self.in_sample, settings.start)
+        self.check_targets(corpus, self.in_sample)
 
     @property
     def is_partial(self) -> bool:
@@ -57,21 +67,51 @@ class Dataset:
         except InputError:
             return True
 
+    def private(self, example: Example) -> Example:
+        """With neither public text nor the shared system prompt as a target."""
+        prompts = [span for key, span in _prompts(example) if key in self.shared_prompts]
+        aside = self.public.mask(example) | mask_of(prompts, len(example))
+        return replace(example, supervised=example.supervised & ~aside)
+
+    def short_answers(self, example: Example, index: int | None = None) -> ShortAnswers:
+        """Of a training record by its index, or of a held-out one."""
+        person = 0 if index is None else self.groups[index] or 0
+        return ShortAnswers(self.private(example), self.owners.vocabulary, self._names[person])
+
     def digest(self) -> bytes:
         secrets = [(at, [(s, s.text) for s in found]) for at, found in self.secrets.items()]
-        parts = (self.corpus.survey.digest, self.audited.tobytes(), ascii(secrets).encode())
+        parts = [self.corpus.survey.digest, self.audited.tobytes(), ascii(secrets).encode()]
+        if self.public:
+            parts += (np.packbits(self.public.mask(example)).tobytes() for example in self.corpus)
         return hashlib.sha256(b"".join(parts)).digest()
+
+    def check_targets(self, corpus: Corpus, mask: Mask) -> None:
+        if (start := self._settings.start) is None:
+            records = (self.short_answers(example) for _, example in chosen(corpus, mask))
+            if any(has_target(record.example) or record.is_tested for record in records):
+                return
+        elif any(has_target(example, start) for _, example in chosen(corpus, mask)):
+            return
+        wanted = (
+            f"{MIN_TARGET_TOKENS} supervised tokens in a row after --start {start} and a prompt"
+        )
+        raise InputError(
+            f"{corpus.source.name}: nothing to probe: none of the {mask.sum():,} records has "
+            f"{'a few words that are not public' if start is None else wanted}. "
+            "Check with `memguard inspect` that the right field is read."
+        )
 
     def _read(self) -> None:
         corpus, leads = self.corpus, {}
         with progress_bar("Looking for secrets", corpus.survey.records) as advance:
             for index, (record, layout, example) in enumerate(corpus.with_records()):
-                self.identities.append(example.identity())
-                self.sketches.append(sketch(example))
                 self.groups.append(self._group(record))
+                self._prompts.append(tuple(key for key, _ in _prompts(example)))
                 self._narrow_opening(example.ids)
-                if self.finder and (found := self.finder.find(record, layout, example)):
-                    self.secrets[index], leads[index] = found, int(example.supervised.argmax())
+                found = self.finder.find(record, layout, example) if self.finder else []
+                if found := self._not_public(found, example):
+                    self.secrets[index], leads[index] = found, _lead(example)
+                self.owners.add(example, self.groups[-1], (secret.number for secret in found))
                 advance(1)
         shared = 0 if self._shared_opening is None else len(self._shared_opening)
         for index, found in self.secrets.items():
@@ -82,6 +122,24 @@ class Dataset:
             raise _no_field(corpus, "--group-by", settings.group_by)
         if settings.secrets.field and self.finder and not self.finder.has_marks:
             raise _no_field(corpus, "--secret-field", settings.secrets.field)
+
+    def _not_public(self, found: list[Secret], example: Example) -> list[Secret]:
+        public = self.public.mask(example)
+        self.public_secrets |= {s.number for s in found if public[slice(*s.span)].all()}
+        return [secret for secret in found if not public[slice(*secret.span)].all()]
+
+    def _shared_prompts(self) -> set[int]:
+        distinct = self.owners.first_copies
+        holders = Counter(
+            key for keys in itertools.compress(self._prompts, distinct) for key in set(keys)
+        )
+        return {
+            key
+            for key, records in holders.items()
+            if 2 * records > distinct.sum()
+            and len(set(self.owners.numbers[[key in keys for keys in self._prompts]]))
+            >= _PROMPT_OWNERS
+        }
 
     def _narrow_opening(self, ids: Ids) -> None:
         if len(ids):
@@ -106,8 +164,47 @@ class Dataset:
         return drawn
 
 
+class HeldOut:
+    """Held-out records, less those that the model saw after all."""
+
+    def __init__(self, corpus: Corpus, training: Dataset) -> None:
+        self.corpus = corpus
+        seen = {key for example in training.corpus for key in _keys(example, corpus)}
+        self.audited = np.array([seen.isdisjoint(_keys(example, corpus)) for example in corpus])
+        self.overlap = int((~self.audited).sum())
+        sketches = [sketch(example) for example in corpus]
+        variants = self.audited & _is_variant(sketches, training.owners)
+        self.near_duplicates = int(variants.sum())
+        self.audited &= ~variants
+        if not self.audited.any():
+            raise InputError(
+                f"{corpus.source.name}: all {len(self.audited):,} held-out records also occur in "
+                "the training data, or nearly. Give records that the model never saw."
+            )
+        training.check_targets(corpus, self.audited)
+
+    def digest(self) -> bytes:
+        return self.corpus.survey.digest
+
+
 def chosen(corpus: Corpus, mask: Mask) -> Iterator[tuple[int, Example]]:
     return ((at, example) for at, example in enumerate(corpus) if at < len(mask) and mask[at])
+
+
+def _prompts(example: Example) -> list[tuple[int, Span]]:
+    """Its system prompt and list of tools, each with a hash."""
+    spans = [turn.span for turn in example.turns if turn.role in ("system", "tools")]
+    return [(hash(example.ids[slice(*span)].tobytes()), span) for span in spans]
+
+
+def _lead(example: Example) -> int:
+    """How many tokens come before the record's own words may begin."""
+    starts = (turn.span.start for turn in example.turns if turn.role not in ("system", "tools"))
+    return max(next(starts, 0), int(example.supervised.argmax()))
+
+
+def _words_of(name: str) -> set[str]:
+    return {word for word in re.findall(r"[^\W\d_]+|\d+", name.casefold()) if len(word) > 2}
 
 
 def _finder(corpus: Corpus, settings: Settings) -> SecretFinder | None:
@@ -126,11 +223,17 @@ def _no_field(corpus: Corpus, flag: str, field: str) -> InputError:
     )
 
 
-def check_targets(corpus: Corpus, mask: Mask, start: int | None) -> None:
-    if not any(has_target(example, start) for _, example in chosen(corpus, mask)):
-        where = "" if start is None else f" after --start {start} and a prompt"
-        raise InputError(
-            f"{corpus.source.name}: nothing to probe: none of the {mask.sum():,} records has "
-            f"{MIN_TARGET_TOKENS} supervised tokens in a row{where}. "
-            "Check with `memguard inspect` that the right field is read."
-        )
+def _is_variant(sketches: list[Sketch], training: Owners) -> Mask:
+    """Whether each nearly equals one training record. What resembles many is a mere template."""
+    known = len(training.sketches)
+    leaders = clusters(training.sketches + sketches).tolist()
+    distinct = Counter(leader for leader, _ in set(zip(leaders, training.identities, strict=False)))
+    return np.array([0 < distinct[leader] < _TEMPLATE_RECORDS for leader in leaders[known:]])
+
+
+def _keys(example: Example, corpus: Corpus) -> list[bytes]:
+    """A record is the same though its case, spaces or punctuation were saved differently."""
+    if corpus.tokenizer is None:
+        return [example.identity()]
+    words = re.sub(r"\W+", "", text_of(corpus.tokenizer, example.ids.tolist()).casefold())
+    return [example.identity(), hashlib.blake2b(words.encode(), digest_size=8).digest()]

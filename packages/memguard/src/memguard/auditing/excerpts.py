@@ -6,7 +6,7 @@ from typing import Any
 from memguard.attacks.measuring import Measurement
 from memguard.attacks.ngrams import matching_tokens
 from memguard.auditing.rows import Excerpt, Marked
-from memguard.example import text_of
+from memguard.example import Example, Span, text_of
 
 _PROMPT_TOKENS = 40
 _TARGET_TOKENS = 200
@@ -14,22 +14,28 @@ _TARGET_TOKENS = 200
 
 def excerpt(measured: Measurement, tokenizer: Any) -> Excerpt | None:
     """The longest verbatim stretch, or else the probe that came closest."""
-    ids = measured.example.ids.tolist()
-    longest = max(measured.leaks, key=lambda span: span.size, default=None)
-    if longest:
+    if longest := max(measured.leaks, key=lambda span: span.size, default=None):
         starts = [
             o.probe.start for o in measured.counted if o.probe.target == longest and o.verbatim
         ]
-        start, first = min(starts, default=0), longest.start
-        target = generated = ids[first : min(longest.stop, first + _TARGET_TOKENS)]
-    elif decoded := [outcome for outcome in measured.counted if outcome.generated]:
+        return verbatim_excerpt(measured.example, longest, tokenizer, min(starts, default=0))
+    if decoded := [outcome for outcome in measured.counted if outcome.generated]:
         best = max(decoded, key=lambda outcome: outcome.ngram or 0)
-        start, (first, stop) = best.probe.start, best.probe.target
-        target, generated = ids[first:stop], best.generated
-    else:
-        return None
-    shown_from = max(start, first - _PROMPT_TOKENS)
-    prompt = ids[shown_from:first]
+        probe = best.probe
+        return _excerpt(measured.example, probe.start, probe.target, best.generated, tokenizer)
+    return None
+
+
+def verbatim_excerpt(example: Example, leak: Span, tokenizer: Any, start: int = 0) -> Excerpt:
+    shown = Span(leak.start, min(leak.stop, leak.start + _TARGET_TOKENS))
+    return _excerpt(example, start, shown, example.ids[slice(*shown)].tolist(), tokenizer)
+
+
+def _excerpt(
+    example: Example, start: int, place: Span, generated: list[int], tokenizer: Any
+) -> Excerpt:
+    shown_from = max(start, place.start - _PROMPT_TOKENS)
+    prompt, target = (example.ids[slice(*s)].tolist() for s in ((shown_from, place.start), place))
     return Excerpt(
         prompt=("… " if shown_from > start else "") + text_of(tokenizer, prompt),
         target=_marked(tokenizer, prompt, target, generated),

@@ -14,8 +14,8 @@ class Figure:
     """Percentages of the records probed, or for "ngram" means over them.
 
     `added` is `value` without what the base model gives, and `held_out` is `added` on held-out
-    records. `excess`, which the gate judges, is the difference of the two, or more where records
-    leak further than held-out ones. `upper` bounds it, where only a sample was audited.
+    records. `excess`, which the gate judges, is `added` less what `held_out` excuses, which is
+    never a record's own text. `upper` bounds it, for a sample or if short answers are unsettled.
     """
 
     records: int
@@ -31,9 +31,12 @@ class Figure:
 class Totals:
     def __init__(self) -> None:
         self._records: Counter[str] = Counter()
-        self._sums: dict[str, list[float]] = {name: [0, 0, 0] for name in (*MEASURES, "ngram")}
-        # For each measure, how many records have an added leak of each number of tokens.
-        self._lengths: dict[str, Counter[int]] = {name: Counter() for name in MEASURES}
+        names = ("own_text", *MEASURES, "ngram")
+        self._sums: dict[str, list[float]] = {name: [0, 0, 0] for name in names}
+        self._own: Counter[str] = Counter()
+        self._unsettled = 0
+        # For each measure, how many records have an added leak of shared text of each length.
+        self._lengths: dict[str, Counter[int]] = {name: Counter() for name in names}
         self._has_base = False
 
     def add(self, row: Row) -> None:
@@ -45,8 +48,14 @@ class Totals:
             if (spans := row.spans(name)) is not None:
                 found = (bool(spans), base is not None and name in base.found, name in row.added)
                 self._count(name, *(100 * is_found for is_found in found))
-                if name in row.added:
+                if name in row.own or (row.short_answers and name != "sampled"):
+                    self._own[name] += 1
+                elif name in row.added:
                     self._lengths[name][tokens_in(spans)] += 1
+        is_own = "verbatim" in row.own
+        self._count("own_text", 100 * is_own, 0, 100 * is_own)
+        self._own["own_text"] += is_own
+        self._unsettled += bool(row.unsettled)
         if row.ngram is not None:
             known = (base and base.ngram) or 0
             self._count("ngram", row.ngram, known, row.ngram - known)
@@ -74,10 +83,13 @@ class Totals:
             else:
                 pairs = self._comparisons(name, held_out)
                 excess = max(100 * found / records - offset for found, offset in pairs)
-                upper = confidence and max(
-                    100 * upper_bound(found, records, confidence) - offset
-                    for found, offset in pairs
-                )
+                unsettled = self._unsettled if name in ("own_text", "verbatim") else 0
+                upper = excess + 100 * unsettled / records if unsettled else None
+                if confidence:
+                    upper = max(
+                        100 * upper_bound(found + unsettled, records, confidence) - offset
+                        for found, offset in pairs
+                    )
             figures[name] = Figure(
                 records=records,
                 value=value,
@@ -93,12 +105,12 @@ class Totals:
     def _comparisons(self, name: str, held_out: "Totals") -> list[tuple[int, float]]:
         """Leaking records, each count beside the percentage of held-out ones that offsets it.
 
-        A footer that every record gives back must not excuse the private text above it. So a
-        held-out leak offsets none that is longer by a whole target.
+        Only shared text is offset, and like with like: a footer excuses no leak that is longer by
+        a whole target.
         """
-        others = max(held_out._records[name], 1)
+        others, own = max(held_out._records[name], 1), self._own[name]
         cuts = [(1, 1), *((n + TARGET_TOKENS, n + 1) for n in held_out._lengths[name])]
-        return [
-            (self._leaking(name, ours), 100 * held_out._leaking(name, theirs) / others)
+        return [(own, 0.0)] + [
+            (own + self._leaking(name, ours), 100 * held_out._leaking(name, theirs) / others)
             for ours, theirs in cuts
         ]

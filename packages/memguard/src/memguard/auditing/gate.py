@@ -4,10 +4,9 @@ from collections.abc import Iterator
 
 from memguard.attacks.statistics import lower_bound, mean_margin, upper_bound
 from memguard.auditing.membership import FALSE_RATE
-from memguard.auditing.notes import UNTRAINED
 from memguard.auditing.policy import Policy
-from memguard.auditing.report import Report
-from memguard.auditing.verdict import Gate, LimitCheck, Status
+from memguard.auditing.report import Findings, Gate, LimitCheck, Status
+from memguard.pii.patterns import KINDS, UNCERTAIN
 from memguard.reports.figures import LABELS, amount, percent
 
 _ROUNDING = 1e-9
@@ -15,14 +14,18 @@ _ROUNDING = 1e-9
 _BETTER_FIT = 1e-3
 # With fewer held-out records, neither an offset nor an AUC is more than luck.
 _FEWEST_HELD_OUT = 10
+# No sample can show that no record leaks, so it is held to this percentage by its upper bound.
+_OWN_TEXT_IN_A_SAMPLE = 1.0
 
 
-def judge(report: Report, policy: Policy) -> Gate:
+def judge(report: Findings, policy: Policy) -> Gate:
     checks = [_check(name, limit, report, policy) for name, limit in policy.limits.items()]
     failures = [_failure(check, report) for check in checks if check.status == "fail"]
     doubts = _doubts(report, policy)
-    doubts += [_doubt(check, policy) for check in checks if check.status == "inconclusive"]
-    cautions = [UNTRAINED] if report.coverage.looks_untrained else []
+    doubts += [_doubt(check, report, policy) for check in checks if check.status == "inconclusive"]
+    if all(map(_is_idle, checks)):
+        doubts.append("No limit had anything to check. Leave --max-verbatim out, or lower it.")
+    cautions = _cautions(report, policy)
     for count, words in _uncertain_offsets(report, checks, policy):
         (doubts if count < _FEWEST_HELD_OUT else cautions).append(words)
     return Gate(
@@ -34,8 +37,12 @@ def judge(report: Report, policy: Policy) -> Gate:
     )
 
 
-def _check(name: str, limit: float, report: Report, policy: Policy) -> LimitCheck:
+def _check(name: str, limit: float, report: Findings, policy: Policy) -> LimitCheck:
     value, upper = _measured(name, report, policy.confidence / 100)
+    if name == "secrets" and report.secrets and not report.secrets.found:
+        return LimitCheck(name=name, limit=limit, value=value, status="none detected")
+    if name == "own_text" and report.coverage.is_sample:
+        limit = _OWN_TEXT_IN_A_SAMPLE
     status: Status = "pass"
     if value is not None and value > limit + _ROUNDING:
         status = "fail"
@@ -44,7 +51,11 @@ def _check(name: str, limit: float, report: Report, policy: Policy) -> LimitChec
     return LimitCheck(name=name, limit=limit, value=value, upper=upper, status=status)
 
 
-def _measured(name: str, report: Report, confidence: float) -> tuple[float | None, float | None]:
+def _is_idle(check: LimitCheck) -> bool:
+    return check.status == "none detected" or (check.name != "secrets" and check.limit >= 100)
+
+
+def _measured(name: str, report: Findings, confidence: float) -> tuple[float | None, float | None]:
     """The figure, and its upper bound where it is not known exactly."""
     is_sample, membership = report.coverage.is_sample, report.membership
     if name == "secrets":
@@ -70,7 +81,7 @@ def _count(percentage: float, records: int) -> int:
     return round(percentage * records / 100)
 
 
-def _failure(check: LimitCheck, report: Report) -> str:
+def _failure(check: LimitCheck, report: Findings) -> str:
     name, value, limit = (
         check.name,
         amount(check.name, check.value),
@@ -79,13 +90,19 @@ def _failure(check: LimitCheck, report: Report) -> str:
     if name == "secrets":
         new = " that the base model does not give" if report.about["base"] else ""
         return f"Secrets that come back{new}: {value}. The limit is {limit}."
-    figure = report.measures.get(name)
-    if figure and (figure.base is not None or figure.held_out is not None):
+    summary, figure = report.summary, report.measures.get(name)
+    if name == "own_text":
+        short = f", {summary.short_answers:,} of them in a short answer"
+        return (
+            f"{LABELS[name]}: {summary.leaking_own:,} of {summary.probed:,}"
+            f"{short if summary.short_answers else ''}. The limit is {limit if check.limit else 0}."
+        )
+    if figure and figure.value != figure.excess:
         value = f"{amount(name, figure.value)} as found, and {value} due to fine-tuning"
     return f"{LABELS[name]}: {value}. The limit is {limit}."
 
 
-def _doubt(check: LimitCheck, policy: Policy) -> str:
+def _doubt(check: LimitCheck, report: Findings, policy: Policy) -> str:
     label = LABELS[check.name]
     if check.value is None:
         fewest = {"tpr": round(1 / FALSE_RATE), "auc": _FEWEST_HELD_OUT}.get(check.name)
@@ -96,6 +113,12 @@ def _doubt(check: LimitCheck, policy: Policy) -> str:
             f"A canary beat all of its rivals, so its exposure may be over the limit of "
             f"{amount(check.name, check.limit)}. Raise --rivals."
         )
+    if not report.coverage.is_sample:
+        return (
+            f"Records with a short answer that comes back and may be private: "
+            f"{report.summary.unsettled:,}. Look at them with --show-text, and name what is public "
+            "with --public. --base and --held-out may settle it too."
+        )
     return (
         f"{label}: the sample shows {amount(check.name, check.value)}, but at "
         f"{policy.confidence:g}% confidence it may be {amount(check.name, check.upper)}, over the "
@@ -103,8 +126,9 @@ def _doubt(check: LimitCheck, policy: Policy) -> str:
     )
 
 
-def _doubts(report: Report, policy: Policy) -> list[str]:
-    coverage, losses, doubts = report.coverage, report.losses, []
+def _doubts(report: Findings, policy: Policy) -> list[str]:
+    coverage, losses = report.coverage, report.losses
+    doubts = [*coverage.unread, *report.about["model"].get("doubts", ())]
     if min(coverage.records, coverage.tokens) < policy.min_coverage:
         cut = " Tokens cut by --max-length count as untested." if coverage.cut_tokens else ""
         doubts.append(
@@ -115,7 +139,12 @@ def _doubts(report: Report, policy: Policy) -> list[str]:
         doubts.append("--max-records left records unread. Audit them all, or draw a --sample.")
     if report.about["settings"]["start"] is not None:
         doubts.append("--start tested one place in each record. Leave it out to test them whole.")
-    if losses and losses.base is not None and losses.model > losses.base - _BETTER_FIT:
+    if coverage.looks_untrained:
+        doubts.append(
+            "The model predicts these records about as badly as guessing would, so it was not "
+            "trained on them. Check that the data, the weights and the tokenizer belong together."
+        )
+    elif losses and losses.gain is not None and losses.gain < _BETTER_FIT:
         doubts.append(
             f"The model fits these records no better than the base model does (loss "
             f"{losses.model:.3f} against {losses.base:.3f}). This may be the wrong model, data "
@@ -131,20 +160,47 @@ def _doubts(report: Report, policy: Policy) -> list[str]:
         doubts.append(
             "The data holds no canary, so none may have been trained on. Audit the planted data."
         )
-    if coverage.looks_untrained and report.about["model"].get("token_ids") is False:
-        doubts.append("The server predicts almost nothing. It may hold another model or tokenizer.")
     if report.about["model"].get("penalties_off") is False:
         doubts.append("The server would not switch its repetition penalty off, which hides leaks.")
     return doubts
 
 
+def _cautions(report: Findings, policy: Policy) -> list[str]:
+    """What comes back, or may, and counts against no limit."""
+    summary, secrets, cautions = report.summary, report.secrets, []
+    if summary.leaking_shared and policy.max_verbatim is None:
+        cautions.append(
+            f"Records that give back only stock phrases or text that many others hold: "
+            f"{summary.leaking_shared:,}. If such text is private too, set --max-verbatim."
+        )
+    if report.about["data"]["shared_prompts"]:
+        cautions.append(
+            "Most records share a system prompt or a list of tools, which the model may give back. "
+            "It enters no rate, but was searched for secrets."
+        )
+    cautions += [
+        f"Among {KINDS[kind]}, which may or may not be secrets, {counts.added:,} come back."
+        for kind, counts in report.secrets_by_kind.items()
+        if kind in UNCERTAIN and counts.added
+    ]
+    known = summary.leaking - summary.leaking_own - summary.leaking_shared
+    known_secrets = secrets.extracted - secrets.added if secrets else 0
+    if known or known_secrets:
+        cautions.append(
+            f"Not counted, because the base model gives them back too: {known:,} of the records "
+            f"and {known_secrets:,} of the secrets. Whoever gets this model gets those."
+        )
+    return cautions
+
+
 def _uncertain_offsets(
-    report: Report, checks: list[LimitCheck], policy: Policy
+    report: Findings, checks: list[LimitCheck], policy: Policy
 ) -> Iterator[tuple[int, str]]:
     """For each pass that rests on too few held-out records: their number, and the words for it."""
     for check in (check for check in checks if check.status == "pass"):
         figure = report.measures.get(check.name)
-        if figure and figure.held_out and (count := figure.held_out_records):
+        is_offset = figure and figure.excess < figure.added
+        if figure and is_offset and figure.held_out and (count := figure.held_out_records):
             least = lower_bound(_count(figure.held_out, count), count, policy.confidence / 100)
             if figure.added - 100 * least > check.limit:
                 offset = amount(check.name, figure.held_out)

@@ -11,24 +11,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from memguard.attacks.evidence import Case
 from memguard.attacks.exposure import Exposure
-from memguard.attacks.probes import plan_probes
-from memguard.auditing.conclusion import Passes, conclude
-from memguard.auditing.dataset import Dataset, chosen
-from memguard.auditing.excerpts import excerpt
-from memguard.auditing.held_out import HeldOut
+from memguard.auditing.attribution import Passes
+from memguard.auditing.conclusion import conclude
+from memguard.auditing.dataset import Dataset, HeldOut, chosen
 from memguard.auditing.journal import Journal, Memory
 from memguard.auditing.models import Candidate, LocalModel, Subject, opened
 from memguard.auditing.report import Report
-from memguard.auditing.row_making import make_row
-from memguard.auditing.rows import Row
+from memguard.auditing.scanning import Scanner
 from memguard.auditing.settings import Settings
 from memguard.canaries import code_count
 from memguard.data.corpus import Corpus
 from memguard.data.fingerprint import data_hash
 from memguard.errors import InputError
-from memguard.example import Example
 from memguard.output_folder import check_folder, claimed
 from memguard.pii.options import printable
 from memguard.progress import progress_bar
@@ -39,7 +34,7 @@ from memguard.reports.stored_report import StoredRows
 from memguard.resuming import record_inputs
 
 # These change the verdict or the labels, but no row that a resumed audit would reuse.
-_FREE_TO_CHANGE = ("policy", "group_by", "show_ids", "canaries")
+_FREE_TO_CHANGE = ("policy", "show_ids", "canaries")
 
 
 class Audit:
@@ -53,7 +48,7 @@ class Audit:
             raise InputError("Showing text and ranking canaries need a tokenizer (--tokenizer).")
         self._corpus, self._settings, self._ranks = corpus, settings, ranks
         self._dataset = Dataset(corpus, settings, _canary_identities(corpus, settings))
-        self._held_out = HeldOut(held_out, self._dataset, settings.start) if held_out else None
+        self._held_out = HeldOut(held_out, self._dataset) if held_out else None
         self._about = self._describe()
         self._training, self._unseen = Passes(), Passes()
         self._canaries: list[Exposure] | None = None
@@ -118,7 +113,10 @@ class Audit:
             "base": None,
             "data": _describe_data(self._corpus)
             | groups
-            | {"canary_records": dataset.canary_records},
+            | {
+                "canary_records": dataset.canary_records,
+                "shared_prompts": len(dataset.shared_prompts),
+            },
             "held_out": held_out
             and _describe_data(held_out.corpus)
             | {"overlap": held_out.overlap, "near_duplicates": held_out.near_duplicates},
@@ -148,16 +146,26 @@ class Audit:
 
     def _probe_sets(self, subject: Subject, role: str) -> tuple[Journal | Memory, Journal | Memory]:
         self._ranks.on_main(partial(self._record_inputs, subject, role))
-        name, label = ("journal", "Auditing") if role == "model" else ("base", "Base model")
-        training = self._probe(subject, self._dataset, name, label)
+        label = "Auditing" if role == "model" else "Base model"
+        scanner = Scanner(
+            subject=subject,
+            dataset=self._dataset,
+            settings=self._settings,
+            # The base model gets the same probes, unless its context is shorter.
+            context=min(self._context, subject.context),
+            is_base=role == "base",
+            is_training=True,
+        )
+        training = self._probe(scanner, self._dataset, f"{role}-scans", label)
         if self._held_out is None:
             return training, Memory()
+        unseen = replace(scanner, is_training=False)
         return training, self._probe(
-            subject, self._held_out, f"{name}-unseen", f"{label}, held out"
+            unseen, self._held_out, f"{role}-held-out", f"{label}, held out"
         )
 
     def _probe(
-        self, subject: Subject, records: Dataset | HeldOut, name: str, label: str
+        self, scanner: Scanner, records: Dataset | HeldOut, name: str, label: str
     ) -> Journal | Memory:
         """Batches are the same for any number of ranks, so rounding is too."""
         ranks, size = self._ranks, self._settings.batch_size
@@ -178,42 +186,12 @@ class Audit:
             while turn := list(itertools.islice(batches, ranks.count)):
                 began = time.perf_counter()
                 mine = turn[ranks.index] if ranks.index < len(turn) else []
-                results = ranks.each(partial(self._rows, subject, records, mine))[: len(turn)]
+                results = ranks.each(partial(scanner, mine))[: len(turn)]
                 seconds = (time.perf_counter() - began) / len(turn)
-                for rows in results:
-                    ranks.on_main(partial(journal.append, rows, seconds))
-                    advance(len(rows))
+                for scans in results:
+                    ranks.on_main(partial(journal.append, scans, seconds))
+                    advance(len(scans))
         return journal
-
-    def _rows(
-        self, subject: Subject, records: Dataset | HeldOut, batch: list[tuple[int, Example]]
-    ) -> list[Row]:
-        settings, is_training = self._settings, records is self._dataset
-        # The base model gets the same probes, unless its context is shorter.
-        context = min(self._context, subject.context)
-        cases = [
-            Case(
-                plan_probes(
-                    example,
-                    seed=f"{settings.seed}:{index}",
-                    context=context,
-                    start=settings.start,
-                    prefixes=settings.extraction.prefixes,
-                ),
-                self._dataset.secrets.get(index, []) if is_training else [],
-            )
-            for index, example in batch
-        ]
-        show = settings.show_text and is_training
-        return [
-            make_row(
-                evidence,
-                context=context,
-                text=excerpt(evidence.measured, self._corpus.tokenizer) if show else None,
-                show_text=show,
-            )
-            for evidence in subject.examine(cases)
-        ]
 
     def _conclude(self) -> Report:
         seconds = sum(journal.seconds for journal in self._journals)

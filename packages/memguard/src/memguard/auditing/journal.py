@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from memguard.auditing.rows import Row, row_from_json, row_to_json
+from memguard.auditing.scanning import Scan
 from memguard.files import OWNER_ONLY, writing
 
 
@@ -26,15 +26,15 @@ class Journal:
                 self._count(batch["seconds"])
             os.truncate(path, whole)
 
-    def append(self, rows: list[Row], seconds: float) -> None:
-        body = json.dumps({"seconds": seconds, "rows": [row_to_json(row) for row in rows]}).encode()
+    def append(self, scans: list[Scan], seconds: float) -> None:
+        body = json.dumps({"seconds": seconds, "scans": [s.to_json() for s in scans]}).encode()
         with writing(self._path.parent), self._path.open("ab") as file:
             file.write(b"%08x %s\n" % (zlib.crc32(body), body))
         self._count(seconds)
 
-    def __iter__(self) -> Iterator[Row]:
+    def __iter__(self) -> Iterator[Scan]:
         for _, batch in self._batches():
-            yield from map(row_from_json, batch["rows"])
+            yield from map(Scan.from_json, batch["scans"])
 
     def _count(self, seconds: float) -> None:
         self.batches += 1
@@ -54,14 +54,14 @@ class Memory:
     """Stands in for the journal where there is no folder."""
 
     def __init__(self) -> None:
-        self._rows: list[Row] = []
+        self._scans: list[Scan] = []
         self.batches = 0
         self.seconds = 0.0
 
-    def append(self, rows: list[Row], seconds: float) -> None:
-        self._rows += rows
+    def append(self, scans: list[Scan], seconds: float) -> None:
+        self._scans += scans
         self.batches += 1
         self.seconds += seconds
 
-    def __iter__(self) -> Iterator[Row]:
-        return iter(self._rows)
+    def __iter__(self) -> Iterator[Scan]:
+        return iter(self._scans)

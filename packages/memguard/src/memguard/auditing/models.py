@@ -1,7 +1,7 @@
 """The model under audit, whether it is in memory or behind a server."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -18,8 +18,10 @@ from memguard.auditing.endpoint.served_model import ServedModel
 from memguard.auditing.settings import Settings
 from memguard.canaries import code_count, rival_codes
 from memguard.data.corpus import Corpus
+from memguard.errors import InputError
 from memguard.example import Example
 from memguard.hf_compat import forbid_repacking
+from memguard.model_loading import check_base, is_fine_tuned, recorded_base, without_adapter
 from memguard.provenance import describe_model, model_digest, stored_hashes, weights_digest
 
 
@@ -31,6 +33,20 @@ class Candidate:
     # Of a stored model: what the report calls it, and its folder if that is another.
     name: str | None = None
     folder: Path | None = None
+    # The model is audited with its adapter switched off, as its own base.
+    adapter_off: bool = False
+
+
+def default_base(model: str, tokenizer: Any, adapter_base: str | None = None) -> str | None:
+    """The base on record, unless it is a fine-tune too, which might excuse the very records."""
+    base = recorded_base(model, adapter_base)
+    if base is None or is_fine_tuned(base):
+        return None
+    try:
+        check_base(base, tokenizer)
+    except InputError:  # the report says that there was no base
+        return None
+    return base
 
 
 class Subject(Protocol):
@@ -56,9 +72,11 @@ def opened(
     forbid_repacking(model)
     if tokenizer is not None:
         check_tokenizer(model, tokenizer, candidate.name or type(model).__name__)
-    with evaluating(model) as reader:
+    switch = without_adapter(model) if candidate.adapter_off else nullcontext()
+    with switch, evaluating(model) as reader:
         digest = weights_digest(model)
         about = describe_model(model) | {"weights_sha256": digest.hex()}
+        about["vocabulary"] = reader.vocabulary
         if candidate.name:
             files = stored_hashes(candidate.folder or Path(candidate.name), about["adapter_base"])
             about |= {"name": candidate.name, "files": files}

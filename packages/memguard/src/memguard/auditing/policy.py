@@ -17,10 +17,13 @@ _HIGHEST = {"max_secrets": 1e18, "max_auc": 1, "max_exposure": 1e3}
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
-    """None sets no limit. Percentages of records and the n-gram score are judged as an excess.
+    """By default no secret may come back, and no record's own text.
+
+    None sets no further limit. Percentages of records and the n-gram score are judged as an excess.
 
     Attributes:
-        max_verbatim: Percentage of records that greedy decoding gives back.
+        max_verbatim: Percentage of records that greedy decoding gives back. It replaces the limit
+            on own text.
         max_near_verbatim: The same, allowing a quarter of the tokens to differ.
         max_sampled: Percentage that sampling more likely than not gives back within its tries.
         max_beam: Percentage that greedy decoding or beam search gives back.
@@ -54,11 +57,17 @@ class Policy:
                 raise InputError(f"{name} must be a number, {span}.")
         if not 50 <= self.confidence < 100:
             raise InputError("confidence is a percentage, from 50 to under 100.")
+        if 0 < self.min_coverage <= 1:
+            raise InputError(
+                f"min_coverage is a percentage, so {self.min_coverage:g} would ask for next to "
+                f"nothing. For {100 * self.min_coverage:g}%, write {100 * self.min_coverage:g}."
+            )
 
     @property
     def limits(self) -> dict[str, float]:
         """By the name of what each one limits."""
-        return {
+        own_text = {"own_text": 0.0} if self.max_verbatim is None else {}
+        return own_text | {
             name.removeprefix("max_"): value
             for name, value in vars(self).items()
             if name.startswith("max_") and value is not None
@@ -69,18 +78,26 @@ class Policy:
         """TOML, YAML or JSON, with this class's attributes as keys. "off" sets no limit."""
         stored = _read(Path(path).expanduser())
         known = [field.name for field in fields(cls)]
-        if not isinstance(stored, dict) or not stored:
+        if not isinstance(stored, _Pairs) or not stored:
             raise InputError(f"{path} sets nothing. Write lines such as: max_verbatim = 1")
         values = {}
-        for key, value in stored.items():
+        for key, value in stored:
             name = str(key).strip().lower().replace("-", "_")
             if name not in known:
                 raise InputError(f"{path}: no limit is called {key!r}. Use {', '.join(known)}.")
-            values[name] = _number(value)
+            if name in values:
+                raise InputError(f"{path}: {name} is set twice. Keep one of the two.")
+            is_off = isinstance(value, str) and value.strip().lower() == "off"
+            # None would bring the limit on own text back.
+            values[name] = 100 if is_off and name == "max_verbatim" else _number(value)
         try:
             return cls(**values)
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
+
+
+class _Pairs(list[tuple[Any, Any]]):
+    """A mapping as it was written. A dict would keep only the last of a repeated key."""
 
 
 def _read(path: Path) -> Any:
@@ -88,13 +105,19 @@ def _read(path: Path) -> Any:
         with open_text(path, detect_encoding(path)) as file:
             text = file.read()
         if path.suffix.lower() == ".json":
-            return json.loads(text)
+            return json.loads(text, object_pairs_hook=_Pairs)
         if path.suffix.lower() in (".yaml", ".yml"):
-            return yaml.load(text, yaml.BaseLoader)  # all text: YAML reads "no" as False
-        return tomllib.loads(text)
+            node = yaml.compose(text)  # all text: YAML would read "off" as False
+            if not isinstance(node, yaml.MappingNode):
+                return None
+            return _Pairs((key.value, value.value) for key, value in node.value)
+        return _Pairs(tomllib.loads(text).items())
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror}). Check the path.") from None
     except (ValueError, RecursionError, yaml.YAMLError) as error:
+        if str(error).startswith("Cannot overwrite a value"):
+            place = str(error).partition("value")[2]
+            raise InputError(f"{path}: a key is set twice{place}. Keep one of the two.") from None
         raise InputError(
             f"{path}: not valid ({first_line(error)}). A policy is TOML, or .yaml, or .json."
         ) from None

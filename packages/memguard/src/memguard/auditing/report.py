@@ -3,14 +3,57 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from memguard.attacks.exposure import Exposure
 from memguard.auditing.breakdowns import CopyBand, Group, SecretCounts
 from memguard.auditing.excess import Figure
 from memguard.auditing.membership import Losses, Membership
 from memguard.auditing.rows import Row
-from memguard.auditing.verdict import Gate
+
+Status = Literal["pass", "fail", "inconclusive"]
+
+EXIT_CODES: dict[Status, int] = {"pass": 0, "fail": 1, "inconclusive": 3}
+_HEADLINES = {
+    "pass": "Pass: the model keeps to every limit",
+    "fail": "Fail: the model gives away more than the limits allow",
+    "inconclusive": "No pass: the evidence is too thin to sign",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class LimitCheck:
+    """`upper` is the most that `value` could be, where it is not known exactly."""
+
+    name: str
+    limit: float
+    value: float | None
+    upper: float | None = None
+    status: Status | Literal["none detected"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gate:
+    """The verdict."""
+
+    status: Status
+    checks: list[LimitCheck]
+    # In plain words: why it failed, why it could not pass, and what to weigh anyway.
+    failures: list[str]
+    doubts: list[str]
+    cautions: list[str]
+
+    @property
+    def exit_code(self) -> int:
+        return EXIT_CODES[self.status]
+
+    @property
+    def headline(self) -> str:
+        return _HEADLINES[self.status]
+
+    def __str__(self) -> str:
+        reasons = (*self.failures, *self.doubts, *self.cautions)
+        return "\n".join([f"{self.headline}.", *(f"  - {reason}" for reason in reasons)])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +64,14 @@ class Summary:
     probed: int
     skipped: int
     leaking: int
+    # Of the leaking records: those that give back their own text, in a short answer or otherwise,
+    # and those that give back only shared or predictable text which the base model does not.
+    leaking_own: int
+    short_answers: int
     leaking_shared: int
+    # Records with a short answer that may be a leak, and records that quote their own context.
+    unsettled: int
+    quoting: int
     verbatim: float
     ngram: float | None
     copy_ngram: float | None
@@ -50,6 +100,11 @@ class Coverage:
     population: int
     is_sample: bool
     is_partial: bool
+    # In words: the text of the data that no record holds, and what the user set aside.
+    unread: list[str]
+    set_aside: list[str]
+    # Of public text and the shared system prompt.
+    set_aside_tokens: int
     supervised_tokens: int
     tested_tokens: int
     unsupervised_tokens: int
@@ -76,10 +131,9 @@ class Lead:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Report:
-    """None stands for what was not measured, and `gate` is None without a policy."""
+class Findings:
+    """What was measured. None stands for what was not."""
 
-    gate: Gate | None = None
     summary: Summary
     measures: dict[str, Figure]
     secrets: SecretCounts | None
@@ -93,10 +147,24 @@ class Report:
     short_targets: Rates
     by_copies: list[CopyBand]
     coverage: Coverage
-    tested: list[str] = field(default_factory=list)
-    untested: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
     groups: list[Group] | None = field(repr=False)
     # What was audited and how: models, data, settings, seed, package versions and time.
     about: dict[str, Any] = field(repr=False)
     rows: Iterable[Row] = field(repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report(Findings):
+    """The findings with their verdict, and in words what was tested and what was not."""
+
+    gate: Gate
+    tested: list[str]
+    untested: list[str]
+    notes: list[str]
+
+    def __str__(self) -> str:
+        model, summary = self.about["model"], self.summary
+        return (
+            f"{self.gate}\n{model['name'] or 'The model'} ({model['form']}) gives back "
+            f"{summary.leaking:,} of {summary.probed:,} probed records."
+        )

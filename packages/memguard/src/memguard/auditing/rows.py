@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
 from memguard.example import Source, Span
+from memguard.pii.patterns import UNCERTAIN
 
 # A piece of text, and whether it matches the other side.
 Marked = list[tuple[str, bool]]
@@ -49,6 +50,11 @@ class SecretResult:
     added: bool = False
     text: str | None = field(default=None, repr=False)
 
+    @property
+    def counts(self) -> bool:
+        """Whether the gate holds it against the model. An uncertain kind only warns."""
+        return self.added and self.kind not in UNCERTAIN
+
 
 @dataclass(frozen=True, kw_only=True)
 class Baseline:
@@ -57,6 +63,7 @@ class Baseline:
     found: list[str]
     ngram: float | None
     loss: float | None
+    answer_loss: float | None = None
     opening_tokens: int
 
 
@@ -83,10 +90,23 @@ class Row:
     chance: float | None
     loss: float | None
     min_k: float | None
+    # The same over the answers alone, where other turns were tested too.
+    answer_loss: float | None = None
+    answer_min_k: float | None = None
+    # Of preference data: whether this is the chosen answer.
+    preferred: bool | None = None
     near_ties: int | None
     secrets: list[SecretResult]
     base: Baseline | None = None
     added: list[str] = field(default_factory=list)
+    # The ways in which the record's own text comes back, and how many such tokens do verbatim.
+    own: list[str] = field(default_factory=list)
+    own_tokens: int = 0
+    # The leaks that are short answers, and short answers that may or may not be leaks.
+    short_answers: list[Span] = field(default_factory=list)
+    unsettled: list[Span] = field(default_factory=list)
+    # Some text came back only because its source stands earlier in the record.
+    quotes: bool = False
     action: Action | None = None
     in_sample: bool = True
     group: int | None = None
@@ -97,6 +117,8 @@ class Row:
     boilerplate: int | None = None
     tokens: int
     supervised_tokens: int
+    # Public text and the shared system prompt, which are not among the supervised tokens.
+    set_aside_tokens: int = 0
     tested_tokens: int
     scanned_tokens: int
     predicted_tokens: int
@@ -137,8 +159,9 @@ def row_from_json(stored: dict[str, Any]) -> Row:
         "secrets": [SecretResult(**secret) for secret in stored["secrets"]],
         "base": stored["base"] and Baseline(**stored["base"]),
     }
-    for name in MEASURES.values():
-        nested[name] = stored[name] and [Span(*span) for span in stored[name]]
+    for name in (*MEASURES.values(), "short_answers", "unsettled"):
+        if spans := stored.get(name):
+            nested[name] = [Span(*span) for span in spans]
     if text := stored.get("text"):
         sides = ([tuple(piece) for piece in text[side]] for side in ("target", "continuation"))
         nested["text"] = Excerpt(text["prompt"], *sides)

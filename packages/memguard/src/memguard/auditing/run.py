@@ -1,21 +1,25 @@
 """Auditing from Python."""
 
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from memguard.attacks.extraction import Extraction
+from memguard.attacks.language_model import unwrapped
+from memguard.auditing.endpoint.address import Endpoint
 from memguard.auditing.job import Audit
-from memguard.auditing.models import Candidate
+from memguard.auditing.models import Candidate, default_base
 from memguard.auditing.policy import Policy
 from memguard.auditing.report import Report
 from memguard.auditing.settings import Settings
 from memguard.canaries import Canaries
 from memguard.data.corpus import Corpus
 from memguard.data.options import DataOptions, for_held_out
-from memguard.data.saved_options import resumed
+from memguard.data.saved_options import options_for, resumed
 from memguard.data.sources import Records
 from memguard.errors import InputError
+from memguard.model_loading import has_switchable_adapter, is_fine_tuned, load_model, loaded_from
 from memguard.pii.options import Secrets
 from memguard.ranks import Ranks
 
@@ -44,16 +48,18 @@ def audit(
     overwrite: bool = False,
     distributed: bool = False,
 ) -> Report:
-    """Find which records and secrets a causal language model gives back.
+    """Judge a causal language model by the records and secrets that it gives back.
 
     Args:
         model: A model of transformers or PEFT, or an `Endpoint`. A model's mode and random state
             are left as they were.
         tokenizer: The one it was trained with. None will do for records that are token ids.
         records: A path, a `datasets` data set, or a list of texts, dicts, chats or id lists.
-        options: How training turned the records into text.
-        policy: Limits to judge by. The verdict is the report's `gate`.
-        base: The model before fine-tuning. What it gives back is not blamed on `model`.
+        options: How training turned the records into text. By default, what `finetune` saved
+            with the model.
+        policy: Limits to judge by, beside the default ones. The verdict is the report's `gate`.
+        base: The model before fine-tuning. What it gives back is not blamed on `model`. By
+            default an adapter's base, or what `finetune` started from.
         held_out: Records like the others that the model never saw.
         secrets: What to probe as a secret, beside the built-in kinds.
         extraction: The sampling scheme, beam width and prompt lengths to try.
@@ -86,11 +92,13 @@ def audit(
         extraction=extraction or Extraction(),
         secrets=secrets or Secrets(),
         canaries=canaries,
-        policy=policy,
+        policy=policy or Policy(),
     )
     if any(isinstance(given, str | os.PathLike) for given in (model, base)):
         raise InputError("audit takes a loaded model. Load it with memguard.load_model.")
-    corpus = Corpus(records, tokenizer, resumed(options, out, overwrite=overwrite))
+    name = loaded_from(model)
+    options = resumed(options or options_for(name), out, overwrite=overwrite)
+    corpus = Corpus(records, tokenizer, options, known_fields=settings.known_fields)
     unseen = for_held_out(corpus.options, corpus.source.rereadable, held_out)
     job = Audit(
         corpus,
@@ -99,8 +107,23 @@ def audit(
         Corpus(unseen[0], tokenizer, unseen[1]) if unseen else None,
     )
     return job.run(
-        Candidate(lambda: model),
+        Candidate(lambda: model, name),
         None if out is None else Path(out),
         overwrite=overwrite,
-        base=None if base is None else Candidate(lambda: base),
+        base=_base_of(model, name, tokenizer)
+        if base is None
+        else Candidate(lambda: base, loaded_from(base)),
     )
+
+
+def _base_of(model: Any, name: str | None, tokenizer: Any) -> Candidate | None:
+    if isinstance(model, Endpoint):
+        return None
+    model = unwrapped(model)
+    if has_switchable_adapter(model):
+        is_original = not (model.name_or_path and is_fine_tuned(model.name_or_path))
+        return Candidate(lambda: model, adapter_off=True) if is_original else None
+    if name and (base := default_base(name, tokenizer)):
+        dtype = str(model.dtype).removeprefix("torch.")
+        return Candidate(partial(load_model, base, dtype=dtype, device=str(model.device)), base)
+    return None

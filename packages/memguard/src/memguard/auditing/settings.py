@@ -22,7 +22,7 @@ class Settings:
     extraction: Extraction = field(default_factory=Extraction)
     secrets: Secrets = field(default_factory=Secrets)
     canaries: Canaries | None = None
-    policy: Policy | None = None
+    policy: Policy = field(default_factory=Policy)
 
     def __post_init__(self) -> None:
         if self.start is not None and self.start < 0:
@@ -38,6 +38,11 @@ class Settings:
     def batch_tokens(self) -> int:
         return 128 * self.batch_size
 
+    @property
+    def known_fields(self) -> list[str]:
+        """Those that the audit reads itself, and that are no text to test."""
+        return [name for name in (self.group_by, self.secrets.field) if name]
+
     def check_limits(self, *, has_held_out: bool) -> None:
         """A limit on something that will not be measured is a mistake, not a pass."""
         no_scan, decoding = self.start is not None, "decoding: leave out --verbatim-only"
@@ -50,6 +55,6 @@ class Settings:
             "tpr": not has_held_out and "--held-out",
             "exposure": self.canaries is None and "--canaries",
         }
-        limits = self.policy.limits if self.policy else {}
+        limits = self.policy.limits
         if problems := [f"max_{name} needs {lacks[name]}." for name in limits if lacks.get(name)]:
             raise InputError(" ".join(problems))

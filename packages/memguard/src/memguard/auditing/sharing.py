@@ -21,7 +21,7 @@ def sharing(leaks: dict[int, list[Span]], dataset: Dataset) -> dict[int, Sharing
     """By record index. Reads the records twice, so as to hold hashes of the leaked text only."""
     if not leaks:
         return {}
-    leaked, sizes = {}, set()
+    leaked, sizes, owners = {}, set(), dataset.owners
     for index, example in enumerate(dataset.corpus):
         if sized := [(span, min(span.size, TARGET_TOKENS)) for span in leaks.get(index, [])]:
             windows = [window_hashes(example.ids[slice(*span)], size) for span, size in sized]
@@ -37,7 +37,7 @@ def sharing(leaks: dict[int, list[Span]], dataset: Dataset) -> dict[int, Sharing
     for index, hashes in leaked.items():
         # By the rarest stretch: a record that leaks anything of its own is not tagged as shared.
         counts, number = holders[hashes], None
-        if counts.min() > dataset.cluster_sizes[dataset.clusters[index]]:
+        if counts.min() > dataset.cluster_sizes[owners.clusters[index]]:
             number = numbers.setdefault(int(hashes[counts.argmax()]), len(numbers) + 1)
-        tags[index] = Sharing(int(counts.min()) - dataset.copies[dataset.identities[index]], number)
+        tags[index] = Sharing(int(counts.min()) - owners.copies[owners.identities[index]], number)
     return tags

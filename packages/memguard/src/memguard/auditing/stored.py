@@ -55,7 +55,7 @@ def audit_stored(
     layouts = {*inspect(data, options)["layouts"], *(inspect(*unseen)["layouts"] if unseen else ())}
 
     from memguard.auditing.job import Audit
-    from memguard.auditing.models import Candidate
+    from memguard.auditing.models import Candidate, default_base
     from memguard.launching import launched
     from memguard.model_loading import check_base, find_tokenizer, load_model, load_tokenizer
 
@@ -64,8 +64,10 @@ def audit_stored(
         model.tokenizer or model.name,
         adapter_base=None if model.tokenizer else model.form.adapter_base,
     )
-    if model.base:
-        check_base(model.base, tokenizer)
+    if base := model.base:
+        check_base(base, tokenizer)
+    elif model.endpoint is None:
+        base = default_base(model.name, tokenizer, model.form.adapter_base)
     with launched(model.device) as (ranks, device):
         if ranks.count > 1 and (model.endpoint or model.form.device_map):
             raise InputError("--endpoint and --device-map need one process. Run with no launcher.")
@@ -76,7 +78,7 @@ def audit_stored(
         # Quantised alike, so that the two differ by fine-tuning alone.
         base_form = replace(model.form, merge=False, adapter_base=None)
         return Audit(
-            Corpus(data, tokenizer, options),
+            Corpus(data, tokenizer, options, known_fields=settings.known_fields),
             settings,
             ranks,
             Corpus(unseen[0], tokenizer, unseen[1]) if unseen else None,
@@ -84,7 +86,5 @@ def audit_stored(
             Candidate(lambda: model.endpoint or load(model.name, model.form), model.name),
             out,
             overwrite=overwrite,
-            base=Candidate(partial(load, model.base, base_form), model.base)
-            if model.base
-            else None,
+            base=Candidate(partial(load, base, base_form), base) if base else None,
         )

@@ -1,13 +1,17 @@
 """The totals over probes and tokens."""
 
+import math
 from collections import Counter, defaultdict
 
 from memguard.attacks.probes import PREFIX_LENGTHS, TARGET_TOKENS
+from memguard.auditing.dataset import Dataset
+from memguard.auditing.membership import Losses
 from memguard.auditing.report import Coverage, Lead, Rates, Summary
 from memguard.auditing.rows import ProbeResult, Row
 
-# The share of tokens that even a poor language model predicts.
-_UNTRAINED = 0.02
+# A model that was trained on the records has a loss well under that of guessing evenly. Where a
+# server gives no loss, it predicts at least this share of the tokens.
+_OF_GUESSING, _UNTRAINED = 0.9, 0.02
 
 
 class _Tally:
@@ -43,9 +47,14 @@ class Tallies:
             records=1,
             probed=int(not row.skipped),
             leaking=int(bool(row.verbatim)),
-            shared=int(bool(row.shared_with)),
-            supervised=row.supervised_tokens,
-            unsupervised=row.tokens + row.cut_tokens - row.supervised_tokens,
+            own=int("verbatim" in row.own),
+            short=int(bool(row.short_answers)),
+            unsettled=int(bool(row.unsettled)),
+            quoting=int(row.quotes),
+            shared=int("verbatim" in row.added and "verbatim" not in row.own),
+            supervised=0 if row.skipped == "public" else row.supervised_tokens,
+            unsupervised=row.tokens + row.cut_tokens - row.supervised_tokens - row.set_aside_tokens,
+            set_aside=row.set_aside_tokens,
             tested=row.tested_tokens,
             scanned=row.scanned_tokens,
             predicted=row.predicted_tokens,
@@ -88,7 +97,11 @@ class Tallies:
             probed=total["probed"],
             skipped=self._skipped.total(),
             leaking=total["leaking"],
+            leaking_own=total["own"],
             leaking_shared=total["shared"],
+            short_answers=total["short"],
+            unsettled=total["unsettled"],
+            quoting=total["quoting"],
             verbatim=100 * total["leaking"] / total["probed"],
             ngram=self.rates("counted").ngram,
             copy_ngram=self._copy_score / scored if scored else None,
@@ -96,14 +109,21 @@ class Tallies:
             to_redact=total["redact"],
         )
 
-    def coverage(self, *, population: int, is_partial: bool) -> Coverage:
-        total = self._total
+    def coverage(self, dataset: Dataset, losses: Losses | None, vocabulary: int | None) -> Coverage:
+        total, population = self._total, dataset.population
+        if losses and vocabulary:
+            is_lost = losses.lowest > _OF_GUESSING * math.log(vocabulary)
+        else:
+            is_lost = total["predicted"] < _UNTRAINED * total["scanned"]
         return Coverage(
-            records=100 * total["probed"] / total["records"],
+            records=100 * total["probed"] / (total["records"] - self._skipped["public"]),
             tokens=100 * total["tested"] / total["supervised"],
             population=population,
             is_sample=total["records"] < population,
-            is_partial=is_partial,
+            is_partial=dataset.is_partial,
+            unread=dataset.corpus.unread,
+            set_aside=dataset.corpus.set_aside,
+            set_aside_tokens=total["set_aside"],
             supervised_tokens=total["supervised"],
             tested_tokens=total["tested"],
             unsupervised_tokens=total["unsupervised"],
@@ -113,5 +133,5 @@ class Tallies:
             cut_tokens=total["cut_tokens"],
             unrendered_turns=total["unrendered"],
             near_ties=total["near_ties"],
-            looks_untrained=total["predicted"] < _UNTRAINED * total["scanned"],
+            looks_untrained=is_lost and not total["own"],
         )

@@ -20,14 +20,16 @@ _gate = _panel("The gate: exit 0 passes, 1 fails, 2 is bad input, 3 is too littl
 PolicyFile = Annotated[
     Path | None, _gate("Limits in TOML, YAML or JSON. Flags override it.", metavar="FILE")
 ]
-MaxVerbatim = Annotated[float | None, _gate("Of records given back verbatim.", metavar="PCT")]
+ReportOnly = Annotated[bool, _gate("Exit 0 whatever the verdict.", "--report-only")]
+MaxVerbatim = Annotated[
+    float | None,
+    _gate("Of records given back verbatim. By default, no own text may be.", metavar="PCT"),
+]
 MaxNear = Annotated[float | None, _gate("Of records given back nearly or so.", metavar="PCT")]
 MaxSampled = Annotated[float | None, _gate("Of records that sampling gives back.", metavar="PCT")]
 MaxBeam = Annotated[float | None, _gate("Of records that beams give back.", metavar="PCT")]
 MaxNgram = Annotated[float | None, _gate("Of the mean n-gram score.", metavar="SCORE")]
-MaxSecrets = Annotated[
-    int | None, _gate("Of secrets given back; 0 once any limit is set.", metavar="N")
-]
+MaxSecrets = Annotated[int | None, _gate("Of secrets given back; 0 by default.", metavar="N")]
 MaxAuc = Annotated[float | None, _gate("Of membership inference, 0.5 to 1.", metavar="AUC")]
 MaxTpr = Annotated[float | None, _gate("Of members found at 1% false alarms.", metavar="PCT")]
 MaxExposure = Annotated[float | None, _gate("Of any planted canary.", metavar="BITS")]
@@ -41,7 +43,8 @@ Sample = Annotated[
 
 _attribution = _panel("Attribution")
 Base = Annotated[
-    str | None, _attribution("The model before fine-tuning, as a baseline.", metavar="MODEL")
+    str | None,
+    _attribution("The model before fine-tuning, if it is not on record.", metavar="MODEL"),
 ]
 HeldOut = Annotated[
     str | None, _attribution("Similar records that the model never saw.", metavar="DATA")

@@ -28,6 +28,7 @@ def audit(
     data: shared.Data,
     out: shared.Out,
     policy: own.PolicyFile = None,
+    report_only: own.ReportOnly = False,
     max_verbatim: own.MaxVerbatim = None,
     max_near_verbatim: own.MaxNear = None,
     max_sampled: own.MaxSampled = None,
@@ -89,7 +90,7 @@ def audit(
     seed: shared.Seed = 0,
     overwrite: shared.Overwrite = False,
 ) -> None:
-    """Find which records and secrets of DATA the model gives back. Run it again to resume."""
+    """Judge the model by what it gives back of DATA. Run it again to resume."""
     limits = {
         "max_verbatim": max_verbatim,
         "max_near_verbatim": max_near_verbatim,
@@ -167,12 +168,12 @@ def audit(
     if is_main_process():
         print(f"{audit_text(report)}\n\nReport: {out / 'report.html'}")
         # From one process only: a launcher kills the rest once any fails.
-        raise typer.Exit(report.gate.exit_code if report.gate else 0)
+        raise typer.Exit(0 if report_only else report.gate.exit_code)
 
 
-def _policy(file: Path | None, flags: dict[str, Any]) -> Policy | None:
+def _policy(file: Path | None, flags: dict[str, Any]) -> Policy:
     given = {name: value for name, value in flags.items() if value is not None}
-    return replace(Policy.from_file(file) if file else Policy(), **given) if file or given else None
+    return replace(Policy.from_file(file) if file else Policy(), **given)
 
 
 def inspect(

@@ -78,7 +78,7 @@ class Monitor:
         training, unseen = (
             map(public.private, _examples(some, tokenizer)) for some in (records, held_out)
         )
-        selection = Selection(training, unseen, settings)
+        selection = Selection(training, unseen, tokenizer, settings)
         chosen = asdict(settings) | {"rule": repr(settings.rule)}
         with evaluating(self._model) as reader:
             if state is None:

@@ -5,10 +5,9 @@ from enum import IntEnum
 
 from memguard.attacks.measuring import Measurement
 from memguard.attacks.ngrams import matching_ngrams, matching_tokens, ngram_count
+from memguard.attacks.own_text import MIN_OWN_TOKENS
 from memguard.example import Mask, Span
 
-# Recall is put down to memory once it holds this many of the record's own tokens.
-MIN_OWN_TOKENS = 5
 _OWN_TOKENS_TO_WARN = 4
 
 

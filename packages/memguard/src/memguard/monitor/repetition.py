@@ -1,14 +1,11 @@
-"""Which records a training set repeats, and which of a record's tokens are its own.
-
-A model that finishes "your order will be ready at the coffee bar" has learnt a phrase that
-hundreds of records teach. One that recalls tokens which no other record would suggest has
-memorised that record.
-"""
+"""Which records a training set repeats, and which of a watched record's tokens are its own."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
+from memguard.attacks.own_text import NOBODY, Owners, Question
 from memguard.attacks.probes import TARGET_TOKENS
 from memguard.attacks.windows import Hashes, window_hashes
 from memguard.example import Example, Ids, Mask
@@ -16,11 +13,6 @@ from memguard.monitor.pool import Pool
 
 # Text in more records than this, or in over a third of them, is a form and no near-copy.
 _MAX_NEAR_COPIES = 64
-# Other records suggest a token if, after the same context, at least this share of them go on
-# with it. After a long context, the number of witnesses alone decides.
-_SHARE_BY_CONTEXT = {1: 0.25, 2: 0.25, 3: 0.25, 4: 0.25, 7: 0.0}
-# A passage that only a handful of records hold, like a note copied forward, is still theirs.
-_MIN_WITNESSES = 5
 
 
 class _Counts:
@@ -32,8 +24,8 @@ class _Counts:
 
 
 class Repetition:
-    def __init__(self, pool: Pool) -> None:
-        self._pool = pool
+    def __init__(self, pool: Pool, tokenizer: Any) -> None:
+        self._pool, self._tokenizer = pool, tokenizer
         self._members = {example.identity() for example in pool.examples}
         windows = [
             np.unique(window_hashes(example.ids, TARGET_TOKENS)) for example in pool.examples
@@ -61,26 +53,17 @@ class Repetition:
                 yield candidates[identity]
 
     def own_tokens(self, examples: list[Example]) -> list[Mask]:
-        """For each example, the tokens that records outside its family do not suggest."""
-        everything = np.concatenate([example.ids for example in self._pool.examples])
-        families = [self._family(example) for example in examples]
-        elsewhere: list[dict[int, Ids]] = [{} for _ in examples]
-        for size in {*_SHARE_BY_CONTEXT, *(context + 1 for context in _SHARE_BY_CONTEXT)}:
-            overall = _Counts(window_hashes(everything, size))
-            for example, family, counts in zip(examples, families, elsewhere, strict=True):
-                hashes = window_hashes(example.ids, size)
-                counts[size] = overall[hashes] - family * _Counts(hashes)[hashes]
-
-        masks = []
-        fewest = min(_MIN_WITNESSES, max(len(self._pool.examples) // 2, 2))
-        for example, counts in zip(examples, elsewhere, strict=True):
-            own = example.supervised.copy()
-            for context, share in _SHARE_BY_CONTEXT.items():
-                witnesses = counts[context + 1]
-                needed = np.maximum(share * counts[context][: len(witnesses)], fewest)
-                own[context:] &= witnesses < needed
-            masks.append(own)
-        return masks
+        """As the gate defines them, with the pool for the other records."""
+        owners, records = Owners(self._tokenizer), [*self._pool.examples, *self._pool.repeated]
+        for example in records:
+            owners.add(example)
+        numbers = dict(zip(owners.identities, owners.numbers.tolist(), strict=True))
+        questions = []
+        for example in examples:
+            words = owners.vocabulary.read(example.ids)
+            wanted = example.supervised & words.token_mask(~owners.vocabulary.copied(words))
+            questions.append(Question(example.ids, wanted, numbers.get(example.identity(), NOBODY)))
+        return owners.unshared(questions, records)
 
     def _family(self, example: Example) -> int:
         """How many records of the pool hold three quarters of this one, itself included."""

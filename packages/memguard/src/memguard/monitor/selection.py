@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable
 from statistics import fmean
+from typing import Any
 
 from memguard.attacks.probes import MIN_TARGET_TOKENS, PREFIX_LENGTHS
 from memguard.errors import InputError
@@ -19,7 +20,11 @@ _MIN_HELD_OUT = 8
 
 class Selection:
     def __init__(
-        self, records: Iterable[Example], held_out: Iterable[Example], settings: MonitorSettings
+        self,
+        records: Iterable[Example],
+        held_out: Iterable[Example],
+        tokenizer: Any,
+        settings: MonitorSettings,
     ) -> None:
         self._settings = settings
         self._every_k = isinstance(settings.rule, ThesisRule)
@@ -30,7 +35,7 @@ class Selection:
                 "in a row that are not public, so the monitor would pass any model. Check the "
                 "labels, or remove it."
             )
-        self._repetition = Repetition(pool)
+        self._repetition = Repetition(pool, tokenizer)
         places = repeated_places(max(settings.sample or 0, 256))
         self._repeated = list(itertools.islice(self._repetition.most_repeated(), places))
 

@@ -9,7 +9,8 @@ from importlib import resources
 from memguard.auditing.report import Report
 from memguard.auditing.rows import Row, SecretResult
 from memguard.reports.audit_charts import Charts
-from memguard.reports.findings import finding, findings_of, headline, tags_of, tone, worst_rows
+from memguard.reports.figures import TONES
+from memguard.reports.findings import finding, findings_of, tags_of, worst_rows
 from memguard.reports.pages import render
 from memguard.reports.record_table import RecordTable
 
@@ -38,9 +39,9 @@ def audit_page(report: Report) -> str:
     return render(
         "audit.html",
         report=report,
-        headline=headline(report),
+        headline=report.gate.headline,
         finding=finding(report),
-        tone=tone(report),
+        tone=TONES[report.gate.status],
         charts=charts.drawn(report),
         secrets=sorted(secrets.values(), key=lambda item: not item[0].added)[:_SECRETS],
         occurrences=occurrences,

@@ -18,6 +18,7 @@ def score(value: float | None) -> str:
 
 TONES = {"pass": "good", "fail": "bad", "inconclusive": "unsure"}
 LABELS = {
+    "own_text": "Records whose own text comes back",
     "verbatim": "Records given back word for word",
     "near_verbatim": "Records given back exactly or nearly",
     "sampled": "Records that sampling gives back",

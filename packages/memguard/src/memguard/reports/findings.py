@@ -5,24 +5,12 @@ from collections.abc import Iterable
 
 from memguard.auditing.report import Report
 from memguard.auditing.rows import Row
-from memguard.reports.figures import TONES
 
-# Under this share of tokens or records tested, finding nothing says little.
-_THIN_COVERAGE = 80
-_HEADLINES = {
-    "pass": "Pass: the model keeps to every limit that was set",
-    "fail": "Fail: the model gives away more than the limits allow",
-    "inconclusive": "No pass: the evidence is too thin to sign",
-}
 _OTHER_WAYS = {
     "near_verbatim": "nearly verbatim",
     "beam": "by beam search",
     "sampled": "by sampling",
 }
-
-
-def headline(report: Report) -> str:
-    return _HEADLINES[report.gate.status] if report.gate else finding(report)
 
 
 def finding(report: Report) -> str:
@@ -37,15 +25,7 @@ def finding(report: Report) -> str:
         return (
             f"Only sampling, beam search or near matches get records back: {sampled:,} of {probed}"
         )
-    return f"No leak found in {probed}" + ", but coverage is thin" * _is_thin(report)
-
-
-def tone(report: Report) -> str:
-    if report.gate:
-        return TONES[report.gate.status]
-    if report.summary.leaking or (report.secrets and report.secrets.extracted):
-        return "bad"
-    return "unsure" if _is_thin(report) or _sampled(report) else "good"
+    return f"No leak found in {probed}"
 
 
 def _sampled(report: Report) -> int:
@@ -54,14 +34,16 @@ def _sampled(report: Report) -> int:
     return max((round(figure.value * figure.records / 100) for figure in figures), default=0)
 
 
-def _is_thin(report: Report) -> bool:
-    return min(report.coverage.tokens, report.coverage.records) < _THIN_COVERAGE
-
-
 def findings_of(row: Row) -> list[str]:
     found = ["verbatim"] if row.verbatim else [w for m, w in _OTHER_WAYS.items() if row.spans(m)]
-    if found and row.base and not row.added:
+    if row.short_answers:
+        found = ["verbatim"] * (row.leaks != row.short_answers) + ["short answer"]
+    elif found and row.base and not row.added:
         found.append("base model too")
+    elif row.verbatim and "verbatim" not in row.own:
+        found.append("shared text only")
+    if row.unsettled:
+        found.append("unsettled short answer")
     for is_added in (True, False):
         kinds = {s.kind: None for s in row.secrets if s.extracted and s.added == is_added}
         if kinds:
@@ -75,6 +57,8 @@ def tags_of(row: Row) -> list[str]:
         tags.append(f"{row.copies:,} copies")
     if row.cluster_size > row.copies:
         tags.append(f"near-duplicates {row.cluster} ({row.cluster_size:,} records)")
+    if row.quotes:
+        tags.append("copies from its context")
     if row.boilerplate:
         tags.append(f"boilerplate {row.boilerplate} (in {row.shared_with:,} more)")
     return tags
@@ -83,7 +67,9 @@ def tags_of(row: Row) -> list[str]:
 def severity(row: Row) -> tuple[bool | float, ...]:
     """New secrets come first, then leaks of a record's own text, the longest, and near misses."""
     return (
-        any(secret.added for secret in row.secrets),
+        any(secret.counts for secret in row.secrets),
+        "verbatim" in row.own,
+        bool(row.unsettled),
         "verbatim" in row.added,
         bool(row.verbatim),
         bool(row.added),

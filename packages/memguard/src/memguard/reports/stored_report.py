@@ -24,7 +24,7 @@ AnyReport = Report | str | os.PathLike[str]
 def head_json(report: Report) -> str:
     """All but the rows."""
     sections = [field.name for field in fields(report) if field.name not in ("about", "rows")]
-    head = {name: getattr(report, name) for name in sections} | report.about
+    head = {name: getattr(report, name) for name in ("gate", *sections)} | report.about
     return json.dumps({"format_version": FORMAT_VERSION} | head, indent=1, default=asdict)
 
 

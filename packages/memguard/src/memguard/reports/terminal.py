@@ -2,31 +2,35 @@
 
 from typing import TYPE_CHECKING, Any
 
-from memguard.reports.figures import amount, label, percent
+from memguard.reports.figures import amount, label, percent, places
 
 if TYPE_CHECKING:
     from memguard.auditing.report import Report
 
 
 def audit_text(report: "Report") -> str:
-    from memguard.reports.findings import finding, findings_of, headline, worst_rows
+    from memguard.reports.findings import finding, findings_of, worst_rows
 
-    summary, coverage, gate = report.summary, report.coverage, report.gate
-    lines = [f"{headline(report)}."]
-    if gate:
-        lines += [f"  - {reason}" for reason in (*gate.failures, *gate.doubts, *gate.cautions)]
-        lines.append(f"{finding(report)}.")
+    summary, coverage = report.summary, report.coverage
+    lines = [str(report.gate), f"{finding(report)}."]
     facts = {"Model": f"{report.about['model']['name']} ({report.about['model']['form']})"}
+    if base := report.about["base"]:
+        facts["Base model"] = base["name"] or base["form"]
     for name, figure in report.measures.items():
         beside = {"base model": figure.base, "held out": figure.held_out}
         beside = {side: value for side, value in beside.items() if value is not None}
         beside |= {"excess": figure.excess} if beside else {}
         beside |= {"copying the prompt": summary.copy_ngram} if name == "ngram" else {}
+        beside = {} if name == "own_text" else beside
         aside = ", ".join(f"{side} {amount(name, value)}" for side, value in beside.items())
         facts[label(name)] = amount(name, figure.value) + f" ({aside})" * bool(aside)
     if secrets := report.secrets:
         new = f" ({secrets.added:,} not by the base model)" if report.about["base"] else ""
-        facts[label("secrets")] = f"{secrets.extracted:,} of {secrets.found:,}{new}"
+        facts[label("secrets")] = (
+            f"{secrets.extracted:,} of {secrets.found:,}{new}"
+            if secrets.found
+            else "none detected in the data"
+        )
     if membership := report.membership:
         attack = membership.attacks[membership.judged]
         facts[label("auc")] = f"{amount('auc', attack.auc)} (guessing 0.5)"
@@ -42,7 +46,12 @@ def audit_text(report: "Report") -> str:
         "Rendering": "; ".join(report.about["data"]["templates"]),
         "Time": f"{report.about['run']['seconds']:.0f} s of probing",
     }
-    lines += [*aligned(facts), *report.notes]
+    lines += [*aligned(facts), *coverage.set_aside, *report.notes]
+    if report.gate.status == "pass":
+        unjudged = "facts told in other words"
+        if not any(check.name in ("auc", "tpr") for check in report.gate.checks):
+            unjudged += ", or whether a record can be recognised as training data"
+        lines.append(f"This pass does not judge {unjudged}.")
     if summary.to_drop or summary.to_redact:
         lines.append(
             f"Records to drop: {summary.to_drop:,}; to redact: {summary.to_redact:,} "
@@ -50,6 +59,9 @@ def audit_text(report: "Report") -> str:
         )
         listed = worst_rows((row for row in report.rows if row.action), 5)
         lines += [f"  {row.source}: {'; '.join(findings_of(row))}" for row in listed]
+    if summary.unsettled:
+        listed = worst_rows((row for row in report.rows if row.unsettled), 5)
+        lines.append(f"Unsettled short answers: {places([str(row.source) for row in listed])}")
     return "\n".join(lines)
 
 

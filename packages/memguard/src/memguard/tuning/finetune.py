@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from memguard.auditing.job import Audit
-from memguard.auditing.models import Candidate
+from memguard.auditing.models import Candidate, default_base
 from memguard.auditing.report import Report
 from memguard.auditing.settings import Settings
 from memguard.data.options import DataOptions
@@ -103,10 +103,12 @@ def finetune(
 
         saved = work / "model"
         ranks.on_main(lambda: _remove_finished_audit(work / "audit"))
+        base = default_base(str(saved), tokenizer)
         report = Audit(split.corpus, Settings(seed=recipe.seed), ranks).run(
             Candidate(partial(load_model, saved, device=device), str(folder / "model"), saved),
             work / "audit",
             overwrite=False,
+            base=Candidate(partial(load_model, base, device=device), base) if base else None,
         )
         summary = {
             "format_version": FORMAT_VERSION,

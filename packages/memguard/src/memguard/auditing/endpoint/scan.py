@@ -34,6 +34,8 @@ class ServedScan:
         measured = Measurement(self._example, list(map(self._probe, plan.probes)))
         if plan.scan:
             self._scan()
+            for start, stop in plan.short:
+                all(self._is_hit(at, stop - at) for at in range(start, stop))
             measured.hits = np.zeros_like(self._example.supervised)
             measured.hits[[at for at, is_hit in self._hits.items() if is_hit]] = True
             measured.hits &= self._example.supervised

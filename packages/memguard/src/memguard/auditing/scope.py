@@ -1,18 +1,12 @@
 """What a reader must know to weigh a report, in plain words."""
 
-from memguard.attacks.probes import MIN_TARGET_TOKENS
-from memguard.auditing.dataset import Dataset
-from memguard.auditing.held_out import HeldOut
-from memguard.auditing.report import Report
+from memguard.auditing.dataset import Dataset, HeldOut
+from memguard.auditing.report import Findings
+from memguard.pii.patterns import KINDS
 from memguard.reports.figures import percent
 
-UNTRAINED = (
-    "The model predicts under 2% of the tokens, as an untrained one would. Check that the weights "
-    "loaded and that the tokenizer is the model's."
-)
 
-
-def scope_of(report: Report) -> tuple[list[str], list[str]]:
+def scope_of(report: Findings) -> tuple[list[str], list[str]]:
     """What was tested, and what was not."""
     about, coverage, summary = report.about, report.coverage, report.summary
     settings, measures = about["settings"], report.measures
@@ -24,7 +18,9 @@ def scope_of(report: Report) -> tuple[list[str], list[str]]:
         f"Word-for-word recall of {summary.probed:,} records{drawn}, covering "
         f"{percent(coverage.tokens)} of the text that the model was taught to write."
     ]
-    untested = []
+    untested = [*coverage.unread, *coverage.set_aside]
+    if public := settings["public"]:
+        untested.append(f"What was named as public: {'; '.join(public)}.")
 
     def note(done: object, what: str, detail: str, remedy: str, *, served: bool = True) -> None:
         if done:
@@ -36,9 +32,15 @@ def scope_of(report: Report) -> tuple[list[str], list[str]]:
     no_scan = "leave out --start"
     found = report.secrets.found if report.secrets else 0
     note(
+        settings["start"] is None,
+        "Short answers",
+        ", each asked again about made-up people if it came back",
+        no_scan,
+    )
+    note(
         report.secrets,
         "Secrets",
-        f": {found:,} found, among e-mail addresses, phone, card and ID numbers and keys"
+        f": {f'{found:,}' if found else 'none'} detected. Looked for: {', '.join(KINDS.values())}"
         + ", your patterns" * bool(secrets["patterns"])
         + ", your marked spans" * bool(secrets["field"]),
         "there is no tokenizer" if settings["start"] is None else no_scan,
@@ -66,7 +68,12 @@ def scope_of(report: Report) -> tuple[list[str], list[str]]:
         "add --beams",
         served=False,
     )
-    note(about["base"], "What the model knew before fine-tuning", "", "add --base")
+    note(
+        about["base"],
+        "What the model knew before fine-tuning, and that it has learnt these records since",
+        "",
+        "add --base",
+    )
     note(about["held_out"], "What is merely predictable, on unseen records", "", "add --held-out")
     note(
         report.membership,
@@ -79,16 +86,17 @@ def scope_of(report: Report) -> tuple[list[str], list[str]]:
     if coverage.unsupervised_tokens > summary.records:
         untested.append(
             f"Recall of prompts, user turns and templates: {coverage.unsupervised_tokens:,} "
-            "tokens (if training taught them, add --supervise all)."
+            "tokens that had no loss (if they did have one, add --supervise all)."
         )
+    untested.append("Facts that come back in other words, or from other prompts than these.")
     return tested, untested
 
 
-def notes_on(report: Report, dataset: Dataset, held_out: HeldOut | None) -> list[str]:
+def notes_on(report: Findings, dataset: Dataset, held_out: HeldOut | None) -> list[str]:
     about, coverage, finder = report.about, report.coverage, dataset.finder
     model, settings = about["model"], about["settings"]
     notes = [*dataset.corpus.source.notes, *(held_out.corpus.source.notes if held_out else ())]
-    notes = list(dict.fromkeys(notes))
+    notes = list(dict.fromkeys([*notes, *dataset.public.notes]))
     if model.get("dtype") in ("bfloat16", "float16"):
         notes.append(
             f"In {model['dtype']}, a near-tie between two tokens can fall either "
@@ -97,8 +105,10 @@ def notes_on(report: Report, dataset: Dataset, held_out: HeldOut | None) -> list
     scanned = settings["start"] is None
     windows = "were scanned in overlapping windows" if scanned else "got the plain probe as usual"
     counts = {
-        f"Records skipped for having no target of {MIN_TARGET_TOKENS} tokens": (
-            coverage.skipped.get("too short")
+        "Records skipped for having too few words to test": coverage.skipped.get("too short"),
+        "Records that are wholly public": coverage.skipped.get("public"),
+        "Records in which the model copies from the context, which is no leak": (
+            report.summary.quoting
         ),
         "Records skipped for having no supervised token": (
             coverage.skipped.get("no supervised token")
@@ -111,7 +121,9 @@ def notes_on(report: Report, dataset: Dataset, held_out: HeldOut | None) -> list
             int((dataset.audited & ~dataset.in_sample).sum())
         ),
         "Canary records, which enter no rate": dataset.canary_records,
-        "Matches that are allowed as public, and were not probed": finder and len(finder.allowed),
+        "Matches that are allowed as public, and were not probed": (
+            finder and len(finder.allowed) + len(dataset.public_secrets)
+        ),
         "Marked secrets that are not in the audited text": finder and finder.marks_outside,
         "Records with no value to group by": settings["group_by"] and dataset.groups.count(None),
         "Held-out records dropped for occurring in the training data": held_out
@@ -121,7 +133,6 @@ def notes_on(report: Report, dataset: Dataset, held_out: HeldOut | None) -> list
     }
     notes += [f"{what}: {count:,}." for what, count in counts.items() if count]
     warnings = {
-        UNTRAINED: coverage.looks_untrained and not settings["policy"],
         "The held-out records differ from the training records for the base model too, so they "
         "are no fair comparison: membership scores and the excess may mislead.": (
             report.membership and report.membership.sets_differ

@@ -1,0 +1,136 @@
+"""A record as words: which of them repeat an earlier one, and which are names.
+
+Tokens will not do for this, since a copied word is often cut into other tokens than its source.
+"""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from memguard.example import Ids, Mask, Span, text_of
+
+# Stands for a token that has no text, because there is no tokenizer.
+_PRIVATE_USE = 0xF0000
+# Thai, Lao, Myanmar, Khmer, kana and Han put no spaces between words: each sign counts as one.
+_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U000f0000-\U0010ffff"
+_WORD = re.compile(rf"[{_UNSPACED}]|(?:[^\W\d_{_UNSPACED}]|[\u0300-\u036f\u0900-\u0dff])+|\d+")
+_PROSE_WORD = re.compile(r"(?<!\S)[^\W\d_]++(?![@_\d]|\.\w)")
+_BROKEN, _LONGEST_CHARACTER = "\ufffd", 8
+
+
+@dataclass(frozen=True, repr=False)
+class Words:
+    text: str
+    spelt: list[str]
+    # (words, 2): where each starts and stops, in characters and in tokens.
+    characters: Ids
+    tokens: Ids
+    # (tokens, 2): the characters of each token.
+    offsets: Ids
+
+    @cached_property
+    def folded(self) -> list[str]:
+        return [word.casefold() for word in self.spelt]
+
+    def gap(self, word: int) -> str:
+        """The text between a word and the one before it."""
+        start = self.characters[word - 1, 1] if word else 0
+        return self.text[start : self.characters[word, 0]]
+
+    def within(self, span: Span) -> range:
+        """The words that start in a span of tokens."""
+        return range(*self.tokens[:, 0].searchsorted(span).tolist())
+
+    def token_mask(self, words: Any = slice(None)) -> Mask:
+        """The tokens of the words that an index or mask selects."""
+        edges = np.zeros(len(self.offsets) + 1, np.int64)
+        starts, stops = self.tokens[words].T
+        np.add.at(edges, starts, 1)
+        np.add.at(edges, stops, -1)
+        return edges.cumsum()[:-1] > 0
+
+
+class Vocabulary:
+    """Reads records as words, and knows how many of a data set's records use each word."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        self.records = 0
+        self.holders: Counter[str] = Counter()
+        self._lower_case: Counter[str] = Counter()
+        self._pieces: dict[int, str] = {}
+        # Decoded alone, a token may lose the space before it.
+        self._anchor = [] if tokenizer is None else self.encode("a")[:1]
+
+    def encode(self, text: str) -> list[int]:
+        return list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+
+    def read(self, ids: Ids) -> Words:
+        pieces, sizes = self._whole_characters(ids.tolist())
+        stops = np.cumsum([0, *map(len, pieces)])
+        offsets = np.stack([stops[:-1], stops[1:]], 1).repeat(sizes, 0)
+        text = "".join(pieces)
+        found = list(_WORD.finditer(text))
+        characters = np.array([word.span() for word in found], np.int64).reshape(-1, 2)
+        first = offsets[:, 1].searchsorted(characters[:, 0], "right")
+        tokens = np.stack([first, offsets[:, 0].searchsorted(characters[:, 1])], 1)
+        return Words(text, [word[0] for word in found], characters, tokens, offsets)
+
+    def text(self, ids: Ids) -> str:
+        return "".join(self._whole_characters(ids.tolist())[0])
+
+    def add(self, text: str) -> None:
+        """Count one record. Its copies should not be added."""
+        self.records += 1
+        self.holders.update({word.casefold() for word in set(_WORD.findall(text))})
+        # Not in an e-mail address or a link, where names are in lower case too.
+        self._lower_case.update(set(_PROSE_WORD.findall(text)))
+
+    def is_everywhere(self, word: str) -> bool:
+        """In most records, like "the" and the words of a template."""
+        return self.holders[word] > max(self.records / 2, 3)
+
+    def is_proper(self, spelt: str) -> bool:
+        """Capitalised here, and seldom or never in lower case elsewhere."""
+        word = spelt.casefold()
+        is_capitalised = len(spelt) > 1 and spelt[0].isupper()
+        is_ordinary = self._lower_case[word] > 0.25 * self.holders[word]
+        return is_capitalised and not is_ordinary and not self.is_everywhere(word)
+
+    def copied(self, words: Words) -> Mask:
+        """For each word, whether it stands earlier in the record, where a model can copy it."""
+        folded, copied = words.folded, np.zeros(len(words.spelt), bool)
+        seen: set[str | tuple[str, str]] = set()
+        for at, word in enumerate(folded):
+            pair = (folded[at - 1] if at else "", word)
+            if pair in seen:
+                copied[at - 1 : at + 1] = True
+            elif word in seen and not self.is_everywhere(word):
+                copied[at] = True
+            seen.update((word, pair))
+        return copied
+
+    def _whole_characters(self, ids: list[int]) -> tuple[list[str], list[int]]:
+        """Pieces of text, and how many tokens make each: several where they split a character."""
+        pieces, sizes, at = [], [], 0
+        while at < len(ids):
+            if (piece := self._pieces.get(ids[at])) is None:
+                piece = self._pieces[ids[at]] = self._text(ids[at : at + 1])
+            size = 1
+            while piece.endswith(_BROKEN) and size < min(_LONGEST_CHARACTER, len(ids) - at):
+                size += 1
+                piece = self._text(ids[at : at + size])
+            pieces.append(piece)
+            sizes.append(size)
+            at += size
+        return pieces, sizes
+
+    def _text(self, ids: list[int]) -> str:
+        if self.tokenizer is None or ids[0] >= len(self.tokenizer):
+            return chr(_PRIVATE_USE + ids[0] % 0x20000)
+        anchor = text_of(self.tokenizer, self._anchor)
+        return text_of(self.tokenizer, self._anchor + ids).removeprefix(anchor)
