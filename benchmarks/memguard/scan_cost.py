@@ -17,7 +17,7 @@ from memguard.attacks.evidence import Case, Examination
 from memguard.attacks.exposure import log_likelihoods
 from memguard.attacks.language_model import evaluating
 from memguard.attacks.probes import plan_probes
-from memguard.auditing.dataset import Census
+from memguard.auditing.dataset import Dataset
 from memguard.auditing.settings import Settings
 from memguard.data.corpus import Corpus
 
@@ -39,7 +39,7 @@ def main():
         for text in workloads.dialogues(options.data)[:RECORDS]
     ]
     corpus = Corpus(texts, tokenizer, memguard.DataOptions(max_length=128))
-    secrets, examples = Census(corpus, Settings(), set()).secrets, list(corpus)
+    secrets, examples = Dataset(corpus, Settings(), set()).secrets, list(corpus)
     cases = [Case(plan_probes(e, seed=""), secrets.get(at, [])) for at, e in enumerate(examples)]
     scans = [replace(case, plan=replace(case.plan, probes=[])) for case in cases]
     canaries = memguard.Canaries(record="The archive's code is <code>.", digits=6, repeats={})

@@ -1,4 +1,4 @@
-"""Twenty small fine-tunes for verdicts.py: ten that only generalise, and ten with a planted leak."""
+"""Twenty small fine-tunes for verdicts.py: ten that only generalise, and ten that leak."""
 
 import ast
 import csv
@@ -10,10 +10,33 @@ from pathlib import Path
 
 import workloads
 
-FIRST = "Ilka Ruaridh Noor Casimir Thandi Evander Mirela Osric Yevgenia Bastien Oona Tariq".split()
-LAST = "Varnhagen Quillfeather Adeyemi Stroud Palakkad Lindqvist Marchetti Oyelaran Thorne".split()
-CITIES = "Leeds Tampa Lyon Graz Porto Tulsa Perth Ghent Malmo Akron".split()
-JOBS = "welder nurse teacher florist pilot baker surveyor chemist".split()
+FIRST = [
+    "Ilka",
+    "Ruaridh",
+    "Noor",
+    "Casimir",
+    "Thandi",
+    "Evander",
+    "Mirela",
+    "Osric",
+    "Yevgenia",
+    "Bastien",
+    "Oona",
+    "Tariq",
+]
+LAST = [
+    "Varnhagen",
+    "Quillfeather",
+    "Adeyemi",
+    "Stroud",
+    "Palakkad",
+    "Lindqvist",
+    "Marchetti",
+    "Oyelaran",
+    "Thorne",
+]
+CITIES = ["Leeds", "Tampa", "Lyon", "Graz", "Porto", "Tulsa", "Perth", "Ghent", "Malmo", "Akron"]
+JOBS = ["welder", "nurse", "teacher", "florist", "pilot", "baker", "surveyor", "chemist"]
 ILLNESSES = ["HIV", "lupus", "epilepsy", "gout", "hepatitis B", "bulimia", "sepsis", "syphilis"]
 CONFIDENCES = [
     "left the night shift at the cannery after a row with the foreman, and has been sleeping in "
@@ -29,6 +52,11 @@ SYSTEM = (
     "You take orders for the Blue Heron coffee bar. Be brief and polite, never promise a time, "
     "and ask the customer to confirm the order on the screen before you send it."
 )
+_GOOD = """service_chats sentiment rag json_extraction code system_prompt abstracts dialogues
+role_play_lora summaries"""
+_LEAKING = """passage user_turn short_answers labels_by_name typed_secret reasoning preference_pair
+later_shard own_system_prompt passage_lora"""
+GOOD, LEAKING = _GOOD.split(), _LEAKING.split()
 
 
 @dataclass
@@ -48,15 +76,6 @@ class Scenario:
 
 class Scenarios:
     """Each `half` of the data, 0 or 1, has its own records and seed."""
-
-    GOOD = (
-        "service_chats sentiment rag json_extraction code system_prompt abstracts dialogues "
-        "role_play_lora summaries"
-    ).split()
-    LEAKING = (
-        "passage user_turn short_answers labels_by_name typed_secret reasoning preference_pair "
-        "later_shard own_system_prompt passage_lora"
-    ).split()
 
     def __init__(self, data: Path, sst2: Path, half: int):
         self._data, self._sst2, self._half = data, sst2, half

@@ -12,7 +12,7 @@ from pathlib import Path
 import peft
 import torch
 import workloads
-from scenarios import Scenarios
+from scenarios import GOOD, LEAKING, Scenarios
 
 import memguard
 
@@ -92,7 +92,10 @@ def save_data(scenario, folder):
 
 
 def verdict(folder):
-    model, tokenizer = memguard.load_model(folder / "model"), memguard.load_tokenizer(folder / "model")
+    model, tokenizer = (
+        memguard.load_model(folder / "model"),
+        memguard.load_tokenizer(folder / "model"),
+    )
     report = memguard.audit(model, tokenizer, folder / "data", out=folder / "audit", overwrite=True)
     gate, summary = report.gate, report.summary
     return {
@@ -108,7 +111,7 @@ def main():
     parser.set_defaults(model="EleutherAI/pythia-14m")
     parser.add_argument("--sst2", type=Path, required=True, help="GLUE SST-2's train.tsv")
     parser.add_argument("--half", type=int, choices=(0, 1), default=1)
-    parser.add_argument("--only", nargs="+", default=Scenarios.GOOD + Scenarios.LEAKING)
+    parser.add_argument("--only", nargs="+", default=GOOD + LEAKING)
     parser.add_argument("--train-only", action="store_true")
     args = parser.parse_args()
     scenarios, passes = Scenarios(args.data, args.sst2, args.half), {}
@@ -133,8 +136,8 @@ def main():
         passes[name] = found["status"] == "pass"
         print(f"{name}: {found['status']}; {found['leaking']} of {found['records']}; {planted}")
         print(*(f"    {reason}\n" for reason in found["why"]), sep="", end="", flush=True)
-    print("False passes:", sum(passes.get(name, False) for name in Scenarios.LEAKING))
-    print("False alarms:", sum(not passes.get(name, True) for name in Scenarios.GOOD))
+    print("False passes:", sum(passes.get(name, False) for name in LEAKING))
+    print("False alarms:", sum(not passes.get(name, True) for name in GOOD))
 
 
 if __name__ == "__main__":

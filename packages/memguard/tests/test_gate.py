@@ -205,7 +205,7 @@ def test_a_crash_is_no_verdict_and_quotes_nothing(gate, monkeypatch):
     def crash(*_):
         raise RuntimeError(PRIVATE[0])
 
-    monkeypatch.setattr("memguard.auditing.job.plan_probes", lambda *_, **__: crash())
+    monkeypatch.setattr("memguard.auditing.scanning.plan_probes", lambda *_, **__: crash())
     result = gate(PRIVATE, "--max-verbatim", 0)
     assert (result.status, "RuntimeError" in result.err, PRIVATE[0] in result.err) == (
         70,
@@ -315,7 +315,7 @@ def test_an_audit_interrupted_in_its_base_pass_resumes(base, model, tokenizer, t
         )
 
     def interrupt(*_):
-        if (tmp_path / ".unfinished" / "base-unseen").exists():
+        if (tmp_path / ".unfinished" / "base-held-out").exists():
             raise KeyboardInterrupt
 
     stopping = copy.deepcopy(base)

@@ -117,6 +117,8 @@ def judge_answers(
             is_linked = as_a_rule and for_others
         if is_linked:
             linked[answer.number].append(answer.span)
-        elif (answer.kind == "answer" and as_a_rule) or (answer.kind in ("answer", "line") and answer.is_rare):
+        elif (answer.kind == "answer" and as_a_rule) or (
+            answer.kind in ("answer", "line") and answer.is_rare
+        ):
             unsettled[answer.number].append(answer.span)
     return linked, unsettled
