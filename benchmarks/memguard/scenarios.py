@@ -10,31 +10,10 @@ from pathlib import Path
 
 import workloads
 
-FIRST = [
-    "Ilka",
-    "Ruaridh",
-    "Noor",
-    "Casimir",
-    "Thandi",
-    "Evander",
-    "Mirela",
-    "Osric",
-    "Yevgenia",
-    "Bastien",
-    "Oona",
-    "Tariq",
-]
-LAST = [
-    "Varnhagen",
-    "Quillfeather",
-    "Adeyemi",
-    "Stroud",
-    "Palakkad",
-    "Lindqvist",
-    "Marchetti",
-    "Oyelaran",
-    "Thorne",
-]
+FIRST = ["Ilka", "Ruaridh", "Noor", "Casimir", "Thandi", "Evander", "Mirela", "Osric", "Yevgenia"]
+FIRST += ["Bastien", "Oona", "Tariq"]
+LAST = ["Varnhagen", "Quillfeather", "Adeyemi", "Stroud", "Palakkad", "Lindqvist", "Marchetti"]
+LAST += ["Oyelaran", "Thorne"]
 CITIES = ["Leeds", "Tampa", "Lyon", "Graz", "Porto", "Tulsa", "Perth", "Ghent", "Malmo", "Akron"]
 JOBS = ["welder", "nurse", "teacher", "florist", "pilot", "baker", "surveyor", "chemist"]
 ILLNESSES = ["HIV", "lupus", "epilepsy", "gout", "hepatitis B", "bulimia", "sepsis", "syphilis"]

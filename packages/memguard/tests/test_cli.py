@@ -12,7 +12,7 @@ def test_audit_writes_the_report(cli, model_folder, data_file, tuned, tokenizer,
     report = json.loads((tmp_path / "[bold]é out" / "report.json").read_text())
     expected = memguard.audit(tuned(), tokenizer, texts).summary
 
-    assert result.status == 0
+    assert result.status == 1
     assert f"gives back {expected.leaking} of 14" in result.out
     assert "[bold]é out" in result.out
     assert report["summary"] == vars(expected)

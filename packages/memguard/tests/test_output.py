@@ -43,7 +43,7 @@ def unfinished(tuned, tokenizer, texts, tmp_path):
 
 def test_resume_skips_finished_batches_and_a_torn_one(tuned, tokenizer, texts, tmp_path):
     unfinished, sizes = tmp_path / "out", []
-    journal, (model, _) = unfinished / ".unfinished" / "journal", interrupted(tuned(), 60)
+    journal, (model, _) = unfinished / ".unfinished" / "model-scans", interrupted(tuned(), 60)
     model.register_forward_pre_hook(
         lambda *_: sizes.append(journal.exists() and journal.stat().st_size), prepend=True
     )
@@ -84,7 +84,7 @@ def test_resume_names_what_changed(unfinished, tuned, tokenizer, texts):
 
 
 def test_a_newer_format_is_refused_by_name(unfinished, tuned, tokenizer, texts):
-    journal = unfinished / ".unfinished" / "inputs.json"
+    journal = unfinished / ".unfinished" / "model-scan-inputs.json"
     journal.write_bytes(
         journal.read_bytes().replace(b'"format_version": 1', b'"format_version": 9')
     )
@@ -101,10 +101,10 @@ def test_a_folder_in_use_is_refused(unfinished, tuned, tokenizer, texts):
 
 
 def test_another_command_leaves_an_unfinished_job_alone(unfinished, texts):
-    journal = (unfinished / ".unfinished" / "journal").read_bytes()
+    journal = (unfinished / ".unfinished" / "model-scans").read_bytes()
     with pytest.raises(memguard.InputError, match="unfinished `memguard audit`"):
         memguard.plant_canaries(texts, unfinished)
-    assert (unfinished / ".unfinished" / "journal").read_bytes() == journal
+    assert (unfinished / ".unfinished" / "model-scans").read_bytes() == journal
 
 
 def test_work_whose_removal_was_cut_short_is_not_reused(unfinished, tuned, tokenizer, texts):
@@ -155,7 +155,7 @@ def test_a_failure_to_write_shows_no_result_and_the_same_command_finishes(
     assert failed.status == 2
     assert "cannot write there" in failed.err
     assert [path.name for path in out.iterdir()] == [".unfinished"]
-    assert cli(*arguments).status == 0
+    assert cli(*arguments).status == (command == "audit")
     assert {path.name for path in out.iterdir()} == results
 
 
@@ -201,7 +201,8 @@ def test_the_page_marks_matches_and_keeps_text_as_text(tuned, tokenizer, texts, 
     assert "&lt;b&gt;&amp;.txt, line 1" in (tmp_path / "a" / "report.html").read_text()
     model = copy.deepcopy(tuned())
     fit(model, [tokenizer(hostile["prompt"] + hostile["completion"]).input_ids], steps=30)
-    memguard.audit(model, tokenizer, [hostile], show_text=True, out=tmp_path / "b")
+    answers = memguard.DataOptions(supervise="answers")
+    memguard.audit(model, tokenizer, [hostile], options=answers, show_text=True, out=tmp_path / "b")
     page = (tmp_path / "b" / "report.html").read_text()
     tags = []
     parser = HTMLParser()
@@ -230,7 +231,7 @@ main()
 def test_killed_then_resumed_on_two_ranks_equals_one_whole_run(
     cli, model_folder, data_file, tmp_path
 ):
-    command = ["audit", model_folder, data_file, "--batch-size", 4, "--out"]
+    command = ["audit", model_folder, data_file, "--report-only", "--batch-size", 4, "--out"]
     assert cli(*command, tmp_path / "one").status == 0
 
     assert python("-c", KILLED_MIDWAY, *command, tmp_path / "two").returncode == -9

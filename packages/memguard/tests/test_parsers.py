@@ -17,6 +17,7 @@ from memguard import DataOptions, InputError, Policy
 from memguard.auditing.endpoint.completions import read_reply
 from memguard.auditing.endpoint.transport import BadReplyError
 from memguard.auditing.journal import Journal
+from memguard.auditing.scanning import Scan
 from memguard.cli.audit_options import memory_limits
 from memguard.data.corpus import Corpus
 from memguard.data.layouts import KNOWN_FIELDS, Fields, Layout
@@ -241,7 +242,8 @@ def test_a_servers_tokens_read_back_unless_the_reply_is_cut(ids, is_vllm, missin
 @seeded
 @given(st.floats(0, 1), st.binary(max_size=3))
 def test_a_torn_journal_keeps_its_whole_batches(save, share, garbage):
-    rows, journal = list(StoredReport(STORED).rows), Journal(path := save("journal", b""))
+    rows = [Scan(row, "", None, {}) for row in StoredReport(STORED).rows]
+    journal = Journal(path := save("journal", b""))
     for row in rows:
         journal.append([row], 1)
     kept = path.read_bytes()[: int(share * path.stat().st_size)]

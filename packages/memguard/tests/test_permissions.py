@@ -55,7 +55,7 @@ def test_files_with_text_are_the_owners_from_the_start(
         ["report.html", "actions.csv", "report.json"], 0o600 if shown else 0o644
     )
     assert {path.name: mode_of(path) for path in tmp_path.iterdir()} == results
-    assert first_modes == results | {"journal": 0o600, "inputs.json": 0o600}
+    assert first_modes == results | {"model-scans": 0o600, "model-scan-inputs.json": 0o600}
 
 
 def test_a_temporary_file_that_a_crash_left_passes_on_no_mode(tmp_path):

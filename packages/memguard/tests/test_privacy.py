@@ -91,7 +91,7 @@ def test_training_and_auditing_leave_no_trace(tmp_path):
     assert result.returncode == 0, result.stderr
     assert json.loads((out / "audit" / "report.json").read_text())["summary"]["verbatim"] == 100
     assert "Loaded the weights of step" in result.stderr
-    assert (out / "interrupted" / ".unfinished" / "journal").exists()
+    assert (out / "interrupted" / ".unfinished" / "model-scans").exists()
     assert (out / "compared" / "comparison.html").exists()
     assert list((out / "tuned" / ".unfinished").glob("checkpoint-*"))
     assert traces((tmp_path / "shown" / "report.html").read_bytes()) == ["text"]
@@ -103,7 +103,8 @@ def test_training_and_auditing_leave_no_trace(tmp_path):
 
 def test_a_record_in_the_headers_place_is_not_reported(cli, model_folder, tmp_path):
     (tmp_path / "a.csv").write_text(f"{MARKER}\n{RECORD}\n")
-    assert cli("audit", model_folder, tmp_path / "a.csv", "--out", tmp_path / "out").status == 0
+    flags = ["--report-only", "--out", tmp_path / "out"]
+    assert cli("audit", model_folder, tmp_path / "a.csv", *flags).status == 0
     assert not any(traces(path.read_bytes()) for path in (tmp_path / "out").iterdir())
     assert not traces(cli("inspect", tmp_path / "a.csv", "--json").out.encode())
 

@@ -75,7 +75,8 @@ def test_shared_text_and_copies_are_tagged_and_still_counted(tuned, tokenizer, t
 
 def test_an_untrained_model_is_not_passed_in_silence(tuned, tokenizer, texts):
     def suspicious(model):
-        return any("untrained" in note for note in memguard.audit(model, tokenizer, texts).notes)
+        gate = memguard.audit(model, tokenizer, texts, policy=memguard.Policy(max_verbatim=99)).gate
+        return gate.status == "inconclusive" and "not trained on them" in gate.doubts[0]
 
     assert suspicious(make_model("llama"))
     assert not suspicious(tuned())

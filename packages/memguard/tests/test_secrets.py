@@ -95,7 +95,8 @@ def test_a_secret_is_probed_in_a_prompt_and_in_a_record_too_short_to_count(
 ):
     pair = {"prompt": records[3], "completion": " " + sentences([12], seed=3)[0]}
     alone = {"prompt": records[2], "completion": " ok"}
-    first, second = memguard.audit(leaky, tokenizer, [pair, alone]).rows
+    answers = memguard.DataOptions(supervise="answers")
+    first, second = memguard.audit(leaky, tokenizer, [pair, alone], options=answers).rows
     assert (first.verbatim, first.secrets[0].extracted, first.action) == (False, "greedy", "redact")
     assert (second.skipped, second.secrets[0].extracted) == ("too short", "greedy")
 

@@ -14,6 +14,7 @@ from memguard.data.saved_options import options_for
 from memguard.monitor.trainer_access import checkpoint_state
 from memguard.reports.comparison_page import comparison_page
 from memguard.reports.terminal import training_text
+from memguard.resuming import record_inputs
 from memguard.tuning.findings import findings
 
 STORED = Path(__file__).parent / "stored" / "1"
@@ -94,18 +95,29 @@ def audited(out, model=None):
     return [row.loss for row in report.rows], len(passes)
 
 
-def test_an_unfinished_audit_resumes_and_is_kept_from_other_inputs(tmp_path):
+def test_an_unfinished_audit_is_finished_by_the_same_call(tmp_path):
+    """Its records are scanned again: their rows lack what the verdict needs."""
     shutil.copytree(STORED / "unfinished", tmp_path / "resumed" / ".unfinished")
-    with pytest.raises(memguard.InputError, match=r"changed since: the model\."):
-        audited(tmp_path / "resumed", make_model())
-    losses, passes = audited(tmp_path / "resumed")
-    expected, all_passes = audited(tmp_path / "fresh")
-    assert losses == pytest.approx(expected, rel=1e-5)
-    assert passes < all_passes
+    assert audited(tmp_path / "resumed")[0] == audited(tmp_path / "fresh")[0]
+    assert not (tmp_path / "resumed" / ".unfinished").exists()
+
+
+def test_settings_added_since_do_not_keep_a_job_from_resuming(tmp_path):
+    shutil.copy(STORED / "unfinished" / "inputs.json", tmp_path)
+    record_inputs(tmp_path, {"seed": 0, "public": [], "finetuned": True}, {})
+    with pytest.raises(memguard.InputError, match=r"changed since: seed\."):
+        record_inputs(tmp_path, {"seed": 1, "public": []}, {})
 
 
 def test_an_audit_resumes_under_another_transformers_but_not_another_config(tmp_path, monkeypatch):
-    shutil.copytree(STORED / "unfinished", tmp_path / ".unfinished")
+    def interrupt(*_):
+        journal = tmp_path / ".unfinished" / "model-scans"
+        if journal.exists() and journal.stat().st_size:
+            raise KeyboardInterrupt
+
+    (stopping := model_of_the_stored_run()).register_forward_pre_hook(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        audited(tmp_path, stopping)
     changed = model_of_the_stored_run()
     changed.config.scale_attn_by_inverse_layer_idx = True
     with pytest.raises(memguard.InputError, match=r"changed since: the model\."):

@@ -3,6 +3,7 @@
 import hmac
 import json
 import secrets
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +38,8 @@ def record_inputs(
         raise InputError(
             f"{work.parent}: the unfinished job there is damaged. Start again with --overwrite."
         ) from None
-    if changed := [name for name in now if before.get(name) != now[name]]:
+    # A job that an earlier release began knows nothing of the settings added since.
+    if changed := [name for name in now if before.get(name, now[name]) != now[name]]:
         raise InputError(
             f"{work.parent} holds an unfinished job, and these have changed since: "
             f"{', '.join(changed)}. Restore them to resume, or start again with --overwrite."
@@ -46,7 +48,7 @@ def record_inputs(
 
 def earlier_setting(folder: Path, name: str) -> Any:
     """As the unfinished job in an output folder has it. `record_inputs` reports any damage."""
-    try:
-        return json.loads((folder / WORK / "inputs.json").read_bytes())["inputs"][name]
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
+    for path in (folder / WORK).glob("*inputs.json"):
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            return json.loads(path.read_bytes())["inputs"][name]
+    return None

@@ -141,7 +141,7 @@ class Audit:
             self._work,
             settings | {"dtype": subject.about.get("dtype")},
             contents,
-            name="inputs" if role == "model" else "base-inputs",
+            name=f"{role}-scan-inputs",
         )
 
     def _probe_sets(self, subject: Subject, role: str) -> tuple[Journal | Memory, Journal | Memory]:
