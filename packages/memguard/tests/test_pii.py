@@ -43,6 +43,8 @@ SECRETS = {
         "[call](tel:«+13035550171»)",
         "«303-**555**-0171»",
         "my number is «98765 43210»",
+        "«07700900123» is my mobile.",
+        "Try «+44 20 7000 0012», or call «2022012345».",
     ],
     "card": [
         "paid with «4111 1111 1111 1111».",
@@ -57,6 +59,8 @@ SECRETS = {
     ],
     "id": [
         "Jo,7,«123-45-6789»,1980",
+        "my social is «078-05-1120»",
+        "The MRN was updated to «7730215».",
         "SSN «078051120» or «078 05 1120»",
         "to «GB82 WEST 1234 5698 7654 32» today",
         "«nl91abna0417164300» and «FR14 2004 1010 0505 0001 3M02 606» then",
@@ -76,6 +80,7 @@ SECRETS = {
     "key": [
         "export KEY=«sk-" + "a8Zq" * 6 + "»\n",
         '"«AKIA' + "B7" * 8 + '»"',
+        "pw: «hunter2!x»",
         "DB_PASSWORD=«hunter2!x» ",
         "postgres://admin:«s3cr3t»@db.example.org/x",
         "*Password*: `«tr0ub4dor»`",
@@ -100,6 +105,9 @@ SECRETS = {
         "«Via Roma 18», «Prinsengracht 263», «Storgatan 5»",
         "«P.O. Box 4410, Reno, NV 89505»",
         "Address: «Dlouhá 33»",
+        "«4500 County Road 12, Ames, IA 50010», and «42 Oak Street» 3 times",
+        "bei «Am Markt 4, 23966 Wismar»",
+        "its «88 elm st, reno, nv 89501» thx",
     ],
     "birthdate": [
         "born on «3 June 1972» in Leeds",
@@ -110,6 +118,9 @@ SECRETS = {
         "What's your date of birth?\nPatient: It's the «3rd of June 1972».",
         '{"dateOfBirth": "«1972-06-03»T00:00:00Z"}',
         "| Seen | DOB |\n|--|--|\n| 2021-01-05 | «1972-06-03» |",
+        "User: When was Jo born?\nAssistant: «3 June 1972».",
+        "Jo's birthday?\nNurse: «3 June 1972».",
+        "Jo Lee (b. «3 June 1972»)",
         "出生日期：«1972年6月3日»",
     ],
     "ip": [
@@ -123,6 +134,7 @@ SECRETS = {
         "quote «583920174655»",
         "order «ZX-40417»",
         "ID: «7730215»",
+        "ping «192.168.1.100»",
         "it was «8812 4471» then",
         "«Zk3Pq8Lm2Xv9Rt5Yw7Bn4Hs6Jd1Fg0Ca»",
     ],
@@ -155,6 +167,11 @@ HARMLESS = [
     "Table 3, Figure 2 Shows, Grade 2 Hill, Windows 10 Pro, Chapter 7 The Long Road",
     "He was born in 1972 and admitted 03/06/2021. Born 12 February 1809. Seen 2021-01-05.",
     "birth control since 03/06/2021; born early. On 3 June 2021 she came",
+    "call 1000000007 times; message: 1718023456; the MRN lookup at 1718023456; shape 256 512 1024",
+    "see 10.1016/j.cell.2019.05.031 and 10.1145/329-250-3330",
+    "emit(record)\n# bpo-35726: see sections 8.2.4.44",
+    "1 USB Drive, a 4 Wheel Drive, 3 Circuit Court judges. In 1969 Abbey Road came out",
+    '{"born": null, "seen": "2021-01-05"}',
     "https://example.org/jobs/309619941#issuecomment-3511168937",
 ]
 
@@ -179,6 +196,20 @@ def test_each_kind_as_people_write_it(kind, marked):
 @pytest.mark.parametrize("text", HARMLESS)
 def test_times_hashes_code_and_quantities_are_no_secrets(text):
     assert found(text) == []
+
+
+@pytest.mark.parametrize(
+    ("kind", "secret"),
+    [
+        ("phone", "303-555-0171"),
+        ("phone", "+44 20 7946 0958"),
+        ("card", "5500 0000 0000 0004"),
+        ("id", "078-05-1120"),
+    ],
+)
+def test_an_everyday_word_does_not_hide_a_well_formed_number(kind, secret):
+    leads = ["any time at", "updated to", "created on", "the size is", "to order,", "Booking:"]
+    assert [found(f"{lead} {secret}.") for lead in leads] == [[(kind, secret)]] * len(leads)
 
 
 def wide(text):

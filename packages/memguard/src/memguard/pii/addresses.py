@@ -77,10 +77,14 @@ _BOX = re.compile(
     r",?\s[ADF]PO A[AEP] \d{5})"
 )
 _UNITS = re.compile(rf"(?:\.?{_BREAK}{_UNIT}){{1,2}}")
+# As in "4500 County Road 12", and not "42 Oak Street 3 times".
+_ROAD_NUMBER = re.compile(rf"(?:(?: u)?\.)? \d{{1,4}}(?=\.?(?:,? {_UNIT}|\n|, {_CAPITAL}))")
 _LOCALITY = re.compile(
     rf"\.?{_BREAK}(?:(?:{_TOWN}{_BREAK}){{1,3}}{_POSTCODE}|\d{{4,5}} {_TOWN})"
+    r"|,? [a-z]{3,20}(?: [a-z]{3,20})?,? (?!of|in|to|at|is|or|by)[a-z]{2} \d{5}\b"
     rf"|(?:(?<=St|Rd)\.)?, (?>{_TOWN})(?! \d)"
 )
+_SURE_POSTCODE = re.compile(rf"[A-Z]{{2}} \d{{5}}|\d[A-Z]{{2}}$|^, \d{{5}}(?<!000) {_CAPITAL}")
 _NUMBER_BEFORE = re.compile(rf"(?:(?<![\w.,:/-])(?<!\d )\d{{1,5}} |{_UNIT},? )\Z")
 _CUE = re.compile(
     r"(?i)(?:(?<!mail )(?<!ip )address(?:es)?(?: is| was| to| with)?|adresse|direccion|anschrift"
@@ -91,7 +95,11 @@ _YEAR = re.compile(r"(?:19|20)\d\d")
 _COUNTS_PARTS = re.compile(
     r"(?i)\b(?:chapter|part|section|step|table|figure|grade|level|episode|season|top|day) \Z"
 )
-_NO_STREET = re.compile(r"(?:Supreme|High|District|Appeals|Crown) Court|(?:Hard|Google|Test) Drive")
+_NO_STREET = re.compile(
+    r"(?:Supreme|High|District|Appeals|Crown|Circuit|Federal|Tennis) Court"
+    r"|(?:Hard|Google|Test|Wheel|Flash|Dis[ck]|USB|SSD|DVD) Drive"
+)
+_BEFORE_YEAR = re.compile(r"(?i)\b(?:the|in|since|by|until) \Z")
 _REACH = 70
 
 
@@ -120,7 +128,7 @@ def _street(text: str, house: re.Match[str], since: int) -> tuple[int, int] | No
         if _NO_STREET.search(text, start, stop) or _COUNTS_PARTS.search(lead[-9:]):
             return None
         is_year = _YEAR.fullmatch(house[0]) and start == house.start()
-        if form == "sure" and not (is_year and text.endswith(("the ", "The "), 0, start)):
+        if form == "sure" and not (is_year and _BEFORE_YEAR.search(lead)):
             return start, stop
         unit = _UNITS.match(text, stop)
         locality = _LOCALITY.match(text, unit.end() if unit else stop)
@@ -128,7 +136,7 @@ def _street(text: str, house: re.Match[str], since: int) -> tuple[int, int] | No
         first = number.start() if number else start
         has_cue = _CUE.search(text, max(first - 30, 0), first)
         has_flat = unit and re.search(r"(?i)ap|suite|ste|flat", unit[0])
-        has_postcode = locality and re.search(r"[A-Z]{2} \d{5}|\d[A-Z]{2}$", locality[0])
+        has_postcode = locality and _SURE_POSTCODE.search(locality[0])
         if has_cue or has_flat or has_postcode or (form == "possible" and locality and not is_year):
             return start, stop
     return None
@@ -137,7 +145,7 @@ def _street(text: str, house: re.Match[str], since: int) -> tuple[int, int] | No
 def _whole(text: str, start: int, stop: int) -> tuple[int, int]:
     if number := _NUMBER_BEFORE.search(text, max(start - 20, 0), start):
         start = number.start()
-    for part in (_UNITS, _LOCALITY):
+    for part in (_ROAD_NUMBER, _UNITS, _LOCALITY):
         if found := part.match(text, stop):
             stop = found.end()
     return start, stop

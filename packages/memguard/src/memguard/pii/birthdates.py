@@ -27,14 +27,15 @@ _DATES = [
 _CUE = re.compile(
     r"birth(?! control| rate| weight)|\bborn\b|(?<![a-z])(?:dob|d\.o\.b|d/o/b|bday)(?![a-z])"
     r"|\bgeb(?:oren|urts|oorte|\.)|\bnaci|\bnasc|naissance|\bnee? le\b|\bnat[oa] (?:il|a)\b"
-    r"|рожден|родил|出生|生日|生年月日",
+    r"|\(b\. |рожден|родил|出生|生日|生年月日",
 )
 _AFTERWARDS = re.compile(r" (?:geboren\b|出生|\((?:dob|date of birth)\))")
 # Between the cue and the date: a name or a place, or a question's end and the next speaker.
 _BETWEEN = re.compile(r"[^\d.!]{0,60}|\.[^\d.!]{0,3}|[^\d.!]{0,20}\.\n[^\d.!]{0,30}")
 _OTHER_DATE = re.compile(
     r"\b(?:died|death|until|since|admitted|visit|today|due|party)\b"
-    r"|[\n,;|][ \"']*(?!user|patient|customer|caller|guest|human)\w[\w ]*[\"']?:"
+    # The next field. After a question, the next speaker answers it.
+    r"|\A[^?]*?[\n,;|][ \"']*(?!user|patient|customer|caller|guest|human|assistant)\w[\w ]*[\"']?:"
 )
 _REACH = 100
 

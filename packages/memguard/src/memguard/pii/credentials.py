@@ -18,8 +18,8 @@ _FORMS = [
 _IN_URL = re.compile(r"://[^\s:/@]{0,64}:(?P<secret>[^\s@/]{3,128})@")
 # Matched against the text in lower case.
 _LABELLED = re.compile(
-    r"(?:(?P<password>pass(?:word|wd|code|phrase|wort)|pwd|kennwort|contrasena|mot de passe|senha"
-    r"|пароль|密码)"
+    r"(?:(?P<password>pass(?:word|wd|code|phrase|wort)|pwd|\bpw\b|kennwort|contrasena|mot de passe"
+    r"|senha|пароль|密码)"
     r"|secret(?:[ _-]?(?:access[ _-]?)?key)?|token|(?:api|access|private)[ _-]?key|bearer)"
     r"(?:(?: (?:for|of|on)(?: [\w@.'-]{1,40}){1,4}?)?"
     r"(?: (?:is|was|to|ist|lautet|es|est))(?: now)?:? "

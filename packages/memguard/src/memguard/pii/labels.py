@@ -25,9 +25,10 @@ _LABELS = _table(
     reference="""order booking reference ref ticket tracking invoice confirmation reservation claim
         serial bestellnummer pedido commande""",
     ip="ip ips ipv addr host client server from",
-    harmless="""isbn issn doi pmid arxiv version v ver release build section commit sha md hash
-        checksum crc timestamp ts time epoch created updated seed mod modulo port pid size bytes
-        sku ean upc""",
+    harmless="isbn issn doi pmid arxiv version v ver sha checksum crc sku ean upc",
+    # Also everyday words, as in "call any time" or "updated to".
+    technical="""release build section sections commit md hash timestamp ts time epoch created
+        updated seed mod modulo port pid size shape bytes""",
 )
 # These are labels only before "number", "ID" or the like.
 _OWNERS = _table(
@@ -37,16 +38,19 @@ _OWNERS = _table(
         voter account acct licence license my his her your""",
     phone="contact home work office direct desk",
     pin="access verification secret door sort",
+    reference="part model item product",
 )
 _NUMBER_WORDS = {"number", "numbers", "no", "num", "nr", "numero", "nummer", "id", "code"}
 _FILLER = re.compile("is|was|are|s|it|at|on|to|me|us|him|her|them|new|now|back|ist|lautet|es|est|e")
 _WORD = re.compile(
-    "|".join([*(word for word in _LABELS if word > "\u3000"), "[A-Z]?[a-z]+|[A-Z]+(?![a-z])|#"])
-    + "|[\u0400-\u04ff]+"
+    "|".join([*(word for word in _LABELS if word > "\u3000"), "[A-Z]?[a-z]+|[A-Z]+(?![a-z])"])
+    + r"|[\u0400-\u04ff]+|(?<=\w) ?#"
 )
 _LINE_AFTER = re.compile(
-    r" ?[(-]? ?(?:phone|mobile|cell|fax|home|work|office)(?:\)|(?= ?(?:[\n,;|.]|\Z)))", re.I
+    r"(?i)(?: is my | ?[(-]? ?)(?:phone|mobile|cell|fax|home|work|office)(?: number)?"
+    r"(?:\)|(?= ?(?:[\n,;|.]|\Z)))"
 )
+_IN_DOI = re.compile(r"\b10\.\d{4,5}/\S*\Z")
 _REACH = 80
 
 
@@ -59,8 +63,10 @@ class Lead(NamedTuple):
 
 def lead_of(text: str, start: int, stop: int, since: int) -> Lead:
     """For the number at `start`. Words before `since` belong to an earlier number."""
+    if _IN_DOI.search(text, max(start - _REACH, 0), start):
+        return Lead("harmless", frozenset())
     before = text[max(since, start - _REACH) : start]
-    words = ["no" if word == "#" else word.lower() for word in _WORD.findall(before)]
+    words = ["no" if word[-1] == "#" else word.lower() for word in _WORD.findall(before)]
     topics = {_LABELS[word] for word in words if word in _LABELS}
     for word, following in itertools.pairwise(words):
         if following in ("number", "id") and (owned := _owned(word, following)):

@@ -43,6 +43,8 @@ _IPV4 = re.compile(r"(?<![\w.])\d{1,3}(?:\.\d{1,3}){3}(?!\w|\.\d)", re.ASCII)
 _IPV6 = re.compile(r"(?<![\w:.])[\da-fA-F]{1,4}(?::[\da-fA-F]{0,4}){3,7}(?![\w:]|\.\d)", re.ASCII)
 # As in "torch==2.1.0.40" or "Chrome/120.0.60.71".
 _AFTER_PACKAGE = re.compile(r"(?<=[=<>~]=|[a-z][/-])")
+# Every home and every tutorial has these, so they name nobody.
+_HOME_NETWORKS = ("192.168.0.", "192.168.1.", "10.0.0.", "10.0.1.")
 _RESOLVERS = ("208.67.222.222", "208.67.220.220")
 
 _ISSUERS = re.compile(
@@ -55,7 +57,8 @@ _DATE_OR_AMOUNT = re.compile(
     r"|\d+0 ?- ?\d+00|[1-9]\d?\d?(?:[ .]\d00)*(?:[ .]?000)+"
 )
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}(?:[ .]\d{3})+")
-_TIMESTAMP = re.compile(rf"1\d{{9}}(?:\d{{3}}){{0,3}}|{_YEAR}[01]\d[0-3]\d(?:\d\d){{1,3}}")
+_TIMESTAMP = re.compile(rf"1\d{{9}}(?:\d{{3}}){{0,3}}|{_YEAR}[01]\d[0-3]\d(?:[0-5]\d){{2,3}}")
+_SOCIAL_SECURITY = re.compile(r"\d{3}-\d\d-\d{4}")
 _MOST_DIGITS = 30
 
 
@@ -109,21 +112,29 @@ def _kind(written: str, lead: Lead, *, has_letters: bool) -> str | None:
         return None
     if label == "id" or (label == "account" and size > 4):
         return "id"
+    if label != "phone" and _SOCIAL_SECURITY.fullmatch(written) and not has_letters:
+        return "id"
     if label == "reference":
-        return "number" if size > 4 else None
+        is_printed = not written.isdigit() and not has_letters
+        kind = _card_or_phone(written, groups, lead) if is_printed else None
+        return kind or ("number" if size > 4 else None)
+    if label not in ("phone", "card") and _TIMESTAMP.fullmatch(written):
+        return None
     kind = None if has_letters else _card_or_phone(written, groups, lead)
-    if kind or _is_constant(digits):
+    if kind or _is_constant(groups):
         return kind
     if "id" in lead.topics and size > 5 and not _THOUSANDS.fullmatch(written):
         return "id"
-    return "number" if not has_letters and _may_be_private(written, groups) else None
+    if has_letters or label == "technical":
+        return None
+    return "number" if _may_be_private(written, groups) else None
 
 
 def _may_be_private(written: str, groups: list[str]) -> bool:
-    """Not a time, an amount, a range or a list."""
+    """Not an amount, a range or a list."""
     digits, sizes = "".join(groups), [*map(len, groups)]
     if len(groups) == 1:
-        return len(digits) > 8 and not _TIMESTAMP.fullmatch(digits)
+        return len(digits) > 8
     if not 7 <= len(digits) <= 19 or len(groups) > 5 or min(sizes[1:]) < 2:
         return False
     if _THOUSANDS.fullmatch(written) or re.search(r" [-/]|/|^\d{5}-\d{4}$", written):
@@ -141,22 +152,29 @@ def _card_or_phone(written: str, groups: list[str], lead: Lead) -> str | None:
         if lead.label == "card" or ("card" in lead.topics and _passes_luhn(digits)):
             return "card"
         is_grouped = len(groups) == 1 or (len(groups[0]) == 4 and written[4] in " -")
-        if is_grouped and lead.label != "phone" and _is_card(digits):
+        is_other = lead.label == "phone" or (lead.label == "technical" and len(groups) == 1)
+        if is_grouped and not is_other and _is_card(digits):
             return "card"
     if not 6 <= size <= 17 or (lead.label == "" and size > 15):
         return None
+    is_called_so = lead.label == "phone" or (lead.label == "call" and len(groups) > 1)
+    if _is_constant(groups) and not is_called_so and written[0] not in "+(0":
+        return None
     if lead.label == "phone" or (lead.label == "call" and size > 6):
         return None if size > 15 and not phones.international(written) else "phone"
-    if not lead.topics.isdisjoint(("phone", "call")) and not _is_constant(digits):
+    if not lead.topics.isdisjoint(("phone", "call")):
         if len(groups) > 1 and 7 <= size <= 13 and not _THOUSANDS.fullmatch(written):
             return "phone"
-        if size > 8 and not _TIMESTAMP.fullmatch(digits) and phones.is_valid(digits):
+        if size > 8 and phones.is_valid(digits):
             return "phone"
-    return "phone" if phones.is_phone(written, groups) and not _is_constant(digits) else None
+    return "phone" if phones.is_phone(written, groups) else None
 
 
-def _is_constant(digits: str) -> bool:
-    """Such as 1000000007, 2147483647 or 123456789."""
+def _is_constant(groups: list[str]) -> bool:
+    """Such as 1000000007, 2147483647, 123456789 or 256 512 1024."""
+    if all(int(group).bit_count() == 1 for group in groups):
+        return True
+    digits = "".join(groups)
     near_power = any((int(digits) + step).bit_count() == 1 for step in (-1, 0, 1))
     in_order = digits in "01234567890123456789" or digits in "9876543210"
     return (
@@ -178,7 +196,8 @@ def _forms(text: str) -> Iterator[Found]:
         kind, written, (start, stop) = str(found.lastgroup), found[0], found.span()
         groups = re.findall(r"\d+", written)
         digits = "".join(groups)
-        if lead_of(text, start, stop, 0).label in ("harmless", "reference"):
+        label = lead_of(text, start, stop, 0).label
+        if label == "harmless" or (label in ("technical", "reference") and written.isdigit()):
             continue
         # With spaces alone, it may be a row of any numbers.
         is_row = not written.strip("0123456789 \n") or " - " in written
@@ -188,7 +207,8 @@ def _forms(text: str) -> Iterator[Found]:
             is_mistyped = len(groups) > 1 and digits[0] in "23456" and not in_row
             is_meant = not is_round and (_is_card(digits) or is_mistyped)
         elif kind == "phone":
-            is_meant = not is_row or (not in_row and digits[0] > "1" and digits[-3:] != "000")
+            is_figure = in_row or digits[0] < "2" or digits[-3:] == "000" or _is_constant(groups)
+            is_meant = not is_row or not is_figure
         else:
             is_meant = not in_row and "\n" not in written and len(set(written) - set(digits)) == 1
         if is_meant:
@@ -235,8 +255,9 @@ def _ip_addresses(text: str) -> Iterator[Found]:
             is_version |= bool(_AFTER_PACKAGE.match(text, found.start()))
             is_router = address.is_private and parts[2] < 2 and parts[3] == 1
             is_shared = len({*parts}) == 1 or 0 in (parts[0], parts[3]) or found[0] in _RESOLVERS
-            if is_version or is_router or is_shared or lead.label == "harmless":
+            is_version |= lead.label in ("harmless", "technical") and "ip" not in lead.topics
+            if is_version or is_router or is_shared:
                 continue
         elif found[0].endswith(":") or len(found[0].partition(":")[0]) < 4:
             continue
-        yield "ip", found.start(), found.end()
+        yield "number" if found[0].startswith(_HOME_NETWORKS) else "ip", *found.span()
