@@ -5,10 +5,26 @@ import itertools
 import re
 from collections.abc import Iterator
 
-from memguard.pii import phones
+import phonenumbers
+
 from memguard.pii.labels import Lead, lead_of
 
 Found = tuple[str, int, int]
+
+# A number without its country's code is tried in these. All 245 would accept any digits.
+_REGIONS = (
+    *("US", "GB", "DE", "FR", "ES", "IT", "BR", "IN", "AU", "JP", "CN", "NL", "BE"),
+    *("CH", "AT", "SE", "PL", "PT", "MX", "RU", "TR", "ZA", "KR", "IE", "NZ"),
+)
+_CODES = [phonenumbers.country_code_for_region(region) for region in _REGIONS]
+_TRUNK_CODES = [
+    code
+    for region, code in zip(_REGIONS, _CODES, strict=True)
+    if phonenumbers.ndd_prefix_for_region(region, True) == "0"
+]
+
+EXTENSION = r"(?i:,? ?(?:x|ext\.?|extension) ?\d{1,6})"
+_AREA_CODE = re.compile(r"\((?!19\d\d|20\d\d)\d{2,5}\)[ -]?\d")
 
 # ASCII, or a Chinese character beside a number would make it part of a word.
 _RUN = re.compile(
@@ -18,7 +34,7 @@ _RUN = re.compile(
     r"(?:(?:\)[ .-]?|[ .-]?\((?=\d{1,5}\))| ?[-/] ?|[ .])\d++(?!:\d))*+)",
     re.ASCII,
 )
-_EXTENSION = re.compile(rf"{phones.EXTENSION}\b", re.ASCII)
+_EXTENSION = re.compile(rf"{EXTENSION}\b", re.ASCII)
 _PREFIX = re.compile(r"(?<![\w-])[A-Za-z]{1,4}-?\Z", re.ASCII)
 _SUFFIX = re.compile(r"-?[A-Z][A-Z\d]{0,11}\b|[a-z]{1,2}\b", re.ASCII)
 _LETTER = re.compile(r"\w", re.ASCII)
@@ -30,7 +46,7 @@ _ALONE, _END, _GAP = r"(?<!\w)(?<!\d[.-])", r"(?!\w)(?![.-]\d)", r"(?: ?[-.]\s?|
 _SHAPES = {
     "card": rf"\d{{4}}(?:{_GAP}\d{{4}}){{3}}|3\d{{3}}{_GAP}\d{{6}}{_GAP}\d{{4,5}}|\d{{15,16}}",
     "phone": rf"(?:(?:\+?1|001)[ .-]?)?(?:\(\d{{3}}\)[ -]?|\d{{3}}(?:{_GAP}|/))\d{{3}}{_GAP}\d{{4}}"
-    rf"{phones.EXTENSION}?",
+    rf"{EXTENSION}?",
     "id": rf"\d{{3}}{_GAP}\d\d{_GAP}\d{{4}}",
 }
 _ANY_SHAPE = "|".join(f"(?P<{kind}>{shape})" for kind, shape in _SHAPES.items())
@@ -161,13 +177,65 @@ def _card_or_phone(written: str, groups: list[str], lead: Lead) -> str | None:
     if _is_constant(groups) and not is_called_so and written[0] not in "+(0":
         return None
     if lead.label == "phone" or (lead.label == "call" and size > 6):
-        return None if size > 15 and not phones.international(written) else "phone"
+        return None if size > 15 and not _international(written) else "phone"
     if not lead.topics.isdisjoint(("phone", "call")):
         if len(groups) > 1 and 7 <= size <= 13 and not _THOUSANDS.fullmatch(written):
             return "phone"
-        if size > 8 and phones.is_valid(digits):
+        if size > 8 and _readings(digits):
             return "phone"
-    return "phone" if phones.is_phone(written, groups) else None
+    return "phone" if _is_phone(written, groups) else None
+
+
+def _international(written: str) -> phonenumbers.PhoneNumber | None:
+    """The number, if it opens with + or 00 and has a length that its country uses."""
+    if not re.match(r"\(?(?:\+|00) ?[1-9]", written):
+        return None
+    try:
+        number = phonenumbers.parse("+" + written.lstrip("(+0 "))
+    except phonenumbers.NumberParseException:
+        return None
+    return number if phonenumbers.is_possible_number(number) else None
+
+
+def national_digits(written: str) -> str:
+    """Without the country's code or the digit that is dialled in its place."""
+    number = _international(written)
+    digits = str(number.national_number) if number else re.sub(r"\D", "", written)
+    return re.sub(r"^(?:0(?=\d{8})|1(?=\d{10}$))", "", digits)
+
+
+def _is_phone(written: str, groups: list[str]) -> bool:
+    """Whether the digits and their grouping show it, with no word to say so."""
+    digits = "".join(groups)
+    if number := _international(written):
+        if written[0] == "0":
+            return len(groups) > 1 and phonenumbers.is_valid_number(number)
+        return len(groups) > 2 or phonenumbers.is_valid_number(number)
+    if not 8 <= len(digits) <= 13 or min(map(len, groups[1:]), default=0) < 2:
+        return False
+    if _AREA_CODE.match(written):
+        return bool(_readings(digits))
+    if len(digits) < 9:
+        return False
+    if digits[0] == "0":
+        is_zip_code = [*map(len, groups)] == [5, 4]
+        return len(groups[0]) > 1 and not is_zip_code and bool(_readings(digits))
+    # Equal groups are as likely a list, and two groups a range.
+    if len(groups) < 3 or " - " in written or len({*map(len, groups)}) == 1:
+        return False
+    return any(_groups_of(number) == groups for number in _readings(digits))
+
+
+def _readings(digits: str) -> list[phonenumbers.PhoneNumber]:
+    """This national number in each of the countries that could have given it out."""
+    codes = _TRUNK_CODES if digits[0] == "0" else _CODES
+    candidates = (phonenumbers.PhoneNumber(code, int(digits)) for code in codes)
+    return [*filter(phonenumbers.is_valid_number, candidates)]
+
+
+def _groups_of(number: phonenumbers.PhoneNumber) -> list[str]:
+    written = phonenumbers.format_number(number, phonenumbers.PhoneNumberFormat.NATIONAL)
+    return re.findall(r"\d+", written)
 
 
 def _is_constant(groups: list[str]) -> bool:
@@ -220,7 +288,7 @@ def _ibans(text: str) -> Iterator[Found]:
     done = 0
     while found := _IBAN.search(text, done):
         start, done = found.start(), found.start() + 4
-        if text[start : start + 2].upper() not in phones.COUNTRIES:
+        if text[start : start + 2].upper() not in phonenumbers.SUPPORTED_REGIONS:
             continue
         for stop in range(found.end(), start + 14, -1):
             if not _LETTER.match(text, stop) and _is_iban(text[start:stop]):

@@ -4,12 +4,11 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from memguard.pii import phones
 from memguard.pii.addresses import addresses
 from memguard.pii.birthdates import birthdates, day_of
 from memguard.pii.credentials import credentials
 from memguard.pii.normalising import Normalised
-from memguard.pii.numbers import numbers
+from memguard.pii.numbers import EXTENSION, national_digits, numbers
 
 
 class Match(NamedTuple):
@@ -106,9 +105,9 @@ def canonical(text: str) -> str:
         return day
     if re.fullmatch(r"\d+(?:\.\d+){3}", plain) and len(max(plain.split("."), key=len)) < 4:
         return plain
-    if number := re.fullmatch(rf"([\d ()+./-]{{9,40}})({phones.EXTENSION})?", plain):
+    if number := re.fullmatch(rf"([\d ()+./-]{{9,40}})({EXTENSION})?", plain):
         extension = re.sub(r"\D+", "x", number[2] or "")
-        return phones.national_digits(number[1]) + extension or plain
+        return national_digits(number[1]) + extension or plain
     return "".join(filter(str.isalnum, plain)) or text
 
 
