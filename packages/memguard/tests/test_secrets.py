@@ -48,6 +48,24 @@ def test_a_secrets_tokens_are_the_fewest_that_hold_it(tokenizer, before, inside,
         assert all(secret not in text_of(tokenizer, fewer) for fewer in (ids[1:], ids[:-1]))
 
 
+def test_many_secrets_among_odd_tokens_are_placed_at_a_linear_cost(tokenizer, monkeypatch):
+    decode, sizes = tokenizer.decode, []
+    monkeypatch.setattr(
+        tokenizer, "decode", lambda ids, **more: sizes.append(len(ids)) or decode(ids, **more)
+    )
+
+    def tokens_decoded(count):
+        emails = [f"jo{number}@ex.org" for number in range(count)]
+        text = "".join(f" willow {'请😀é'[: at % 4]} {email}" for at, email in enumerate(emails))
+        ids = [i for letter in text for i in tokenizer(letter).input_ids]
+        sizes.clear()
+        found = found_in(tokenizer, {"input_ids": ids})
+        assert [decode(ids[slice(*secret.span)]) for secret, _ in found] == emails
+        return sum(sizes)
+
+    assert tokens_decoded(200) < 5 * tokens_decoded(50)
+
+
 @pytest.mark.parametrize(
     "marks",
     [["Ann Lee"], "Ann Lee", [[4, 11]], [{"start": 4, "end": 11}], '[{"text": "Ann Lee"}]'],

@@ -18,6 +18,8 @@ from memguard.pii.normalising import Normalised
 from memguard.pii.options import Secrets
 from memguard.pii.patterns import Match, canonical, matches, occurrences
 
+_BLOCK = 64  # tokens
+
 
 class SecretFinder:
     """Searches the text that the model saw, so records that are token ids are searched too."""
@@ -131,35 +133,58 @@ def _token_finder(tokenizer: Any, ids: list[int], text: str) -> Callable[[int, i
             return lambda start, stop: Span(
                 bisect.bisect_right(stops, start), bisect.bisect_left(starts, stop)
             )
+    return _token_finder_by_decoding(tokenizer, ids)
 
-    def by_decoding(start: int, stop: int) -> Span:
+
+def _token_finder_by_decoding(tokenizer: Any, ids: list[int]) -> Callable[[int, int], Span]:
+    """For ids that the tokenizer would not choose. Decodes only the blocks around a secret."""
+    # Where each block starts, in tokens and in characters. None starts inside a character.
+    firsts, offsets = [0], [0]
+
+    def decoded(block: int, count: int) -> str:
+        # A token may be spelt otherwise at the start of a text, so the block before leads in.
+        lead = firsts[max(block - 1, 0)]
+        skipped = len(text_of(tokenizer, ids[lead : firsts[block]]))
+        return text_of(tokenizer, ids[lead:count])[skipped:]
+
+    for count in range(_BLOCK, len(ids), _BLOCK):
+        # A character has at most four bytes.
+        for first in range(count, min(count + 4, len(ids))):
+            if not text_of(tokenizer, ids[firsts[-1] : first]).endswith("\ufffd"):
+                break
+        offsets.append(offsets[-1] + len(decoded(len(firsts) - 1, first)))
+        firsts.append(first)
+
+    def token_at(position: int, *, is_last: bool) -> int:
+        """The first or the last token of the character at `position`."""
+        block = bisect.bisect_right(offsets, position) - 1
+
         def length(count: int) -> int:
-            return len(text_of(tokenizer, ids[:count]))
+            piece = decoded(block, count)
+            return offsets[block] + len(piece.rstrip("\ufffd") if is_last else piece)
 
-        def whole_length(count: int) -> int:
-            return len(text_of(tokenizer, ids[:count]).rstrip("\ufffd"))
+        stop = firsts[block + 1] if block + 1 < len(firsts) else len(ids)
+        counts = range(firsts[block] + 1, stop)
+        return firsts[block] + bisect.bisect_right(counts, position, key=length)
 
-        counts = range(len(ids) + 1)
-        first = bisect.bisect_right(counts, start, key=length) - 1
-        return Span(first, min(bisect.bisect_left(counts, stop, key=whole_length), len(ids)))
-
-    return by_decoding
+    return lambda start, stop: Span(
+        token_at(start, is_last=False), token_at(stop - 1, is_last=True) + 1
+    )
 
 
 def _place_finder(record: Fields) -> Callable[[str], tuple[int, int, int] | None]:
     """A function from a secret to one of the record's strings that holds it, and its span there."""
-    strings, last = strings_in(record.values), (0, 0)
+    strings = strings_in(record.values)
+    joined, last = "\0".join(strings), 0
+    offsets = [0, *itertools.accumulate(len(string) + 1 for string in strings)]
 
     @functools.cache
     def place_of(secret: str) -> tuple[int, int, int] | None:
         nonlocal last
         # Secrets mostly come in the strings' order, so the search goes on from the last one.
-        onwards = ((number, 0) for number in range(last[0] + 1, len(strings)))
-        again = ((number, 0) for number in range(last[0] + 1))
-        for number, since in itertools.chain([last], onwards, again) if strings else ():
-            if (start := strings[number].find(secret, since)) >= 0:
-                last = number, start
-                return number, start, start + len(secret)
-        return None
+        if (at := joined.find(secret, last)) < 0 and (at := joined.find(secret)) < 0:
+            return None
+        number, last = bisect.bisect_right(offsets, at) - 1, at
+        return number, at - offsets[number], at - offsets[number] + len(secret)
 
     return place_of
