@@ -1,6 +1,7 @@
 """The diff of two reports."""
 
 import json
+from pathlib import Path
 
 import pytest
 from memguard_kit import fit, make_model, sentences
@@ -81,3 +82,33 @@ def test_a_side_that_checked_nothing_has_no_figure(model, tokenizer, tmp_path):
         assert "audit the new model on the old data" in shown
     assert "1 -> none detected" in diff_text(found)
     assert "none detected -> none detected" in diff_text(memguard.diff(new, new))
+
+
+def test_own_text_is_compared_and_shared_text_only_where_a_gate_counts_it(tokenizer):
+    footer = sentences([30], seed=52)[0]
+    records = [LEAKED, *(f"{text} {footer}" for text in sentences([20] * 12, seed=53))]
+    others = [f"{text} {footer}" for text in sentences([20] * 12, seed=54)]
+    models = [
+        fit(make_model(), tokenizer(texts).input_ids) for texts in ([LEAKED, *others], others)
+    ]
+
+    def compared(**limits):
+        policy = memguard.Policy(**limits)
+        return memguard.diff(
+            *(memguard.audit(m, tokenizer, records, policy=policy) for m in models)
+        )
+
+    found = compared()
+    assert (found["figures"]["leaking_own"], found["figures"]["short_answers"]) == ([1, 0], [0, 0])
+    assert listed(found) == {"gone": ["index 0"]}
+    assert len(compared(max_verbatim=1)["records"]["still"]) > 6
+
+
+def test_a_report_of_the_last_release_compares_with_todays(tokenizer):
+    stored = Path(__file__).parent / "stored" / "1"
+    today = memguard.audit(make_model(), tokenizer, stored / "notes.csv")
+    found = memguard.diff(stored, today)
+    assert found["figures"]["leaking_own"] == [None, 0]
+    assert found["unchecked"]["leaking_own"] == ["not measured", None]
+    assert listed(found) == {"gone": ["notes.csv, line 2", "notes.csv, line 3"]}
+    assert "public" not in {*found["settings"], *memguard.diff(today, stored)["settings"]}

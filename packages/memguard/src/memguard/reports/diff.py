@@ -8,6 +8,7 @@ from typing import Any
 from memguard.auditing.rows import Row, SecretResult
 from memguard.files import FORMAT_VERSION, write_text
 from memguard.output_folder import claimed
+from memguard.pii.patterns import UNCERTAIN
 from memguard.reports.figures import LABELS, TONES, amount, label
 from memguard.reports.pages import render
 from memguard.reports.stored_report import AnyReport, StoredReport
@@ -19,6 +20,7 @@ _NOT_MEASURED, _NONE_DETECTED, _NOTHING_TESTED = "not measured", "none detected"
 # Settings that decide what a record is, and those that decide how much of one is tested.
 _NUMBERING = {"text_unit", "split"}
 _SCOPE = {"supervise", "public", "max_length", "start", "text_field", "template", "instruction"}
+_SCOPE |= {"ignore", "finetuned"}
 _CHANGES = {
     "new": "Leak only now",
     "still": "Leak as before",
@@ -27,6 +29,14 @@ _CHANGES = {
     "untested_before": "Leak now, and were not tested alike before",
 }
 _LISTED = 10
+# Counts of records, by their names in a report's summary. Older reports have only the first.
+_COUNTS = {
+    "probed": "Records tested",
+    "leaking_own": LABELS["own_text"],
+    "short_answers": "Of those, in a short answer",
+    "unsettled": "Records with a short answer in doubt",
+}
+_ORDER = [*_COUNTS, "secrets", *LABELS]
 
 # A figure, or why there is none.
 Value = float | str
@@ -49,7 +59,7 @@ def diff(
     settings = _changes(*(_flat(report.head["settings"]) for report in (before, after)))
     is_comparable = same_data and not _NUMBERING & set(settings)
     sides = [_figures(report.head) for report in (before, after)]
-    names = sorted(sides[0] | sides[1], key=lambda n: (list(LABELS).index(n.split()[0]), n))
+    names = sorted(sides[0] | sides[1], key=lambda n: (_ORDER.index(n.split()[0]), n))
     values = {name: [side.get(name, _NOT_MEASURED) for side in sides] for name in names}
     found = {
         "format_version": FORMAT_VERSION,
@@ -96,9 +106,12 @@ def diff_text(found: dict[str, Any]) -> str:
 
 
 def _figures(head: dict[str, Any]) -> dict[str, Value]:
-    figures: dict[str, Value] = {}
+    summary = head["summary"]
+    figures: dict[str, Value] = {name: summary[name] for name in _COUNTS if name in summary}
     for name, figure in head["measures"].items():
-        is_tested = head["summary"]["probed"] and figure["value"] is not None
+        if name == "own_text":  # it is among the counts
+            continue
+        is_tested = summary["probed"] and figure["value"] is not None
         figures[name] = figure["value"] if is_tested else _NOTHING_TESTED
         if is_tested and (figure["base"] is not None or figure["held_out"] is not None):
             figures[f"{name} excess"] = figure["excess"]
@@ -122,50 +135,64 @@ def _records(
     def place(row: Row) -> tuple[Any, ...]:
         return row.file if by_file else None, row.position, row.part
 
-    places = {place(row): None for one in (after, before) for row in one.rows if _is_exposed(row)}
+    heads = before.head, after.head
+    # Shared text is left out only where both gates left it out, and on like evidence.
+    own_only = bool(before.head["base"]) == bool(after.head["base"]) and all(
+        "leaking_own" in head["summary"] and head["settings"]["policy"]["max_verbatim"] is None
+        for head in heads
+    )
+
+    def leaks(row: Row) -> bool:
+        return "verbatim" in row.own if own_only else bool(row.verbatim)
+
+    def is_exposed(row: Row) -> bool:
+        return leaks(row) or bool(_extracted(row))
+
+    def retests(row: Row | None, exposed: Row, *, has_beams: bool) -> bool:
+        """Whether `row` would have shown what `exposed`, the other audit's row, does."""
+        if row is None or (leaks(exposed) and not _tests_text(row, exposed, is_rescoped)):
+            return False
+        return all(_tries(row, secret, has_beams=has_beams) for secret in _extracted(exposed))
+
+    is_rescoped = bool(_SCOPE & set(settings))
+    places = {place(row): None for one in (after, before) for row in one.rows if is_exposed(row)}
     earlier, later = (
         {place(row): row for row in report.rows if place(row) in places}
         for report in (before, after)
     )
-    beams = [report.head["settings"]["extraction"]["beams"] or 0 for report in (before, after)]
-    is_rescoped = bool(_SCOPE & set(settings))
+    beams = [head["settings"]["extraction"]["beams"] or 0 for head in heads]
     changes: dict[str, list[str]] = {change: [] for change in _CHANGES}
     for key in places:
         old, new = earlier.get(key), later.get(key)
-        if old and new and _is_exposed(old) and _is_exposed(new):
+        if old and new and is_exposed(old) and is_exposed(new):
             change = "still"
-        elif old and _is_exposed(old):
-            is_alike = _retests(new, old, is_rescoped, has_beams=beams[1] >= beams[0])
+        elif old and is_exposed(old):
+            is_alike = retests(new, old, has_beams=beams[1] >= beams[0])
             change = "gone" if is_alike else "untested_now"
         else:
-            is_alike = _retests(old, later[key], is_rescoped, has_beams=beams[0] >= beams[1])
+            is_alike = retests(old, later[key], has_beams=beams[0] >= beams[1])
             change = "new" if is_alike else "untested_before"
         changes[change].append(str((new or earlier[key]).source))
     return changes
 
 
-def _is_exposed(row: Row) -> bool:
-    return bool(row.verbatim) or any(secret.extracted for secret in row.secrets)
+def _extracted(row: Row) -> list[SecretResult]:
+    return [secret for secret in row.secrets if secret.extracted and secret.kind not in UNCERTAIN]
 
 
-def _retests(row: Row | None, exposed: Row, is_rescoped: bool, *, has_beams: bool) -> bool:
-    """Whether `row` would have shown what `exposed`, the other audit's row, does."""
-    if row is None:
-        return False
-
-    def is_tried(wanted: SecretResult) -> bool:
-        tries = [secret for secret in row.secrets if _overlap(secret, wanted)]
-        if wanted.extracted == "sampling":
-            return any(secret.chance is not None for secret in tries)
-        return bool(tries) and (has_beams or wanted.extracted != "beam")
-
+def _tests_text(row: Row, exposed: Row, is_rescoped: bool) -> bool:
     # Under another tokenizer alone, fewer tokens are no less text.
     is_narrower = row.tested_tokens < exposed.tested_tokens and (
         is_rescoped or row.tokens == exposed.tokens
     )
-    if exposed.verbatim and (row.skipped or is_narrower):
-        return False
-    return all(is_tried(secret) for secret in exposed.secrets if secret.extracted)
+    return not (row.skipped or is_narrower or row.unsettled)
+
+
+def _tries(row: Row, wanted: SecretResult, *, has_beams: bool) -> bool:
+    tries = [secret for secret in row.secrets if _overlap(secret, wanted)]
+    if wanted.extracted == "sampling":
+        return any(secret.chance is not None for secret in tries)
+    return bool(tries) and (has_beams or wanted.extracted != "beam")
 
 
 def _overlap(first: SecretResult, second: SecretResult) -> bool:
@@ -184,15 +211,19 @@ def _flat(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _changes(old: dict[str, Any], new: dict[str, Any]) -> dict[str, list[Any]]:
-    """An older report lacks the lists that later ones leave empty."""
-    pairs = {name: [old.get(name), new.get(name)] for name in old | new}
-    return {n: pair for n, pair in pairs.items() if pair[0] != pair[1] and pair != [None, []]}
+    """An older report lacks the settings that later ones leave empty or off."""
+    keys = [key for key in old | new if old.get(key) or new.get(key) or key in old.keys() & new]
+    return {key: [old.get(key), new.get(key)] for key in keys if old.get(key) != new.get(key)}
+
+
+def _label(name: str) -> str:
+    return _COUNTS.get(name) or label(name)
 
 
 def _table(found: dict[str, Any]) -> dict[str, list[str]]:
     return {
-        label(name): [
-            reason or amount(name, value)
+        _label(name): [
+            reason or (f"{value:,}" if name in _COUNTS else amount(name, value))
             for value, reason in zip(pair, found["unchecked"].get(name, (None, None)), strict=True)
         ]
         for name, pair in found["figures"].items()
@@ -218,7 +249,7 @@ def _cautions(found: dict[str, Any]) -> list[str]:
             cautions.append(f"The {side} audit tested no record for text that comes back.")
         if _NONE_DETECTED in reasons.values():
             cautions.append(f"The {side} audit detected no secret, and so tested none.")
-        if missing := [label(name) for name, why in reasons.items() if why == _NOT_MEASURED]:
+        if missing := [_label(name) for name, why in reasons.items() if why == _NOT_MEASURED]:
             cautions.append(f"The {side} audit did not measure: {'; '.join(missing)}.")
     if not found["same_data"] and found["figures"]["secrets"][0]:
         cautions.append(
