@@ -57,6 +57,23 @@ def test_finetune_audits_what_it_saved_and_a_later_audit_reuses_its_rendering(
     assert (run / "earlier" / "1" / "model" / "config.json").exists()
 
 
+def test_finetune_trains_on_short_answers_and_audits_them(untuned, tmp_path):
+    answers = ("fig", "oar", "jam", "ice", "saw", "kiln")
+    records = [
+        {"prompt": f"What does {text} have?", "completion": f" {answer}"}
+        for text, answer in zip(sentences([8] * 6, seed=3), answers, strict=True)
+    ]
+    recipe = memguard.Recipe(epochs=1)
+    report = memguard.finetune(untuned, records, tmp_path / "run", recipe=recipe)
+    assert len(list(report.rows)) == 6
+    run = json.loads((tmp_path / "run" / "run.json").read_text())
+    assert run["settings"]["defences"]["regulariser"] is None
+    assert run["notes"][-1].startswith("The regulariser was off")
+    strong = memguard.Regulariser(strength=7)
+    with pytest.raises(memguard.InputError, match="would do nothing"):
+        memguard.finetune(untuned, records, tmp_path / "other", recipe=recipe, regulariser=strong)
+
+
 @pytest.mark.parametrize("tune", ["lora", "top"])
 def test_only_the_chosen_weights_train(untuned, texts, tmp_path, tune):
     recipe = memguard.Recipe(tune=tune, top_layers=1, epochs=1)
@@ -108,7 +125,8 @@ def test_finetune_resumes_to_the_same_weights(untuned, texts, tmp_path, monkeypa
         (["--tune", "top", "--top-layers", 9], "2 layers"),
         (["--seed", -1], "seed must be"),
         (["--learning-rate", 1e30], "diverged"),
-        (["--max-length", 5], "Nothing to probe"),
+        (["--max-length", 5, "--defence", "monitor"], "Nothing to probe"),
+        (["--max-length", 2], "nothing to probe"),
     ],
 )
 def test_finetune_refuses_bad_input(cli, untuned, data_file, tmp_path, arguments, message):

@@ -12,6 +12,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from memguard.auditing.job import Audit
 from memguard.auditing.models import Candidate, default_base
 from memguard.auditing.report import Report
@@ -19,11 +21,13 @@ from memguard.auditing.settings import Settings
 from memguard.data.options import DataOptions
 from memguard.data.saved_options import resumed, save_options
 from memguard.data.sources import Records
+from memguard.data.token_rows import IGNORED_LABEL
 from memguard.defences.choice import Choice
 from memguard.defences.goldfish import Goldfish
 from memguard.defences.regulariser import Regulariser
 from memguard.defences.trainer import protect
 from memguard.errors import InputError
+from memguard.example import runs
 from memguard.files import FORMAT_VERSION, write_text, writing
 from memguard.launching import launched
 from memguard.model_loading import load_model, load_tokenizer, save_base
@@ -37,7 +41,7 @@ from memguard.reports.stored_report import StoredRows
 from memguard.resuming import record_inputs
 from memguard.tuning.quality import held_out_loss
 from memguard.tuning.recipe import Recipe
-from memguard.tuning.splits import Split, make_split
+from memguard.tuning.splits import Split, TrainingRows, make_split
 from memguard.tuning.training import build_trainer
 
 _RESULTS = ("model", "audit", "run.json")
@@ -73,11 +77,20 @@ def finetune(
         tokenizer = load_tokenizer(name)
         options = resumed(options, folder, overwrite=overwrite)
         split = make_split(name, tokenizer, records, held_out, options, carve=False)
-        split.probeable()
+        if monitor:
+            split.probeable()
+        # Made now, to refuse data that it could not test before any training.
+        audit = Audit(split.corpus, Settings(seed=recipe.seed), ranks)
+        choice = _within_reach(choice, split)
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         trainer: Any = build_trainer(name, split, recipe, scratch, "Training", **_CHECKPOINTS)
         if choice:
-            protect(trainer, regulariser=regulariser, goldfish=goldfish, public=split.public)
+            protect(
+                trainer,
+                regulariser=choice.regulariser or False,
+                goldfish=goldfish,
+                public=split.public,
+            )
         settings = {
             "recipe": asdict(recipe) | {"learning_rate": recipe.rate},
             "defences": asdict(choice) | {"monitor": monitor},
@@ -104,7 +117,7 @@ def finetune(
         saved = work / "model"
         ranks.on_main(lambda: _remove_finished_audit(work / "audit"))
         base = default_base(str(saved), tokenizer)
-        report = Audit(split.corpus, Settings(seed=recipe.seed), ranks).run(
+        report = audit.run(
             Candidate(partial(load_model, saved, device=device), str(folder / "model"), saved),
             work / "audit",
             overwrite=False,
@@ -122,6 +135,18 @@ def finetune(
         ranks.on_main(lambda: _save_summary(work, summary))
         ranks.on_main(stack.close)  # no rank reads the results before they are in place
     return replace(report, rows=StoredRows(folder / "audit"))
+
+
+def _within_reach(choice: Choice, split: Split) -> Choice:
+    """Short answers give a regulariser nothing. One that the user set up still refuses."""
+    if choice.regulariser != (default := Regulariser()):
+        return choice
+    size, rows = min(default.sizes), TrainingRows(split.train, split)
+    taught = (np.array(rows[index]["labels"]) != IGNORED_LABEL for index in range(len(rows)))
+    if any(span.size >= size for mask in taught for span in runs(mask)):
+        return choice
+    split.notes.append(f"The regulariser was off: no answer has the {size} tokens that it acts on.")
+    return replace(choice, regulariser=None)
 
 
 def _train(

@@ -68,8 +68,8 @@ class Split:
             return found
         raise InputError(
             f"Nothing to probe: no record has {MIN_TARGET_TOKENS} supervised tokens in a row that "
-            "are not public, so the model could not be audited. If answers are labels, add "
-            "--supervise all."
+            "are not public, which the monitor and compare need. If answers are short, run "
+            "finetune without the monitor, or add --supervise all."
         )
 
     def digest(self) -> bytes:
