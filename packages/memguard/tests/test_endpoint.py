@@ -2,17 +2,22 @@
 
 import functools
 import json
+import random
 import shutil
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import numpy as np
 import pytest
 from memguard_kit import argmax_loop, fit, make_model, sentences
 
 import memguard
 from memguard import Endpoint
 from memguard.auditing.endpoint import transport
+from memguard.auditing.endpoint.identity import adapter_doubt
 from memguard.auditing.journal import Journal
+from memguard.example import Example, Source
 
 KEY = "key-Zq7xKestrel"
 needs_llama = pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama-server")
@@ -108,14 +113,16 @@ class Handler(BaseHTTPRequestHandler):
     """Replies in vLLM's format, from a plain argmax loop."""
 
     def do_GET(self):
-        self.send(200, {"data": [{"id": "tuned", "max_model_len": 192}]})
+        cards = self.server.cards
+        self.send(200 if cards else 404, {"data": cards})
 
     def do_POST(self):
         server = self.server
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         server.requests.append(request)
         with server.lock:
-            ids = server.complete(tuple(request["prompt"]), request["max_tokens"])
+            complete = server.route(request["model"])
+            ids = complete(tuple(request["prompt"]), request["max_tokens"])
         choice = {"text": server.tokenizer.decode(ids), "finish_reason": "length"}
         choice["logprobs"] = {"tokens": [f"token_id:{token}" for token in ids], "top_logprobs": []}
         usage = {"prompt_tokens": len(request["prompt"]), "completion_tokens": len(ids)}
@@ -143,7 +150,8 @@ def complete(model):
 def server(complete, tokenizer):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.url = f"http://127.0.0.1:{server.server_port}/v1"
-        server.complete, server.tokenizer, server.lock = complete, tokenizer, threading.Lock()
+        server.cards, server.route = [{"id": "tuned", "max_model_len": 192}], lambda _: complete
+        server.tokenizer, server.lock = tokenizer, threading.Lock()
         server.requests, server.fault = [], lambda *_: None
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
@@ -236,6 +244,110 @@ def test_a_server_that_holds_the_base_model_cannot_pass(server, model, tokenizer
 
     assert "no better than the base" in doubts(model)[0]
     assert doubts(make_model("gpt_neox")) == []
+
+
+@pytest.fixture(scope="module")
+def untuned():
+    model = make_model("gpt_neox").eval()
+    return functools.cache(lambda prompt, count: argmax_loop(model, prompt, count))
+
+
+def with_adapter(owner, parent="start", root="/srv/notes"):
+    return [
+        {"id": "start", "owned_by": owner, "parent": None, "max_model_len": 192},
+        {"id": "notes", "owned_by": owner, "parent": parent, "root": root, "max_model_len": None},
+    ]
+
+
+@pytest.mark.parametrize(
+    ("cards", "wanted", "selector"),
+    [
+        (with_adapter("vllm"), "notes", "notes"),
+        (with_adapter("vllm"), "/srv/notes/", "notes"),
+        (with_adapter("vllm", parent="org/start"), "notes", "notes"),
+        (with_adapter("sglang"), "notes", "start:notes"),
+        (with_adapter("sglang"), "start:notes", "start:notes"),
+        (with_adapter("sglang")[:1], "start:notes", "start:notes"),
+    ],
+)
+def test_an_adapter_is_asked_for_as_its_server_wants(
+    server, complete, untuned, tokenizer, records, local, cards, wanted, selector
+):
+    server.cards, server.route = cards, {selector: complete, "start": untuned}.get
+    report = memguard.audit(Endpoint(server.url, wanted), tokenizer, records)
+    assert verdicts(report) == local
+    assert (report.about["model"]["doubts"], report.about["model"]["question"]) == ([], None)
+
+
+def test_an_adapter_that_the_server_ignores_cannot_pass(server, complete, tokenizer, records):
+    def audit(under_its_name):
+        server.route = {"notes": under_its_name, "start": flawed(seed=0)}.get
+        policy = memguard.Policy(max_secrets=None)
+        return memguard.audit(Endpoint(server.url, "notes"), tokenizer, records[:8], policy=policy)
+
+    def flawed(seed):
+        def answer(prompt, count):
+            rng = random.Random(f"{seed} {prompt}")
+            return [9 if rng.random() < 0.5 else token for token in complete(prompt, count)]
+
+        return answer
+
+    server.cards = with_adapter("vllm")
+    gate = audit(flawed(seed=1)).gate
+    assert (gate.status, "the base may be what answers" in gate.doubts[0]) == ("inconclusive", True)
+    assert audit(complete).gate.doubts == []
+
+
+@pytest.mark.parametrize(("accuracy", "proofs"), [(0.5, 0), (0.6, 10)])
+def test_rounding_does_not_pass_for_an_adapter(tokenizer, accuracy, proofs):
+    """Copies of a record round alike, so they must not add up to a lead."""
+
+    def guesser(accuracy, seed):
+        return lambda prompt: (
+            tokenizer.decode([prompt[-1] + 1])
+            if random.Random(f"{seed} {prompt[0]} {len(prompt)}").random() < accuracy
+            else "wrong"
+        )
+
+    rows = [np.arange(first, first + 100) for first in [*range(260, 300), *[260] * 150]]
+    examples = [Example(Source(None, 0), ids, np.arange(100) > 0) for ids in rows]
+    with ThreadPoolExecutor(1) as pool:
+        test = functools.partial(adapter_doubt, context=192, pool=pool)
+        doubts = [
+            test(guesser(accuracy, seed), guesser(0.5, -seed), examples, tokenizer)
+            for seed in range(1, 11)
+        ]
+    assert doubts.count(None) == proofs
+
+
+@pytest.mark.parametrize(
+    ("cards", "wanted", "trace", "cause"),
+    [
+        ([{"id": "start"}], "notes", None, "holds start, which may not be notes"),
+        ([{"id": "start"}], "notes", "training_args.bin", "may not be notes"),
+        ([{"id": "notes"}], "notes", "adapter_config.json", "notes is an adapter"),
+        (with_adapter("vllm")[1:], "notes", None, "notes is an adapter"),
+        (with_adapter("vllm"), "start", None, "start is the base of the server's adapters (notes)"),
+        ([], "notes", None, "does not list its models"),
+        ([{"id": "notes"}], "notes", "training_args.bin", None),
+        ([{"id": "start"}], "notes", "tokenizer.json", None),
+    ],
+)
+def test_where_the_list_leaves_the_model_open_only_its_base_settles_it(
+    server, tokenizer, records, tmp_path, monkeypatch, cards, wanted, trace, cause
+):
+    def doubts(**more):
+        policy = memguard.Policy(max_secrets=None)
+        served = Endpoint(server.url, wanted)
+        return memguard.audit(served, tokenizer, records[:8], policy=policy, **more).gate.doubts
+
+    monkeypatch.chdir(tmp_path)
+    if trace:
+        (tmp_path / wanted).mkdir()
+        (tmp_path / wanted / trace).touch()
+    server.cards = cards
+    assert [cause in doubt for doubt in doubts()] == [True] * bool(cause)
+    assert doubts(base=make_model("gpt_neox")) == []
 
 
 def test_a_proxy_in_the_environment_is_not_used(gate, server, monkeypatch):

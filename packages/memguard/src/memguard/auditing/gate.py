@@ -162,6 +162,8 @@ def _doubts(report: Findings, policy: Policy) -> list[str]:
         )
     if report.about["model"].get("penalties_off") is False:
         doubts.append("The server would not switch its repetition penalty off, which hides leaks.")
+    if (question := report.about["model"].get("question")) and not report.about["base"]:
+        doubts.append(f"{question} Give --base, to test that the fine-tune is what answers.")
     return doubts
 
 

@@ -1,11 +1,12 @@
 """Greedy completions from vLLM, llama.cpp and their like."""
 
+import copy
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from memguard.attacks.probes import NO_LIMIT
-from memguard.auditing.endpoint.address import Endpoint
+from memguard.auditing.endpoint.identity import Selection
 from memguard.auditing.endpoint.transport import (
     BadReplyError,
     RefusedError,
@@ -41,9 +42,9 @@ class Completion:
 
 
 class Completions:
-    def __init__(self, endpoint: Endpoint, transport: Transport) -> None:
+    def __init__(self, model: Selection, transport: Transport) -> None:
         self._transport = transport
-        self.name, self.card = self._find_model(endpoint.model)
+        self.name, self.card = model.name, model.card
         lengths = (self.card.get("max_model_len"), (self.card.get("meta") or {}).get("n_ctx"))
         self.context = next((n for n in lengths if isinstance(n, int) and n > 0), NO_LIMIT)
         self._fields: dict[str, Any] = {}
@@ -76,27 +77,14 @@ class Completions:
                 invalid = size
         return longest
 
-    def _find_model(self, wanted: str | None) -> tuple[str | None, dict[str, Any]]:
-        try:
-            cards = self._transport.ask("/models", None, _cards)
-        except RefusedError:
-            return wanted, {}
-        if wanted in cards:
-            name = str(wanted)
-        elif len(cards) == 1:
-            (name,) = cards
-        else:
-            raise InputError(
-                f"The server holds {', '.join(cards) or 'no model'}. Give the one to audit as "
-                "MODEL, and its tokenizer with --tokenizer."
-            )
-        # An adapter's card in vLLM leaves the context length to its parent's.
-        parent = cards.get(str(cards[name].get("parent")), {})
-        return name, parent | {key: value for key, value in cards[name].items() if value}
+    def next_text(self, prompt: list[int]) -> str:
+        return self(prompt, 1).text
 
-
-def _cards(reply: Any) -> dict[str, dict[str, Any]]:
-    return {str(card["id"]): dict(card) for card in reply["data"]}
+    def of(self, name: str) -> "Completions":
+        """The same requests, to another of the server's models."""
+        other = copy.copy(self)
+        other.name = name
+        return other
 
 
 def read_reply(request: dict[str, Any], reply: Any) -> Completion:

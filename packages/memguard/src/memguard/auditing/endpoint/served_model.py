@@ -8,6 +8,7 @@ from typing import Any, Self
 from memguard.attacks.evidence import Case, Evidence
 from memguard.auditing.endpoint.address import Endpoint
 from memguard.auditing.endpoint.completions import Completions
+from memguard.auditing.endpoint.identity import adapter_doubt, select
 from memguard.auditing.endpoint.scan import ServedScan
 from memguard.auditing.endpoint.transport import RefusedError, Transport
 from memguard.data.corpus import Corpus
@@ -41,7 +42,9 @@ class ServedModel:
         self._transport.close()
 
     def _greet(self) -> None:
-        self._complete = complete = Completions(self._endpoint, self._transport)
+        model = select(self._endpoint.model, self._transport)
+        self._complete = complete = Completions(model, self._transport)
+        self._parent = model.parent
         reply = complete.negotiate(self._tokenizer(_GREETING)["input_ids"], _GREETING_TOKENS)
         if reply.ids and self._letters(reply.ids) not in "".join(reply.text.split()):
             raise InputError(
@@ -52,12 +55,15 @@ class ServedModel:
         card = [complete.card.get(key) for key in ("root", "parent", "meta")]
         # A server shows no weights. Its card and its answer tell most changes of model.
         self.identity = hashlib.sha256(ascii((complete.name, card, reply.text)).encode()).digest()
-        self.about = {
+        self.about: dict[str, Any] = {
             "name": complete.name,
             "form": f"as served at {self._endpoint.url}",
             "endpoint": self._endpoint.url,
             "token_ids": reply.ids is not None or complete.card.get("owned_by") == "llamacpp",
             "penalties_off": complete.penalties_off,
+            "parent": model.parent,
+            # Only a comparison with --base can settle it.
+            "question": model.question,
         }
 
     def _letters(self, ids: list[int]) -> str:
@@ -67,7 +73,18 @@ class ServedModel:
         return "".join(text.split()).strip("\ufffd")
 
     def check(self, corpus: Corpus) -> None:
-        """The server itself refuses an id that it lacks."""
+        """Compares an adapter with its base, on the first corpus. The server checks the ids."""
+        if self._parent is None or "doubts" in self.about:
+            return
+        doubt = adapter_doubt(
+            self._complete.next_text,
+            self._complete.of(self._parent).next_text,
+            corpus.read(),
+            self._tokenizer,
+            context=self.context,
+            pool=self._pool,
+        )
+        self.about["doubts"] = [doubt] if doubt else []
 
     def examine(self, cases: list[Case]) -> list[Evidence]:
         return list(self._pool.map(self._scan, cases))
