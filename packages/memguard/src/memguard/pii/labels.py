@@ -14,8 +14,10 @@ _LABELS = _table(
     phone="""phone phones telephone tel ph mobile mob cell cellphone fax landline whatsapp hotline
         pager telefon telefono telefone telefoon telefonnummer telefoonnummer handy handynummer
         rufnummer movil celular cellulare portable telemovel tlf телефон тел 电话 手机 電話 携帯""",
-    call="""call calls called calling text texts texted message messages sms voicemail ring dial
-        reach reached contact callback""",
+    call="""call calls called calling caller callback phoned phoning telephoned ring rings rang
+        ringing dial dialed dialled dialing dialling text texts texted texting message messages
+        messaged messaging sms voicemail answering unreachable reach reached reachable contact
+        contacted anrufen erreichbar llamar llamame appeler appelez joignable""",
     card="""card cards cc visa mastercard amex maestro discover karte kartennummer kreditkarte
         tarjeta carte carta cartao карта карты 卡号""",
     id="""mrn ssn nhs npi ein itin nino iban dni nie nif cpf bsn pesel aadhaar passport medicare
@@ -36,7 +38,7 @@ _OWNERS = _table(
         tax taxpayer employee staff student routing security national social
         personal identity identification health hospital
         voter account acct licence license my his her your""",
-    phone="contact home work office direct desk",
+    phone="contact home work office direct desk best daytime evening emergency",
     pin="access verification secret door sort",
     reference="part model item product",
 )

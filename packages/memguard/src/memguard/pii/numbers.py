@@ -24,14 +24,14 @@ _TRUNK_CODES = [
 ]
 
 EXTENSION = r"(?i:,? ?(?:x|ext\.?|extension) ?\d{1,6})"
-_AREA_CODE = re.compile(r"\((?!19\d\d|20\d\d)\d{2,5}\)[ -]?\d")
+_AREA_CODE = re.compile(r"\((?!19\d\d|20\d\d)\d{2,5}\)[ /-]?\d")
 
 # ASCII, or a Chinese character beside a number would make it part of a word.
 _RUN = re.compile(
     # A space ends what is already a whole number or date.
-    r"(?=[+(\d])(?:(?:\d{7,}+|\d{3}-\d{4}|\d++(?:[-./]\d++){2,}+)(?= [+(\d])"
+    r"(?=[+(\d])(?:(?:\d{7,}+|\d{3}-\d{4}|(?!\d++-\d++/)\d++(?:[-./]\d++){2,}+)(?= [+(\d])"
     r"|(?:\(?\+ ?\(?|\((?=[\d -]{1,6}\)))?\d++"
-    r"(?:(?:\)[ .-]?|[ .-]?\((?=\d{1,5}\))| ?[-/] ?|[ .])\d++(?!:\d))*+)",
+    r"(?:(?:\)[ ./-]?|[ .-]?\((?=\d{1,5}\))| ?[-/] ?|[ .])\d++(?!:\d))*+)",
     re.ASCII,
 )
 _EXTENSION = re.compile(rf"{EXTENSION}\b", re.ASCII)
