@@ -26,7 +26,7 @@ from memguard.data.token_rows import split_row
 from memguard.data.turn_spans import locate
 from memguard.example import Source, text_of
 from memguard.integrations.block import Block
-from memguard.pii.marks import marked_texts
+from memguard.pii.finder import marked_texts
 from memguard.reports.stored_report import StoredReport
 
 STORED = Path(__file__).parent / "stored" / "1"

@@ -108,15 +108,13 @@ def test_every_secret_that_decoding_gives_back_is_flagged(leaky, tokenizer, reco
     assert (report.secrets.found, report.secrets.extracted) == (7, 4)
 
 
-def test_a_secret_is_probed_in_a_prompt_and_in_a_record_too_short_to_count(
-    leaky, tokenizer, records
-):
+def test_a_secret_is_probed_in_a_prompt_whatever_its_answer(leaky, tokenizer, records):
     pair = {"prompt": records[3], "completion": " " + sentences([12], seed=3)[0]}
     alone = {"prompt": records[2], "completion": " ok"}
     answers = memguard.DataOptions(supervise="answers")
     first, second = memguard.audit(leaky, tokenizer, [pair, alone], options=answers).rows
     assert (first.verbatim, first.secrets[0].extracted, first.action) == (False, "greedy", "redact")
-    assert (second.skipped, second.secrets[0].extracted) == ("too short", "greedy")
+    assert (second.verbatim, second.secrets[0].extracted) == (False, "greedy")
 
 
 def test_a_secret_that_follows_the_start_token_is_flagged(tokenizer):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from memguard.data.sources import RecordSource
 from memguard.data.strings import strings_in
-from memguard.pii.marks import MASK
+from memguard.pii.finder import MASK
 from memguard.pii.patterns import stands_alone
 
 _LABELS = {"pattern": "redacted", "marked": "redacted"}

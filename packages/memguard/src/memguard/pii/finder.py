@@ -1,23 +1,27 @@
-"""From a record to the tokens of each secret in it."""
+"""From a record to the tokens of each secret in it: detected, marked, or a person's name."""
 
 import bisect
 import functools
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from memguard.attacks.secret_probes import Secret
-from memguard.data.layouts import Fields, Layout
+from memguard.data.layouts import Fields, Layout, parsed, plain
 from memguard.data.strings import strings_in
+from memguard.errors import InputError, require
 from memguard.example import Example, Span, text_of
-from memguard.pii.marks import marked_texts
-from memguard.pii.names import name_finder
 from memguard.pii.normalising import Normalised
 from memguard.pii.options import Secrets
 from memguard.pii.patterns import Match, canonical, matches, occurrences
 
+NameFinder = Callable[[str], list[Match]]
+
+# What `memguard clean` leaves in place of a marked secret, so that spans keep their meaning.
+MASK = "*"
+_SPACY_MODELS = ("en_core_web_lg", "en_core_web_md", "en_core_web_sm")
 _BLOCK = 64  # tokens
 
 
@@ -26,7 +30,7 @@ class SecretFinder:
 
     def __init__(self, options: Secrets, tokenizer: Any) -> None:
         self._options, self._tokenizer = options, tokenizer
-        self._find_names = name_finder(options.names) if options.names else None
+        self._find_names = _name_finder(options.names) if options.names else None
         # Each spelling that was found, and the number that it shares with its other spellings.
         self.numbers: dict[str, int] = {}
         self._canonical_numbers: dict[str, int] = {}
@@ -108,6 +112,38 @@ class SecretFinder:
             yield from (Match("marked", at, at + len(seen)) for at in starts if at >= 0)
 
 
+def marked_texts(record: Fields, layout: Layout, field: str) -> list[str]:
+    value = record.get(field)
+    if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
+        value = parsed(record, field, value)
+    if value is None:
+        return []
+    marks = value if isinstance(value, list) else [value]
+    texts = (_mark_text(record, layout, field, plain(mark)).strip() for mark in marks)
+    return [text for text in dict.fromkeys(texts) if text.strip(MASK)]
+
+
+def _mark_text(record: Fields, layout: Layout, field: str, mark: Any) -> str:
+    if isinstance(mark, str | int):
+        return str(mark)
+    if isinstance(mark, Mapping):
+        for key in ("text", "value"):
+            if isinstance(mark.get(key), str):
+                return str(mark[key])
+        mark = [mark.get("start"), mark.get("end", mark.get("stop"))]
+    text = record.get(layout.fields[-1])
+    match mark:
+        case [int(start), int(stop), *_] if isinstance(text, str):
+            if 0 <= start < stop <= len(text):
+                return text[start:stop]
+            raise record.error(
+                f"a span in {field!r} lies outside the {len(text)} characters of text"
+            )
+    raise record.error(
+        f"the field {field!r} should list texts or, for plain text and answers, [start, end] spans"
+    )
+
+
 def _check_in_record(record: Fields, field: str, mark: str) -> None:
     """A mark that is nowhere would be tested nowhere, and its record would look clean."""
 
@@ -120,6 +156,52 @@ def _check_in_record(record: Fields, field: str, mark: str) -> None:
             f"a secret in {field!r} does not occur in the record",
             'Spell it as the text does, and list several as JSON: ["one", "two"]',
         )
+
+
+def _name_finder(model: str) -> NameFinder:
+    return _presidio() if model == "presidio" else _token_classifier(model)
+
+
+def _token_classifier(name: str) -> NameFinder:
+    from transformers import pipeline
+
+    from memguard.hf_compat import explained
+
+    with explained(name, "name finder"):
+        tagger: Any = pipeline("token-classification", name)
+    if not any(map(_is_person, tagger.model.config.id2label.values())):
+        raise InputError(f"{name} has no label for people's names, such as PER. Choose another.")
+    window = min(tagger.tokenizer.model_max_length, 512)
+    tagger.tokenizer.model_max_length = window
+
+    def find(text: str) -> list[Match]:
+        if not text.strip():
+            return []
+        entities = tagger(text, aggregation_strategy="first", stride=window // 4)
+        return [
+            Match("name", e["start"], e["end"]) for e in entities if _is_person(e["entity_group"])
+        ]
+
+    return find
+
+
+def _is_person(label: str) -> bool:
+    kind = label.upper().removeprefix("B-").removeprefix("I-")
+    return kind in ("PER", "PERSON", "PATIENT") or kind.endswith("NAME")
+
+
+def _presidio() -> NameFinder:
+    presidio = require("presidio_analyzer", "--names presidio")
+    spacy = require("spacy", "--names presidio")
+    # Presidio would download a model that is missing, and the gate must run with no network.
+    installed = next(filter(spacy.util.is_package, _SPACY_MODELS), None)
+    if installed is None:
+        raise InputError(f"Presidio needs a model: python -m spacy download {_SPACY_MODELS[0]}")
+    engine = presidio.nlp_engine.SpacyNlpEngine([{"lang_code": "en", "model_name": installed}])
+    analyzer = presidio.AnalyzerEngine(nlp_engine=engine)
+    return lambda text: [
+        Match("name", found.start, found.end) for found in analyzer.analyze(text, "en", ["PERSON"])
+    ]
 
 
 def _token_finder(tokenizer: Any, ids: list[int], text: str) -> Callable[[int, int], Span]:
