@@ -143,6 +143,12 @@ LAYOUTS = {
         ]
     },
     **{key: thinking(key) for key in ("reasoning_content", "reasoning", "thinking", "thought")},
+    "blocks of thought": lambda say: {
+        "messages": [
+            *exchange(say, thinking_blocks=[{"type": "thinking", "thinking": say()}]),
+            *exchange(say, reasoning_details=[{"type": "reasoning.summary", "summary": say()}]),
+        ]
+    },
     "think tags": lambda say: {
         "messages": [
             turn("user", say()),

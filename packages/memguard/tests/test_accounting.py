@@ -72,7 +72,7 @@ def test_every_layout_is_written_back_as_it_was_read(tmp_path, kind, packing):
 def test_a_shard_that_is_cut_or_damaged_is_refused(tmp_path, packing):
     path = write(tmp_path / f"a.jsonl{packing}", [{"text": f"n{n}"} for n in range(99)], "jsonl")
     whole = path.read_bytes()
-    for content in (whole[:-9], b"no archive"):
+    for content in (whole[:-9], b"no archive", whole[:10] + b"\xff" * 20 + whole[30:]):
         path.write_bytes(content)
         with pytest.raises(memguard.InputError, match="damaged"):
             memguard.inspect(path)
@@ -89,6 +89,8 @@ METADATA = {
     "category": "creative writing",
     "url": "https://example.com/a/long/path/to/the-page-that-it-came-from",
     "model": "gpt-4-0613",
+    "input_quality": "very poor",
+    "topics": ["fig", "jam", "kale", "mint", "oar", "saw", "kiln", "ice"],
     "scores": [0.25, 0.5],
     "meta": {"lang": "en", "turns": 4, "tags": ["billing", "late fee"], "empty": ""},
 }
@@ -106,6 +108,8 @@ def test_ids_times_and_labels_are_metadata(tokenizer):
         ("notes", "left_her_husband_in_march_last_year"),
         ("notes", b"has HIV"),
         ("label", PASSAGE),
+        ("tokens", PASSAGE.split()),
+        ("words", [{"form": word} for word in PASSAGE.split()]),
         ("email", "ann.lee@mailbox.org"),
         ("user_id", "ann.lee@mailbox.org"),
         ("phone", "(415) 867-5309"),
@@ -140,6 +144,7 @@ def test_what_sets_other_fields_aside(tokenizer, tmp_path):
     records = [{"prompt": "fig ", "completion": "jam", "notes": PASSAGE}]
     assert len(corpus_of(records, tokenizer, template="chatml").unread) == 1
     save_options(memguard.DataOptions(supervise="all", finetuned=True), tmp_path)
+    assert len(Corpus(records, tokenizer, options_for(tmp_path, template="chatml")).unread) == 1
     for reason, options in (
         ("--text-field", memguard.DataOptions(text_field="completion")),
         ("--template", memguard.DataOptions(template="{prompt}{completion}")),

@@ -8,6 +8,7 @@ import re
 from pathlib import Path
 
 import datasets
+import jinja2
 import numpy as np
 import pytest
 import trl
@@ -22,7 +23,7 @@ from memguard.tuning.splits import make_split
 SHIPPED = Path(trl.__file__).parent / "chat_templates"
 TEMPLATES = sorted(path.stem for path in SHIPPED.glob("*.jinja"))
 # One of each way to treat thoughts, tools, parts and dates. The rest take minutes.
-QUICK = ("qwen3", "gptoss", "llama3_2", "gemma3", "deepseek_r1_distill", "smolvlm")
+QUICK = ("qwen3", "gptoss", "llama3_2", "gemma3", "deepseek_r1_distill", "deepseekv3", "smolvlm")
 WORD = re.compile(r"zq\d+x")
 CHATML = (
     "{{ effort | default('medium') }}\n{% for m in messages %}<|im_start|>{{ m.role }}\n"
@@ -126,7 +127,7 @@ def test_every_word_that_sft_trains_on_is_tested(tokenizer, tmp_path, name):
             trainer = trainer_of(
                 "SFT", tokenizer, first, tmp_path, assistant_only_loss=answers_only
             )
-        except ValueError:  # trl has no variant of this template that marks the answers
+        except (ValueError, jinja2.TemplateError):  # trl cannot mark the answers with this one
             assert answers_only
             continue
         for shape, make in CHATS.items():
@@ -134,7 +135,8 @@ def test_every_word_that_sft_trains_on_is_tested(tokenizer, tmp_path, name):
                 continue
             if not (trained := words_of(tokenizer, *theirs)):
                 continue
-            ours = list(Corpus([record], tokenizer, memguard.DataOptions()))
+            options = memguard.DataOptions(supervise="answers" if answers_only else None)
+            ours = list(Corpus([record], tokenizer, options))
             tested = [words_of(tokenizer, example.ids, example.supervised) for example in ours]
             assert all(any(words.get(word) for words in tested) for word in trained), shape
             if not answers_only:
@@ -225,6 +227,11 @@ def test_finetune_never_trains_on_a_rejected_or_unweighted_answer(
     taught = [tokenizer.decode(e.ids[e.supervised]) for e in split.train + split.held_out]
     assert [(good in text, bad in text) for text in taught] == [(True, False)] * 3
     assert "Rejected answers left out: 3." in split.notes
+
+    records = [records[1], {"prompt": "oar ", "completion": good, "label": True}]
+    options = memguard.DataOptions(supervise=supervise, template="Q: {prompt}A: {completion}")
+    split = make_split(str(model_folder), tokenizer, records, None, options, carve=False)
+    assert [good in tokenizer.decode(example.ids) for example in split.train] == [True]
 
 
 def test_an_audit_with_a_dated_template_resumes_on_the_next_day(

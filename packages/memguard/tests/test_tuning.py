@@ -44,7 +44,7 @@ def test_finetune_audits_what_it_saved_and_a_later_audit_reuses_its_rendering(
     assert "gives back 8 of 8" in result.out
     assert sorted(path.name for path in run.iterdir()) == ["audit", "model", "run.json"]
 
-    assert cli("audit", run / "model", pairs, "--out", tmp_path / "again").status == 0
+    assert cli("audit", run / "model", pairs, "--out", tmp_path / "again").status == 1
     first, again = (
         json.loads((p / "report.json").read_text()) for p in (run / "audit", tmp_path / "again")
     )

@@ -34,7 +34,8 @@ _ID_WORDS = {"id", "ids", "uuid", "guid", "uid", "idx", "index", "hash", "sha", 
 _LABEL_WORDS = frozenset(
     """label labels category categories class type kind topic topics tag tags domain task intent
     sentiment emotion language lang split subset source dataset license licence model generator
-    difficulty status genre subject version rating""".split()  # noqa: SIM905
+    difficulty status genre subject version rating quality level
+    style tone country region""".split()  # noqa: SIM905
 )
 # Names made of these words are nobody's own, and can be printed however seldom they occur.
 _PLAIN_WORDS = _LABEL_WORDS.union(
@@ -44,9 +45,10 @@ _PLAIN_WORDS = _LABEL_WORDS.union(
     document documents data value values name email phone address user assistant author tool tools
     call calls function functions arguments parameters parts replies refusal explanation rationale
     feedback critique review target reference passage passages query dialogue transcript original
-    raw chat template kwargs message solution citations unnamed repeated""".split(),  # noqa: SIM905
+    raw chat template kwargs message solution citations analysis plan tokens
+    words unnamed repeated""".split(),  # noqa: SIM905
 )
-_MAX_LABEL_WORDS, _MAX_TAG_WORDS, _MAX_TAG_CHARACTERS = 3, 4, 8
+_MAX_LABEL_WORDS, _MAX_TAG_WORDS, _MAX_TAG_CHARACTERS, _MAX_TAGS = 3, 4, 8, 6
 _MAX_PATHS, _MAX_SENTENCES = 2000, 20
 _OUTSIDE = {
     "_title": "the lines above the header",
@@ -81,6 +83,18 @@ def leaves(
         for item in value:
             if not isinstance(item, int | float):
                 yield from leaves(item, decoded, path)
+
+
+def _split_texts(found: list[tuple[FieldPath, str]]) -> Iterator[tuple[FieldPath, str]]:
+    """Text that is stored a word at a time, as tagging data is. Each word alone is a tag."""
+    words: dict[FieldPath, list[str]] = {}
+    for path, value in found:
+        if not any(map(str.isspace, value.strip())):
+            words.setdefault(path, []).append(value)
+    for path, some in words.items():
+        is_many = len(set(filter(str.isalpha, some))) > _MAX_TAGS
+        if is_many and _LABEL_WORDS.isdisjoint(word for key in path for word in _name_words(key)):
+            yield path, " ".join(some)
 
 
 @lru_cache(4096)
@@ -201,7 +215,7 @@ class Ledger:
         texts = Held(text for _, text in leaves(held))
         inside = [tuple(name.lower().split(".")) for name in kept]
         partly_read = {path[0] for path, value in found if value and texts.has_whole(value)}
-        for path, value in found:
+        for path, value in [*found, *_split_texts(found)]:
             if texts.has_whole(value) or _is_within(path, self._known):
                 continue
             if is_text(path, value) and value not in texts:
@@ -214,7 +228,7 @@ class Ledger:
         paths = {text: path for path, text in leaves(record.values, record.decoded)}
         for text, path in lost.items():
             # Its field holds the other turns too, so --ignore is no remedy for one turn.
-            remedy = _DROPPED_TURN if path[-1] == "content" else _DROPPED
+            remedy = _DROPPED_TURN if path[1:] == ("content",) else _DROPPED
             if path[-1] not in ("tool_calls", "tools"):
                 path = paths.get(text, path)
             self.leave(path, record.source, remedy=remedy, reason=reason)

@@ -3,7 +3,7 @@
 import datetime
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -54,6 +54,8 @@ _RESERVED = (
     "return_assistant_tokens_mask",
 )
 
+Convert = Callable[[Any], Any]
+
 
 class Dropped(NamedTuple):
     """Text of a record that a rendering leaves out."""
@@ -77,10 +79,9 @@ class Rendered:
 
 def is_taught(turn: Message, options: DataOptions) -> bool:
     """trl ignores a turn's weight, so it counts only where the training is known."""
-    only_answers = options.supervise == "answers"
-    if turn.is_repeat or (not turn.has_weight and (only_answers or options.finetuned)):
+    if turn.is_repeat or (options.finetuned and not turn.has_weight):
         return False
-    return not only_answers or (turn.role == "assistant" and not turn.is_prompt)
+    return options.supervise != "answers" or (turn.role == "assistant" and not turn.is_prompt)
 
 
 def role_of(turn: Message) -> str:
@@ -126,8 +127,9 @@ class ChatRenderer:
 
     def _first_rendering(self, chat: Chat, template: str, source: Source) -> tuple[list[Any], str]:
         """The turns in the form that the template takes, and what it makes of them."""
-        for parse_arguments in (False, True):  # OpenAI's are a string, which many templates refuse
-            turns = [self._as_dict(turn, parse_arguments) for turn in chat.messages]
+        # Some templates take a call's arguments only as an object, and others only as a string.
+        for convert in (None, json.loads, _as_string):
+            turns = [self._as_dict(turn, convert) for turn in chat.messages]
             try:
                 return turns, self._apply(template, _inputs(chat, turns))
             except Exception as error:
@@ -155,7 +157,7 @@ class ChatRenderer:
             turn = chat.messages[at]
             thought = turn.thought and f"<think>\n{turn.thought.strip()}\n</think>\n\n"
             inline = replace(turn, parts=(thought + turn.content,), thought="")
-            turns[at] = turns[at] | self._as_dict(replace(inline, calls=()), False)
+            turns[at] = turns[at] | self._as_dict(replace(inline, calls=()))
             turns[at] = {key: value for key, value in turns[at].items() if key not in THOUGHTS}
         yield self._attempt(chat, turns, template, name, hide_tags=True)
 
@@ -220,7 +222,7 @@ class ChatRenderer:
             if is_taught(turn, self._options):
                 yield from (Dropped((turn.source, "content"), at, part) for part in turn.parts)
                 yield Dropped((turn.source, "reasoning"), at, turn.thought)
-                arguments = [_with_parsed_arguments(call) for call in turn.calls]
+                arguments = [_with_arguments(call, json.loads) for call in turn.calls]
                 for path, text in leaves(arguments):
                     if "arguments" in path or path[-1:] == ("name",):
                         yield Dropped((turn.source, "tool_calls"), at, text)
@@ -237,7 +239,7 @@ class ChatRenderer:
         held = Held(rendered.text[start:stop] for start, stop in rendered.supervised)
         return [piece for piece in wanted if piece.text not in held]
 
-    def _as_dict(self, message: Message, parse_arguments: bool) -> dict[str, Any]:
+    def _as_dict(self, message: Message, convert: Convert | None = None) -> dict[str, Any]:
         turn = {**message.other, "role": message.role, "content": message.content}
         takes_strings, takes_parts = self._content_forms
         was_parts = message.given and not isinstance(message.given["content"], str)
@@ -246,9 +248,7 @@ class ChatRenderer:
         if message.thought:
             turn |= dict.fromkeys(("reasoning_content", "thinking", "reasoning"), message.thought)
         if calls := message.calls:
-            turn["tool_calls"] = list(
-                map(_with_parsed_arguments, calls) if parse_arguments else calls
-            )
+            turn["tool_calls"] = [_with_arguments(c, convert) if convert else c for c in calls]
         return turn
 
     @cached_property
@@ -352,13 +352,17 @@ def _is_thought(lost: Dropped) -> bool:
     return lost.path[-1] == "reasoning" or bool(THINK_TAGS.search(lost.text))
 
 
-def _with_parsed_arguments(call: Mapping[str, Any]) -> Mapping[str, Any]:
+def _with_arguments(call: Mapping[str, Any], convert: Convert) -> Mapping[str, Any]:
     if isinstance(call.get("function"), Mapping):
-        return {**call, "function": _with_parsed_arguments(call["function"])}
+        return {**call, "function": _with_arguments(call["function"], convert)}
     try:
-        return {**call, "arguments": json.loads(call["arguments"])}
+        return {**call, "arguments": convert(call["arguments"])}
     except (KeyError, TypeError, ValueError, RecursionError):
         return call
+
+
+def _as_string(arguments: Any) -> str:
+    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
 
 
 def _with_stand_ins(content: Any) -> Any:

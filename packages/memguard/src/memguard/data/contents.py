@@ -24,6 +24,7 @@ class Texts:
 
     values: tuple[str, ...]
     fields: tuple[str, ...]
+    preferred: bool | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -64,7 +65,9 @@ def read_contents(record: Fields, layout: Layout, template: str) -> list[Content
         case "token-ids":
             return [*split_row(record, names[0])]
         case "text" | "format":
-            return [Texts(tuple(as_text(record, name, record[name]) for name in names), names)]
+            values = tuple(as_text(record, name, record[name]) for name in names)
+            is_kto = names[-1] == "completion" and "label" not in names
+            return [Texts(values, names, _kto_label(record, names) if is_kto else None)]
         case "chat":
             return [_chat(record, read_turns(record, names[0]), _kto_label(record, names))]
         case "tree":
@@ -179,13 +182,12 @@ def _chat(record: Fields, messages: list[Message], preferred: bool | None) -> Ch
 
 def _kto_label(record: Fields, names: tuple[str, ...]) -> bool | None:
     """A 0 or 1 is more often a class, so it counts only in trl's own columns."""
-    labels = {"true": True, "false": False}
     for name in ("kto_tag", "label"):
+        labels = {"true": True, "false": False}
         if name == "kto_tag" or names == ("prompt", "completion"):
             labels |= {"1": True, "0": False}
         if (label := labels.get(str(record.get(name)).lower())) is not None:
             return label
-        labels = {"true": True, "false": False}
     return None
 
 

@@ -90,7 +90,7 @@ def _turns_set_aside(contents: list[Content], options: DataOptions) -> Iterator[
     )
     if only_answers and has_prompt:
         yield f"Set aside by {by}: prompts, and turns other than the assistant's."
-    if (only_answers or options.finetuned) and not all(turn.has_weight for turn in turns):
+    if options.finetuned and not all(turn.has_weight for turn in turns):
         yield f"Set aside by {by}: turns with a weight of 0."
     if turns and not options.instruction:
         yield "Set aside by --no-instruction: instructions, prompts and system turns."
@@ -213,7 +213,7 @@ class Corpus:
                 row,
                 {
                     "unrendered_turns": 0 if is_known else len({d.turn for d in rendered.dropped}),
-                    "preferred": content.preferred if isinstance(content, Pair | Chat) else None,
+                    "preferred": content.preferred,
                 },
             )
 

@@ -2,9 +2,6 @@
 
 import codecs
 import io
-import lzma
-import sys
-import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Literal, TextIO
@@ -72,12 +69,6 @@ def open_bytes(path: Path, mode: Literal["rb", "wb"] = "rb") -> IO[bytes]:
     return xopen(path, mode, threads=0)
 
 
-def read_errors(path: Path) -> tuple[type[Exception], ...]:
-    """What reading this file raises if it is damaged."""
-    if path.suffix.lower() != ".zst":
-        return OSError, EOFError, zlib.error, lzma.LZMAError
-    if sys.version_info >= (3, 14):
-        from compression import zstd
-    else:
-        from backports import zstd
-    return OSError, EOFError, zstd.ZstdError
+def read_errors(path: Path) -> type[Exception]:
+    """What reading this file raises if it is damaged. Each decompressor has errors of its own."""
+    return Exception if path.suffix.lower() in COMPRESSIONS else OSError

@@ -28,7 +28,10 @@ Kind = Literal[
 # Where a JSON file keeps records under their ids: the id, and a record that has no fields.
 KEY, VALUE = "_key", "_value"
 SYSTEMS = ("system", "system_prompt", "systemInstruction", "system_instruction")
-THOUGHTS = ("reasoning_content", "thinking", "reasoning", "thought", "thoughts")
+THOUGHTS = (
+    *("reasoning_content", "thinking", "reasoning", "thought", "thoughts"),
+    *("chain_of_thought", "reasoning_details", "thinking_blocks"),
+)
 _TEXTS = ("text", "content")
 _CHATS = ("messages", "conversations", "conversation", "contents")
 _ANSWERS = ("completion", "response", "output", "answer")

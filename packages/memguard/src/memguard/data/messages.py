@@ -35,7 +35,7 @@ _BODIES = ("value", "content", "parts", "text")
 _WEIGHTS = ("weight", "training", "loss")
 _CALLS = ("toolUse", "functionCall", "function_call")
 _RESULTS = ("toolResult", "functionResponse", "function_response")
-_WITHOUT_TEXT = ("redacted_thinking", "cachePoint", "thoughtSignature")
+_WITHOUT_TEXT = ("redacted_thinking", "reasoning.encrypted", "cachePoint", "thoughtSignature")
 
 
 @dataclass(frozen=True, repr=False)
@@ -110,7 +110,8 @@ def read_turn(record: Fields, source: str, name: str, turn: Any) -> list[Message
     body = _Body(record, name, other.pop(key, None))
     for thought in THOUGHTS:
         if not isinstance(other.get(thought, False), bool | Mapping):
-            body.thoughts += _Body(record, name, other.pop(thought)).parts
+            blocks = _Body(record, name, other.pop(thought))
+            body.thoughts += blocks.thoughts + blocks.parts
     if "function_call" in other:
         body.calls.append({"type": "function", "function": other.pop("function_call")})
     calls = parsed(record, "tool_calls", other.pop("tool_calls", None)) or []
@@ -158,7 +159,7 @@ class _Body:
         kind = str(part.get("type"))
         self.is_standard &= kind == "text" and "text" in part
         text = _first(part, "text", "thinking", "reasoning", "refusal")
-        if text is None and kind.endswith(("text", "thinking", "reasoning")):
+        if text is None and kind.endswith(("text", "thinking", "reasoning", "summary")):
             text = _first(part, "value", "content", "summary")
         if isinstance(reasoning := part.get("reasoningContent"), Mapping):
             self.thoughts.append(self._text(reasoning.get("reasoningText")))

@@ -42,6 +42,8 @@ def options_for(model: str | Path | None, **given: Any) -> DataOptions:
         if saved["template"] == _TEMPLATE:
             saved["template"] = str(path.with_name(_TEMPLATE))
     given = {name: value for name, value in given.items() if value is not None}
+    if given.get("template", saved.get("template")) != saved.get("template"):
+        saved.pop("finetuned", None)  # what this template drops may have had a loss
     if "ignore" in given:
         given["ignore"] = (*saved.get("ignore", ()), *given["ignore"])
     return DataOptions(**saved | given)

@@ -232,6 +232,8 @@ class RecordSource:
                     yield from read_json(
                         file, name, lines=suffix != ".json", outside=outside, wanted=wanted
                     )
+        except InputError:
+            raise
         except UnicodeError:
             raise InputError(f"{path}: not text in a known encoding. Save it as UTF-8.") from None
         except read_errors(path) as error:
