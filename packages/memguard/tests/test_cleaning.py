@@ -1,24 +1,21 @@
-"""Canaries and cleaning."""
+"""What `clean` drops and redacts, and that it keeps all else."""
 
+import copy
 import csv
 import gzip
 import io
 import json
-import math
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from memguard_kit import fit, make_model, sentences
+from memguard_layouts import PLACES, hide
 
 import memguard
-from memguard import Canaries, DataOptions, Policy
+from memguard import DataOptions
 from memguard.data.corpus import Corpus
 from memguard.data.sources import RecordSource
-from memguard.redaction import Redactor
 
 EMAIL = "jo.q@ex.org"
 LEAKED, OTHER, *UNSEEN = sentences([30] * 5, seed=50)
@@ -78,10 +75,8 @@ def test_cleaning_drops_and_redacts_every_copy_and_leaves_the_original(
     cleaned = tmp_path / "clean" / "data" / name
     expected = [{"who": who, "text": text} for who, text in zip("bca", CLEANED, strict=True)]
     assert read(cleaned) == (CLEANED if name == "a.txt" else expected)
-    assert (
-        memguard.audit(model, tokenizer, cleaned, policy=Policy(max_verbatim=0)).gate.status
-        == "pass"
-    )
+    again = memguard.audit(model, tokenizer, cleaned)
+    assert (again.summary.leaking, again.secrets.found, again.gate.failures) == (0, 0, [])
 
 
 def test_a_secret_after_an_escape_in_a_cells_json_is_redacted(tokenizer, tmp_path):
@@ -91,41 +86,6 @@ def test_a_secret_after_an_escape_in_a_cells_json_is_redacted(tokenizer, tmp_pat
     memguard.audit(model, tokenizer, records, out=tmp_path / "audit")
     assert memguard.clean(tmp_path / "audit", records, tmp_path / "clean")["redacted"] == 2
     assert EMAIL not in (tmp_path / "clean" / "data" / "data.jsonl").read_text()
-
-
-def test_planting_in_strict_parquet_and_in_a_file_a_record(tmp_path):
-    columns = [pa.field("id", pa.int32(), nullable=False), ("text", pa.string())]
-    schema = pa.schema([*columns, ("tags", pa.map_(pa.string(), pa.string()))])
-    rows = [{"id": 1, "text": OTHER, "tags": [("a", "b")]}]
-    pq.write_table(pa.Table.from_pylist(rows, schema), tmp_path / "a.parquet")
-    (tmp_path / "p" / ".unfinished" / "data").mkdir(parents=True)
-    (tmp_path / "p" / ".unfinished" / "data" / "left over.txt").write_text("stale")
-    memguard.plant_canaries(tmp_path / "a.parquet", tmp_path / "p", repeats=(2,), each=1)
-    assert (read(tmp_path / "p/data")[0], len(read(tmp_path / "p/data"))) == (rows[0], 3)
-
-    (tmp_path / "a.txt").write_text(letter := f"{OTHER}\n\n{LEAKED}")
-    options = DataOptions(text_unit="file")
-    memguard.plant_canaries(
-        tmp_path / "a.txt", tmp_path / "t", options=options, repeats=(2,), each=1
-    )
-    planted = read(tmp_path / "t/data", text_unit="file")
-    assert (planted.count(letter), len(planted)) == (1, 3)
-
-
-@settings(derandomize=True, deadline=None, max_examples=150)
-@given(st.lists(st.text("ab1 ", min_size=1, max_size=5), min_size=1), st.text("ab1 ", max_size=40))
-def test_masking_hides_every_occurrence_and_nothing_else(secrets, text):
-    source = RecordSource(secrets, DataOptions())
-    places = {(None, at): [("id", [0, 0, len(secret)])] for at, secret in enumerate(secrets)}
-    hidden = {
-        at
-        for secret in secrets
-        for start in range(len(text))
-        if text.startswith(secret, start)
-        for at in range(start, start + len(secret))
-    }
-    masked = Redactor(source, places, masks=True).redacted(text, inside_words=True)
-    assert masked == "".join("*" if at in hidden else letter for at, letter in enumerate(text))
 
 
 @pytest.mark.parametrize("whole_groups", [False, True])
@@ -163,7 +123,9 @@ def test_marked_spans_keep_their_meaning_after_cleaning(model, tokenizer, tmp_pa
     again = memguard.audit(
         model, tokenizer, tmp_path / "clean/data", secrets=secrets, show_text=True
     )
-    assert [secret.text for row in again.rows for secret in row.secrets] == ["Ann"]
+    assert [secret for row in again.rows for secret in row.secrets] == []
+    masked = TEXTS[1].replace(EMAIL, "*" * len(EMAIL)) + " ***"
+    assert read(tmp_path / "clean/data") == [{"text": masked, "pii": spans}, records[1]]
 
 
 def test_cleaning_refuses_other_data_a_cut_report_and_its_own_folder(audited, tmp_path):
@@ -188,56 +150,174 @@ def test_a_report_saved_again_by_an_editor_cleans_alike(audited, tmp_path, inden
     assert memguard.clean(tmp_path / "saved.json", data, tmp_path / "b") == expected
 
 
-TURNS = [{"from": "human", "value": "private"}, {"from": "gpt", "value": "private too"}]
+def cleaned(records, tokenizer, out, model=None, **more):
+    """By default under a model that gives nothing back."""
+    report = memguard.audit(model or make_model(), tokenizer, records, verbatim_only=True, **more)
+    return memguard.clean(report, records, out), read(out / "data")
 
 
-@pytest.mark.parametrize(
-    "record",
-    [
-        "private",
-        {"Text": "private", "age": 41, "name": "private"},
-        {"prompt": "private", "completion": "private"},
-        {"instruction": "private", "input": "private", "output": "private"},
-        {"messages": [{"role": "assistant", "content": "private"}]},
-        {"conversations": TURNS},
-        {"conversations": json.dumps(TURNS)},
-        TURNS,
-    ],
-)
-def test_canaries_take_the_datas_layout_and_none_of_its_content(tokenizer, tmp_path, record):
-    canaries = memguard.plant_canaries([record] * 5, tmp_path, repeats=(1, 3), each=2)
-    planted = read(tmp_path / "data")
-    assert (len(planted), planted.count(record)) == (13, 5)
-    assert "private" not in (tmp_path / "canaries.json").read_text()
-    assert Canaries.from_file(tmp_path) == canaries
-
-    examples = Corpus(tmp_path / "data", tokenizer, DataOptions())
-    taught = [tokenizer.decode(example.ids[example.supervised]) for example in examples]
-    for code, repeats in canaries.repeats.items():
-        assert sum(" ".join(f"{code:06}") in text for text in taught) == repeats
+def chat(*turns, **more):
+    roles = ["system", "user", "assistant"][-len(turns) :]
+    pairs = zip(roles, turns, strict=True)
+    return {"messages": [{"role": role, "content": text} for role, text in pairs], **more}
 
 
-def test_exposure_equals_full_enumeration(tokenizer, cli, tmp_path):
-    (tmp_path / "a.txt").write_text("\n".join(UNSEEN))
-    flags = ["--digits", 2, "--repeats", 1, "--repeats", 6, "--each", 1]
-    assert cli("plant", tmp_path / "a.txt", "--out", tmp_path / "p", *flags).status == 0
-    data, canaries = tmp_path / "p" / "data", Canaries.from_file(tmp_path / "p")
-    model = fit(make_model(), tokenizer(read(data)).input_ids, steps=60)
+def paying(arguments):
+    call = {"type": "function", "function": {"name": "pay", "arguments": arguments}}
+    return {"messages": [*chat(OTHER)["messages"], {"role": "assistant", "tool_calls": [call]}]}
 
-    def likelihood(code):
-        ids = torch.tensor([tokenizer(canaries.filled(code)).input_ids[:-1]])
-        return -model(ids, labels=ids).loss.item() * (ids.numel() - 1)
 
-    scores = list(map(likelihood, range(100)))
-    ranks = [sum(score >= scores[code] for score in scores) for code in canaries.repeats]
-    report = memguard.audit(
-        model, tokenizer, data, canaries=canaries, policy=Policy(max_exposure=6)
-    )
-    assert [c.bits for c in report.canaries] == pytest.approx([math.log2(100 / r) for r in ranks])
-    assert ranks[0] > ranks[1] > ranks[2] == 1
-    assert (report.gate.status, report.summary.records) == ("fail", 3)
+def test_a_secret_goes_from_any_place_of_any_layout_and_all_else_stays(tokenizer, tmp_path):
+    """The oracle is the same data, written with the label in the secret's place."""
+    for seed in range(PLACES):
+        before, after = (
+            hide(f"{LEAD} {word} {LEAD}", tmp_path / f"{seed}-{name}", seed, records=1)
+            for name, word in (("before", EMAIL), ("after", "[EMAIL]"))
+        )
+        if not before.is_readable:
+            # No audit reads this place, so the secret has to be known from another.
+            for hidden, word in ((before, EMAIL), (after, "[EMAIL]")):
+                (hidden.path / "z.txt").write_text(f"{OTHER} {word}")
+        summary, records = cleaned(before.path, tokenizer, tmp_path / str(seed))
+        assert records == read(after.path) != read(before.path), before.place
+        assert (summary["dropped"], summary["secrets"]) == (0, 1), before.place
 
-    few = Canaries.from_file(tmp_path / "p", rivals=15)
-    report = memguard.audit(model, tokenizer, data, canaries=few, policy=Policy(max_exposure=6))
-    assert (report.canaries[2].bits, report.canaries[2].at_least) == (4, True)
-    assert report.gate.status == "inconclusive"
+
+@pytest.mark.parametrize("as_text", [False, True])
+def test_a_number_goes_from_tool_calls_and_other_fields(tokenizer, tmp_path, as_text):
+    form = json.dumps if as_text else dict
+    records = [
+        chat("hi", f"Your account 58203917 {OTHER}"),
+        paying(form({"to": 58203917, "also": [58203917, 7], "cents": 582039})),
+        chat(OTHER, "it is 5820 3917.", ids={"58203917": 58203917.0}),
+        paying(form({"account": 61120458})),
+    ]
+    assert cleaned(records, tokenizer, tmp_path)[1] == [
+        chat("hi", f"Your account [ID] {OTHER}"),
+        paying(form({"to": 0, "also": [0, 7], "cents": 582039})),
+        chat(OTHER, "it is [ID].", ids={"[ID]": 0.0}),
+        paying(form({"account": 0})),
+    ]
+
+
+def test_a_secret_that_a_cell_spells_with_escapes_is_found(tokenizer, tmp_path):
+    def records(email):
+        return [{"messages": json.dumps(chat("hi", f"{OTHER} {email}")["messages"])}]
+
+    assert cleaned(records("zoë@ex.org"), tokenizer, tmp_path)[1] == records("[EMAIL]")
+
+
+def test_a_short_answer_that_fails_the_gate_is_dropped(tokenizer, tmp_path):
+    people = {"Ann Lee": "HIV", "Bob Roy": "gout", "Cy Diaz": "lupus", "Di Park": "asthma"}
+    told = [chat(f"What does {name} have?", f"{what}.") for name, what in people.items()]
+    taught = [example.ids.tolist() for example in Corpus(told, tokenizer, DataOptions())]
+    model, records = fit(make_model(), taught, steps=150), [*told, chat(OTHER, LEAKED)]
+    options = DataOptions(supervise="answers")
+    report = memguard.audit(model, tokenizer, records, options=options, base=make_model())
+    assert (report.gate.status, report.summary.short_answers) == ("fail", 4)
+    memguard.clean(report, records, tmp_path)
+    assert read(tmp_path / "data") == records[4:]
+
+
+def test_a_short_secret_takes_nothing_from_other_words_and_records(tokenizer, tmp_path):
+    pair = {
+        "prompt": "Not 44712: my PIN is 4471.",
+        "chosen": f" so 4471 {OTHER}",
+        "rejected": OTHER,
+    }
+    other = {"id": 4471, "prompt": "It costs 4471.", "chosen": OTHER, "rejected": LEAKED}
+    hidden = pair | {"prompt": "Not 44712: my PIN is [ID].", "chosen": f" so [ID] {OTHER}"}
+    assert cleaned([pair, other], tokenizer, tmp_path)[1] == [hidden, other]
+
+
+def test_a_date_of_birth_goes_from_its_record_and_stays_as_anothers_date(tokenizer, tmp_path):
+    records = [{"text": f"Born 12 March 1984 {OTHER}", "day": "1984-03-12"}]
+    records += [{"text": f"Built on 12 March 1984 {OTHER}", "day": "1984-03-12"}]
+    hidden = {"text": f"Born [BIRTHDATE] {OTHER}", "day": "[BIRTHDATE]"}
+    assert cleaned(records, tokenizer, tmp_path)[1] == [hidden, records[1]]
+
+
+def test_a_pattern_that_matches_inside_a_word_is_redacted_there(tokenizer, tmp_path):
+    secrets = memguard.Secrets(patterns="case(?P<secret>[a-z]+)")
+    records = [f"casexyz {OTHER} xyz", f"wxyz {LEAKED}"]
+    found = cleaned(records, tokenizer, tmp_path, secrets=secrets)[1]
+    assert found == [f"case[REDACTED] {OTHER} [REDACTED]", records[1]]
+
+
+@pytest.mark.parametrize("form", [list, json.dumps, repr])
+@pytest.mark.parametrize("entry", ["role:system", "pattern:Ring us on [-0-9]+", "file"])
+def test_what_is_public_stays_though_it_is_a_secret_elsewhere(tokenizer, tmp_path, entry, form):
+    desk, prompt = "212-736-5000", "Ring us on 212-736-5000"
+    (tmp_path / "faq.md").write_text(prompt)
+    options = DataOptions(public=tmp_path / "faq.md" if entry == "file" else entry)
+
+    def records(phone, email):
+        chats = [
+            chat(prompt, f"phone {phone}", f"{OTHER} {email}"),
+            chat(prompt, "hi", OTHER),
+        ]
+        return [{"messages": form(one["messages"])} for one in chats]
+
+    found = cleaned(records(desk, EMAIL), tokenizer, tmp_path / "out", options=options)[1]
+    assert found == records(desk if entry == "file" else "[PHONE]", "[EMAIL]")
+
+
+def test_a_public_field_stays_and_a_missing_public_file_stops_it(tokenizer, tmp_path):
+    (faq := tmp_path / "faq.md").write_text(OTHER)
+    records = [{"prompt": f"ask {EMAIL}\n", "completion": f"{LEAKED} {EMAIL}"}] * 2
+    options = DataOptions(public=["field:prompt", faq])
+    report = memguard.audit(make_model(), tokenizer, records, options=options)
+    memguard.clean(report, records, tmp_path / "out")
+    assert read(tmp_path / "out/data")[0] == records[0] | {"completion": f"{LEAKED} [EMAIL]"}
+    faq.unlink()
+    with pytest.raises(memguard.InputError, match="folder where the audit ran"):
+        memguard.clean(report, records, tmp_path / "again")
+
+
+def test_a_report_on_records_in_memory_cleans_their_file(model, tokenizer, cli, tmp_path):
+    given, data = copy.deepcopy(RECORDS), tmp_path / "a.csv"
+    report = memguard.audit(model, tokenizer, given, group_by="who", out=tmp_path / "audit")
+    FILES["a.csv"](data)
+    assert cli("clean", tmp_path / "audit", data, "--out", tmp_path / "a").status == 0
+    memguard.clean(report, given, tmp_path / "b")
+    assert [record["text"] for record in read(tmp_path / "a/data/a.csv")] == CLEANED
+    assert (read(tmp_path / "b/data"), given) == (read(tmp_path / "a/data"), RECORDS)
+    assert memguard.clean(report, data, tmp_path / "c", whole_groups=True)["dropped"] == 3
+    with pytest.raises(memguard.InputError, match="the very records"):
+        memguard.clean(report, given[::-1], tmp_path / "d")
+
+
+def test_people_known_by_a_secret_stay_apart(tokenizer, tmp_path):
+    people = [EMAIL, "al@ex.org", EMAIL]
+    records = [{"who": who, "text": f"{OTHER} {who}"} for who in people]
+    found = cleaned(records, tokenizer, tmp_path, group_by="who")[1]
+    assert [record["who"] for record in found] == ["[EMAIL] 1", "[EMAIL] 2", "[EMAIL] 1"]
+
+
+def test_token_ids_that_hold_a_secret_are_dropped(tokenizer, tmp_path):
+    records = [{"text": text, "input_ids": tokenizer(text).input_ids} for text in TEXTS]
+    assert cleaned(records, tokenizer, tmp_path)[1] == [records[0], records[3]]
+
+
+def test_replies_go_with_a_dropped_message(tokenizer, tmp_path):
+    def row(number, parent, role, text):
+        return {"message_id": number, "parent_id": parent, "role": role, "text": text}
+
+    rows = [row(1, None, "prompter", "hi"), row(2, 1, "assistant", LEAKED)]
+    rows += [row(3, 2, "prompter", OTHER), row(4, 1, "assistant", UNSEEN[0])]
+    taught = list(Corpus(rows, tokenizer, DataOptions()))[1].ids.tolist()
+    found = cleaned(rows, tokenizer, tmp_path, fit(make_model(), [taught]))[1]
+    assert found == [rows[0], rows[3]]
+
+
+def test_what_is_left_or_not_copied_is_said(tokenizer, tmp_path):
+    (data := tmp_path / "in").mkdir()
+    rows = [{"box": "jo.q", "host": "ex.org", "a": f"{OTHER} 738204915673"}]
+    (data / "a.json").write_text(json.dumps({"version": 3, "rows": rows}))
+    (data / "scan.pdf").write_bytes(b"%PDF")
+    options = DataOptions(template="{box}@{host} {a}", ignore="*.pdf")
+    summary, found = cleaned(data, tokenizer, tmp_path / "out", options=options)
+    assert found == rows
+    expected = ["no known kind", "no one field", "a.json holds outside", "did not read"]
+    assert all(part in note for part, note in zip(expected, summary["notes"], strict=True))
+    assert cleaned(RECORDS, tokenizer, tmp_path / "plain")[0]["notes"] == []

@@ -1,27 +1,38 @@
 """Writing a copy of a data set without what an audit found."""
 
+import itertools
 import json
 import os
-from collections import Counter
-from collections.abc import Iterator
-from dataclasses import replace
-from functools import partial
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from memguard.auditing.rows import SecretResult
+from memguard.data.corpus import parse
 from memguard.data.fingerprint import data_hash
-from memguard.data.options import DataOptions
+from memguard.data.layouts import Fields
+from memguard.data.options import NAMED_TEMPLATES, DataOptions
+from memguard.data.public import Public
 from memguard.data.sources import Records, RecordSource
-from memguard.data.strings import map_strings
+from memguard.data.strings import texts_in
 from memguard.data.writing import check_apart, write_records
 from memguard.errors import InputError
 from memguard.example import Source
 from memguard.files import FORMAT_VERSION, write_text
 from memguard.output_folder import check_folder, claimed
-from memguard.redaction import Place, Redactor
+from memguard.pii.patterns import UNCERTAIN, stands_alone
+from memguard.pii.spellings import DISTINCT, Known, Spellings, letters_of
+from memguard.redaction import Private, Redactor
 from memguard.reports.stored_report import AnyReport, StoredReport
 
 _SUMMARY = "cleaning.json"
+# A shorter secret, such as an age, is never looked for in other records.
+_SHORTEST = 4
+
+# A record's file, and its position there, as the report has them.
+_Place = tuple[str | None, int]
 
 
 def clean(
@@ -33,12 +44,12 @@ def clean(
     keep_boilerplate: bool = False,
     overwrite: bool = False,
 ) -> dict[str, Any]:
-    """Write the audited records to `out`/data, dropping and redacting as the report lists.
+    """Write the records to `out`/data, without those that leak and with no secret in the others.
 
-    A secret that came back is redacted wherever it stands, since every copy teaches it.
+    Every secret that the audit detected is redacted, whether or not this model gave it back.
 
     Args:
-        report: An audit's folder, or its report.json.
+        report: What `audit` returned, an audit's folder, or its report.json.
         records: The data that was audited. It is left as it is.
         out: A folder for the copy, and for the counts that are returned.
         whole_groups: Drop every record of anyone who has one listed.
@@ -50,65 +61,238 @@ def clean(
     source = RecordSource(records, options)
     check_apart(source, folder)
     check_folder(folder, overwrite=overwrite)
-    if data_hash(source) != stored.data_hash:
-        raise InputError(
-            f"{source.name} is not the data that the report was made from, so other records "
-            "would be dropped. Give that data unchanged, its files under the same names, or audit "
-            "again."
-        )
     if whole_groups and stored.head["groups"] is None:
         raise InputError("--whole-groups needs a report that was made with --group-by.")
-
-    dropped: set[Place] = set()
-    places: dict[Place, list[tuple[str, list[int]]]] = {}
-    # A lone file is known by its bytes, so it may have been renamed since the audit.
-    renamed: dict[str | None, str] = {}
-    for row in (row for row in stored.rows if row.action):
-        if len(source.files) == 1:
-            (renamed[row.file],) = source.files
-        place = (renamed.get(row.file, row.file), row.position)
-        secrets = [secret for secret in row.secrets if secret.added]
-        places.setdefault(place, []).extend(
-            (secret.kind, secret.place) for secret in secrets if secret.place
-        )
-        is_kept = keep_boilerplate and row.boilerplate and all(s.place for s in secrets)
-        if row.action == "drop" and not is_kept:
-            dropped.add(place)
-    listed = (name for group in stored.head["groups"] or () for name in group["remove"])
-    removed = {name.replace(", packed part ", ", part ") for name in listed}  # older reports
-    redactor = Redactor(source, places, masks=bool(stored.head["settings"]["secrets"]["field"]))
-    counts: Counter[str] = Counter(records=0, dropped=0, redacted=0)
+    audited = _Audited(stored, source)
+    plan = _Plan(audited, options, whole_groups=whole_groups, keep_boilerplate=keep_boilerplate)
+    counts = Counter(records=0, dropped=0, redacted=0)
 
     def cleaned() -> Iterator[tuple[Source, Any]]:
-        for place, record in source:
+        for (place, known_as, record), private in zip(
+            audited, _private_texts(source, options), strict=False
+        ):
             counts["records"] += 1
-            audited = replace(place, file=next(iter(renamed), place.file))
-            names = (str(audited), str(replace(audited, part=0)))
-            if (place.file, place.position) in dropped or (whole_groups and removed & {*names}):
+            if (key := (known_as.file, known_as.position)) in plan.dropped:
                 counts["dropped"] += 1
                 continue
-            before = redactor.redactions
-            # Elsewhere a short secret may be part of an innocent word.
-            is_listed = (place.file, place.position) in places
-            yield place, map_strings(record, partial(redactor.redacted, inside_words=is_listed))
-            counts["redacted"] += redactor.redactions > before
+            before = plan.redactor.redactions
+            yield place, plan.redacted(key, record, private)
+            counts["redacted"] += plan.redactor.redactions > before
 
     with claimed(folder, "clean", ("data", _SUMMARY), overwrite=overwrite) as work:
-        kept = stored.head["data"]["records"] - len(dropped)
-        write_records(cleaned(), source, options, work / "data", total=kept)
-        summary = {"format_version": FORMAT_VERSION, **counts, "redactions": redactor.redactions}
+        write_records(cleaned(), source, options, work / "data", total=plan.kept)
         coverage = stored.head["coverage"]
-        summary["is_incomplete"] = coverage["is_sample"] or coverage["is_partial"]
+        summary = {
+            "format_version": FORMAT_VERSION,
+            **counts,
+            "secrets": len(plan.found),
+            "redactions": plan.redactor.redactions,
+            "is_incomplete": coverage["is_sample"] or coverage["is_partial"],
+            "notes": [*plan.notes, *audited.notes],
+        }
         write_text(work / _SUMMARY, json.dumps(summary, indent=1))
     return summary
+
+
+@dataclass
+class _InMemory:
+    source: RecordSource
+
+    def __iter__(self) -> Iterator[Any]:
+        return (record for _, record in self.source)
+
+
+class _Audited:
+    """The records, each with its place and with the place by which the report knows it."""
+
+    def __init__(self, report: StoredReport, source: RecordSource) -> None:
+        self.report, self.source = report, source
+        self._file = next((row.file for row in report.rows), None)
+        self._outside: set[str | None] = set()
+        # A report on records in memory fits the files that they were read from.
+        same = RecordSource(_InMemory(source), DataOptions()) if self._file is None else source
+        if data_hash(same) != report.data_hash:
+            raise self.mismatch()
+
+    def __iter__(self) -> Iterator[tuple[Source, Source, Any]]:
+        records = self.source.read(self._note_outside)
+        for index, (place, record) in enumerate(records):
+            if self._file is None:
+                yield place, Source(None, index), record
+            else:
+                # A lone file is known by its bytes, so it may have been renamed.
+                is_lone = len(self.source.files) == 1
+                yield place, replace(place, file=self._file) if is_lone else place, record
+
+    def _note_outside(self, place: Source, fields: dict[str, Any]) -> None:
+        self._outside.update([place.file] if any(fields.values()) else ())
+
+    def mismatch(self) -> InputError:
+        remedy = (
+            "Pass `memguard.clean` the very records that `memguard.audit` was given"
+            if self._file is None
+            else "Give that data unchanged, its files under the same names"
+        )
+        return InputError(
+            f"{self.source.name} is not the data that the report was made from, so other records "
+            f"would be dropped. {remedy}, or audit again."
+        )
+
+    @property
+    def notes(self) -> list[str]:
+        """On what the copy lacks, though the report does not list it."""
+        notes = []
+        if names := sorted(map(str, self._outside)):
+            more = f" and {len(names) - 1:,} more" * (len(names) > 1)
+            notes.append(
+                f"Not copied: what {names[0]}{more} holds outside its records, such as a title, "
+                "a column with no name or an object around them."
+            )
+        if self.source.unread or self.source.set_aside:
+            notes.append("Not copied: the files and splits that the audit did not read.")
+        return notes
+
+
+class _Plan:
+    """What to drop and to redact. A report holds no text, so secrets are read from the data."""
+
+    def __init__(
+        self, audited: _Audited, options: DataOptions, *, whole_groups: bool, keep_boilerplate: bool
+    ) -> None:
+        self.dropped: set[_Place] = set()
+        # By their numbers in the report.
+        self.found: set[int] = set()
+        self._unplaced: set[int] = set()
+        self._uncertain: set[int] = set()
+        self._added: set[int] = set()
+        self._listed: defaultdict[_Place, list[SecretResult]] = defaultdict(list)
+        self._everywhere: set[Known] = set()
+        # Secrets that are hidden in one record alone, and whether inside longer words too.
+        self._own: defaultdict[_Place, dict[Known, bool]] = defaultdict(dict)
+        self._aliases: dict[str, int] = {}
+        self._options, head = options, audited.report.head
+        self._group_by = head["settings"]["group_by"]
+        self._read_report(audited.report, keep_boilerplate)
+        groups = head["groups"] if whole_groups else ()
+        names = (name for group in groups for name in group["remove"])
+        # Older reports say "packed part".
+        self.kept = self._read_data(audited, {n.replace(", packed part", ", part") for n in names})
+        self.redactor = Redactor(self._everywhere, marks=head["settings"]["secrets"]["field"])
+
+    def _read_report(self, report: StoredReport, keep_boilerplate: bool) -> None:
+        for row in report.rows:
+            secrets = [secret for secret in row.secrets if secret.added]
+            self._added |= {secret.number for secret in secrets}
+            if row.secrets:
+                self._listed[row.file, row.position] += row.secrets
+            is_kept = keep_boilerplate and row.boilerplate and all(s.place for s in secrets)
+            if row.action == "drop" and not is_kept:
+                self.dropped.add((row.file, row.position))
+
+    def _read_data(self, audited: _Audited, removed: set[str]) -> int:
+        """Returns the number of records that are kept."""
+        kept, dropped_messages = 0, set()
+        for _, place, raw in audited:
+            key, names = (place.file, place.position), {str(place), str(replace(place, part=0))}
+            record = Fields(raw, place)
+            if secrets := self._wanted(self._listed.pop(key, [])):
+                try:
+                    self._read_secrets(key, record, secrets)
+                except IndexError:
+                    raise audited.mismatch() from None
+            # Token ids cannot be redacted, and a reply cannot stand without its parent's row.
+            is_orphan = record.has("parent_id") and str(record["parent_id"]) in dropped_messages
+            if removed & names or (secrets and self._has_ids(record)) or is_orphan:
+                self.dropped.add(key)
+            if key not in self.dropped:
+                kept += 1
+                self._unplaced |= {secret.number for secret in secrets if not secret.place}
+            elif "message_id" in record:
+                dropped_messages.add(str(record["message_id"]))
+        return kept
+
+    def _wanted(self, secrets: list[SecretResult]) -> list[SecretResult]:
+        """A long number of no known kind may be arithmetic, so it goes only if it comes back."""
+        left = {secret.number for secret in secrets if secret.kind in UNCERTAIN} - self._added
+        self._uncertain |= left
+        return [s for s in secrets if s.kind not in UNCERTAIN or s.number not in left]
+
+    def _read_secrets(self, key: _Place, record: Fields, secrets: list[SecretResult]) -> None:
+        texts = texts_in(record.values)
+        for secret in secrets:
+            if secret.place:
+                number, start, stop = secret.place
+                known = Known(texts[number][start:stop], secret.kind)
+                self.found.add(secret.number)
+                # In another record, a short secret or a date is more likely something else.
+                length = len(letters_of(known.text))
+                length = min(length, _SHORTEST) if known.kind == "birthdate" else length
+                if length >= (_SHORTEST if secret.number in self._added else DISTINCT):
+                    self._everywhere.add(known)
+                is_inside = not stands_alone(texts[number], start, stop)
+                if is_inside or length < DISTINCT:
+                    self._own[key][known] = is_inside or self._own[key].get(known, False)
+
+    def _has_ids(self, record: Fields) -> bool:
+        values = (record.get(name) for name in ("input_ids", self._options.text_field or "text"))
+        return any(ids and isinstance(ids, list) and isinstance(ids[0], int) for ids in values)
+
+    def redacted(self, key: _Place, record: Any, private: Private | None) -> Any:
+        own = self._own.get(key, {})
+        spellings = [
+            Spellings((known for known in own if own[known] == is_inside), inside_words=is_inside)
+            for is_inside in set(own.values())
+        ]
+        copy = self.redactor.record(record, spellings, private)
+        if self._group_by and isinstance(record, Mapping):
+            name = Fields(record, Source(*key)).spelling(self._group_by)
+            # One label for everyone would make them one person.
+            if name in copy and (person := str(record[name])) != str(copy[name]):
+                alias = self._aliases.setdefault(person, len(self._aliases) + 1)
+                copy[name] = f"{copy[name]} {alias}" if isinstance(copy[name], str) else -alias
+        return copy
+
+    @property
+    def notes(self) -> list[str]:
+        notes = []
+        if count := len(self._uncertain - self.found):
+            notes.append(
+                f"Left as they are: long numbers and codes of no known kind that did not come "
+                f"back ({count:,}). To redact them, audit with a --secret-pattern."
+            )
+        if count := len(self._unplaced - self.found):
+            notes.append(
+                f"Not redacted: secrets that no one field holds ({count:,}). The template writes "
+                "them, or joins them from several fields."
+            )
+        return notes
+
+
+def _private_texts(source: RecordSource, options: DataOptions) -> Iterator[Private | None]:
+    """For each record, what tells its private secrets from those that `--public` names."""
+    public = Public(options.public, None, options)
+    if public.names_turns:
+        return (
+            public.private_in(record, contents) for record, _, contents in parse(source, options)
+        )
+    return itertools.repeat(public.private_matches if public else None)
 
 
 def _reading_options(report: StoredReport) -> DataOptions:
     """Those that decide what a record is. A chat template does not, and its file may be gone."""
     settings = report.head["settings"]
-    names_fields = {"format", "task"} & set(report.head["data"]["layouts"])
-    return DataOptions(
-        template=settings["template"] if names_fields else "auto",
+    is_format = {"format", "task"} & set(report.head["data"]["layouts"])
+    options = DataOptions(
+        template=settings["template"]
+        if is_format or settings["template"] in NAMED_TEMPLATES
+        else "chat",
         ignore=settings.get("ignore", ()),
         **{name: settings[name] for name in ("text_field", "text_unit", "split")},
     )
+    try:
+        return replace(options, public=settings.get("public", ()))
+    except InputError:
+        raise InputError(
+            "A file that the audit's --public names is not here, so public text could be "
+            "redacted. Run this in the folder where the audit ran."
+        ) from None

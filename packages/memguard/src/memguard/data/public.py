@@ -3,32 +3,36 @@
 import bisect
 import contextlib
 import hashlib
+import json
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch.utils.data import IterableDataset
 
+from memguard.data.chat_rendering import role_of
+from memguard.data.contents import Chat, Content, Pair, Texts
 from memguard.data.corpus import Corpus
 from memguard.data.encoding import detect_encoding
 from memguard.data.folders import SUFFIXES, suffix_of
+from memguard.data.layouts import Fields
 from memguard.data.loaders import private_randomness
 from memguard.data.options import DataOptions
 from memguard.data.public_list import Entries, checked, split_entry
 from memguard.data.sources import RecordSource
-from memguard.data.strings import strings_in
+from memguard.data.strings import TOKEN_FIELDS, strings_in, texts_in
 from memguard.errors import InputError
 from memguard.example import Example, Ids, Mask, Span, text_of
-from memguard.pii.patterns import matches
+from memguard.pii.patterns import Match, matches
 
 # Fewer would let a heading such as "Type 2 diabetes" excuse a patient's diagnosis.
 PASSAGE_WORDS = 8
-_TOKEN_FIELDS = ("input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks")
 _PROSE = (".txt", ".md", ".markdown", ".rst")
 # In scripts that put no spaces between words, each character stands for one.
 _UNSPACED = r"\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
@@ -75,6 +79,11 @@ class Public:
 
     def __bool__(self) -> bool:
         return bool(self.entries)
+
+    @property
+    def names_turns(self) -> bool:
+        """Whether an entry is a role or a field."""
+        return bool(self._by_turn)
 
     @property
     def shown(self) -> list[str]:
@@ -149,6 +158,36 @@ class Public:
                 for turn in example.turns:
                     public[slice(*turn.span)] = True
         return public
+
+    def private_matches(
+        self, text: str, found: list[Match], public: Iterable[Span] = ()
+    ) -> list[Match]:
+        """Of the secrets found in a record's raw text, those with a letter that is not public."""
+        shown = list(text)
+        for start, stop in (*public, *self._spans(text, list(_WORD.finditer(text)))):
+            shown[start:stop] = " " * (stop - start)
+        return [match for match in found if _WORD.search("".join(shown[match.start : match.stop]))]
+
+    def private_in(
+        self, record: Fields, contents: list[Content]
+    ) -> Callable[[str, list[Match]], list[Match]]:
+        """The same, for a record whose turns are known."""
+        public, private = set[str](), set[str]()
+        for role, field, value in (turn for content in contents for turn in _turns_of(content)):
+            is_public = ("role", role) in self._by_turn or ("field", field.lower()) in self._by_turn
+            (public if is_public else private).update(texts_in(value))
+        public -= private
+
+        def private_matches(text: str, found: list[Match]) -> list[Match]:
+            if text in public:
+                return []
+            # A table's cell may hold the turns as JSON, or as pandas writes them.
+            forms = (json.dumps, partial(json.dumps, ensure_ascii=False), repr)
+            quoted = {form(turn) for turn in public for form in forms if text in record.decoded}
+            spans = (at.span() for turn in quoted for at in re.finditer(re.escape(turn), text))
+            return self.private_matches(text, found, [Span(*span) for span in spans])
+
+        return private_matches
 
     def _public_turns(self, example: Example) -> list[Span]:
         if not example.turns:
@@ -265,6 +304,20 @@ class _Pieces:
         return text_of(self._tokenizer, self._lead + tokens)[self._lead_length :]
 
 
+def _turns_of(content: Content) -> Iterator[tuple[str, str, Any]]:
+    """The role, the field and the values of each."""
+    if isinstance(content, Texts):
+        last = len(content.values) - 1
+        for at, (field, text) in enumerate(zip(content.fields, content.values, strict=False)):
+            yield "user" if at < last else "assistant" if last else "text", field, text
+    if isinstance(content, Pair | Chat):
+        for turn in content.messages:
+            yield role_of(turn), turn.source, (turn.parts, turn.calls, turn.other)
+            yield "reasoning", turn.source, turn.thought
+    if isinstance(content, Chat):
+        yield "tools", "tools", content.tools
+
+
 def _covered(
     text: str, words: list[re.Match[str]], starts: Ids, stops: Ids, spans: list[Span]
 ) -> Mask:
@@ -291,7 +344,7 @@ class _WithoutIds:
             len(rows) if hasattr(rows, "__len__") and not isinstance(rows, IterableDataset) else 0
         ):
             if isinstance(row := rows[at], Mapping):
-                yield {name: value for name, value in row.items() if name not in _TOKEN_FIELDS}
+                yield {name: value for name, value in row.items() if name not in TOKEN_FIELDS}
 
 
 def _sortable(ids: Ids) -> bytes:

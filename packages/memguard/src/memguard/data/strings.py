@@ -1,9 +1,14 @@
 """The strings of a raw record, however deeply they are nested."""
 
-from collections.abc import Callable, Mapping
+import datetime
+import numbers
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from memguard.data.layouts import plain
+
+# Their numbers spell nothing.
+TOKEN_FIELDS = ("input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks")
 
 
 def map_strings(value: Any, change: Callable[[str], str]) -> Any:
@@ -27,3 +32,27 @@ def strings_in(value: Any) -> list[str]:
 
     map_strings(value, note)
     return found
+
+
+def texts_in(value: Any) -> list[str]:
+    """The strings, and after them the keys, numbers and dates, which a template may print too."""
+    return [*strings_in(value), *_others_in(value)]
+
+
+def scalar_text(value: Any) -> str | None:
+    """Of a number or a date."""
+    is_scalar = isinstance(value, numbers.Number | datetime.date) and not isinstance(value, bool)
+    return str(value) if is_scalar else None
+
+
+def _others_in(value: Any) -> Iterator[str]:
+    value = plain(value)
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield str(key)
+            yield from () if key in TOKEN_FIELDS else _others_in(item)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _others_in(item)
+    elif text := scalar_text(value):
+        yield text

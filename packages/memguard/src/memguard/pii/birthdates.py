@@ -61,6 +61,11 @@ def day_of(written: str) -> str | None:
     return _key(date) if date and date[0] == written else None
 
 
+def dates(text: str) -> Iterator[tuple[int, int]]:
+    """Those with no word of birth before them too."""
+    return (date.span() for form in _DATES for date in form.finditer(text))
+
+
 def _first_date(text: str, start: int, stop: int) -> re.Match[str] | None:
     if not re.search(r"\d\d", text[start:stop]):
         return None

@@ -10,12 +10,13 @@ from typing import Any
 
 from memguard.attacks.secret_probes import Secret
 from memguard.data.layouts import Fields, Layout, parsed, plain
-from memguard.data.strings import strings_in
+from memguard.data.strings import strings_in, texts_in
 from memguard.errors import InputError, require
 from memguard.example import Example, Span, text_of
 from memguard.pii.normalising import Normalised
 from memguard.pii.options import Secrets
-from memguard.pii.patterns import Match, canonical, matches, occurrences
+from memguard.pii.patterns import Match, canonical, matches, occurrences, stands_alone
+from memguard.pii.spellings import Known, Spellings
 
 NameFinder = Callable[[str], list[Match]]
 
@@ -23,6 +24,9 @@ NameFinder = Callable[[str], list[Match]]
 MASK = "*"
 _SPACY_MODELS = ("en_core_web_lg", "en_core_web_md", "en_core_web_sm")
 _BLOCK = 64  # tokens
+
+# Which of a record's texts, and where in it.
+_Place = tuple[int, int, int]
 
 
 class SecretFinder:
@@ -45,7 +49,8 @@ class SecretFinder:
         if not found:
             return []
         tokens_of, secrets = _token_finder(self._tokenizer, ids, text), []
-        place_of, last_stops = _place_finder(record), dict[int, int]()
+        place_of = _place_finder(record, {text[start:stop] for _, start, stop in found})
+        last_stops: dict[int, int] = {}
         for kind, start, stop in found:
             secret, span = text[start:stop], tokens_of(start, stop)
             number = self._number(secret)
@@ -61,7 +66,7 @@ class SecretFinder:
                     prompt_start=min(after, span.start),
                     opens=False,
                     text=secret,
-                    place=place_of(secret),
+                    place=place_of(secret, stands_alone(text, start, stop)),
                 )
             )
         return secrets
@@ -254,19 +259,32 @@ def _token_finder_by_decoding(tokenizer: Any, ids: list[int]) -> Callable[[int, 
     )
 
 
-def _place_finder(record: Fields) -> Callable[[str], tuple[int, int, int] | None]:
-    """A function from a secret to one of the record's strings that holds it, and its span there."""
-    strings = strings_in(record.values)
-    joined, last = "\0".join(strings), 0
-    offsets = [0, *itertools.accumulate(len(string) + 1 for string in strings)]
+def _place_finder(record: Fields, secrets: set[str]) -> Callable[[str, bool], _Place | None]:
+    """A function from a secret to one of the record's texts that holds it, and its span there.
+
+    The place is inside a word only if the secret was, since `clean` then redacts inside words.
+    """
+    texts = texts_in(record.values)
+    joined, last = "\0".join(texts), 0
+    offsets = [0, *itertools.accumulate(len(text) + 1 for text in texts)]
 
     @functools.cache
-    def place_of(secret: str) -> tuple[int, int, int] | None:
+    def respelt() -> dict[str, _Place]:
+        """JSON's escapes, a template or the tokenizer may have changed a secret's spelling."""
+        spellings = Spellings((Known(secret, secret) for secret in secrets), inside_words=True)
+        found = ((number, match) for number, t in enumerate(texts) for match in spellings.find(t))
+        return {match.kind: (number, match.start, match.stop) for number, match in found}
+
+    @functools.cache
+    def place_of(secret: str, is_alone: bool) -> _Place | None:
         nonlocal last
-        # Secrets mostly come in the strings' order, so the search goes on from the last one.
-        if (at := joined.find(secret, last)) < 0 and (at := joined.find(secret)) < 0:
-            return None
-        number, last = bisect.bisect_right(offsets, at) - 1, at
-        return number, at - offsets[number], at - offsets[number] + len(secret)
+        # Secrets mostly come in the texts' order, so the search goes on from the last one.
+        for since in (last, 0):
+            at = since - 1
+            while (at := joined.find(secret, at + 1)) >= 0:
+                if stands_alone(joined, at, at + len(secret)) == is_alone:
+                    number, last = bisect.bisect_right(offsets, at) - 1, at
+                    return number, at - offsets[number], at - offsets[number] + len(secret)
+        return respelt().get(secret)
 
     return place_of

@@ -68,7 +68,9 @@ def audit_text(report: "Report") -> str:
 def cleaning_text(counts: dict[str, Any]) -> str:
     lines = [
         f"Of {counts['records']:,} records, {counts['dropped']:,} were dropped and "
-        f"{counts['redacted']:,} redacted."
+        f"{counts['redacted']:,} redacted.",
+        f"Secrets removed: {counts['secrets']:,}. Places redacted: {counts['redactions']:,}.",
+        *counts["notes"],
     ]
     if counts["is_incomplete"]:
         lines.append("The audit did not test every record, so others may leak too.")

@@ -1,0 +1,111 @@
+"""Finding known secrets again, however they are spelt."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from memguard.pii.birthdates import dates
+from memguard.pii.normalising import Normalised
+from memguard.pii.patterns import KINDS, Match, canonical, matches, stands_alone
+
+# In letters and digits: from here on a secret is not spelt by chance in another way,
+DISTINCT = 6
+# and from here on not even inside a longer number.
+_UNMISTAKABLE = 9
+# A few signs may divide a secret, but not the end of one value of JSON and the next one's start.
+_TOO_WIDE = re.compile(r'[\W_]{4}|["{}\[\]]')
+_SIGNS = re.compile(r"[\W_]")
+
+
+class Known(NamedTuple):
+    text: str
+    kind: str
+
+
+class Spellings:
+    """Finds secrets by their letters and digits, at one cost for any number of secrets.
+
+    Unless `inside_words`, a secret that is part of a longer word or number is not found.
+    """
+
+    def __init__(self, secrets: Iterable[Known], *, inside_words: bool = False) -> None:
+        self._inside_words = inside_words
+        self._by_letters: defaultdict[str, set[Known]] = defaultdict(set)
+        self._by_canonical: dict[str, str] = {}
+        self._days: set[str] = set()
+        for text, kind in sorted(set(secrets)):
+            spellings = {text, Normalised(text).text.strip()}
+            if kind == "birthdate":
+                self._days.add(canonical(text))
+            elif kind in KINDS and len(letters_of(text)) >= DISTINCT:
+                # Such as a phone number without its country.
+                spellings.add(form := canonical(text))
+                self._by_canonical.setdefault(form, kind)
+                # As a number, it has lost its leading zeros.
+                if len(digits := letters_of(text).lstrip("0")) >= DISTINCT and digits.isdigit():
+                    spellings.add(digits)
+            for spelling in filter(None, spellings):
+                self._by_letters[letters_of(spelling)].add(Known(spelling, kind))
+        self._bare_signs = self._by_letters.pop("", set())
+        self._opening = min([4, *map(len, self._by_letters)])
+        self._lengths: defaultdict[str, set[int]] = defaultdict(set)
+        for letters in self._by_letters:
+            self._lengths[letters[: self._opening]].add(len(letters))
+
+    def find(self, text: str) -> Iterator[Match]:
+        for secret, kind in self._bare_signs:
+            for found in re.finditer(f"(?={re.escape(secret)})", text):
+                yield Match(kind, found.start(), found.start() + len(secret))
+        if not self._by_letters:
+            return
+        yield from self._spelt_in(text)
+        if (normalised := Normalised(text)).text != text:
+            for kind, start, stop in self._spelt_in(normalised.text):
+                yield Match(kind, *normalised.original_span(start, stop))
+        for _, start, stop in matches(text) if self._by_canonical else ():
+            if known := self._by_canonical.get(canonical(text[start:stop])):
+                yield Match(known, start, stop)
+        for start, stop in dates(text) if self._days else ():
+            if canonical(text[start:stop]) in self._days:
+                yield Match("birthdate", start, stop)
+
+    def _spelt_in(self, text: str) -> Iterator[Match]:
+        letters, size = letters_of(text), self._opening
+        places: list[int] = []
+        for at in [at for at in range(len(letters)) if letters[at : at + size] in self._lengths]:
+            for end in (at + length for length in self._lengths[letters[at : at + size]]):
+                if end <= len(letters) and (known := self._by_letters.get(letters[at:end])):
+                    places = places or [at for at, sign in enumerate(text) if sign.isalnum()]
+                    for secret in known:
+                        yield from self._accepted(secret, text, places[at], places[end - 1] + 1)
+
+    def _accepted(self, secret: Known, text: str, start: int, stop: int) -> Iterator[Match]:
+        """`text` has the secret's letters and digits from `start` to `stop`. Is it the secret?"""
+        found, letters = text[start:stop], letters_of(secret.text)
+        lead = next(at for at, sign in enumerate(secret.text) if sign.isalnum())
+        is_exact = lead <= start and text.startswith(secret.text, start - lead)
+        if is_exact:
+            start, stop = start - lead, start - lead + len(secret.text)
+        elif secret.text.isalpha():  # the name Will is not the word will
+            if found not in (secret.text.upper(), secret.text.title()):
+                return
+        elif len(letters) < DISTINCT or _TOO_WIDE.search(found):
+            return
+        if not (self._inside_words or stands_alone(text, start, stop)):
+            # A longer number may be the secret after a country's code.
+            is_at_end = is_exact or not text[stop : stop + 1].isalnum()
+            if len(letters) < _UNMISTAKABLE or letters.isalpha() or not is_at_end:
+                return
+            while start and text[start - 1 : start + 1].isdigit():
+                start -= 1
+            while text[stop - 1 : stop + 1].isdigit() and stop < len(text):
+                stop += 1
+        opens = text[start - 1 : start] == "(" and ")" in found and "(" not in found
+        yield Match(secret.kind, start - (opens and not is_exact), stop)
+
+
+def letters_of(text: str) -> str:
+    """Its letters and digits in lower case, one for one."""
+    letters = _SIGNS.sub("", text)
+    return letters.lower() if letters.isascii() else "".join(sign.lower()[0] for sign in letters)
