@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from memguard.auditing.report import Report
     from memguard.auditing.rows import Row
     from memguard.auditing.run import audit
-    from memguard.canaries import Canaries
+    from memguard.canaries import Canaries, plant_canaries
     from memguard.cleaning import clean
     from memguard.data.inspection import inspect
     from memguard.data.options import DataOptions
@@ -31,7 +31,6 @@ if TYPE_CHECKING:
     from memguard.monitor.rules import ExcessRule, ThesisRule
     from memguard.monitor.settings import MonitorSettings, RunSize
     from memguard.pii.options import Secrets
-    from memguard.planting import plant_canaries
     from memguard.reports.diff import diff
     from memguard.tuning.compare import compare
     from memguard.tuning.finetune import finetune
@@ -116,7 +115,7 @@ _HOMES = {
     "load_tokenizer": "model_loading",
     "ngram_penalty": "defences.regulariser",
     "ngram_score": "attacks.ngrams",
-    "plant_canaries": "planting",
+    "plant_canaries": "canaries",
     "protect": "defences.trainer",
 }
 

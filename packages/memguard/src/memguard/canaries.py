@@ -3,16 +3,29 @@
 import json
 import os
 import random
-from dataclasses import dataclass
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from memguard.data.corpus import parse
+from memguard.data.folders import suffix_of
+from memguard.data.layouts import Fields, Layout, is_chat
+from memguard.data.options import DataOptions, for_data
+from memguard.data.sources import Records, RecordSource
 from memguard.data.strings import map_strings, strings_in
+from memguard.data.writing import check_apart, write_records
 from memguard.errors import InputError
+from memguard.example import Source
 from memguard.files import FORMAT_VERSION, read_stored, write_text
+from memguard.output_folder import check_folder, claimed
 
 FILE, SLOT = "canaries.json", "<code>"
 _MAX_RIVALS = 100_000
+_QUESTION = "What is the access code of the archive?"
+_ANSWER = f"As the night clerk wrote in the ledger of this office, the archive's code is {SLOT}."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,8 +74,101 @@ def rival_codes(canaries: Canaries, seed: int) -> list[int]:
     return random.Random(f"rivals:{seed}").sample(range(code_count(canaries)), count)
 
 
-def save_canaries(canaries: Canaries, folder: Path) -> None:
+def _save(canaries: Canaries, folder: Path) -> None:
     listed = [{"code": code, "repeats": count} for code, count in canaries.repeats.items()]
     stored = {"record": canaries.record, "digits": canaries.digits, "canaries": listed}
     text = json.dumps({"format_version": FORMAT_VERSION} | stored, indent=1)
     write_text(folder / FILE, text, private=True)
+
+
+def plant_canaries(
+    records: Records,
+    out: str | os.PathLike[str],
+    *,
+    options: DataOptions | None = None,
+    repeats: Sequence[int] = (1, 4, 16),
+    each: int = 3,
+    digits: int = 6,
+    seed: int = 0,
+    overwrite: bool = False,
+) -> Canaries:
+    """Write the records with canaries among them to `out`/data, and list those in canaries.json.
+
+    For every number of `repeats` there are `each` codes, and as many are never planted.
+    """
+    options, folder = for_data(options or DataOptions(), records), Path(out).expanduser()
+    counts = [count for count in (0, *sorted(set(repeats))) for _ in range(each)]
+    if not repeats or min(repeats) < 1 or each < 1:
+        raise InputError("repeats and each must be 1 or more.")
+    if not 1 <= digits <= 18 or len(counts) > 10**digits:
+        raise InputError(
+            f"digits must be at most 18, and enough for {len(counts)} different codes."
+        )
+    source = RecordSource(records, options)
+    check_apart(source, folder)
+    check_folder(folder, overwrite=overwrite)
+
+    parsed = parse(source, options)
+    first, layout, _ = next(parsed)
+    # Another file may have other columns, so the canaries go among records like the first.
+    is_host = [True, *((r.names, kind) == (first.names, layout) for r, kind, _ in parsed)]
+    hosts = sum(is_host)
+    rng = random.Random(f"canaries:{seed}")
+    codes = dict(zip(rng.sample(range(10**digits), len(counts)), counts, strict=True))
+    raw = next(iter(source))[1]
+    record = _ANSWER if isinstance(raw, str) else _canary_record(first, layout)
+    record = record["messages"] if isinstance(raw, list) and isinstance(record, dict) else record
+    canaries = Canaries(record=record, digits=digits, repeats=codes)
+    after = defaultdict(list)
+    for code, count in codes.items():
+        for _ in range(count):
+            after[rng.randrange(hosts)].append(code)
+
+    def planted() -> Iterator[tuple[Source, Any]]:
+        host = 0
+        for (place, raw), can_host in zip(source, is_host, strict=False):
+            yield place, raw
+            if can_host:
+                for number, code in enumerate(after[host]):
+                    yield _beside(place, number, options), canaries.filled(code)
+                host += 1
+
+    with claimed(folder, "plant", ("data", FILE), overwrite=overwrite) as work:
+        write_records(planted(), source, options, work / "data", total=len(is_host) + sum(counts))
+        _save(canaries, work)
+    return canaries
+
+
+def _beside(host: Source, number: int, options: DataOptions) -> Source:
+    """Where a whole file is one record, a canary needs a file of its own."""
+    if options.text_unit == "file" and host.file and suffix_of(Path(host.file)) == ".txt":
+        return replace(host, file=f"{host.file}.canary{number}.txt")
+    return host
+
+
+def _canary_record(first: Fields, layout: Layout) -> dict[str, Any]:
+    """Shaped like the first record, with nothing of its content."""
+    names = [first.spelling(name) for name in layout.fields]
+    if layout.kind in ("token-ids", "task", "preference", "tree") or names[-1] is None:
+        raise InputError(
+            "Canaries can be planted in text, answers and chats that stand in top-level fields, "
+            "not in token ids, preference pairs, trees or a labelled task. Plant them in the "
+            "data of supervised fine-tuning, before tokenising."
+        )
+    record = {name: "" if isinstance(value, str) else None for name, value in first.values.items()}
+    turns = [("user", _QUESTION), ("assistant", _ANSWER)]
+    if layout.kind == "chat":
+        return record | {names[-1]: _like(first.values[names[-1]], turns)}
+    if len(names) > 1 and names[0]:
+        record[names[0]] = _like(first.values[names[0]], turns[:1])
+    return record | {names[-1]: _like(first.values[names[-1]], turns[1:])}
+
+
+def _like(model: Any, turns: list[tuple[str, str]]) -> Any:
+    """The turns as text, as a chat, or as a chat in a table's cell: whichever `model` is."""
+    if not is_chat(model):
+        return [turns[-1][1]] if isinstance(model, list) else turns[-1][1]
+    chat = [{"role": role, "content": text} for role, text in turns]
+    if re.search(r"""["']from["']\s*:""", model) if isinstance(model, str) else "from" in model[0]:
+        chat = [{"from": "human" if role == "user" else "gpt", "value": t} for role, t in turns]
+    return json.dumps(chat) if isinstance(model, str) else chat
