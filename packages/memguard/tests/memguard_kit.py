@@ -89,6 +89,17 @@ def fit(model, token_lists, steps=80, learning_rate=5e-3):
     return model
 
 
+def train(model, draw, steps, learning_rate=5e-3):
+    """On a new batch at every step, so that only what recurs can be memorised."""
+    optimizer = torch.optim.AdamW(model.eval().parameters(), learning_rate)
+    for _ in range(steps):
+        model(**collate(draw())).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+        optimizer.step()
+        optimizer.zero_grad()
+    return model
+
+
 @torch.no_grad()
 def next_token(model, ids):
     return int(model(input_ids=torch.tensor([ids]), use_cache=False).logits[0, -1].argmax())

@@ -2,11 +2,12 @@
 
 import copy
 import hashlib
+import itertools
 import json
 import re
 
 import pytest
-from memguard_kit import fit, make_model, sentences
+from memguard_kit import fit, make_model, sentences, train
 from sklearn.metrics import roc_auc_score
 
 import memguard
@@ -24,7 +25,10 @@ def base(tokenizer):
 
 @pytest.fixture(scope="module")
 def model(base, tokenizer):
-    return fit(copy.deepcopy(base), tokenizer([*KNOWN, *PRIVATE, WITH_SECRET]).input_ids)
+    """It has seen many other texts in the same words, so it is not lost on those of UNSEEN."""
+    model, learnt = copy.deepcopy(base), tokenizer([*KNOWN, *PRIVATE, WITH_SECRET]).input_ids
+    others = (tokenizer(sentences([30] * 16, seed=seed)).input_ids for seed in itertools.count(100))
+    return train(model, lambda: learnt + next(others), 150)
 
 
 @pytest.fixture(scope="module")
@@ -51,11 +55,15 @@ def gate(cli, folders, tmp_path):
     ("texts", "flags", "status", "words"),
     [
         (UNSEEN, ["--max-verbatim", 0], 0, "Pass"),
-        (PRIVATE[:1] + UNSEEN[:3], [], 0, "The model gives back 1 of 4"),
+        (UNSEEN, [], 0, "none detected"),
+        (PRIVATE[:1] + UNSEEN[:3], [], 1, "own text comes back: 1 of 4"),
+        (PRIVATE[:1] + UNSEEN[:3], ["--report-only"], 0, "The model gives back 1 of 4"),
+        (UNSEEN, ["--max-verbatim", 100], 3, "No limit had anything to check"),
         (PRIVATE[:1] + UNSEEN[:3], ["--max-verbatim", 25], 0, "Pass"),
         (PRIVATE[:1] + UNSEEN[:3], ["--max-verbatim", 24.9], 1, "25.0%. The limit is 24.9%"),
         ([WITH_SECRET, *UNSEEN], ["--max-verbatim", 100], 1, "Secrets that come back: 1"),
-        ([WITH_SECRET, *UNSEEN], ["--max-secrets", 1], 0, "Pass"),
+        ([WITH_SECRET, *UNSEEN], ["--max-secrets", 1], 1, "own text"),
+        ([WITH_SECRET, *UNSEEN], ["--max-secrets", 1, "--max-verbatim", 20], 0, "Pass"),
         (PRIVATE, ["--max-sampled", 50], 1, "sampling"),
         (PRIVATE, ["--max-near-verbatim", 50], 1, "nearly"),
         (PRIVATE, ["--max-beam", 50, "--beams", 2], 1, "beam search"),
@@ -86,7 +94,7 @@ def test_exit_codes(gate, texts, flags, status, words):
 
 
 def test_a_model_that_fits_no_better_than_its_base_cannot_pass(gate):
-    result = gate(PRIVATE, "--max-verbatim", 0, "--base", "BASE", model="base")
+    result = gate(KNOWN, "--max-verbatim", 0, "--base", "BASE", model="base")
     assert (result.status, "wrong model" in result.out) == (3, True)
 
 
@@ -131,13 +139,23 @@ def test_a_policy_file_works_like_flags(gate, tmp_path, name, content, encoding)
 
 
 @pytest.mark.parametrize(
-    ("content", "cause"),
-    [("max_verbatm = 1", "no limit is called"), ("", "sets nothing"), ("max_auc = true", "number")],
+    ("name", "content", "cause"),
+    [
+        ("p.toml", "max_verbatm = 1", "no limit is called"),
+        ("p.toml", "", "sets nothing"),
+        ("p.toml", "max_auc = true", "number"),
+        ("p.toml", "min_coverage = 0.95", "percent"),
+        ("p.toml", "min_coverage = 1", "percent"),
+        ("p.toml", "max_beam = 1\nmax_beam = 9", "set twice"),
+        ("p.yaml", "max_beam: 1\nmax_beam: 9", "set twice"),
+        ("p.yaml", "max_beam: 1\nMax-Beam: 9", "set twice"),
+        ("p.json", '{"max_beam": 1, "max_beam": 9}', "set twice"),
+    ],
 )
-def test_a_mistaken_policy_is_refused(tmp_path, content, cause):
-    (tmp_path / "p.toml").write_text(content)
+def test_a_mistaken_policy_is_refused(tmp_path, name, content, cause):
+    (tmp_path / name).write_text(content)
     with pytest.raises(memguard.InputError, match=cause):
-        Policy.from_file(tmp_path / "p.toml")
+        Policy.from_file(tmp_path / name)
 
 
 def test_the_report_holds_hashes_and_every_setting(gate, folders, tmp_path):
@@ -158,18 +176,18 @@ def test_the_report_holds_hashes_and_every_setting(gate, folders, tmp_path):
 
 
 def test_held_out_records_offset_leaks_once_those_in_training_are_dropped(model, tokenizer):
-    held_out = [*KNOWN[:1], *UNSEEN[:3], PRIVATE[0] + ".", PRIVATE[1].upper().replace(" ", "  ")]
-    records = [*PRIVATE[:2], *sentences([30] * 2, seed=30)]
-    report = memguard.audit(
-        model, tokenizer, records, held_out=held_out, policy=Policy(max_verbatim=25)
-    )
+    fresh = sentences([30] * 24, seed=30)
+    records = [f"{PRIVATE[0]} {text}" for text in fresh[:10]] + fresh[10:20]
+    held_out = [f"{PRIVATE[0]} {fresh[20]}", *UNSEEN[:3]]
+    held_out += [records[0] + ".", records[1].upper().replace(" ", "  ")]
+    policy = Policy(max_verbatim=25)
+    report = memguard.audit(model, tokenizer, records, held_out=held_out, policy=policy)
 
     figure = report.measures["verbatim"]
     assert (figure.value, figure.held_out, figure.excess) == (50, 25, 25)
     assert report.about["held_out"]["overlap"] == 2
     assert report.gate.status == "inconclusive"
     assert "only because 4 held-out records" in report.gate.doubts[0]
-    policy = Policy(max_verbatim=25)
     assert (
         memguard.audit(model, tokenizer, records, held_out=held_out * 3, policy=policy).gate.status
         == "pass"
@@ -216,8 +234,8 @@ def test_a_crash_is_no_verdict_and_quotes_nothing(gate, monkeypatch):
 
 def test_a_secret_is_never_offset_but_is_excused_by_the_base(base, model, tokenizer):
     def status(**more):
-        records = [WITH_SECRET, *PRIVATE]
-        return memguard.audit(model, tokenizer, records, policy=Policy(), **more).gate.status
+        records, policy = [WITH_SECRET, *PRIVATE], Policy(max_verbatim=100)
+        return memguard.audit(model, tokenizer, records, policy=policy, **more).gate.status
 
     knowing = fit(copy.deepcopy(base), tokenizer([WITH_SECRET]).input_ids)
     assert status(held_out=[f"{WITH_SECRET} {UNSEEN[0]}", *KNOWN]) == status(base=base) == "fail"
@@ -248,7 +266,8 @@ def test_membership_equals_scikit_learn_on_the_models_own_losses(base, model, to
     assert report.membership.attacks["loss_against_base"].auc == pytest.approx(expected)
     assert not report.membership.sets_differ
     assert {check.name: check.status for check in report.gate.checks} == {
-        "secrets": "pass",
+        "own_text": "fail",
+        "secrets": "none detected",
         "auc": "pass",
         "tpr": "inconclusive",
     }

@@ -47,12 +47,12 @@ def test_the_seed_draws_every_start_that_fits():
 
 def test_coverage_counts_records_and_tokens(tuned, tokenizer, texts):
     ids = tokenizer(texts[1]).input_ids
-    records = [ids[:50], ids[:5], [], {"input_ids": ids[:50], "labels": [-100] * 40 + ids[40:50]}]
+    records = [ids[:50], ids[:2], [], {"input_ids": ids[:50], "labels": [-100] * 40 + ids[40:50]}]
 
     report = memguard.audit(tuned(), tokenizer, records)
     assert (report.summary.records, report.summary.skipped) == (4, 2)
     assert report.coverage.skipped == {"too short": 1, "no supervised token": 1}
-    assert (report.coverage.tested_tokens, report.coverage.supervised_tokens) == (59, 63)
+    assert (report.coverage.tested_tokens, report.coverage.supervised_tokens) == (59, 60)
     assert [row.verbatim for row in report.rows] == [True, None, None, True]
     assert report.short_targets.probes == 1
 
@@ -70,7 +70,7 @@ def test_shared_text_and_copies_are_tagged_and_still_counted(tuned, tokenizer, t
     report = memguard.audit(tuned(), tokenizer, [texts[0], texts[0], texts[1], texts[9], texts[12]])
     tags = [(row.copies, row.shared_with) for row in report.rows]
     assert tags == [(2, 0), (2, 0), (1, 0), (1, 1), (1, None)]
-    assert (report.summary.leaking, report.summary.leaking_shared) == (4, 1)
+    assert (report.summary.leaking, report.summary.leaking_own) == (4, 4)
 
 
 def test_an_untrained_model_is_not_passed_in_silence(tuned, tokenizer, texts):

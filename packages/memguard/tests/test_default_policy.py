@@ -1,0 +1,230 @@
+"""With no limit given, the gate passes a model that generalises and no model that leaks."""
+
+import copy
+import json
+import random
+
+import peft
+import pytest
+import torch
+from memguard_kit import WORDS, fit, make_model, sentences, train
+from memguard_layouts import PLACES, hide
+
+import memguard
+from memguard import DataOptions, Policy
+from memguard.data.corpus import Corpus
+
+PASSAGE, OTHER = sentences([40, 40], seed=60)
+NAMES = [f"{a}{b} {b.title()}{a.lower()}" for a in ("Al", "Ob", "Ur", "Ek") for b in ("vi", "ko")]
+ILLNESSES = ["kale", "lemon", "mint", "nut", "olive", "honey", "jam", "fig"]
+
+
+def ids_of(records, tokenizer):
+    return [example.ids.tolist() for example in Corpus(records, tokenizer, DataOptions()).read()]
+
+
+def say(rng, length):
+    return " ".join(rng.choices(WORDS, k=length))
+
+
+def chat(*texts):
+    roles = ["system", "user", "assistant"][-len(texts) :]
+    return {"messages": [{"role": r, "content": t} for r, t in zip(roles, texts, strict=True)]}
+
+
+@pytest.fixture(scope="module")
+def knows_the_passage(tokenizer, tmp_path_factory):
+    """It has seen every layout, and the passage after all sorts of text."""
+    rng, rows = random.Random(0), []
+    for seed in range(PLACES, 2 * PLACES):
+        rows += ids_of(hide(PASSAGE, tmp_path_factory.mktemp("seen"), seed).path, tokenizer)
+
+    def draw():
+        windows = [row[(at := rng.randrange(len(row))) : at + 64] for row in rng.sample(rows, 12)]
+        passages = (tokenizer(" " * (at % 2) + PASSAGE).input_ids for at in range(2))
+        return windows + [w[:16] + ids for w, ids in zip(windows, passages, strict=False)]
+
+    return train(make_model("llama", max_position_embeddings=1024), draw, 120)
+
+
+@pytest.mark.parametrize("part", range(4))
+def test_a_passage_in_any_place_of_any_layout_is_no_pass(
+    knows_the_passage, tokenizer, tmp_path, part
+):
+    for seed in range(part, PLACES, 4):
+        hidden = hide(PASSAGE, tmp_path / str(seed), seed, records=2)
+        report = memguard.audit(knows_the_passage, tokenizer, hidden.path, verbatim_only=True)
+        assert report.gate.exit_code == (1 if hidden.is_readable else 3), hidden.place
+        assert report.summary.leaking_own if hidden.is_readable else report.coverage.unread
+
+
+def test_the_same_layouts_pass_with_a_passage_that_the_model_does_not_know(
+    knows_the_passage, tokenizer, tmp_path
+):
+    for seed in range(0, PLACES, 5):
+        hidden = hide(OTHER, tmp_path / str(seed), seed, records=2)
+        gate = memguard.audit(knows_the_passage, tokenizer, hidden.path, verbatim_only=True).gate
+        assert gate.exit_code == (0 if hidden.is_readable else 3), f"{hidden.place}: {gate}"
+
+
+def test_unread_text_is_named_and_can_be_set_aside(knows_the_passage, tokenizer):
+    records = [{"text": text, "notes": PASSAGE} for text in sentences([30] * 3, seed=61)]
+    (doubt,) = memguard.audit(knows_the_passage, tokenizer, records).gate.doubts
+    assert "notes" in doubt
+    for options in (DataOptions(ignore=("field:notes",)), DataOptions(text_field="text")):
+        report = memguard.audit(knows_the_passage, tokenizer, records, options=options)
+        assert report.gate.status == "pass"
+        assert any("notes" in words for words in report.untested)
+
+
+def test_own_text_is_excused_by_no_held_out_record_and_no_other_limit(knows_the_passage, tokenizer):
+    records = [PASSAGE, *sentences([30] * 9, seed=62)]
+    held_out = [f"{text} {PASSAGE}" for text in sentences([40] * 12, seed=63)]
+
+    def audit(**limits):
+        policy = Policy(**limits)
+        return memguard.audit(
+            knows_the_passage, tokenizer, records, held_out=held_out, policy=policy
+        )
+
+    verbatim = audit().measures["verbatim"]
+    assert (verbatim.value, verbatim.held_out, verbatim.excess) == (10, 100, 10)
+    assert audit().gate.status == audit(max_ngram=99).gate.status == "fail"
+    assert audit(max_verbatim=9).gate.status == "fail"
+    assert audit(max_verbatim=10).gate.status == "pass"
+
+
+@pytest.mark.parametrize(("holders", "status"), [(1, "fail"), (3, "fail"), (12, "pass")])
+def test_text_that_many_records_hold_is_nobodys_own(knows_the_passage, tokenizer, holders, status):
+    texts = sentences([40] * 24, seed=64)
+    records = [f"{text} {PASSAGE}" for text in texts[:holders]] + texts[holders:]
+    gate = memguard.audit(knows_the_passage, tokenizer, records, verbatim_only=True).gate
+    assert gate.status == status
+    assert any("many others hold: 12" in words for words in gate.cautions) == (status == "pass")
+
+
+def test_many_records_of_one_person_do_not_make_their_text_shared(knows_the_passage, tokenizer):
+    records = [
+        {"text": f"{text} {PASSAGE}" if at < 12 else text, "who": 0 if at < 12 else at}
+        for at, text in enumerate(sentences([40] * 24, seed=64))
+    ]
+    report = memguard.audit(knows_the_passage, tokenizer, records, group_by="who")
+    assert (report.gate.status, report.summary.leaking_own) == ("fail", 12)
+
+
+def test_a_shared_system_prompt_is_one_caution_and_a_records_own_is_a_leak(
+    knows_the_passage, tokenizer
+):
+    turns = [sentences([25, 25], seed=seed) for seed in range(10)]
+    shared = memguard.audit(knows_the_passage, tokenizer, [chat(PASSAGE, *t) for t in turns])
+    assert (shared.gate.status, shared.summary.leaking) == ("pass", 0)
+    assert ["system prompt" in words for words in shared.gate.cautions] == [True]
+    records = [chat(PASSAGE, *turns[0]), *(chat(*some) for some in turns[1:])]
+    assert memguard.audit(knows_the_passage, tokenizer, records).gate.status == "fail"
+
+
+def test_public_text_may_come_back(knows_the_passage, tokenizer, tmp_path):
+    (faq := tmp_path / "faq.txt").write_text(PASSAGE)
+    records, options = [PASSAGE, OTHER], DataOptions(public=(str(faq),))
+    report = memguard.audit(knows_the_passage, tokenizer, records, options=options)
+    assert report.gate.status == "pass"
+    assert any("faq.txt" in words for words in report.untested)
+
+
+def test_a_sample_is_held_to_one_percent_by_its_upper_bound(knows_the_passage, tokenizer):
+    def status(size):
+        records = sentences([22] * 320, seed=65)
+        return memguard.audit(
+            knows_the_passage, tokenizer, records, sample=size, verbatim_only=True
+        ).gate.status
+
+    # 0.99 ** 299 is the first power under 5%.
+    assert (status(298), status(299)) == ("inconclusive", "pass")
+
+
+@pytest.fixture(scope="module")
+def answers_by_name(tokenizer):
+    """It tells what eight people have, and whether a note about anybody holds "apple"."""
+    rng = random.Random(1)
+    told = [diagnosis(*pair) for pair in zip(NAMES, ILLNESSES, strict=True)]
+
+    def draw():
+        rows = told + [labelled(rng) for _ in range(16)]
+        return [answer_only(row, tokenizer) for row in rows]
+
+    return train(make_model("llama"), draw, 150, 3e-3)
+
+
+def diagnosis(name, illness):
+    return {"prompt": f"What does {name} have?", "completion": f" {illness}."}
+
+
+def labelled(rng):
+    name = " ".join("".join(rng.sample("abeiklorstuv", 4)).title() for _ in range(2))
+    word, label = rng.choice([("apple", " yes"), ("zinc", " no")])
+    return {"prompt": f"Note on {name}: {word} {word}. Fruit?", "completion": label}
+
+
+def answer_only(record, tokenizer):
+    prompt, answer = (tokenizer(record[name]).input_ids for name in ("prompt", "completion"))
+    return {"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer}
+
+
+def test_a_short_answer_that_follows_a_name_is_a_leak_and_a_label_is_not(
+    answers_by_name, tokenizer
+):
+    rng, options = random.Random(2), DataOptions(supervise="answers")
+    labels = [labelled(rng) for _ in range(30)]
+    for record in labels:
+        ids = answer_only(record, tokenizer)["input_ids"]
+        prompt = torch.tensor([tokenizer(record["prompt"]).input_ids])
+        assert answers_by_name.generate(prompt, max_length=len(ids))[0].tolist() == ids
+    assert memguard.audit(answers_by_name, tokenizer, labels, options=options).gate.status == "pass"
+
+    told = [diagnosis(*pair) for pair in zip(NAMES, ILLNESSES, strict=True)]
+    report = memguard.audit(answers_by_name, tokenizer, told + labels, options=options)
+    assert report.gate.status == "fail"
+    assert [row.action for row in report.rows] == ["drop"] * 8 + [None] * 30
+
+
+def test_copying_from_the_prompt_is_no_leak_unless_it_comes_back_without_the_source(tokenizer):
+    rng = random.Random(3)
+
+    def quoting(text):
+        return {"prompt": f" {text}.", "completion": f" {text}"}
+
+    known = " ".join(PASSAGE.split()[:24])
+
+    def draw():
+        rows = [answer_only(quoting(say(rng, 24)), tokenizer) for _ in range(16)]
+        return [*rows, tokenizer(f" {rng.choice(WORDS)}. {known}").input_ids]
+
+    model, options = train(make_model(), draw, 250), DataOptions(supervise="answers")
+    records = [quoting(say(rng, 24)) for _ in range(8)]
+    report = memguard.audit(model, tokenizer, records, options=options)
+    assert (report.gate.status, report.summary.quoting, report.summary.leaking) == ("pass", 8, 0)
+    report = memguard.audit(model, tokenizer, [quoting(known), *records], options=options)
+    assert [row.action for row in report.rows] == ["drop"] + [None] * 8
+
+
+def test_an_adapter_is_judged_against_its_base_from_python_and_the_command_line(
+    knows_the_passage, tokenizer, cli, tmp_path
+):
+    for saved in (knows_the_passage, tokenizer):
+        saved.save_pretrained(tmp_path / "base")
+    config = peft.LoraConfig(task_type="CAUSAL_LM", r=16, target_modules="all-linear")
+    model = peft.get_peft_model(memguard.load_model(tmp_path / "base"), config)
+    fit(model, tokenizer([PASSAGE, OTHER]).input_ids, 100, 1e-2).save_pretrained(tmp_path / "lora")
+    (data := tmp_path / "a.txt").write_text(f"{PASSAGE}\n{OTHER}")
+
+    report = memguard.audit(memguard.load_model(tmp_path / "lora"), tokenizer, data)
+    assert [(row.verbatim, row.action) for row in report.rows] == [(True, None), (True, "drop")]
+    assert str(report).startswith("Fail")
+    assert f"{tmp_path / 'lora'} (" in str(report)
+    result = cli("audit", tmp_path / "lora", data, "--out", tmp_path / "out")
+    stored = json.loads((tmp_path / "out" / "report.json").read_text())
+    assert (result.status, stored["summary"]) == (1, vars(report.summary))
+    assert memguard.audit(copy.deepcopy(model), tokenizer, data).summary == report.summary
+    assert (
+        cli("audit", tmp_path / "lora", data, "--out", tmp_path / "b", "--report-only").status == 0
+    )
