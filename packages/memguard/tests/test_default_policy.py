@@ -14,7 +14,7 @@ import memguard
 from memguard import DataOptions, Policy
 from memguard.data.corpus import Corpus
 
-PASSAGE, OTHER = sentences([40, 40], seed=60)
+PASSAGE, OTHER = sentences([40, 40], seed=6000)
 NAMES = [f"{a}{b} {b.title()}{a.lower()}" for a in ("Al", "Ob", "Ur", "Ek") for b in ("vi", "ko")]
 ILLNESSES = ["kale", "lemon", "mint", "nut", "olive", "honey", "jam", "fig"]
 
@@ -44,7 +44,9 @@ def knows_the_passage(tokenizer, tmp_path_factory):
         passages = (tokenizer(" " * (at % 2) + PASSAGE).input_ids for at in range(2))
         return windows + [w[:16] + ids for w, ids in zip(windows, passages, strict=False)]
 
-    return train(make_model("llama", max_position_embeddings=1024), draw, 120)
+    # It looks only a few tokens back, and so recalls the passage at any depth of a record.
+    model = make_model("mistral", sliding_window=8, max_position_embeddings=1024)
+    return train(model, draw, 120)
 
 
 @pytest.mark.parametrize("part", range(4))

@@ -53,7 +53,8 @@ def test_coverage_counts_records_and_tokens(tuned, tokenizer, texts):
     assert (report.summary.records, report.summary.skipped) == (4, 2)
     assert report.coverage.skipped == {"too short": 1, "no supervised token": 1}
     assert (report.coverage.tested_tokens, report.coverage.supervised_tokens) == (59, 60)
-    assert [row.verbatim for row in report.rows] == [True, None, None, True]
+    assert [row.verbatim for row in report.rows[:3]] == [True, None, None]
+    assert [(probe.kind, probe.verbatim) for probe in report.rows[3].probes] == [("answer", True)]
     assert report.short_targets.probes == 1
 
     plain = memguard.audit(tuned(), tokenizer, records, start=0)
