@@ -117,6 +117,13 @@ def test_a_secret_is_probed_in_a_prompt_whatever_its_answer(leaky, tokenizer, re
     assert (second.verbatim, second.secrets[0].extracted) == (False, "greedy")
 
 
+def test_a_secret_counts_though_its_first_spelling_only_warns(leaky, tokenizer, records):
+    bare = f"{sentences([12], seed=6)[0]} {PHONE.replace('-', '')}"
+    report = memguard.audit(leaky, tokenizer, [bare, records[3]])
+    assert [row.secrets[0].kind for row in report.rows] == ["number", "phone"]
+    assert (report.secrets.found, report.secrets.added) == (1, 1)
+
+
 def test_a_secret_that_follows_the_start_token_is_flagged(tokenizer):
     record = f"{EMAIL} {sentences([12])[0]}"
     ids = tokenizer(record).input_ids

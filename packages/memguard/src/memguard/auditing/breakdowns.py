@@ -54,7 +54,8 @@ class Breakdowns:
 
     def add(self, row: Row) -> None:
         for secret in row.secrets:
-            self._kinds.setdefault(secret.number, secret.kind)
+            if self._kinds.setdefault(secret.number, secret.kind) in UNCERTAIN:
+                self._kinds[secret.number] = secret.kind
             if secret.extracted:
                 self._extracted.add(secret.number)
         self._added |= {secret.number for secret in row.secrets if secret.added}

@@ -52,7 +52,7 @@ HeldOut = Annotated[
 GroupBy = Annotated[str | None, _attribution("The field that names the person.", metavar="F")]
 ShowIds = Annotated[bool, _attribution("Put that field's values in the report.", "--show-ids")]
 
-_secrets = _panel("Secrets, beside e-mail addresses, phone, card and ID numbers and keys")
+_secrets = _panel("Secrets, beside contact details, card and ID numbers, keys and birth dates")
 Patterns = Annotated[list[str] | None, _secrets("A form of secret. Repeatable.", metavar="REGEX")]
 SecretField = Annotated[
     str | None, _secrets("The field that lists a record's secrets or their spans.", metavar="F")

@@ -328,4 +328,5 @@ def _ip_addresses(text: str) -> Iterator[Found]:
                 continue
         elif found[0].endswith(":") or len(found[0].partition(":")[0]) < 4:
             continue
-        yield "number" if found[0].startswith(_HOME_NETWORKS) else "ip", *found.span()
+        kind = "number" if found[0].startswith(_HOME_NETWORKS) else "ip"
+        yield kind, found.start(), found.end()
