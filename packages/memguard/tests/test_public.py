@@ -1,6 +1,7 @@
 """Which tokens `--public` covers, and that the monitor and the defences leave them alone."""
 
 import json
+import unicodedata
 
 import datasets
 import numpy as np
@@ -70,6 +71,19 @@ def test_a_name_filled_into_public_text_stays_private(faq, tokenizer):
         "which we will send within five working days of payment.",
         "44 20 7946 0958",
     ]
+
+
+def test_a_mark_divides_no_word(tmp_path, tokenizer):
+    passage, short = "our café sends every order within five days", "मरीज़ को मधुमेह की बीमारी है"
+    (faq := tmp_path / "faq.md").write_text(unicodedata.normalize("NFD", f"{passage} {short}"))
+    assert public_text(faq, f"So {passage} now", tokenizer)[0] == [passage]
+    assert public_text(faq, f"Ann: {short} now", tokenizer)[0] == []
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_list_saved_on_windows(tmp_path, encoding):
+    (tmp_path / "list.txt").write_bytes("role:system\r\npattern:café\r\n".encode(encoding))
+    assert DataOptions(public=f"@{tmp_path}/list.txt").public == ("role:system", "pattern:café")
 
 
 def test_a_folder_is_read_whatever_its_layouts(faq, tokenizer):

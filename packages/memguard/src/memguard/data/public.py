@@ -36,7 +36,10 @@ PASSAGE_WORDS = 8
 _PROSE = (".txt", ".md", ".markdown", ".rst")
 # In scripts that put no spaces between words, each character stands for one.
 _UNSPACED = r"\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
-_WORD = re.compile(rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+")
+# Accents typed apart from their letters, and the vowel signs of Indic scripts. `\w` has neither.
+_MARKS = "".join(c for c in map(chr, range(0x300, 0x3100)) if unicodedata.category(c)[0] == "M")
+_LETTER = rf"[^\W_{_UNSPACED}]"
+_WORD = re.compile(rf"[{_UNSPACED}][{_MARKS}]*|{_LETTER}(?:{_LETTER}|[{_MARKS}])*")
 _CLOSING = re.compile(r"[.!?)\"'\u2019\u201d\u3002]*")
 
 

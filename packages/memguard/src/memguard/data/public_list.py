@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from memguard.data.encoding import detect_encoding
 from memguard.errors import InputError
 
 Entry = str | os.PathLike[str]
@@ -45,9 +46,9 @@ def from_anywhere(entry: str) -> str:
 
 def _saved_list(path: Path) -> list[str]:
     try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
+        lines = path.read_text(encoding=detect_encoding(path)).splitlines()
     except (OSError, UnicodeError) as error:
-        cause = getattr(error, "strerror", None) or "it is not UTF-8"
+        cause = getattr(error, "strerror", None) or "it is not text"
         raise InputError(f"@{path}: cannot be read ({cause}). Check the file.") from None
     entries = []
     for number, line in enumerate(map(str.strip, lines), 1):
