@@ -298,15 +298,28 @@ def test_an_adapter_that_the_server_ignores_cannot_pass(server, complete, tokeni
     assert audit(complete).gate.doubts == []
 
 
+@pytest.mark.parametrize("by_text", [False, True], ids=["vLLM", "SGLang"])
+@pytest.mark.parametrize("gain", [0, 0.05])
+def test_a_light_adapter_shows_in_log_probabilities(server, tokenizer, records, by_text, gain):
+    def rated(_, request, reply):
+        logprobs = reply["choices"][0]["logprobs"]
+        if by_text:
+            logprobs["tokens"] = [tokenizer.decode([int(name[9:])]) for name in logprobs["tokens"]]
+        value = -1 + gain * (request["model"] == "notes")
+        logprobs["top_logprobs"] = [{name: value} for name in logprobs["tokens"]]
+
+    server.cards, server.fault = with_adapter("vllm"), rated
+    report = memguard.audit(Endpoint(server.url, "notes"), tokenizer, records[3:4])
+    assert bool(report.about["model"]["doubts"]) == (gain == 0)
+
+
 @pytest.mark.parametrize(("accuracy", "proofs"), [(0.5, 0), (0.6, 10)])
 def test_rounding_does_not_pass_for_an_adapter(tokenizer, accuracy, proofs):
     """Copies of a record round alike, so they must not add up to a lead."""
 
     def guesser(accuracy, seed):
-        return lambda prompt: (
-            tokenizer.decode([prompt[-1] + 1])
-            if random.Random(f"{seed} {prompt[0]} {len(prompt)}").random() < accuracy
-            else "wrong"
+        return lambda prompt, *_: (
+            random.Random(f"{seed} {prompt[0]} {len(prompt)}").random() < accuracy
         )
 
     rows = [np.arange(first, first + 100) for first in [*range(260, 300), *[260] * 150]]

@@ -1,7 +1,8 @@
 """Greedy completions from vLLM, llama.cpp and their like."""
 
 import copy
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -39,6 +40,8 @@ class Completion:
     ties: list[set[int]]
     # The model ended its text before the limit.
     ended: bool
+    # Log-probabilities of the likeliest first tokens. vLLM names them by id, and SGLang by text.
+    likeliest: dict[str, float] = field(default_factory=dict)
 
 
 class Completions:
@@ -77,8 +80,11 @@ class Completions:
                 invalid = size
         return longest
 
-    def next_text(self, prompt: list[int]) -> str:
-        return self(prompt, 1).text
+    def log_prob(self, prompt: list[int], token: int, text: str) -> float:
+        """Minus infinity for a token that is not among the likeliest."""
+        reply = self(prompt, 1)
+        likeliest = reply.likeliest or {reply.text: 0.0}
+        return likeliest.get(f"token_id:{token}", likeliest.get(text, -math.inf))
 
     def of(self, name: str) -> "Completions":
         """The same requests, to another of the server's models."""
@@ -96,7 +102,7 @@ def read_reply(request: dict[str, Any], reply: Any) -> Completion:
             f"The server read {read} tokens of a prompt of {sent}: it adds a start token or cuts "
             "prompts, so it would be asked about other text than the records. Switch that off."
         )
-    ids, ties = _tokens(choice.get("logprobs") or {})
+    ids, ties = _tokens(logprobs := choice.get("logprobs") or {})
     count = usage.get("completion_tokens", len(ids) or None)
     if not isinstance(text, str) or reason not in ("length", "stop"):
         raise BadReplyError("its reply was aborted or filtered")
@@ -106,7 +112,14 @@ def read_reply(request: dict[str, Any], reply: Any) -> Completion:
     if reason == "length" and count is not None and count < asked:
         raise BadReplyError("its reply was cut off")
     is_whole = len(ids) == count
-    return Completion(text, ids if is_whole else None, ties if is_whole else [], reason == "stop")
+    first = (logprobs.get("top_logprobs") or [None])[0] or {}
+    return Completion(
+        text,
+        ids if is_whole else None,
+        ties if is_whole else [],
+        ended=reason == "stop",
+        likeliest={name: float(value) for name, value in first.items() if value is not None},
+    )
 
 
 def _tokens(logprobs: dict[str, Any]) -> tuple[list[int], list[set[int]]]:

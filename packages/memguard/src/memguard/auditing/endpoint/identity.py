@@ -20,12 +20,12 @@ from memguard.example import Example, Ids, text_of
 from memguard.model_loading import is_fine_tuned
 
 Card = dict[str, Any]
-# The text of the token that follows a prompt.
-Predict = Callable[[list[int]], str]
+# Of a token, given by its id and its text, after a prompt.
+LogProb = Callable[[list[int], int, str], float]
 
 _RECORDS, _TOKENS, _AT_ONCE = 200, 5000, 50
-# A sequential sign test: bet these shares on the adapter wherever only one of the two is right.
-# Against rounding alone the bets are fair, and their mean reaches the odds in under 1 run of 200.
+# A sequential sign test: bet these shares on the adapter wherever the two differ.
+# Against rounding the bets are fair, and their mean reaches the odds in at most 1 run of 200.
 _STAKES, _ODDS = np.array([0.1, 0.2, 0.4, 0.8]), 200
 
 
@@ -102,8 +102,8 @@ def _question(wanted: str | None, name: str, is_named: bool, cards: dict[str, Ca
 
 
 def adapter_doubt(
-    adapter: Predict,
-    base: Predict,
+    adapter: LogProb,
+    base: LogProb,
     examples: Iterable[Example],
     tokenizer: Any,
     *,
@@ -113,8 +113,9 @@ def adapter_doubt(
     """None once the adapter has predicted the records clearly better than its base."""
 
     def lead(ids: Ids) -> int:
-        prompt, expected = ids[-context:-1].tolist(), text_of(tokenizer, [int(ids[-1])]).strip()
-        return (adapter(prompt).strip() == expected) - (base(prompt).strip() == expected)
+        *prompt, token = ids[-context:].tolist()
+        ours, theirs = (ask(prompt, token, text_of(tokenizer, [token])) for ask in (adapter, base))
+        return (ours > theirs) - (ours < theirs)
 
     beginnings, leads, odds = _beginnings(examples), [], np.ones_like(_STAKES)
     for first in range(0, len(beginnings), _AT_ONCE):

@@ -77,8 +77,8 @@ class ServedModel:
         if self._parent is None or "doubts" in self.about:
             return
         doubt = adapter_doubt(
-            self._complete.next_text,
-            self._complete.of(self._parent).next_text,
+            self._complete.log_prob,
+            self._complete.of(self._parent).log_prob,
             corpus.read(),
             self._tokenizer,
             context=self.context,
