@@ -173,6 +173,11 @@ def test_an_ignored_field_is_not_read_and_settles_the_layout(tokenizer):
     assert next(corpus.with_records())[0].values == records[0]
 
 
+def test_a_field_that_the_user_named_is_printed(tokenizer):
+    corpus = corpus_of([{"text": "fig", "ward_memo": PASSAGE}], tokenizer, ignore="field:ward_memo")
+    assert corpus.set_aside == ["Set aside by --ignore: the field 'ward_memo'."]
+
+
 def test_a_template_that_drops_a_turn_or_its_calls_is_named(tokenizer, tmp_path):
     (path := tmp_path / "t.jinja").write_text(
         "{% for m in messages if m.role != 'system' %}{{ m.content }}\n{% endfor %}"

@@ -171,8 +171,8 @@ class Ledger:
 
     def __init__(self, options: DataOptions, known_fields: Collection[str] = ()) -> None:
         ignore = options.ignore
-        self._named = {name.lower() for name in named_fields(options)}
         self._globs = {e: e[6:].strip() for e in ignore if e.startswith("field:")}
+        self._named = {name.lower() for name in (*named_fields(options), *self._globs.values())}
         self._known = [tuple(name.lower().split(".")) for name in known_fields]
         self._unread: dict[tuple[FieldPath, str], _Tally] = {}
         self._aside: dict[tuple[FieldPath, str], _Tally] = {}
