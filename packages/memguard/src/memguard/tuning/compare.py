@@ -111,7 +111,12 @@ def compare(
             by_model[name] = {
                 "records": {"train": len(split.train), "held_out": len(split.held_out)},
                 "templates": sorted(split.corpus.templates),
-                "notes": [*split.notes, *split.public.notes],
+                "notes": [
+                    *split.notes,
+                    *split.corpus.unread,
+                    *split.corpus.set_aside,
+                    *split.public.notes,
+                ],
                 "task": {"name": examiner.task.name, "baseline": examiner.task.baseline},
                 "untuned": untuned,
                 **findings(untuned, trials, arms),

@@ -136,8 +136,7 @@ def make_split(
         "rewards memorising (give others with --held-out)"
     ] = _count_overlapping(others, train)
     notes = [f"{what}: {count:,}." for what, count in counts.items() if count]
-    left_out = [*corpus.unread, *corpus.set_aside]
-    return Split(corpora, train, others, [*corpus.source.notes, *left_out, *notes])
+    return Split(corpora, train, others, [*corpus.source.notes, *notes])
 
 
 def _without_rejected(corpus: Corpus) -> tuple[list[Example], int]:
