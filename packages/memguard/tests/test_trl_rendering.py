@@ -127,9 +127,14 @@ def test_every_word_that_sft_trains_on_is_tested(tokenizer, tmp_path, name):
             trainer = trainer_of(
                 "SFT", tokenizer, first, tmp_path, assistant_only_loss=answers_only
             )
-        except (ValueError, jinja2.TemplateError):  # trl cannot mark the answers with this one
+        except ValueError:  # trl has no variant of this template that marks the answers
             assert answers_only
             continue
+        except jinja2.TemplateError:  # it takes only parts, and trl starts by giving it a string
+            if answers_only:
+                continue
+            trainer = trainer_of("SFT", templated(tokenizer, CHATML), first, tmp_path)
+            trainer.processing_class = tokenizer
         for shape, make in CHATS.items():
             if (theirs := trained_on(trainer, record := make(speaker()))) is None:
                 continue
