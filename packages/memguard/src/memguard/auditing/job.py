@@ -129,8 +129,8 @@ class Audit:
         if self._work is None:
             return
         # What a template file renders and what patterns match is in the records' digest.
-        ignored = (*_FREE_TO_CHANGE, "template", "secrets", "public")
-        ignored += ("supervise", "ignore", "finetuned")
+        ignored = {*_FREE_TO_CHANGE, "template", "secrets", "public"}
+        ignored |= {"supervise", "ignore", "finetuned"}
         settings = {k: value for k, value in self._about["settings"].items() if k not in ignored}
         contents = {
             "the model" if role == "model" else "the base model": subject.identity,
