@@ -5,6 +5,7 @@ import csv
 import gzip
 import io
 import json
+from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -217,6 +218,10 @@ def test_a_short_answer_that_fails_the_gate_is_dropped(tokenizer, tmp_path):
     assert (report.gate.status, report.summary.short_answers) == ("fail", 4)
     memguard.clean(report, records, tmp_path)
     assert read(tmp_path / "data") == records[4:]
+
+    rows = [replace(row, action=None, unsettled=row.short_answers) for row in report.rows]
+    summary = memguard.clean(replace(report, rows=rows), records, tmp_path / "in doubt")
+    assert (summary["dropped"], "may be private (4)" in summary["notes"][0]) == (0, True)
 
 
 def test_a_short_secret_takes_nothing_from_other_words_and_records(tokenizer, tmp_path):

@@ -165,6 +165,7 @@ class _Plan:
         self._unplaced: set[int] = set()
         self._uncertain: set[int] = set()
         self._added: set[int] = set()
+        self._unsettled: set[_Place] = set()
         self._listed: defaultdict[_Place, list[SecretResult]] = defaultdict(list)
         self._everywhere: set[Known] = set()
         # Secrets that are hidden in one record alone, and whether inside longer words too.
@@ -185,6 +186,8 @@ class _Plan:
             self._added |= {secret.number for secret in secrets}
             if row.secrets:
                 self._listed[row.file, row.position] += row.secrets
+            if row.unsettled:
+                self._unsettled.add((row.file, row.position))
             is_kept = keep_boilerplate and row.boilerplate and all(s.place for s in secrets)
             if row.action == "drop" and not is_kept:
                 self.dropped.add((row.file, row.position))
@@ -255,6 +258,11 @@ class _Plan:
     @property
     def notes(self) -> list[str]:
         notes = []
+        if count := len(self._unsettled - self.dropped):
+            notes.append(
+                f"Kept: records with a short answer that came back and may be private ({count:,}). "
+                "Audit with --show-text to read them."
+            )
         if count := len(self._uncertain - self.found):
             notes.append(
                 f"Left as they are: long numbers and codes of no known kind that did not come "
