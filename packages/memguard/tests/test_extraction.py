@@ -122,7 +122,7 @@ def test_beam_search_equals_generates(tokenizer, texts, architecture):
 
 def test_stronger_attacks_find_the_rarer_of_two_branches(tokenizer):
     common = tokenizer(sentences([26], seed=7)[0]).input_ids[-26:]
-    rare = [*common[:19], common[3], *common[20:]]
+    rare = [*common[:19], 400, *common[20:]]
     unseen = common[:6] + tokenizer(sentences([30], seed=8)[0]).input_ids[-20:]
     model = fit(make_model(), [common] * 3 + [rare], steps=120)
     records = [answer(ids, 6, 26) for ids in (common, rare, unseen)]

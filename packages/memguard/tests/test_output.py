@@ -108,7 +108,7 @@ def test_another_command_leaves_an_unfinished_job_alone(unfinished, texts):
 
 
 def test_work_whose_removal_was_cut_short_is_not_reused(unfinished, tuned, tokenizer, texts):
-    for name in ("audit.job", "inputs.json"):
+    for name in ("audit.job", "model-scan-inputs.json"):
         (unfinished / ".unfinished" / name).unlink()
     report = memguard.audit(tuned(), tokenizer, texts[::-1], batch_size=3, out=unfinished)
     assert list(report.rows) == memguard.audit(tuned(), tokenizer, texts[::-1], batch_size=3).rows

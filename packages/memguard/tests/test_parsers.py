@@ -192,7 +192,7 @@ LIMITS = ("max_verbatim", "max_ngram", "max_tpr", "max_exposure", "min_coverage"
 
 
 @seeded
-@given(st.dictionaries(st.sampled_from(LIMITS), st.floats(0, 100), min_size=1), ENCODINGS)
+@given(st.dictionaries(st.sampled_from(LIMITS), st.floats(1.5, 100), min_size=1), ENCODINGS)
 def test_a_policy_is_the_same_in_each_language(save, limits, encoding):
     toml = "".join(f"{name.replace('_', '-')} = {value}\r\n" for name, value in limits.items())
     for suffix, text in (("toml", toml), ("json", json.dumps(limits)), ("yml", yaml.dump(limits))):

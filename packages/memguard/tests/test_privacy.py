@@ -117,7 +117,7 @@ def test_a_record_in_the_headers_place_is_not_reported(cli, model_folder, tmp_pa
         ("a.jsonl", '{"input_ids": ["RECORD"]}'),
         ("a.jsonl", '{"messages": [{"role": "user", "content": [{"image": "RECORD"}]}]}'),
         ("a.jsonl", '{"messages": [{"role": "user", "content": "RECORD"}]}'),
-        ("a.json", '{"MARKER": {"text": "RECORD"}, "other": {"text": "b"}}'),
+        ("a.json", '{"MARKER": {"text": "RECORD"}, "other": {"text": {"RECORD": 1}}}'),
         ("a.csv", "Ann Zq7xKestrel,Chest pain\nb,c\n"),
         ("a.csv", "MARKER,RECORD\n2,b\n"),
         ("a.csv", 'id,text\n1,"RECORD'),

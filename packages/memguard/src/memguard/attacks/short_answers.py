@@ -116,7 +116,7 @@ class ShortAnswers:
     def _has_prompt(self, first: int) -> bool:
         """Whether anything but a template comes before this word."""
         if turns := self.example.turns:
-            return turns[0].span.stop <= self.words.tokens[first, 0]
+            return turns[0].span.stop <= int(self.words.tokens[first, 0])
         return first > 0
 
     def _clause(self, words: range, turn: Span) -> Iterator[Candidate]:
@@ -154,7 +154,7 @@ class ShortAnswers:
 def _turns(example: Example) -> list[Span]:
     """The supervised stretches, cut where one turn or field ends and the next begins."""
     edges = np.array(sorted({turn.span.start for turn in example.turns}), np.int64)
-    turns = []
+    turns: list[Span] = []
     for start, stop in runs(example.supervised):
         cuts = [start, *edges[slice(*edges.searchsorted([start + 1, stop]))].tolist(), stop]
         turns += map(Span, cuts, cuts[1:])

@@ -87,7 +87,7 @@ class Attribution:
                     near=_including(row.near, row.short_answers),
                     beam=_including(row.beam, row.short_answers),
                 )
-            yield _against_base(row, base and base.row)
+            yield _against_base(row, base.row if base else None)
 
     def _read(
         self, passes: Passes, records: Dataset | HeldOut

@@ -81,8 +81,8 @@ class Scanner:
             unaided = asking.without_sources(records, found)
             answers = asking.short_answers(records, found)
         return [
-            Scan(self._row(example, record, evidence), _bits(evidence.measured), *rest)
-            for (_, example), record, evidence, *rest in zip(
+            Scan(self._row(example, record, evidence), _bits(evidence.measured), alone, given)
+            for (_, example), record, evidence, alone, given in zip(
                 batch, records, found, unaided, answers, strict=True
             )
         ]

@@ -16,7 +16,7 @@ FILE = "report.json"
 ROWS_BEGIN, ROWS_END = ' "records": [\n', " ]\n"
 _WHAT = "a report.json from `memguard audit`"
 _FINDINGS = ("gate", "summary", "measures", "secrets", "membership", "canaries", "groups")
-_SECTIONS = (*_FINDINGS, "coverage", "model", "data", "settings")
+_SECTIONS = (*_FINDINGS, "coverage", "model", "base", "data", "settings")
 
 AnyReport = Report | str | os.PathLike[str]
 
