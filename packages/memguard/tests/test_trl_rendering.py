@@ -177,6 +177,9 @@ def test_a_form_that_trainers_agree_on_has_one_rendering(tokenizer, tmp_path, sh
     assert ours.ids.tolist() == theirs
 
 
+@pytest.mark.skipif(
+    trl.__version__.startswith("0.24."), reason="its DPOTrainer fails to import with transformers 5"
+)
 @pytest.mark.parametrize("shape", ["text pair", "chat pair", "implicit pair", "implicit text pair"])
 def test_both_answers_of_a_pair_follow_their_prompt(tokenizer, tmp_path, shape):
     tokenizer, record = templated(tokenizer, CHATML), LAYOUTS[shape](speaker())
