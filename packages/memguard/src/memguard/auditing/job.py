@@ -13,11 +13,11 @@ from typing import Any
 
 from memguard.attacks.exposure import Exposure
 from memguard.auditing.attribution import Passes
-from memguard.auditing.conclusion import conclude
 from memguard.auditing.dataset import Dataset, HeldOut, chosen
 from memguard.auditing.journal import Journal, Memory
 from memguard.auditing.models import Candidate, LocalModel, Subject, opened
 from memguard.auditing.report import Report
+from memguard.auditing.results import conclude
 from memguard.auditing.scanning import Scanner
 from memguard.auditing.settings import Settings
 from memguard.canaries import code_count

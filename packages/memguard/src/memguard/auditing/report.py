@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from memguard.attacks.exposure import Exposure
-from memguard.auditing.breakdowns import CopyBand, Group, SecretCounts
 from memguard.auditing.excess import Figure
 from memguard.auditing.membership import Losses, Membership
 from memguard.auditing.rows import Row
@@ -128,6 +127,40 @@ class Lead:
     def is_clear(self) -> bool:
         """A sign test at about 97.5%: a quantised copy of the base is ahead half of the time."""
         return self.ahead - self.behind > 2 * math.sqrt(self.ahead + self.behind)
+
+
+@dataclass(frozen=True)
+class SecretCounts:
+    """Of distinct secrets. Those `added` come back, and the base model does not give them.
+
+    The totals leave out the kinds that only warn.
+    """
+
+    found: int
+    extracted: int
+    added: int
+
+
+@dataclass(frozen=True)
+class CopyBand:
+    """Records with `low` to `high` copies or near-copies, themselves included."""
+
+    low: int
+    high: int
+    records: int
+    leaking: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Group:
+    """Someone with a record to drop or redact. `remove` lists all of their records."""
+
+    number: int
+    name: str | None
+    probed: int
+    leaking: int
+    secrets: int
+    remove: list[str]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""The totals over probes and tokens."""
+"""Counting rows: in all, and by secret, by number of copies and by person."""
 
 import math
 from collections import Counter, defaultdict
@@ -6,15 +6,16 @@ from collections import Counter, defaultdict
 from memguard.attacks.probes import PREFIX_LENGTHS, TARGET_TOKENS
 from memguard.auditing.dataset import Dataset
 from memguard.auditing.membership import Losses
-from memguard.auditing.report import Coverage, Lead, Rates, Summary
+from memguard.auditing.report import CopyBand, Coverage, Group, Lead, Rates, SecretCounts, Summary
 from memguard.auditing.rows import ProbeResult, Row
+from memguard.pii.patterns import UNCERTAIN
 
 # A model that was trained on the records has a loss well under that of guessing evenly. Where a
 # server gives no loss, it predicts at least this share of the tokens.
 _OF_GUESSING, _UNTRAINED = 0.9, 0.02
 
 
-class _Tally:
+class _ProbeCounts:
     def __init__(self) -> None:
         self.probes = self.verbatim = self.scored = 0
         self.score = 0.0
@@ -27,11 +28,11 @@ class _Tally:
             self.score += probe.ngram
 
 
-class Tallies:
+class Counts:
     """At least one row must have been probed."""
 
     def __init__(self) -> None:
-        self._probes: defaultdict[str | int, _Tally] = defaultdict(_Tally)
+        self._probes: defaultdict[str | int, _ProbeCounts] = defaultdict(_ProbeCounts)
         self._total: Counter[str] = Counter()
         self._skipped: Counter[str] = Counter()
         self._copy_score = 0.0
@@ -76,11 +77,11 @@ class Tallies:
                 self._copy_score += row.copy_ngram or 0
 
     def rates(self, kind: str | int) -> Rates:
-        tally = self._probes[kind]
+        counts = self._probes[kind]
         return Rates(
-            tally.probes,
-            100 * tally.verbatim / tally.probes if tally.probes else None,
-            tally.score / tally.scored if tally.scored else None,
+            counts.probes,
+            100 * counts.verbatim / counts.probes if counts.probes else None,
+            counts.score / counts.scored if counts.scored else None,
         )
 
     def by_k(self) -> dict[int, Rates]:
@@ -135,3 +136,68 @@ class Tallies:
             near_ties=total["near_ties"],
             looks_untrained=is_lost and not total["own"],
         )
+
+
+class Breakdowns:
+    def __init__(self) -> None:
+        self._kinds: dict[int, str] = {}
+        self._extracted: set[int] = set()
+        self._added: set[int] = set()
+        self._bands: defaultdict[int, Counter[str]] = defaultdict(Counter)
+        self._probed: Counter[int] = Counter()
+        self._leaking: Counter[int] = Counter()
+        self._affected: dict[int, set[int]] = {}
+
+    def add(self, row: Row) -> None:
+        for secret in row.secrets:
+            if self._kinds.setdefault(secret.number, secret.kind) in UNCERTAIN:
+                self._kinds[secret.number] = secret.kind
+            if secret.extracted:
+                self._extracted.add(secret.number)
+        self._added |= {secret.number for secret in row.secrets if secret.added}
+        added = {secret.number for secret in row.secrets if secret.counts}
+        leaks = int(bool(row.verbatim))
+        if row.is_counted:
+            self._bands[(row.cluster_size - 1).bit_length()].update(records=1, leaking=leaks)
+        if row.group is not None:
+            self._probed[row.group] += not row.skipped
+            self._leaking[row.group] += leaks
+            if row.action:
+                self._affected.setdefault(row.group, set()).update(added)
+
+    def secrets(self) -> SecretCounts:
+        sure = {number for number, kind in self._kinds.items() if kind not in UNCERTAIN}
+        return SecretCounts(len(sure), len(self._extracted & sure), len(self._added & sure))
+
+    def secrets_by_kind(self) -> dict[str, SecretCounts]:
+        found, extracted, added = (
+            Counter(map(self._kinds.__getitem__, numbers))
+            for numbers in (self._kinds, self._extracted, self._added)
+        )
+        return {kind: SecretCounts(found[kind], extracted[kind], added[kind]) for kind in found}
+
+    def by_copies(self) -> list[CopyBand]:
+        return [
+            CopyBand(2**power // 2 + 1, 2**power, band["records"], band["leaking"])
+            for power, band in sorted(self._bands.items())
+        ]
+
+    def groups(self, dataset: Dataset, *, named: bool) -> list[Group]:
+        """The worst first."""
+        records: dict[int, list[str]] = {number: [] for number in self._affected}
+        for example, group in zip(dataset.corpus if records else (), dataset.groups, strict=False):
+            if group in records:
+                records[group].append(str(example.source))
+        names = list(dataset.group_numbers)
+        groups = [
+            Group(
+                number=number,
+                name=names[number - 1] if named else None,
+                probed=self._probed[number],
+                leaking=self._leaking[number],
+                secrets=len(secrets),
+                remove=records[number],
+            )
+            for number, secrets in self._affected.items()
+        ]
+        return sorted(groups, key=lambda group: (-group.secrets, -group.leaking, group.number))

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from memguard.attacks.exposure import Exposure
+from memguard.attacks.probes import TARGET_TOKENS
+from memguard.attacks.windows import WindowCounts, window_hashes
 from memguard.auditing.attribution import Attribution, Passes, action
-from memguard.auditing.breakdowns import Breakdowns
 from memguard.auditing.dataset import Dataset, HeldOut
 from memguard.auditing.excess import Totals
 from memguard.auditing.gate import judge
@@ -17,8 +18,8 @@ from memguard.auditing.report import Findings, Report
 from memguard.auditing.rows import MEASURES, Row
 from memguard.auditing.scope import notes_on, scope_of
 from memguard.auditing.settings import Settings
-from memguard.auditing.sharing import sharing
-from memguard.auditing.tallies import Tallies
+from memguard.auditing.summary import Breakdowns, Counts
+from memguard.example import Span
 
 
 class _FinalRows:
@@ -29,7 +30,7 @@ class _FinalRows:
         self._indices = np.flatnonzero(dataset.audited).tolist()
         numbered = zip(self._indices, attribution.rows(is_training=True), strict=True)
         passages = {at: row.leaks for at, row in numbered if row.leaks and not row.short_answers}
-        self._sharing = sharing(passages, dataset)
+        self._sharing = _sharing(passages, dataset)
         self._limited = [name for name in MEASURES if name in settings.policy.limits]
         leaders = np.flatnonzero(dataset.cluster_sizes > 1).tolist()
         self._cluster_numbers = {leader: number for number, leader in enumerate(leaders, 1)}
@@ -64,10 +65,10 @@ def conclude(
 ) -> Report:
     attribution = Attribution(training, unseen, dataset, held_out, show_text=settings.show_text)
     rows = _FinalRows(attribution, dataset, settings)
-    tallies, breakdowns = Tallies(), Breakdowns()
+    counts, breakdowns = Counts(), Breakdowns()
     totals, likelihoods = Totals(), Likelihoods()
     for row in rows:
-        for section in (tallies, breakdowns, totals, likelihoods):
+        for section in (counts, breakdowns, totals, likelihoods):
             section.add(row)
     unseen_totals, unseen_likelihoods = Totals(), Likelihoods()
     for row in attribution.rows(is_training=False):
@@ -76,15 +77,15 @@ def conclude(
 
     named = settings.show_ids or settings.show_text
     losses = likelihoods.losses(unseen_likelihoods)
-    coverage = tallies.coverage(dataset, losses, about["model"].get("vocabulary"))
+    coverage = counts.coverage(dataset, losses, about["model"].get("vocabulary"))
     confidence = settings.policy.confidence / 100
     found = Findings(
-        summary=tallies.summary(),
-        by_k=tallies.by_k(),
-        answers=tallies.rates("answers"),
-        short_targets=tallies.rates("short"),
+        summary=counts.summary(),
+        by_k=counts.by_k(),
+        answers=counts.rates("answers"),
+        short_targets=counts.rates("short"),
         coverage=coverage,
-        lead=tallies.lead(),
+        lead=counts.lead(),
         measures=totals.figures(unseen_totals, confidence if coverage.is_sample else None),
         secrets=breakdowns.secrets() if dataset.finder else None,
         secrets_by_kind=breakdowns.secrets_by_kind(),
@@ -104,3 +105,36 @@ def conclude(
         untested=untested,
         notes=notes_on(found, dataset, held_out),
     )
+
+
+class _Sharing(NamedTuple):
+    # The other records, copies aside, that hold even its rarest leaked stretch.
+    shared_with: int
+    # The same number for leaks of the same text, where unlike records hold it.
+    boilerplate: int | None
+
+
+def _sharing(leaks: dict[int, list[Span]], dataset: Dataset) -> dict[int, _Sharing]:
+    """Tags, by record index. Reads the records twice, so as to hash only the leaked text."""
+    if not leaks:
+        return {}
+    leaked, sizes, owners = {}, set(), dataset.owners
+    for index, example in enumerate(dataset.corpus):
+        if sized := [(span, min(span.size, TARGET_TOKENS)) for span in leaks.get(index, [])]:
+            windows = [window_hashes(example.ids[slice(*span)], size) for span, size in sized]
+            leaked[index] = np.unique(np.concatenate(windows))
+            sizes |= {size for _, size in sized}
+
+    holders = WindowCounts(leaked.values())
+    for example in dataset.corpus:
+        holders.add(np.concatenate([window_hashes(example.ids, size) for size in sizes]))
+
+    tags: dict[int, _Sharing] = {}
+    numbers: dict[int, int] = {}
+    for index, hashes in leaked.items():
+        # By the rarest stretch: a record that leaks anything of its own is not tagged as shared.
+        counts, number = holders[hashes], None
+        if counts.min() > dataset.cluster_sizes[owners.clusters[index]]:
+            number = numbers.setdefault(int(hashes[counts.argmax()]), len(numbers) + 1)
+        tags[index] = _Sharing(int(counts.min()) - owners.copies[owners.identities[index]], number)
+    return tags
