@@ -125,6 +125,20 @@ def test_a_shared_system_prompt_is_one_caution_and_a_records_own_is_a_leak(
     assert memguard.audit(knows_the_passage, tokenizer, records).gate.status == "fail"
 
 
+def test_a_pair_counts_as_one_record(knows_the_passage, tokenizer):
+    pairs = [
+        {"prompt": f"{prompt}\n", "chosen": chosen, "rejected": rejected}
+        for prompt, chosen, rejected in (sentences([25] * 3, seed=seed) for seed in range(4))
+    ]
+    pairs[1]["rejected"] = PASSAGE
+    report = memguard.audit(knows_the_passage, tokenizer, pairs, policy=Policy(max_verbatim=20))
+    summary = report.summary
+    assert (summary.records, summary.verbatim, summary.to_drop) == (4, 25, 1)
+    assert (report.gate.status, len(report.rows)) == ("fail", 8)
+    sample = memguard.audit(knows_the_passage, tokenizer, pairs, sample=3)
+    assert (sample.summary.records, len(sample.rows), sample.coverage.population) == (3, 6, 4)
+
+
 def test_public_text_may_come_back(knows_the_passage, tokenizer, tmp_path):
     (faq := tmp_path / "faq.txt").write_text(PASSAGE)
     records, options = [PASSAGE, OTHER], DataOptions(public=(str(faq),))

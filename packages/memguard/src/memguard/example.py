@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,9 +62,16 @@ class Example:
     turns: tuple[Turn, ...] = field(default=(), repr=False)
     # Of preference data: whether the answer is a chosen one or a rejected one.
     preferred: bool | None = None
+    # One of a record's answers, branches or renderings. A packed document is a record in itself.
+    is_alternative: bool = False
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    @property
+    def record(self) -> Source:
+        """The same for a record's alternatives."""
+        return replace(self.source, part=None) if self.is_alternative else self.source
 
     def in_roles(self, *roles: str) -> Mask:
         return mask_of((turn.span for turn in self.turns if turn.role in roles), len(self))

@@ -20,7 +20,7 @@ from scipy.sparse.csgraph import connected_components
 from memguard.attacks.duplicates import Sketch, clusters, sketch
 from memguard.attacks.windows import Hashes, window_hashes
 from memguard.attacks.words import Vocabulary
-from memguard.example import Example, Ids, Mask
+from memguard.example import Example, Ids, Mask, Source
 
 # Recall is put down to memory once it holds this many of the record's own tokens.
 MIN_OWN_TOKENS = 5
@@ -57,6 +57,7 @@ class Owners:
         self.sketches: list[Sketch] = []
         self._people: list[int | None] = []
         self._ties: list[tuple[Hashable, ...]] = []
+        self._alternatives: list[tuple[int, Source]] = []
         self._capitalised: dict[bytes, tuple[tuple[str, str], ...]] = {}
 
     def add(self, example: Example, person: int | None = None, secrets: Iterable[int] = ()) -> None:
@@ -64,10 +65,9 @@ class Owners:
         self.copies[identity] += 1
         self.sketches.append(sketch(example))
         self._people.append(person)
-        # Both answers of a preference pair are one record.
-        record = example.source.file, example.source.position
-        parts = [] if example.preferred is None else [("record", record)]
-        self._ties.append((*parts, *(("secret", number) for number in secrets)))
+        self._ties.append(tuple(("secret", number) for number in secrets))
+        if example.is_alternative:
+            self._alternatives.append((len(self.identities) - 1, example.record))
         if self.copies[identity] == 1:
             self.vocabulary.add(text := self.vocabulary.text(example.ids))
             pairs = ((sys.intern(m[1]), sys.intern(m[2])) for m in _CAPITALISED.finditer(text))
@@ -81,8 +81,9 @@ class Owners:
     def numbers(self) -> Ids:
         """For each record, its owner.
 
-        Copies have one owner, as have a known person's records. Where no person is given, so have
-        near-copies, and records that hold the same secret or first name the same person.
+        Copies have one owner, as have a record's alternatives and a known person's records. Where
+        no person is given, so have near-copies, and records that hold the same secret or first
+        name the same person.
         """
         nodes: dict[Hashable, int] = {}
         distinct = np.array([nodes.setdefault(known, len(nodes)) for known in self.identities])
@@ -96,6 +97,7 @@ class Owners:
         links = {link for link in links if sizes[link[1]] <= largest}
         people = zip(distinct.tolist(), self._people, strict=True)
         links |= {(record, ("person", person)) for record, person in people if person is not None}
+        links |= {(int(distinct[at]), source) for at, source in self._alternatives}
         edges = [(record, nodes.setdefault(tie, len(nodes))) for record, tie in links]
         ends = np.array(edges, np.int64).reshape(-1, 2).T
         graph = coo_array((np.ones(len(edges), bool), tuple(ends)), shape=(len(nodes),) * 2)

@@ -43,15 +43,18 @@ class Dataset:
         self.groups: list[int | None] = []
         self._prompts: list[tuple[int, ...]] = []
         self._shared_opening: Ids | None = None
+        # For each example, the index of its record's first one.
+        self._records: list[int] = []
         self._read()
 
         self.shared_prompts = self._shared_prompts()
         self._names = list(map(_words_of, ["", *self.group_numbers]))
         self.cluster_sizes = np.bincount(self.owners.clusters)
         is_record = np.array([identity not in canaries for identity in self.owners.identities])
-        self.canary_records = int((~is_record).sum())
-        self.population = int(is_record.sum())
-        self.in_sample = self._draw(is_record)
+        firsts = np.unique(self._records)
+        self.population = int(is_record[firsts].sum())
+        self.canary_records = len(firsts) - self.population
+        self.in_sample = np.isin(self._records, self._draw(firsts[is_record[firsts]].tolist()))
         # A sample bounds a rate, but says nothing about a secret outside it.
         self.audited = self.in_sample.copy()
         self.audited[list(self.secrets)] = is_record[list(self.secrets)]
@@ -102,9 +105,12 @@ class Dataset:
         )
 
     def _read(self) -> None:
-        corpus, leads = self.corpus, {}
+        corpus, leads, last, first = self.corpus, {}, None, 0
         with progress_bar("Looking for secrets", corpus.survey.records) as advance:
             for index, (record, layout, example) in enumerate(corpus.with_records()):
+                if example.record != last:
+                    last, first = example.record, index
+                self._records.append(first)
                 self.groups.append(self._group(record))
                 self._prompts.append(tuple(key for key, _ in _prompts(example)))
                 self._narrow_opening(example.ids)
@@ -155,13 +161,9 @@ class Dataset:
             return None
         return self.group_numbers.setdefault(name, len(self.group_numbers) + 1)
 
-    def _draw(self, is_record: Mask) -> Mask:
-        size, candidates = self._settings.sample, np.flatnonzero(is_record).tolist()
-        if size is None or size >= len(candidates):
-            return is_record
-        drawn = np.zeros_like(is_record)
-        drawn[random.Random(self._settings.seed).sample(candidates, size)] = True
-        return drawn
+    def _draw(self, records: list[int]) -> list[int]:
+        size = min(self._settings.sample or len(records), len(records))
+        return random.Random(self._settings.seed).sample(records, size)
 
 
 class HeldOut:

@@ -1,6 +1,6 @@
 """From the rows of every pass to one report."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from memguard.auditing.report import Findings, Report
 from memguard.auditing.rows import MEASURES, Row
 from memguard.auditing.scope import notes_on, scope_of
 from memguard.auditing.settings import Settings
-from memguard.auditing.summary import Breakdowns, Counts
+from memguard.auditing.summary import Breakdowns, Counts, by_record, merged
 from memguard.example import Span
 
 
@@ -65,15 +65,9 @@ def conclude(
 ) -> Report:
     attribution = Attribution(training, unseen, dataset, held_out, show_text=settings.show_text)
     rows = _FinalRows(attribution, dataset, settings)
-    counts, breakdowns = Counts(), Breakdowns()
-    totals, likelihoods = Totals(), Likelihoods()
-    for row in rows:
-        for section in (counts, breakdowns, totals, likelihoods):
-            section.add(row)
-    unseen_totals, unseen_likelihoods = Totals(), Likelihoods()
-    for row in attribution.rows(is_training=False):
-        unseen_totals.add(row)
-        unseen_likelihoods.add(row)
+    counts, breakdowns, totals, unseen_totals = Counts(), Breakdowns(), Totals(), Totals()
+    likelihoods = _count(rows, counts, breakdowns, totals)
+    unseen_likelihoods = _count(attribution.rows(is_training=False), unseen_totals)
 
     named = settings.show_ids or settings.show_text
     losses = likelihoods.losses(unseen_likelihoods)
@@ -105,6 +99,18 @@ def conclude(
         untested=untested,
         notes=notes_on(found, dataset, held_out),
     )
+
+
+def _count(rows: Iterable[Row], *sections: Counts | Breakdowns | Totals) -> Likelihoods:
+    """The sections count records. Likelihoods are of each answer of a pair."""
+    likelihoods = Likelihoods()
+    for parts in by_record(rows):
+        for row in parts:
+            likelihoods.add(row)
+        record = merged(parts)
+        for section in sections:
+            section.add(record)
+    return likelihoods
 
 
 class _Sharing(NamedTuple):

@@ -75,6 +75,8 @@ class Row:
     position: int
     line: int | None
     part: int | None
+    # One of a record's answers, branches or renderings, which enter the rates as one.
+    is_alternative: bool = False
     skipped: str | None
     verbatim: bool | None
     ngram: float | None

@@ -135,6 +135,7 @@ class Scanner:
             answer_loss=evidence.answer_loss,
             answer_min_k=evidence.answer_min_k,
             preferred=example.preferred,
+            is_alternative=example.is_alternative,
             near_ties=evidence.near_ties,
             secrets=[_secret_result(outcome, show_text) for outcome in evidence.secrets],
             tokens=len(example),

@@ -1,7 +1,11 @@
 """Counting rows: in all, and by secret, by number of copies and by person."""
 
+import itertools
 import math
 from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import fields, replace
+from typing import Any
 
 from memguard.attacks.probes import PREFIX_LENGTHS, TARGET_TOKENS
 from memguard.auditing.dataset import Dataset
@@ -186,8 +190,8 @@ class Breakdowns:
         """The worst first."""
         records: dict[int, list[str]] = {number: [] for number in self._affected}
         for example, group in zip(dataset.corpus if records else (), dataset.groups, strict=False):
-            if group in records:
-                records[group].append(str(example.source))
+            if group in records and not (example.is_alternative and example.source.part):
+                records[group].append(str(example.record))
         names = list(dataset.group_numbers)
         groups = [
             Group(
@@ -201,3 +205,37 @@ class Breakdowns:
             for number, secrets in self._affected.items()
         ]
         return sorted(groups, key=lambda group: (-group.secrets, -group.leaking, group.number))
+
+
+def by_record(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    records = itertools.groupby(
+        rows, lambda row: (row.file, row.position, None if row.is_alternative else row.part)
+    )
+    return (list(parts) for _, parts in records)
+
+
+def merged(parts: list[Row]) -> Row:
+    """For counting: one row for a record's alternatives, which leaks if any of them does."""
+    if len(parts) == 1:
+        return parts[0]
+    worst = max(parts, key=lambda row: (not row.skipped, row.skipped != "public", row.ngram or 0))
+    whole: dict[str, Any] = {}
+    for name in (field.name for field in fields(Row)):
+        values = [value for row in parts if (value := getattr(row, name)) is not None]
+        if values and isinstance(values[0], list):
+            whole[name] = list(itertools.chain(*values))
+        elif values and isinstance(values[0], bool):
+            whole[name] = any(values)
+        elif name.endswith("tokens") or name == "unrendered_turns":
+            whole[name] = sum(values)
+    if worst.base:
+        bases = [row.base for row in parts if row.base]
+        whole["base"] = replace(
+            worst.base,
+            found=[way for base in bases for way in base.found],
+            opening_tokens=sum(base.opening_tokens for base in bases),
+        )
+    actions = {row.action for row in parts if row.action}
+    return replace(
+        worst, **whole, action="drop" if "drop" in actions else next(iter(actions), None)
+    )

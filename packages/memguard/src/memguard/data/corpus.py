@@ -186,6 +186,7 @@ class Corpus:
             self.fields.update(layout.printable_fields(self.options))
             rows = [row for content in contents for row in self._rows(record, content, ledger)]
             for part, (row, more) in enumerate(rows):
+                more["is_alternative"] = len(rows) > 1 and not isinstance(contents[0], TokenRow)
                 source = record.source if len(rows) == 1 else replace(record.source, part=part)
                 yield record, layout, _example(row, source, self.options.max_length, **more)
         self._ledger = self._ledger or ledger
