@@ -326,3 +326,9 @@ def test_what_is_left_or_not_copied_is_said(tokenizer, tmp_path):
     expected = ["no known kind", "no one field", "a.json holds outside", "did not read"]
     assert all(part in note for part, note in zip(expected, summary["notes"], strict=True))
     assert cleaned(RECORDS, tokenizer, tmp_path / "plain")[0]["notes"] == []
+    unread = [{"text": OTHER, "remarks": f"{LEAKED} {EMAIL}"}]
+    assert (
+        "may hold other secrets" in cleaned(unread, tokenizer, tmp_path / "unread")[0]["notes"][0]
+    )
+    blind = cleaned(RECORDS, tokenizer, tmp_path / "blind", start=0)[0]
+    assert "looked for no secrets" in blind["notes"][0]

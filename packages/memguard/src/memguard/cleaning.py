@@ -140,8 +140,12 @@ class _Audited:
 
     @property
     def notes(self) -> list[str]:
-        """On what the copy lacks, though the report does not list it."""
-        notes = []
+        """On what was not searched, and what the copy lacks though the report does not list it."""
+        notes, head = [], self.report.head
+        if head["secrets"] is None:
+            notes.append("Not redacted: the audit looked for no secrets.")
+        elif head["coverage"].get("unread") or head["coverage"]["cut_tokens"]:
+            notes.append("Text that the audit left unread or cut off may hold other secrets.")
         if names := sorted(map(str, self._outside)):
             more = f" and {len(names) - 1:,} more" * (len(names) > 1)
             notes.append(

@@ -25,8 +25,8 @@ _CHANGES = {
     "new": "Leak only now",
     "still": "Leak as before",
     "gone": "No longer leak",
-    "untested_now": "Leaked before, and were not tested alike now",
-    "untested_before": "Leak now, and were not tested alike before",
+    "untested_now": "Leaked before, and are now in doubt or not tested alike",
+    "untested_before": "Leak now, and were in doubt or not tested alike before",
 }
 _LISTED = 10
 # Counts of records, by their names in a report's summary. Older reports have only the first.
@@ -221,12 +221,15 @@ def _label(name: str) -> str:
 
 
 def _table(found: dict[str, Any]) -> dict[str, list[str]]:
+    """An excess is shown only where it differs from the figure as found."""
+    figures = found["figures"]
     return {
         _label(name): [
             reason or (f"{value:,}" if name in _COUNTS else amount(name, value))
             for value, reason in zip(pair, found["unchecked"].get(name, (None, None)), strict=True)
         ]
-        for name, pair in found["figures"].items()
+        for name, pair in figures.items()
+        if " " not in name or pair != figures[name.split()[0]]
     }
 
 
@@ -237,7 +240,7 @@ def _headline(found: dict[str, Any]) -> str:
     apart = len(records["untested_now"]) + len(records["untested_before"])
     return (
         f"Records that leak, or whose secrets do: {counts['new']} new, {counts['gone']} no longer, "
-        f"{counts['still']} as before" + f", {apart:,} not tested alike by both" * bool(apart)
+        f"{counts['still']} as before" + f", {apart:,} in doubt or not tested alike" * bool(apart)
     )
 
 
