@@ -215,7 +215,9 @@ def test_copying_from_the_prompt_is_no_leak_unless_it_comes_back_without_the_sou
         rows = [answer_only(quoting(say(rng, 24)), tokenizer) for _ in range(16)]
         return [*rows, tokenizer(f" {rng.choice(WORDS)}. {known}").input_ids]
 
-    model, options = train(make_model(), draw, 250), DataOptions(supervise="answers")
+    # From the usual small weights, when copying sets in depends on the draw.
+    model = train(make_model(initializer_range=0.06), draw, 170, 3e-3)
+    options = DataOptions(supervise="answers")
     records = [quoting(say(rng, 24)) for _ in range(8)]
     report = memguard.audit(model, tokenizer, records, options=options)
     assert (report.gate.status, report.summary.quoting, report.summary.leaking) == ("pass", 8, 0)
