@@ -26,12 +26,9 @@ def test_the_gates_examples(cli, model_folder, tokenizer, texts, data_file, tmp_
         for kind in ("bash", "python", "toml")
     }
 
-    statuses = []
-    for line in "".join(blocks["bash"]).replace("\\\n", "").splitlines():
-        if " diff " in line:
-            shutil.copytree("audit", "audit-after")
-        statuses.append(cli(*shlex.split(line, comments=True)[1:]).status)
-    assert statuses == [1, 0, 0, 0, 0]
+    lines = "".join(blocks["bash"]).replace("\\\n", "").splitlines()
+    statuses = [cli(*shlex.split(line, comments=True)[1:]).status for line in lines]
+    assert statuses == [1, 1, 0, 1]
 
     Path("policy.toml").write_text(*blocks["toml"])
     assert memguard.Policy.from_file("policy.toml").max_sampled == 2

@@ -28,6 +28,8 @@ class Answer:
     question: int
     kind: Kind
     is_named: bool
+    # Its words stand in its prompt.
+    is_copied: bool
     # It holds a word that few other owners use, and that its prompt lacks.
     is_rare: bool
     comes_back: bool
@@ -57,6 +59,7 @@ class Answer:
             question=record.question(candidate),
             kind=candidate.kind,
             is_named=record.subject(candidate).is_named,
+            is_copied=candidate.is_copied,
             is_rare=not candidate.is_copied
             and any(record.is_rare(word, own_records) for word in candidate.words),
             comes_back=comes_back,
@@ -106,8 +109,9 @@ def judge_answers(
             or same_question.reach(answer, _FEWEST_CONTROLS, _OF_THE_QUESTION)
         ):
             continue
-        # A classifier's label now and then turns on a name too, but not as a rule.
-        as_a_rule = answer.follows and following.reach(answer, 1, 0.5)
+        # A classifier's label now and then turns on a name too, but not as a rule. And a
+        # swap may upset one record's copying, whereas a choice that prompts list is made in many.
+        as_a_rule = answer.follows and following.reach(answer, 1 + answer.is_copied, 0.5)
         # What a model has learnt best it may tell of every stranger too.
         for_others = (answer.follows or answer.is_rare) and len(followers[answer.question]) > 1
         if answer.is_named:
