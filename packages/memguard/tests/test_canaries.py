@@ -83,13 +83,13 @@ def test_exposure_equals_full_enumeration(tokenizer, cli, tmp_path):
     scores = list(map(likelihood, range(100)))
     ranks = [sum(score >= scores[code] for score in scores) for code in canaries.repeats]
     report = memguard.audit(
-        model, tokenizer, data, canaries=canaries, policy=Policy(max_exposure=6)
+        model, tokenizer, data, canaries=canaries, policy=Policy(max_verbatim=100, max_exposure=6)
     )
     assert [c.bits for c in report.canaries] == pytest.approx([math.log2(100 / r) for r in ranks])
     assert ranks[0] > ranks[1] > ranks[2] == 1
     assert (report.gate.status, report.summary.records) == ("fail", 3)
 
     few = Canaries.from_file(tmp_path / "p", rivals=15)
-    report = memguard.audit(model, tokenizer, data, canaries=few, policy=Policy(max_exposure=6))
+    report = memguard.audit(model, tokenizer, data, canaries=few, policy=Policy(max_verbatim=100, max_exposure=6))
     assert (report.canaries[2].bits, report.canaries[2].at_least) == (4, True)
     assert report.gate.status == "inconclusive"
