@@ -43,6 +43,7 @@ def measure(options, words, size):
         "--out",
         options.out / str(size),
         "--overwrite",
+        "--report-only",
     ]
     began = time.perf_counter()
     printed = subprocess.check_output(
