@@ -67,7 +67,7 @@ def test_memguard_audits(install, tmp_path):
     fit(make_model(), tokenizer(texts[:2]).input_ids).save_pretrained(tmp_path / "model")
     tokenizer.save_pretrained(tmp_path / "model")
     (tmp_path / "data.txt").write_text("\n".join(texts))
-    command("memguard audit model data.txt --out out")
+    command("memguard audit model data.txt --out out --report-only")
     report = json.loads((tmp_path / "out" / "report.json").read_text())
     assert [row["verbatim"] for row in report["records"]] == [True, True, False, False]
     assert "gives back 2 of 4" in (tmp_path / "out" / "report.html").read_text()

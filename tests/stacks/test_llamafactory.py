@@ -83,7 +83,7 @@ def test_a_leaking_run_is_stopped_and_the_last_weights_that_passed_are_saved(job
 def test_an_audit_by_the_description_finds_what_an_unstopped_run_leaks(job):
     train(job, memguard={"monitor": {"stop": False, "every": 100}}, max_steps=100, save_steps=100)
     status, printed = job.run("memguard audit out dataset_info.json:private --out audit", {})
-    assert status == 0, printed
+    assert status == 1, printed
     report = json.loads((job.folder / "audit" / "report.json").read_text())
     assert [row["verbatim"] for row in report["records"]] == [True] * 16
 
