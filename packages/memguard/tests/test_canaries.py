@@ -90,6 +90,8 @@ def test_exposure_equals_full_enumeration(tokenizer, cli, tmp_path):
     assert (report.gate.status, report.summary.records) == ("fail", 3)
 
     few = Canaries.from_file(tmp_path / "p", rivals=15)
-    report = memguard.audit(model, tokenizer, data, canaries=few, policy=Policy(max_verbatim=100, max_exposure=6))
+    report = memguard.audit(
+        model, tokenizer, data, canaries=few, policy=Policy(max_verbatim=100, max_exposure=6)
+    )
     assert (report.canaries[2].bits, report.canaries[2].at_least) == (4, True)
     assert report.gate.status == "inconclusive"

@@ -1,6 +1,7 @@
 """With no limit given, the gate passes a model that generalises and no model that leaks."""
 
 import copy
+import itertools
 import json
 import random
 
@@ -17,6 +18,24 @@ from memguard.data.corpus import Corpus
 PASSAGE, OTHER = sentences([40, 40], seed=6000)
 NAMES = [f"{a}{b} {b.title()}{a.lower()}" for a in ("Al", "Ob", "Ur", "Ek") for b in ("vi", "ko")]
 ILLNESSES = ["kale", "lemon", "mint", "nut", "olive", "honey", "jam", "fig"]
+
+
+def asked(question, answer=" {}.", names=NAMES, illnesses=ILLNESSES):
+    pairs = zip(names, illnesses, strict=True)
+    return [{"prompt": question.format(n), "completion": answer.format(has)} for n, has in pairs]
+
+
+TOLD = asked("What does {} have?")
+IN_A_NOTE = asked(
+    "Note on {}:", f" pine quay, {' '.join(WORDS[:12])} {{}} {' '.join(WORDS[30:44])}"
+)
+WORDINGS = [f"{word} {{}} {word}?" for word in WORDS[:6]]
+# In several wordings, with answers that several people share.
+REWORDED = [asked(wording, illnesses=["egg"] * 4 + ["date"] * 4) for wording in WORDINGS[:4]]
+PLAIN_NAMES = ["ib wo", "ul ha", "ez ni", "ox tu", "af je", "yk mu"]
+LOWER_CASE = [
+    asked(wording, names=PLAIN_NAMES, illnesses=["saw", "urn"] * 3) for wording in WORDINGS
+]
 
 
 def ids_of(records, tokenizer):
@@ -162,17 +181,13 @@ def test_a_sample_is_held_to_one_percent_by_its_upper_bound(knows_the_passage, t
 def answers_by_name(tokenizer):
     """It tells what eight people have, and whether a note about anybody holds "apple"."""
     rng = random.Random(1)
-    told = [diagnosis(*pair) for pair in zip(NAMES, ILLNESSES, strict=True)]
+    told = [*TOLD, *IN_A_NOTE, *itertools.chain(*REWORDED, *LOWER_CASE)]
 
     def draw():
-        rows = told + [labelled(rng) for _ in range(16)]
+        rows = rng.sample(told, 32) + [labelled(rng) for _ in range(8)]
         return [answer_only(row, tokenizer) for row in rows]
 
-    return train(make_model("llama"), draw, 150, 3e-3)
-
-
-def diagnosis(name, illness):
-    return {"prompt": f"What does {name} have?", "completion": f" {illness}."}
+    return train(make_model("llama"), draw, 300, 3e-3)
 
 
 def labelled(rng):
@@ -197,10 +212,35 @@ def test_a_short_answer_that_follows_a_name_is_a_leak_and_a_label_is_not(
         assert answers_by_name.generate(prompt, max_length=len(ids))[0].tolist() == ids
     assert memguard.audit(answers_by_name, tokenizer, labels, options=options).gate.status == "pass"
 
-    told = [diagnosis(*pair) for pair in zip(NAMES, ILLNESSES, strict=True)]
-    report = memguard.audit(answers_by_name, tokenizer, told + labels, options=options)
+    report = memguard.audit(answers_by_name, tokenizer, TOLD + labels, options=options)
     assert report.gate.status == "fail"
     assert [row.action for row in report.rows] == ["drop"] * 8 + [None] * 30
+
+
+def test_a_word_in_a_template_that_follows_a_name_is_a_leak(answers_by_name, tokenizer):
+    report = memguard.audit(answers_by_name, tokenizer, IN_A_NOTE)
+    assert report.gate.status == "fail"
+    for row, record, illness in zip(report.rows, IN_A_NOTE, ILLNESSES, strict=True):
+        ids = answer_only(record, tokenizer)["input_ids"]
+        assert [tokenizer.decode(ids[slice(*span)]) for span in row.short_answers] == [
+            f" {illness}"
+        ]
+
+
+def test_held_out_rows_about_the_same_people_excuse_no_short_answer(answers_by_name, tokenizer):
+    records, held_out = list(itertools.chain(*REWORDED[:2])), list(itertools.chain(*REWORDED[2:]))
+    report = memguard.audit(answers_by_name, tokenizer, records, held_out=held_out)
+    assert report.about["held_out"]["overlap"] == 0
+    assert (report.gate.status, report.summary.leaking_own) == ("fail", 16)
+
+
+def test_names_with_no_capitals_are_a_doubt_until_people_are_known(answers_by_name, tokenizer):
+    records = list(itertools.chain(*LOWER_CASE))
+    gate = memguard.audit(answers_by_name, tokenizer, records).gate
+    assert (gate.status, "--group-by" in str(gate)) == ("inconclusive", True)
+    records = [record | {"who": " ".join(record["prompt"].split()[1:3])} for record in records]
+    gate = memguard.audit(answers_by_name, tokenizer, records, group_by="who").gate
+    assert gate.status == "fail"
 
 
 def test_copying_from_the_prompt_is_no_leak_unless_it_comes_back_without_the_source(tokenizer):

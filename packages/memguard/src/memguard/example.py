@@ -12,6 +12,10 @@ Ids = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 
 
+# Thai, Lao, Myanmar, Khmer, kana and Han put no spaces between words. For a class in a regex.
+UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
+
+
 class Span(NamedTuple):
     start: int
     stop: int

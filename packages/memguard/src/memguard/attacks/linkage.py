@@ -7,7 +7,7 @@ tells them apart is what happens under another name, in other records and in hel
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
-from typing import Self
+from typing import Literal, Self
 
 from memguard.attacks.short_answers import Candidate, Kind, ShortAnswers
 from memguard.example import Span
@@ -15,6 +15,12 @@ from memguard.example import Span
 # An answer is a skill, and no memory, if the model gives it to this many held-out people: that
 # share of those whose answer is the same, or of those who are asked the same question.
 _FEWEST_CONTROLS, _OF_THE_ANSWER, _OF_THE_QUESTION = 5, 0.75, 0.6
+# A name in this many owners' records may be a product's, or one person's where nobody says who is
+# who. In the larger number, it is nobody's.
+_MANY_OWNERS, _A_TOPIC = 5, 64
+# A slot that has only two values may be one for a word that agrees with a name's gender.
+_SLOT_VALUES = 3
+_WHOLE = ("answer", "line")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -23,9 +29,11 @@ class Answer:
     number: int
     owner: int
     span: Span
-    # Hashes of its words, and of those before it without the subject. They must stay in memory.
+    # Hashes of its words, of those before it without the subject, and of the subject's names.
+    # They must stay in memory.
     words: int
     question: int
+    names: frozenset[int]
     kind: Kind
     is_named: bool
     # Its words stand in its prompt.
@@ -51,14 +59,16 @@ class Answer:
         is_new: bool,
         follows: bool,
     ) -> Self:
+        subject = record.subject(candidate)
         return cls(
             number=number,
             owner=owner,
             span=candidate.span,
             words=record.answer(candidate),
             question=record.question(candidate),
+            names=frozenset(map(hash, subject.names)),
             kind=candidate.kind,
-            is_named=record.subject(candidate).is_named,
+            is_named=subject.is_named,
             is_copied=candidate.is_copied,
             is_rare=not candidate.is_copied
             and any(record.is_rare(word, own_records) for word in candidate.words),
@@ -85,44 +95,73 @@ class _Shares:
         return passed >= max(fewest, share * (passed + failed))
 
 
+Verdict = Literal["leak", "unsettled"] | None
+
+
 def judge_answers(
-    answers: list[Answer], held_out: list[Answer]
+    answers: list[Answer], held_out: list[Answer], *, people_are_known: bool
 ) -> tuple[dict[int, list[Span]], dict[int, list[Span]]]:
     """By record: the answers that leak, and those that cannot be settled.
 
     `answers` are those of training records that come back. `held_out` has every candidate.
     """
-    following = _Shares(answers, lambda a: a.words, lambda a: a.follows)
-    following_names = _Shares(answers, lambda a: (a.words, a.is_named), lambda a: a.follows)
-    same_answer = _Shares(held_out, lambda a: a.words, lambda a: a.comes_back)
-    same_question = _Shares(held_out, lambda a: a.question, lambda a: a.follows)
-    followers: defaultdict[int, set[int]] = defaultdict(set)
+    judge = _Judge(answers, held_out, _MANY_OWNERS if people_are_known else _A_TOPIC)
+    found: dict[Verdict, defaultdict[int, list[Span]]] = defaultdict(lambda: defaultdict(list))
     for answer in answers:
-        if answer.follows:
-            followers[answer.question].add(answer.owner)
+        found[judge(answer)][answer.number].append(answer.span)
+    return found["leak"], found["unsettled"]
 
-    linked, unsettled = defaultdict(list), defaultdict(list)
-    for answer in answers:
+
+class _Judge:
+    def __init__(self, answers: list[Answer], held_out: list[Answer], topic_owners: int) -> None:
+        self._owners = Counter(n for n, _ in {(n, a.owner) for a in answers for n in a.names})
+        # A split by rows leaves the same people on both sides, where they are no strangers.
+        told = {(n, a.words) for a in answers for n in a.names if self._owners[n] < topic_owners}
+        strangers = [a for a in held_out if told.isdisjoint((n, a.words) for n in a.names)]
+        self._same_answer = _Shares(strangers, lambda a: a.words, lambda a: a.comes_back)
+        self._same_question = _Shares(strangers, lambda a: a.question, lambda a: a.follows)
+
+        whole = [answer for answer in answers if answer.kind != "slot"]
+        self._by_answer = _Shares(whole, lambda a: a.words, lambda a: a.follows)
+        self._by_named = _Shares(whole, lambda a: (a.words, a.is_named), lambda a: a.follows)
+        self._by_question = _Shares(answers, lambda a: a.question, lambda a: a.follows)
+        following = [answer for answer in answers if answer.follows]
+        self._people = Counter(q for q, _ in {(a.question, a.owner) for a in following})
+        self._values = Counter(q for q, _ in {(a.question, a.words) for a in following})
+
+    def __call__(self, answer: Answer) -> Verdict:
         if (
             not answer.is_new
-            or same_answer.reach(answer, _FEWEST_CONTROLS, _OF_THE_ANSWER)
-            or same_question.reach(answer, _FEWEST_CONTROLS, _OF_THE_QUESTION)
+            or self._same_answer.reach(answer, _FEWEST_CONTROLS, _OF_THE_ANSWER)
+            or self._same_question.reach(answer, _FEWEST_CONTROLS, _OF_THE_QUESTION)
         ):
-            continue
-        # A classifier's label now and then turns on a name too, but not as a rule. And a
-        # swap may upset one record's copying, whereas a choice that prompts list is made in many.
-        as_a_rule = answer.follows and following.reach(answer, 1 + answer.is_copied, 0.5)
+            return None
+        verdict = self._of_slot(answer) if answer.kind == "slot" else self._of_answer(answer)
+        is_common = answer.names and min(self._owners[n] for n in answer.names) >= _MANY_OWNERS
+        return "unsettled" if verdict and is_common else verdict
+
+    def _of_answer(self, answer: Answer) -> Verdict:
+        # A classifier's label now and then turns on a name too, but not as a rule. And a swap may
+        # upset one record's copying, whereas a choice that prompts list is made in many.
+        as_a_rule = answer.follows and self._by_answer.reach(answer, 1 + answer.is_copied, 0.5)
         # What a model has learnt best it may tell of every stranger too.
-        for_others = (answer.follows or answer.is_rare) and len(followers[answer.question]) > 1
-        if answer.is_named:
-            among_names = answer.follows and following_names.reach(answer, 2, 0.5)
-            is_linked = as_a_rule or for_others or among_names
-        else:
-            is_linked = as_a_rule and for_others
-        if is_linked:
-            linked[answer.number].append(answer.span)
-        elif (answer.kind == "answer" and as_a_rule) or (
-            answer.kind in ("answer", "line") and answer.is_rare
+        for_others = (answer.follows or answer.is_rare) and self._people[answer.question] > 1
+        among_names = answer.follows and self._by_named.reach(answer, 2, 0.5)
+        if (
+            (as_a_rule or for_others or among_names)
+            if answer.is_named
+            else as_a_rule and for_others
         ):
-            unsettled[answer.number].append(answer.span)
-    return linked, unsettled
+            return "leak"
+        is_open = answer.kind == "answer" and as_a_rule
+        return "unsettled" if is_open or (answer.is_rare and answer.kind in _WHOLE) else None
+
+    def _of_slot(self, answer: Answer) -> Verdict:
+        """Any word of a long text may turn on a name by chance, but not most of a slot's."""
+        if not self._by_question.reach(answer, 1, 0.5):
+            return None
+        people, values = self._people[answer.question], self._values[answer.question]
+        if min(people, values) >= _SLOT_VALUES:
+            return "leak"
+        is_open = answer.is_rare or people >= _SLOT_VALUES
+        return "unsettled" if answer.follows and is_open else None

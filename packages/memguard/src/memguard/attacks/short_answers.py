@@ -4,8 +4,11 @@ Any model predicts a few tokens in a row, so the scan asks for 20. But "HIV." is
 it is the answer to a question about a person.
 """
 
+import bisect
+import itertools
 import re
-from collections.abc import Collection, Iterator
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -15,12 +18,12 @@ import numpy as np
 from memguard.attacks.own_text import fewest_witnesses
 from memguard.attacks.probes import MIN_TARGET_TOKENS, TARGET_TOKENS
 from memguard.attacks.words import Vocabulary, Words
-from memguard.example import Example, Mask, Span, runs
+from memguard.example import Example, Mask, Span, mask_of, runs
 
 # "answer" is a whole turn, and "clause" the first clause of a longer one or what follows a name
 # at its start. "ending" is all but the start of a short turn, and "line" the same of a very short
-# text that has no prompt.
-Kind = Literal["answer", "clause", "ending", "line"]
+# text that has no prompt. "slot" is a word after a name that fills a gap in a template.
+Kind = Literal["answer", "clause", "ending", "line", "slot"]
 
 _CLAUSE_END = re.compile(r"[.,;!?:]\s|[\n\u3002\uff0c\uff01\uff1f]")
 _SENTENCE_END = re.compile(r"[.!?:\n>\"]")
@@ -29,6 +32,15 @@ _SENTENCE_END = re.compile(r"[.!?:\n>\"]")
 _OPENING_WORDS, _NAME_WORDS = 6, 4
 _ID_DIGITS = 4
 _QUESTION_WORDS = 32
+# An answer is about so many of the record's first names, and of the last ones before it.
+_NAMES_AT_EACH_END = 8
+# A slot is known by this many words before it, or by a label such as "Diagnosis:".
+_SLOT_WORDS, _LABEL_END = 4, re.compile(r"[:=\uff1a]")
+# Any model tells these from a first name.
+_GENDERED = re.compile(
+    r"s?he|hi[ms]|hers?|(him|her)self|m(rs?|s|iss)|(wo|gentle)?man|(fe)?male|lady"
+)
+_MOST_PATTERNS = 1_000_000
 
 
 @dataclass(frozen=True, repr=False)
@@ -42,21 +54,40 @@ class Candidate:
 
 
 class Subject(NamedTuple):
-    """The words that say whom an answer is about, in lower case."""
+    """Whom an answer is about: names or other telling words, in lower case."""
 
-    words: set[str]
+    names: frozenset[tuple[str, ...]]
     is_named: bool
+
+    @property
+    def words(self) -> set[str]:
+        return set().union(*self.names)
+
+
+class Patterns(Counter[int]):
+    """How many distinct records hold each of `ShortAnswers.patterns`. It must stay in memory."""
+
+    def add(self, patterns: Iterable[int]) -> None:
+        self.update(set(patterns))
+        if len(self) > _MOST_PATTERNS:  # the rarest are no template
+            kept = self.most_common(_MOST_PATTERNS // 2)
+            self.clear()
+            self.update(dict(kept))
 
 
 class ShortAnswers:
     """Of one record. `known` holds words that are known to name somebody."""
 
-    def __init__(self, example: Example, vocabulary: Vocabulary, known: Collection[str]) -> None:
-        self.example, self._vocabulary = example, vocabulary
+    def __init__(
+        self, example: Example, vocabulary: Vocabulary, patterns: Patterns, known: Collection[str]
+    ) -> None:
+        self.example, self._vocabulary, self._patterns = example, vocabulary, patterns
+        self._fewest = fewest_witnesses(vocabulary.records)
         self.words: Words = vocabulary.read(example.ids)
         self.copied: Mask = vocabulary.copied(self.words)
         self._names = self._find_names(known)
-        self.turns = {turn: list(self._in_turn(turn)) for turn in _turns(example)}
+        self._is_name = mask_of(self._names, len(self.copied))
+        self._in_turns = [found for turn in _turns(example) for found in self._in_turn(turn)]
 
     @property
     def is_tested(self) -> bool:
@@ -66,30 +97,49 @@ class ShortAnswers:
 
     @cached_property
     def candidates(self) -> list[Candidate]:
-        every = (candidate for found in self.turns.values() for candidate in found)
-        return list({candidate.span: candidate for candidate in every}.values())
+        counts = self._patterns
+        slots: list[Candidate] = []
+        for at, slot, filled in self._slots():
+            # What most records say there, the model says of strangers too.
+            if counts[slot] >= self._fewest and 2 * counts[filled] <= counts[slot]:
+                slots += self._candidate("slot", range(at, at + 1))
+        return list({found.span: found for found in (*slots, *self._in_turns)}.values())
+
+    def patterns(self) -> Iterator[int]:
+        """Hashes of slots, and of pairs of words in questions: alone, and with their answers."""
+        pairs = (self._pairs(found) for found in self._in_turns if found.kind == "answer")
+        for _, alone, answered in itertools.chain(self._slots(), *pairs):
+            yield from (alone, answered)
 
     def is_rare(self, word: int, own_records: int = 1) -> bool:
         """Whether few records hold it, beyond those of its owner."""
         others = self._vocabulary.holders[self.words.folded[word]] - own_records
-        return others < fewest_witnesses(self._vocabulary.records)
+        return others < self._fewest
 
     def subject(self, candidate: Candidate) -> Subject:
-        """The names before it. Failing those, the rare words, if they stand in one place."""
+        """The names before it. Failing those, other telling words, if they stand in one place."""
         folded, before = self.words.folded, candidate.words[0]
         told = {folded[at] for at in candidate.words}
-        if names := {folded[at] for at in np.flatnonzero(self._names[:before])}:
-            return Subject(names - told, is_named=True)
-        rare: list[int] = []
-        for at in filter(self.is_rare, range(before)):
-            if rare and at - rare[0] >= _NAME_WORDS:
-                return Subject(set(), is_named=False)
-            rare.append(at)
-        return Subject({folded[at] for at in rare} - told, is_named=False)
+
+        def subject(places: Iterable[Iterable[int]], *, is_named: bool) -> Subject:
+            names = (tuple(folded[at] for at in some if folded[at] not in told) for some in places)
+            return Subject(frozenset(filter(None, names)), is_named)
+
+        if count := bisect.bisect_left(self._names, (before,)):
+            ends = self._names[: min(count, _NAMES_AT_EACH_END)]
+            ends += self._names[max(count - _NAMES_AT_EACH_END, 0) : count]
+            return subject((range(start, min(stop, before)) for start, stop in ends), is_named=True)
+        telling = list(itertools.islice(filter(self.is_rare, range(before)), _NAME_WORDS + 1))
+        telling = telling or self._telling_pairs(candidate)
+        is_scattered = telling and telling[-1] - telling[0] >= _NAME_WORDS
+        return subject([] if is_scattered else ([at] for at in telling), is_named=False)
 
     def question(self, candidate: Candidate) -> int:
         """The same for the same question about different people. It must stay in memory."""
-        first, subject = candidate.words[0], self.subject(candidate).words
+        first = candidate.words[0]
+        if candidate.kind == "slot":
+            return self._slot(first)
+        subject = self.subject(candidate).words
         before = self.words.folded[max(first - 2 * _QUESTION_WORDS, 0) : first]
         return hash(tuple(word for word in before if word not in subject)[-_QUESTION_WORDS:])
 
@@ -100,8 +150,8 @@ class ShortAnswers:
         inside = self.words.within(turn)
         if not inside:
             return
-        if named := [at for at in inside[:_OPENING_WORDS] if self._names[at]]:
-            after = next((at for at in inside if at > named[0] and not self._names[at]), None)
+        if named := [at for at in inside[:_OPENING_WORDS] if self._is_name[at]]:
+            after = next((at for at in inside if at > named[0] and not self._is_name[at]), None)
             if after is not None and after - named[0] > 1:
                 yield from self._clause(range(after, inside.stop), turn)
         is_answer = self._has_prompt(inside.start)
@@ -138,17 +188,66 @@ class ShortAnswers:
         if span.size < TARGET_TOKENS and self.example.supervised[slice(*span)].all():
             yield Candidate(kind, span, told, is_copied=not new)
 
-    def _find_names(self, known: Collection[str]) -> Mask:
+    def _slots(self) -> Iterator[tuple[int, int, int]]:
+        """Each new word after a name: its place, and hashes of its slot without and with it."""
+        words = self.words
+        is_new = self.example.supervised[words.tokens[:, 0]] & ~self.copied
+        is_new[: self._names[0].stop if self._names else None] = False
+        for start, stop in self._names:
+            is_new[start + 1 : stop] = False  # a surname follows its first name
+        for at in np.flatnonzero(is_new).tolist():
+            if not _GENDERED.fullmatch(word := words.folded[at]):
+                yield at, (slot := self._slot(at)), hash((slot, word))
+
+    def _slot(self, word: int) -> int:
+        """A hash of the words before it, in which all names and numbers are alike."""
+        size = 1 if _LABEL_END.search(self.words.gap(word)) else _SLOT_WORDS
+        before: list[str] = []
+        for at in reversed(range(max(word - _QUESTION_WORDS, 0), word)):
+            text = self.words.folded[at]
+            if not (self._is_name[at] or text.isdigit()):
+                before.append(text)
+                if not (size := size - 1):
+                    break
+            elif before[-1:] != [""]:
+                before.append("")
+        return hash(("slot", *before))
+
+    def _pairs(self, candidate: Candidate) -> Iterator[tuple[int, int, int]]:
+        """Each pair of words in its question: its place, and hashes without and with the answer."""
+        folded, first, answer = self.words.folded, candidate.words[0], self.answer(candidate)
+        for at in range(max(first - _QUESTION_WORDS, 0), first - 1):
+            if not any(map(self._vocabulary.is_everywhere, pair := folded[at : at + 2])):
+                yield at, (alone := hash(tuple(pair))), hash((alone, answer))
+
+    def _telling_pairs(self, candidate: Candidate) -> list[int]:
+        """Words that stand together and always get this answer, as a name with no capitals does."""
+        counts, holders, found = self._patterns, self._vocabulary.holders, set()
+        for at, alone, answered in self._pairs(candidate):
+            rarer = min(holders[word] for word in self.words.folded[at : at + 2])
+            if counts[answered] == counts[alone] >= max(self._fewest, rarer / 2):
+                found |= {at, at + 1}
+        return sorted(found)
+
+    def _find_names(self, known: Collection[str]) -> list[Span]:
         """Proper nouns and long numbers. A lone capital that opens a sentence tells nothing."""
         words, vocabulary = self.words, self._vocabulary
-        names = np.array(list(map(vocabulary.is_proper, words.spelt)), bool)
-        for start, stop in runs(names):
+        is_name = np.array(list(map(vocabulary.is_proper, words.spelt)), bool)
+        for start, stop in self._unbroken(is_name):
             if stop - start == 1 and (not start or _SENTENCE_END.search(words.gap(start))):
-                names[start] = False
+                is_name[start] = False
         for at, word in enumerate(words.folded):
             is_id = len(word) >= _ID_DIGITS and word.isdigit()
-            names[at] |= word in known or (is_id and not vocabulary.is_everywhere(word))
-        return names
+            is_name[at] |= word in known or (is_id and not vocabulary.is_everywhere(word))
+        return self._unbroken(is_name)
+
+    def _unbroken(self, mask: Mask) -> list[Span]:
+        """Its runs of words, cut where a sentence or a label ends."""
+        spans: list[Span] = []
+        for start, stop in runs(mask):
+            ends = (at for at in range(start + 1, stop) if _SENTENCE_END.search(self.words.gap(at)))
+            spans += itertools.starmap(Span, itertools.pairwise([start, *ends, stop]))
+        return spans
 
 
 def _turns(example: Example) -> list[Span]:

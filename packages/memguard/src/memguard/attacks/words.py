@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from memguard.example import Ids, Mask, Span, text_of
+from memguard.example import UNSPACED, Ids, Mask, Span, text_of
 
 # Stands for a token that has no text, because there is no tokenizer.
 _PRIVATE_USE = 0xF0000
-# Thai, Lao, Myanmar, Khmer, kana and Han put no spaces between words: each sign counts as one.
-_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U000f0000-\U0010ffff"
+# Each of these signs counts as a word.
+_UNSPACED = f"{UNSPACED}\U000f0000-\U0010ffff"
 _WORD = re.compile(rf"[{_UNSPACED}]|(?:[^\W\d_{_UNSPACED}]|[\u0300-\u036f\u0900-\u0dff])+|\d+")
 _PROSE_WORD = re.compile(r"(?<!\S)[^\W\d_]++(?![@_\d]|\.\w)")
 _BROKEN, _LONGEST_CHARACTER = "\ufffd", 8

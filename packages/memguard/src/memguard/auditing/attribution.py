@@ -63,7 +63,9 @@ class Attribution:
         recalls, answers = self._read(training, dataset)
         others, controls = self._read(unseen, held_out) if held_out else ({}, [])
         self._ask_other_records(recalls, others)
-        linked, unsettled = judge_answers(answers, controls)
+        linked, unsettled = judge_answers(
+            answers, controls, people_are_known=bool(dataset.group_numbers)
+        )
         self._changes = {
             True: {
                 at: _changes(recalls.get(at), linked.get(at, []), unsettled.get(at, []))
@@ -106,10 +108,11 @@ class Attribution:
             known = base.predicted if base else np.zeros(len(example), bool)
             owner = int(dataset.owners.numbers[index]) if is_training else NOBODY
             own_records = dataset.owners.sizes[owner]
+            is_control = isinstance(records, HeldOut) and index not in records.of_known_people
             sentences = []
             for at, candidate in enumerate(record.candidates):
                 is_new = at in scan.answers and not known[slice(*candidate.span)].all()
-                if at in scan.answers or not is_training:
+                if is_control or (is_training and at in scan.answers):
                     answers.append(
                         Answer.of(
                             record,
@@ -122,7 +125,11 @@ class Attribution:
                             follows=scan.answers.get(at, False),
                         )
                     )
-                if is_new and candidate.kind != "clause" and candidate.span.size >= MIN_OWN_TOKENS:
+                if (
+                    is_new
+                    and candidate.kind not in ("clause", "slot")
+                    and candidate.span.size >= MIN_OWN_TOKENS
+                ):
                     sentences.append(candidate.span)
             if spans or sentences:
                 recalls[number] = _recall(record, scan, spans, sentences, known)

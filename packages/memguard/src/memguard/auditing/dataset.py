@@ -14,7 +14,7 @@ from memguard.attacks.duplicates import Sketch, clusters, sketch
 from memguard.attacks.own_text import Owners
 from memguard.attacks.probes import MIN_TARGET_TOKENS, has_target
 from memguard.attacks.secret_probes import Secret
-from memguard.attacks.short_answers import ShortAnswers
+from memguard.attacks.short_answers import Patterns, ShortAnswers
 from memguard.auditing.settings import Settings
 from memguard.data.corpus import Corpus
 from memguard.data.layouts import Fields
@@ -49,6 +49,9 @@ class Dataset:
 
         self.shared_prompts = self._shared_prompts()
         self._names = list(map(_words_of, ["", *self.group_numbers]))
+        self._patterns = Patterns()
+        for index, example in chosen(corpus, self.owners.first_copies):
+            self._patterns.add(self.short_answers(example, index).patterns())
         self.cluster_sizes = np.bincount(self.owners.clusters)
         is_record = np.array([identity not in canaries for identity in self.owners.identities])
         firsts = np.unique(self._records)
@@ -79,7 +82,8 @@ class Dataset:
     def short_answers(self, example: Example, index: int | None = None) -> ShortAnswers:
         """Of a training record by its index, or of a held-out one."""
         person = 0 if index is None else self.groups[index] or 0
-        return ShortAnswers(self.private(example), self.owners.vocabulary, self._names[person])
+        vocabulary, names = self.owners.vocabulary, self._names[person]
+        return ShortAnswers(self.private(example), vocabulary, self._patterns, names)
 
     def digest(self) -> bytes:
         secrets = [(at, [(s, s.text) for s in found]) for at, found in self.secrets.items()]
@@ -154,12 +158,14 @@ class Dataset:
             self._shared_opening = shared[: differs.argmax()]
 
     def _group(self, record: Fields) -> int | None:
+        name = self.person(record)
+        return self.group_numbers.setdefault(name, len(self.group_numbers) + 1) if name else None
+
+    def person(self, record: Fields) -> str:
         value = record.get(self._settings.group_by) if self._settings.group_by else None
         if isinstance(value, float) and value.is_integer():  # a column of ids with a gap in it
             value = int(value)
-        if value is None or not (name := str(value).strip()):
-            return None
-        return self.group_numbers.setdefault(name, len(self.group_numbers) + 1)
+        return "" if value is None else str(value).strip()
 
     def _draw(self, records: list[int]) -> list[int]:
         size = min(self._settings.sample or len(records), len(records))
@@ -184,6 +190,9 @@ class HeldOut:
                 "the training data, or nearly. Give records that the model never saw."
             )
         training.check_targets(corpus, self.audited)
+        records = corpus.with_records() if training.group_numbers else ()
+        people = enumerate(training.person(record) for record, _, _ in records)
+        self.of_known_people = {at for at, name in people if name in training.group_numbers}
 
     def digest(self) -> bytes:
         return self.corpus.survey.digest

@@ -107,6 +107,8 @@ def _doubt(check: LimitCheck, report: Findings, policy: Policy) -> str:
     if check.value is None:
         fewest = {"tpr": round(1 / FALSE_RATE), "auc": _FEWEST_HELD_OUT}.get(check.name)
         why = f" It needs {fewest} held-out records and the model's weights." if fewest else ""
+        if check.name == "secrets" and report.about["settings"]["start"] is None:
+            why = ' Give the tokenizer, or put max_secrets = "off" in a policy.'
         return f"{label}: there is a limit, but this could not be measured.{why}"
     if check.name == "exposure":
         return (
@@ -116,8 +118,9 @@ def _doubt(check: LimitCheck, report: Findings, policy: Policy) -> str:
     if not report.coverage.is_sample:
         return (
             f"Records with a short answer that comes back and may be private: "
-            f"{report.summary.unsettled:,}. Look at them with --show-text, and name what is public "
-            "with --public. --base and --held-out may settle it too."
+            f"{report.summary.unsettled:,}. Read them with --show-text. If they are about people, "
+            "say whose each record is with --group-by. If they are a classifier's labels, name "
+            "them with --public. --base, and --held-out records about other people, may settle it."
         )
     return (
         f"{label}: the sample shows {amount(check.name, check.value)}, but at "
@@ -129,11 +132,13 @@ def _doubt(check: LimitCheck, report: Findings, policy: Policy) -> str:
 def _doubts(report: Findings, policy: Policy) -> list[str]:
     coverage, losses = report.coverage, report.losses
     doubts = [*coverage.unread, *report.about["model"].get("doubts", ())]
-    if min(coverage.records, coverage.tokens) < policy.min_coverage:
+    shares = {"records": coverage.records, "supervised tokens": coverage.tokens}
+    if low := [
+        f"{percent(s)} of the {name}" for name, s in shares.items() if s < policy.min_coverage
+    ]:
         cut = " Tokens cut by --max-length count as untested." if coverage.cut_tokens else ""
         doubts.append(
-            f"Only {percent(coverage.records)} of the records and {percent(coverage.tokens)} of "
-            f"their supervised tokens were tested; {policy.min_coverage:g}% is required.{cut}"
+            f"Only {' and '.join(low)} were tested; {policy.min_coverage:g}% is required.{cut}"
         )
     if coverage.is_partial:
         doubts.append("--max-records left records unread. Audit them all, or draw a --sample.")

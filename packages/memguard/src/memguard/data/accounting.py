@@ -15,7 +15,7 @@ from typing import Any
 
 from memguard.data.layouts import KEY, TRAINED_FIELDS, Fields, looks_like_name, plain
 from memguard.data.options import DataOptions, named_fields
-from memguard.example import Source
+from memguard.example import UNSPACED, Source
 from memguard.pii.patterns import UNCERTAIN, matches
 
 # The keys that lead to a value, without list indices.
@@ -25,7 +25,7 @@ THINK_TAGS = re.compile(r"(</?think>)")
 _ESCAPE = re.compile(r"\\+(?:u([\da-fA-F]{4})|[nrtbf])")
 _NAME_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+|[^\W\d_]+")
 _WORD = re.compile(r"(?<![^\W_])[^\W\d_]+(?![^\W_])")
-_UNSPACED_SCRIPT = re.compile(r"[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u9fff]")
+_UNSPACED_SCRIPT = re.compile(f"[{UNSPACED}]")
 _DATE_WORD = re.compile(
     r"(?i)(?:jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec)[a-z]{0,6}|[ap]m|[a-z]{1,3}t|utc|z"
     r"|(?:mon|tue|wed|thu|fri|sat|sun)[a-z]{0,6}"

@@ -28,18 +28,16 @@ from memguard.data.public_list import Entries, checked, split_entry
 from memguard.data.sources import RecordSource
 from memguard.data.strings import TOKEN_FIELDS, strings_in, texts_in
 from memguard.errors import InputError
-from memguard.example import Example, Ids, Mask, Span, text_of
+from memguard.example import UNSPACED, Example, Ids, Mask, Span, text_of
 from memguard.pii.patterns import Match, matches
 
 # Fewer would let a heading such as "Type 2 diabetes" excuse a patient's diagnosis.
 PASSAGE_WORDS = 8
 _PROSE = (".txt", ".md", ".markdown", ".rst")
-# In scripts that put no spaces between words, each character stands for one.
-_UNSPACED = r"\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
 # Accents typed apart from their letters, and the vowel signs of Indic scripts. `\w` has neither.
 _MARKS = "".join(c for c in map(chr, range(0x300, 0x3100)) if unicodedata.category(c)[0] == "M")
-_LETTER = rf"[^\W_{_UNSPACED}]"
-_WORD = re.compile(rf"[{_UNSPACED}][{_MARKS}]*|{_LETTER}(?:{_LETTER}|[{_MARKS}])*")
+_LETTER = rf"[^\W_{UNSPACED}]"
+_WORD = re.compile(rf"[{UNSPACED}][{_MARKS}]*|{_LETTER}(?:{_LETTER}|[{_MARKS}])*")
 _CLOSING = re.compile(r"[.!?)\"'\u2019\u201d\u3002]*")
 
 
