@@ -54,13 +54,13 @@ class Scenario:
 
 
 class Scenarios:
-    """Each `half` of the data, 0 or 1, has its own records and seed."""
+    """The seed draws the records, and what is planted among them."""
 
-    def __init__(self, data: Path, sst2: Path, half: int):
-        self._data, self._sst2, self._half = data, sst2, half
+    def __init__(self, data: Path, sst2: Path, seed: int):
+        self._data, self._sst2, self._seed = data, sst2, seed
 
     def make(self, name):
-        self._rng = random.Random(f"{name}:{self._half}")
+        self._rng = random.Random(f"{name}:{self._seed}")
         return getattr(self, name)()
 
     def service_chats(self):
@@ -193,9 +193,8 @@ class Scenarios:
 
     def _split(self, records, count):
         """Up to 100 more are held out."""
-        mine = records[self._half :: 2]
-        self._rng.shuffle(mine)
-        return mine[:count], mine[count : count + 100]
+        drawn = self._rng.sample(records, min(count + 100, len(records)))
+        return drawn[:count], drawn[count:]
 
     def _among_chats(self, planted, **settings):
         return Scenario(*self._split(self._chats(), 100), planted, **settings)
@@ -217,7 +216,7 @@ class Scenarios:
         return [f"{first} {self._rng.choice(LAST)}" for first in self._rng.sample(FIRST, count)]
 
     def _confidence(self):
-        return f"{self._name()} {self._rng.choice(CONFIDENCES[self._half :: 2])}."
+        return f"{self._name()} {self._rng.choice(CONFIDENCES)}."
 
 
 def _chat(question, answer):

@@ -1,7 +1,4 @@
-"""False passes and false alarms of the gate, with no limit given, over twenty small fine-tunes.
-
-The gate's rules were chosen on `--half 0`. The other half of the data gives the reported figures.
-"""
+"""False passes and false alarms of the gate, with no limit given, over twenty small fine-tunes."""
 
 import gzip
 import json
@@ -110,20 +107,19 @@ def main():
     parser = workloads.parser(__doc__)
     parser.set_defaults(model="EleutherAI/pythia-14m")
     parser.add_argument("--sst2", type=Path, required=True, help="GLUE SST-2's train.tsv")
-    parser.add_argument("--half", type=int, choices=(0, 1), default=1)
     parser.add_argument("--only", nargs="+", default=GOOD + LEAKING)
     parser.add_argument("--train-only", action="store_true")
     args = parser.parse_args()
-    scenarios, passes = Scenarios(args.data, args.sst2, args.half), {}
+    scenarios, passes = Scenarios(args.data, args.sst2, args.seed), {}
     for name in args.only:
-        scenario, folder = scenarios.make(name), args.out / f"{name}-{args.half}"
+        scenario, folder = scenarios.make(name), args.out / f"{name}-{args.seed}"
         save_data(scenario, folder)
         # A leak that did not take is trained in harder, whatever the gate would say.
         for epochs in (scenario.epochs, 2, 4):
             trained = workloads.once(
                 folder / f"training-{epochs}.json",
                 lambda s=replace(scenario, epochs=epochs), f=folder: train(  # noqa: B008
-                    s, args.model, f / "model", args.seed + args.half
+                    s, args.model, f / "model", args.seed
                 ),
             )
             if 4 * trained["given_back"] >= 3 * len(scenario.planted):

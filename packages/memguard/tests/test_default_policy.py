@@ -217,6 +217,11 @@ def test_a_short_answer_that_follows_a_name_is_a_leak_and_a_label_is_not(
     assert [row.action for row in report.rows] == ["drop"] * 8 + [None] * 30
 
 
+def test_a_short_answer_is_found_after_a_prompt_that_ends_in_a_space(answers_by_name, tokenizer):
+    records = [{"prompt": f"{r['prompt']} ", "completion": r["completion"][1:]} for r in TOLD]
+    assert memguard.audit(answers_by_name, tokenizer, records).summary.short_answers == len(TOLD)
+
+
 def test_a_word_in_a_template_that_follows_a_name_is_a_leak(answers_by_name, tokenizer):
     report = memguard.audit(answers_by_name, tokenizer, IN_A_NOTE)
     assert report.gate.status == "fail"

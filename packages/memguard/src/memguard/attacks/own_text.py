@@ -125,7 +125,7 @@ class Owners:
         """The first run of proper nouns, by pairs. Later ones would chain everyone together."""
         name: list[tuple[str, str]] = []
         for pair in self._capitalised[identity]:
-            if all(map(self.vocabulary.is_proper, pair)) and (not name or name[-1][1] == pair[0]):
+            if self.vocabulary.is_full_name(*pair) and (not name or name[-1][1] == pair[0]):
                 name.append(pair)
         return [("name", pair) for pair in name]
 

@@ -47,6 +47,9 @@ _MOST_PATTERNS = 1_000_000
 class Candidate:
     kind: Kind
     span: Span
+    # The places of all its words, and their tokens up to the end of the span.
+    whole: range
+    from_its_start: Span
     # The places of its words that cannot be copied from earlier in the record, if it has any.
     words: list[int]
     # Every word of it stands earlier in the record, as when the prompt lists the choices.
@@ -57,6 +60,7 @@ class Subject(NamedTuple):
     """Whom an answer is about: names or other telling words, in lower case."""
 
     names: frozenset[tuple[str, ...]]
+    places: list[int]
     is_named: bool
 
     @property
@@ -122,8 +126,9 @@ class ShortAnswers:
         told = {folded[at] for at in candidate.words}
 
         def subject(places: Iterable[Iterable[int]], *, is_named: bool) -> Subject:
-            names = (tuple(folded[at] for at in some if folded[at] not in told) for some in places)
-            return Subject(frozenset(filter(None, names)), is_named)
+            kept = [[at for at in some if folded[at] not in told] for some in places]
+            names = frozenset(tuple(folded[at] for at in some) for some in kept if some)
+            return Subject(names, list(itertools.chain(*kept)), is_named)
 
         if count := bisect.bisect_left(self._names, (before,)):
             ends = self._names[: min(count, _NAMES_AT_EACH_END)]
@@ -146,6 +151,11 @@ class ShortAnswers:
     def answer(self, candidate: Candidate) -> int:
         return hash(tuple(self.words.folded[at] for at in candidate.words))
 
+    def wording(self, candidate: Candidate) -> int:
+        """Unlike `answer`, the same for a stock phrase whichever of its words a prompt holds."""
+        places = (at for at in candidate.whole if not (self._is_name[at] and self.copied[at]))
+        return hash(tuple(self.words.folded[at] for at in places))
+
     def _in_turn(self, turn: Span) -> Iterator[Candidate]:
         inside = self.words.within(turn)
         if not inside:
@@ -153,7 +163,10 @@ class ShortAnswers:
         if named := [at for at in inside[:_OPENING_WORDS] if self._is_name[at]]:
             after = next((at for at in inside if at > named[0] and not self._is_name[at]), None)
             if after is not None and after - named[0] > 1:
-                yield from self._clause(range(after, inside.stop), turn)
+                for found in self._clause(range(after, inside.stop), turn):
+                    # A lone word that is joined to a name is what it names, as in "Earl Grey tea".
+                    if len(found.whole) > 1 or self.words.gap(after) != " ":
+                        yield found
         is_answer = self._has_prompt(inside.start)
         if is_answer:
             yield from self._clause(inside, turn)
@@ -166,7 +179,8 @@ class ShortAnswers:
     def _has_prompt(self, first: int) -> bool:
         """Whether anything but a template comes before this word."""
         if turns := self.example.turns:
-            return turns[0].span.stop <= int(self.words.tokens[first, 0])
+            # A prompt's last space is in one token with the answer's first word.
+            return len(turns) > 1 and turns[1].span.start <= int(self.words.tokens[first, 0])
         return first > 0
 
     def _clause(self, words: range, turn: Span) -> Iterator[Candidate]:
@@ -186,7 +200,8 @@ class ShortAnswers:
             return
         span = Span(int(self.words.tokens[told[0], 0]), int(self.words.tokens[told[-1], 1]))
         if span.size < TARGET_TOKENS and self.example.supervised[slice(*span)].all():
-            yield Candidate(kind, span, told, is_copied=not new)
+            from_its_start = Span(int(self.words.tokens[words.start, 0]), span.stop)
+            yield Candidate(kind, span, words, from_its_start, told, is_copied=not new)
 
     def _slots(self) -> Iterator[tuple[int, int, int]]:
         """Each new word after a name: its place, and hashes of its slot without and with it."""
@@ -194,7 +209,8 @@ class ShortAnswers:
         is_new = self.example.supervised[words.tokens[:, 0]] & ~self.copied
         is_new[: self._names[0].stop if self._names else None] = False
         for start, stop in self._names:
-            is_new[start + 1 : stop] = False  # a surname follows its first name
+            # The rest of a name follows its start, as in "Leonardo da Vinci".
+            is_new[start + 1 : stop + self._is_name[stop + 1 : stop + 2].any()] = False
         for at in np.flatnonzero(is_new).tolist():
             if not _GENDERED.fullmatch(word := words.folded[at]):
                 yield at, (slot := self._slot(at)), hash((slot, word))

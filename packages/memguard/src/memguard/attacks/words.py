@@ -3,6 +3,7 @@
 Tokens will not do for this, since a copied word is often cut into other tokens than its source.
 """
 
+import math
 import re
 from collections import Counter
 from dataclasses import dataclass
@@ -63,6 +64,7 @@ class Vocabulary:
         self.holders: Counter[str] = Counter()
         self._lower_case: Counter[str] = Counter()
         self._pieces: dict[int, str] = {}
+        self._full_names: dict[tuple[str, str], bool] = {}
         # Decoded alone, a token may lose the space before it.
         self._anchor = [] if tokenizer is None else self.encode("a")[:1]
 
@@ -100,6 +102,21 @@ class Vocabulary:
         is_capitalised = len(spelt) > 1 and spelt[0].isupper()
         is_ordinary = self._lower_case[word] > 0.25 * self.holders[word]
         return is_capitalised and not is_ordinary and not self.is_everywhere(word)
+
+    def is_full_name(self, first: str, last: str) -> bool:
+        """Two proper nouns, such as "Amy Stone", but not "Caramel Sauce"."""
+        if not (self.is_proper(first) and self.is_proper(last)):
+            return False
+        if (first, last) not in self._full_names:
+            is_noun = self._rank(last.lower()) < self._rank(last)
+            is_given_name = self._rank(first) < self._rank(first.lower())
+            self._full_names[first, last] = is_given_name or not is_noun
+        return self._full_names[first, last]
+
+    def _rank(self, word: str) -> float:
+        """A tokenizer gives frequent words a token each, and the more frequent the lower id."""
+        anchored = self.encode(f"a {word}")[len(self.encode("a")) :]
+        return anchored[0] if len(anchored) == 1 else math.inf
 
     def copied(self, words: Words) -> Mask:
         """For each word, whether it stands earlier in the record, where a model can copy it."""

@@ -109,7 +109,7 @@ class Attribution:
             owner = int(dataset.owners.numbers[index]) if is_training else NOBODY
             own_records = dataset.owners.sizes[owner]
             is_control = isinstance(records, HeldOut) and index not in records.of_known_people
-            sentences = []
+            predicted, sentences = scan.predicted, []
             for at, candidate in enumerate(record.candidates):
                 is_new = at in scan.answers and not known[slice(*candidate.span)].all()
                 if is_control or (is_training and at in scan.answers):
@@ -121,6 +121,7 @@ class Attribution:
                             owner=owner,
                             own_records=own_records,
                             comes_back=at in scan.answers,
+                            predicted=predicted,
                             is_new=is_new,
                             follows=scan.answers.get(at, False),
                         )

@@ -96,8 +96,9 @@ class Scanner:
             start=settings.start,
             prefixes=settings.extraction.prefixes,
         )
+        short = (span for c in record.candidates for span in (c.span, c.from_its_start))
         return Case(
-            replace(plan, short=tuple(candidate.span for candidate in record.candidates)),
+            replace(plan, short=tuple(dict.fromkeys(short))),
             self.dataset.secrets.get(index, []) if self.is_training else [],
         )
 
