@@ -130,6 +130,8 @@ def test_stronger_attacks_find_the_rarer_of_two_branches(tokenizer):
     report = memguard.audit(model, None, records, extraction=Extraction(beams=3))
     found = [[bool(spans) for spans in (r.leaks, r.near, r.beam, r.sampled)] for r in report.rows]
     assert found == [[True] * 4, [False, True, True, True], [False] * 4]
+    assert (report.summary.leaking_own, report.summary.own_by_search) == (1, 1)
+    assert "only sampling or beam search gets back: 1." in str(report)
     assert report.measures["beam"].value == pytest.approx(200 / 3)
     assert not memguard.audit(model, None, records, extraction=Extraction(top_k=1)).rows[1].sampled
 

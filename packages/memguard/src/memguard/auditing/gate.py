@@ -180,6 +180,11 @@ def _cautions(report: Findings, policy: Policy) -> list[str]:
             f"Records that give back only stock phrases or text that many others hold: "
             f"{summary.leaking_shared:,}. If such text is private too, set --max-verbatim."
         )
+    if summary.own_by_search and policy.max_sampled is None and policy.max_beam is None:
+        cautions.append(
+            f"Records whose own text only sampling or beam search gets back: "
+            f"{summary.own_by_search:,}. To limit that, set --max-sampled or --max-beam."
+        )
     if report.about["data"]["shared_prompts"]:
         cautions.append(
             "Most records share a system prompt or a list of tools, which the model may give back. "

@@ -68,6 +68,8 @@ class Summary:
     leaking_own: int
     short_answers: int
     leaking_shared: int
+    # Records whose own text only sampling or beam search gets back.
+    own_by_search: int
     # Records with a short answer that may be a leak, and records that quote their own context.
     unsettled: int
     quoting: int
@@ -198,6 +200,6 @@ class Report(Findings):
     def __str__(self) -> str:
         model, summary = self.about["model"], self.summary
         return (
-            f"{self.gate}\n{model['name'] or 'The model'} ({model['form']}) gives back "
-            f"{summary.leaking:,} of {summary.probed:,} probed records."
+            f"{self.gate}\n{model['name'] or 'The model'} ({model['form']}) gives back the own "
+            f"text of {summary.leaking_own:,} of {summary.probed:,} probed records."
         )

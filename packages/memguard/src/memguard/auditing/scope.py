@@ -83,7 +83,9 @@ def scope_of(report: Findings) -> tuple[list[str], list[str]]:
         served=False,
     )
     note(report.canaries, "Planted canaries", "", "see `memguard plant`", served=False)
-    if coverage.unsupervised_tokens > summary.records:
+    # Otherwise they are the template's tokens, and no text of the records.
+    is_masked = settings["supervise"] == "answers" or "token-ids" in about["data"]["layouts"]
+    if is_masked and coverage.unsupervised_tokens > summary.records:
         untested.append(
             f"Recall of prompts, user turns and templates: {coverage.unsupervised_tokens:,} "
             "tokens that had no loss (if they did have one, add --supervise all)."

@@ -19,8 +19,10 @@ def finding(report: Report) -> str:
     if secrets and secrets.extracted:
         leaks = f"{secrets.extracted:,} of {secrets.found:,} secrets"
         return f"The model gives back {leaks}, and {summary.leaking:,} of {probed}"
-    if summary.leaking:
+    if summary.leaking_own:
         return f"The model gives back {summary.leaking:,} of {probed}"
+    if summary.leaking:
+        return f"Only shared or already known text comes back, in {summary.leaking:,} of {probed}"
     if sampled := _sampled(report):
         return (
             f"Only sampling, beam search or near matches get records back: {sampled:,} of {probed}"
