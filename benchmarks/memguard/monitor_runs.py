@@ -74,6 +74,7 @@ def run(options, data, monitors):
         "steps": trainer.state.max_steps,
         "training_seconds": training,
         "held_out_loss": [untuned_loss, trainer.evaluate()["eval_loss"]],
+        "gate": str(memguard.audit(model, tokenizer, train, verbatim_only=True)),
         "train": leaks(distinct[:200]),
         "repeated": leaks(train[-5:]) if data is one_percent else None,
         "held_out": leaks(held_out),

@@ -287,7 +287,9 @@ def test_an_adapter_is_judged_against_its_base_from_python_and_the_command_line(
     result = cli("audit", tmp_path / "lora", data, "--out", tmp_path / "out")
     stored = json.loads((tmp_path / "out" / "report.json").read_text())
     assert (result.status, stored["summary"]) == (1, vars(report.summary))
-    assert memguard.audit(copy.deepcopy(model), tokenizer, data).summary == report.summary
+    unsaved = memguard.audit(copy.deepcopy(model), tokenizer, data)
+    assert unsaved.summary == report.summary
+    assert f"in memory, first loaded from {tmp_path / 'base'}" in str(unsaved)
     assert (
         cli("audit", tmp_path / "lora", data, "--out", tmp_path / "b", "--report-only").status == 0
     )

@@ -104,8 +104,11 @@ class ShortAnswers:
         counts = self._patterns
         slots: list[Candidate] = []
         for at, slot, filled in self._slots():
+            # A word that stands all over the data, such as "a", tells nothing of anybody.
+            most = max(self._fewest, self._vocabulary.records / 10, 2 * counts[filled])
+            is_telling = self._vocabulary.holders[self.words.folded[at]] <= most
             # What most records say there, the model says of strangers too.
-            if counts[slot] >= self._fewest and 2 * counts[filled] <= counts[slot]:
+            if is_telling and counts[slot] >= max(self._fewest, 2 * counts[filled]):
                 slots += self._candidate("slot", range(at, at + 1))
         return list({found.span: found for found in (*slots, *self._in_turns)}.values())
 

@@ -80,6 +80,9 @@ def opened(
         if candidate.name:
             files = stored_hashes(candidate.folder or Path(candidate.name), about["adapter_base"])
             about |= {"name": candidate.name, "files": files}
+        elif about["name"] and not candidate.adapter_off:
+            # Training in place leaves a model with the name of its base.
+            about["name"] = f"a model in memory, first loaded from {about['name']}"
         kind = _BaseModel if is_base else LocalModel
         yield kind(reader, tokenizer, settings, about, model_digest(model, digest))
 

@@ -200,6 +200,6 @@ class Report(Findings):
     def __str__(self) -> str:
         model, summary = self.about["model"], self.summary
         return (
-            f"{self.gate}\n{model['name'] or 'The model'} ({model['form']}) gives back the own "
-            f"text of {summary.leaking_own:,} of {summary.probed:,} probed records."
+            f"{self.gate}\nModel: {model['name'] or 'unnamed'} ({model['form']}). Records whose "
+            f"own text comes back: {summary.leaking_own:,} of {summary.probed:,} probed."
         )
