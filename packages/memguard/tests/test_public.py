@@ -106,7 +106,7 @@ def test_entries_without_effect_are_named(faq, tokenizer):
     _, public = public_text(entries, "amber birch", tokenizer)
     unused = [entries[0], *entries[2:]]
     assert public.notes == [f"--public {entry} matches nothing in the data." for entry in unused]
-    assert public.shown == list(map(str, entries))
+    assert list(public.entries) == list(map(str, entries))
 
     found, public = public_text(["role:user"], {"input_ids": [5, 6, 7]}, tokenizer)
     assert not found

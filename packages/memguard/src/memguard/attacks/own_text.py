@@ -32,7 +32,7 @@ _PHRASE = 6
 _CONTEXTS, _SHARE = (1, 2, 3, 4), 0.25
 _SIZES = (*_CONTEXTS, _CONTEXTS[-1] + 1, _PHRASE)
 # More near-copies than this are a form that many people fill in.
-_LARGEST_FAMILY, _SMALLEST_FORM = 64, 8
+LARGEST_FAMILY, _SMALLEST_FORM = 64, 8
 _NAME = r"[A-Z\u00c0-\u00de\u0100-\u024f\u0391-\u03a9\u0400-\u042f][^\W\d_]+"
 _CAPITALISED, _PAIRS_KEPT = re.compile(rf"\b({_NAME}) (?=({_NAME}))"), 16
 # The owner of a record that is not among those added.
@@ -87,7 +87,7 @@ class Owners:
         """
         nodes: dict[Hashable, int] = {}
         distinct = np.array([nodes.setdefault(known, len(nodes)) for known in self.identities])
-        largest, links = largest_family(len(nodes)), set()
+        largest, links = min(LARGEST_FAMILY, max(len(nodes) // 3, _SMALLEST_FORM)), set()
         for at, (record, person) in enumerate(zip(distinct.tolist(), self._people, strict=True)):
             if person is None:
                 name = self._full_name(self.identities[at])
@@ -128,10 +128,6 @@ class Owners:
             if self.vocabulary.is_full_name(*pair) and (not name or name[-1][1] == pair[0]):
                 name.append(pair)
         return [("name", pair) for pair in name]
-
-
-def largest_family(records: int) -> int:
-    return min(_LARGEST_FAMILY, max(records // 3, _SMALLEST_FORM))
 
 
 def fewest_witnesses(owners: int) -> int:

@@ -142,14 +142,14 @@ class ShortAnswers:
         is_scattered = telling and telling[-1] - telling[0] >= _NAME_WORDS
         return subject([] if is_scattered else ([at] for at in telling), is_named=False)
 
-    def question(self, candidate: Candidate) -> int:
+    def question(self, candidate: Candidate, subject: Subject) -> int:
         """The same for the same question about different people. It must stay in memory."""
         first = candidate.words[0]
         if candidate.kind == "slot":
             return self._slot(first)
-        subject = self.subject(candidate).words
+        named = subject.words
         before = self.words.folded[max(first - 2 * _QUESTION_WORDS, 0) : first]
-        return hash(tuple(word for word in before if word not in subject)[-_QUESTION_WORDS:])
+        return hash(tuple(word for word in before if word not in named)[-_QUESTION_WORDS:])
 
     def answer(self, candidate: Candidate) -> int:
         return hash(tuple(self.words.folded[at] for at in candidate.words))

@@ -87,10 +87,6 @@ class Public:
         return bool(self._by_turn)
 
     @property
-    def shown(self) -> list[str]:
-        return list(self.entries)
-
-    @property
     def digest(self) -> bytes:
         """Changes with the entries and with the text of their files."""
         texts = (texts.digest.digest() for texts in self._files.values())

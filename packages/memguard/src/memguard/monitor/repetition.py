@@ -5,14 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from memguard.attacks.own_text import NOBODY, Owners, Question
+from memguard.attacks.own_text import LARGEST_FAMILY, NOBODY, Owners, Question
 from memguard.attacks.probes import TARGET_TOKENS
 from memguard.attacks.windows import Hashes, window_hashes
 from memguard.example import Example, Ids, Mask
 from memguard.monitor.pool import Pool
-
-# Text in more records than this, or in over a third of them, is a form and no near-copy.
-_MAX_NEAR_COPIES = 64
 
 
 class _Counts:
@@ -31,7 +28,8 @@ class Repetition:
             np.unique(window_hashes(example.ids, TARGET_TOKENS)) for example in pool.examples
         ]
         self._holders = _Counts(np.concatenate(windows))
-        self._largest_family = min(_MAX_NEAR_COPIES, max(len(pool.examples) // 3, 1))
+        # Text in over a third of the records is a form too.
+        self._largest_family = min(LARGEST_FAMILY, max(len(pool.examples) // 3, 1))
 
     def most_repeated(self) -> Iterator[Example]:
         """Records with exact or near copies, the most first, and one for each family."""
