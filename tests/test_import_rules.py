@@ -59,7 +59,7 @@ def test_a_package_keeps_to_its_imports_and_requirements(folder):
 
 
 def test_memguards_attacks_know_nothing_of_files_terminals_or_trainers():
-    inward = ("memguard.attacks.", "memguard.example.", "memguard.errors.")
+    inward = ("memguard.attacks.", "memguard.example.", "memguard._common.errors.")
     paths = list(Path(__file__).parents[1].glob("packages/memguard/src/memguard/attacks/*.py"))
     assert paths
     for path in paths:

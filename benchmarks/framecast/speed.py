@@ -13,7 +13,7 @@ import torch
 import framecast.clips
 import psvit
 from framecast import TASKS, answering, runs
-from framecast.cli import _keep_freed_memory
+from framecast._common.cli import keep_freed_memory
 from framecast.clips import Clips
 from framecast.identity import Identities
 from framecast.lessons import Lessons
@@ -74,7 +74,7 @@ def reading(model, clips):
 
 
 def main():
-    _keep_freed_memory()
+    keep_freed_memory()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pairs", nargs="+", metavar="TASK=DATA")
     parser.add_argument("--run", help="time the readers on this model's frames, not rendering")

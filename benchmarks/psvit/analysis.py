@@ -11,7 +11,7 @@ from learning import trained
 from psvit_ledger import print_table
 
 import psvit
-from psvit.cli import _keep_freed_memory
+from psvit._common.cli import keep_freed_memory
 
 MODELS = [f"{s}{preset}" for preset in ("-hourglass", "") for s in ("pendulum", "moon", "roller")]
 MODELS += ["moon-hourglass-20k", "roller-hourglass-20k"]
@@ -76,7 +76,7 @@ def main():
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("systems", nargs="*", default=MODELS, metavar="NAME")
     options = parser.parse_args()
-    _keep_freed_memory()
+    keep_freed_memory()
     found = {system: studied(system, options.out) for system in options.systems}
     header = ["System", "Probe", "Best layer (R²)", "Random weights", "Ratio", "Mix", "Pixels"]
     header += ["The mean", "Out of range: best / random"]

@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 import psvit
 import simdata
 from psvit import files, storage
-from psvit.cli import _keep_freed_memory
+from psvit._common.cli import keep_freed_memory
 from psvit.data.finding import find_clips
 from psvit.rollouts import Trials
 from psvit.scoring.summary import Summary
@@ -82,7 +82,7 @@ class Ledger:
         parser.add_argument("--ledger", type=Path, default=Path(__file__).with_name("ledger.json"))
         parser.add_argument("--only", default="", help="train the runs whose key holds this")
         self._options = parser.parse_args()
-        _keep_freed_memory()
+        keep_freed_memory()
 
     def steps(self, entry):
         return round(entry.budget * self._read()["steps"][entry.contender.name])

@@ -11,7 +11,7 @@ import torch
 from psvit_timing import side_by_side, step_against_sdpa
 
 from psvit import PSViT, PSViTConfig, Recipe
-from psvit.cli import _keep_freed_memory
+from psvit._common.cli import keep_freed_memory
 from psvit.data.finding import find_clips
 from psvit.data.framing import Framing, usual_size
 from psvit.training.batches import batches
@@ -58,7 +58,7 @@ def loading(path):
 
 
 def main():
-    _keep_freed_memory()
+    keep_freed_memory()
     for case in (("tiny", 32, 1, 50, 9), ("tiny", 32, 32, 50, 3), ("tiny", 32, 32, 200, 1)):
         rollouts(*case)
     rollouts("tiny", 64, 1, 50, 5)

@@ -7,7 +7,7 @@ import pytest
 from memguard_kit import SOURCE, python
 
 import memguard
-from memguard.errors import require
+from memguard._common.errors import require
 from memguard.hf_compat import explained
 
 

@@ -3,8 +3,9 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from framecast.errors import InputError
+from framecast._common import errors as _errors
 from framecast.version import __version__
+from psvit import InputError
 
 if TYPE_CHECKING:
     from framecast.attending import attention
@@ -24,6 +25,9 @@ if TYPE_CHECKING:
     from framecast.tasks.metrics import Judged, Metrics
     from framecast.tasks.task import Task
     from framecast.training import train
+
+# framecast runs on psvit, so one `except` must catch the bad input of both.
+_errors.InputError = InputError  # type: ignore[misc,assignment]
 
 __all__ = [
     "TASKS",

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from framecast._common.errors import InputError
 from framecast.clips import Clips
 from framecast.codecs.base import AnswerCodec, Floats, Frames
-from framecast.errors import InputError
 from framecast.tasks.metrics import Judged
 from psvit import PSViT
 

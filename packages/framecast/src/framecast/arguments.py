@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from framecast.errors import InputError
+from framecast._common.errors import InputError
 
 TASK_HELP = (
     "text-classification, image-classification, audio-classification, video-classification, "

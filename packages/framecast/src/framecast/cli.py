@@ -1,10 +1,6 @@
 """The command line. Anything that imports torch is imported late, to keep --help quick."""
 
-import ctypes
-import errno
 import logging
-import os
-import sys
 import tempfile
 from pathlib import Path
 from typing import Annotated, Literal
@@ -13,14 +9,12 @@ import typer
 
 import framecast
 from framecast import arguments as given
-from framecast.errors import InputError
+from framecast._common import cli
+from framecast._common.errors import InputError
 from framecast.reports import words
 
-app = typer.Typer(
-    help="Text, image, audio and video tasks as next-frame prediction.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
+app = cli.program(
+    "Text, image, audio and video tasks as next-frame prediction.", framecast.__version__
 )
 
 
@@ -93,7 +87,7 @@ def train(
         overwrite=overwrite,
         **given.settings(assignments, steps=steps, minutes=minutes, seed=seed),
     )
-    if _is_main():
+    if cli.is_main_process():
         print(*words.training_lines(run), sep="\n")
 
 
@@ -188,58 +182,7 @@ def demo(
     print(f"Open {out / 'index.html'}")
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
-        print(f"framecast {framecast.__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: Annotated[
-        bool,
-        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
-    ] = False,
-) -> None: ...
-
-
-def _is_main() -> bool:
-    return os.environ.get("RANK", "0") == "0"
-
-
-def _keep_freed_memory() -> None:
-    """glibc hands each step's tensors back to the system, and faults them in again on the next."""
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
-        trim_threshold, mmap_threshold = -1, -3
-        libc.mallopt(trim_threshold, 2**30)
-        libc.mallopt(mmap_threshold, 2**25)
-
-
-def _run() -> None:
-    """Results that are redirected to a file may meet a full disk too."""
-    try:
-        try:
-            app(prog_name="framecast")
-        finally:
-            sys.stdout.flush()
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise
-        # Or Python would try to write what is left as it exits, and fail again.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        place = error.filename or "The output"
-        raise InputError(
-            f"{place}: cannot write it ({error.strerror}). Free some space."
-        ) from error
-
-
 def main() -> None:
-    _keep_freed_memory()
-    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     for name in ("framecast", "psvit"):
-        logging.getLogger(name).disabled = not _is_main()
-    try:
-        _run()
-    except InputError as error:
-        print(f"framecast: {error}", file=sys.stderr)
-        sys.exit(2)
+        logging.getLogger(name).disabled = not cli.is_main_process()
+    cli.run(app, to_save_memory="Use a smaller --preset.")

@@ -10,12 +10,13 @@ from typing import IO, Any
 
 import numpy as np
 
+from framecast._common.errors import InputError
+from framecast._common.progress import progress_bar
 from framecast.codecs import glyphs
 from framecast.codecs.base import SIDE, Codec, Frames, as_rgb
-from framecast.errors import InputError, Problems
 from framecast.example import Example
 from framecast.identity import Identities
-from framecast.progress import progress_bar
+from framecast.problems import Problems
 from framecast.tasks.task import Task
 
 MOST_KEPT_BYTES = 4 * 2**30
@@ -67,7 +68,7 @@ class Clips:
                         self._places[index, number] = known[key][:2]
                         changes.update(known[key][2])
                     self.changes.update(changes)
-                advance()
+                advance(1)
         problems.raise_any()
         self.lengths[:, 0] += self._places[:, :-1, 1].sum(axis=1)
         self.lengths[:, 1] = self._places[:, -1, 1]

@@ -10,11 +10,11 @@ import torch
 
 import psvit
 from framecast import answering, files, runs, splitting
+from framecast._common.errors import InputError
+from framecast._common.progress import progress_bar
 from framecast.clips import Clips
-from framecast.errors import InputError
 from framecast.identity import Identities
 from framecast.preparing import spread
-from framecast.progress import progress_bar
 from framecast.readers.finding import Data, name_of, read_examples
 from framecast.readers.options import options_of
 from framecast.reports.pages import Strip, page, strip_of
@@ -105,7 +105,7 @@ def _scored(model: psvit.PSViT, clips: Clips, learnt: Any) -> tuple[dict[str, An
             judged.append(outcome.judged)
             merits[outcome.index] = outcome.judged.merit
             unreadable += outcome.answer is None
-            advance()
+            advance(1)
     best = [outcome.judged for outcome in answering.ceiling(clips, every)]
     return {
         **task.metrics.summary(judged),

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import psvit
-from framecast.errors import InputError
+from framecast._common.errors import InputError
 from framecast.version import __version__
 
 FORMAT_VERSION = 1

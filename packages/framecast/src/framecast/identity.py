@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import PIL.Image
 
+from framecast._common.errors import InputError
 from framecast.codecs.footage import Excerpt, ShardClip
 from framecast.codecs.text import words_of
-from framecast.errors import InputError
 from framecast.readers.places import listed
 
 KEY_BYTES = 8

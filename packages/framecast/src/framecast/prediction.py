@@ -10,11 +10,11 @@ import torch
 
 import psvit
 from framecast import runs
+from framecast._common.errors import InputError, note
 from framecast.answering import generated
 from framecast.clips import encoded, separator
 from framecast.codecs.base import Codec, Frames
 from framecast.codecs.text import Text
-from framecast.errors import InputError, note
 from framecast.readers.places import Finder
 from framecast.tasks.catalogue import TASKS
 from framecast.tasks.task import Task, columns_of, parsed

@@ -9,10 +9,11 @@ from dataclasses import asdict, dataclass
 from typing import Any, TypeVar
 
 from framecast import splitting
+from framecast._common.errors import InputError
 from framecast.clips import Clips
-from framecast.errors import InputError, Problems
 from framecast.example import Example
 from framecast.identity import Identities
+from framecast.problems import Problems
 from framecast.readers.finding import Data, name_of, read_examples
 from framecast.readers.options import Options
 from framecast.tasks.catalogue import TASKS

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from framecast.errors import InputError, unknown
+from framecast._common.errors import InputError, unknown
 from framecast.tasks.task import Task, configured, settings_of
 from psvit import PSViTConfig, Recipe
 

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from framecast import answering, files, runs
+from framecast._common.errors import note
 from framecast.clips import Clips
-from framecast.errors import note
 from framecast.preparing import prepared, spread
 from framecast.presets import settings_for
 from framecast.readers.finding import Data

@@ -7,9 +7,9 @@ from typing import Any
 
 import psvit
 from framecast import splitting
+from framecast._common.errors import InputError, unknown
 from framecast.codecs import tesseract
 from framecast.codecs.labels import Label
-from framecast.errors import InputError, unknown
 from framecast.files import FORMAT_VERSION
 from framecast.tasks.catalogue import TASKS, find_task
 from framecast.tasks.task import Task, restored

@@ -7,11 +7,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from framecast import phrases
+from framecast._common.errors import InputError, note, unknown
+from framecast._common.progress import progress_bar
 from framecast.codecs.footage import Excerpt
-from framecast.errors import InputError, Problems, note, unknown
 from framecast.example import Example
 from framecast.identity import KEY_BYTES, Identities, hashed
-from framecast.progress import progress_bar
+from framecast.problems import Problems
 from framecast.tasks.task import Task
 
 _MOST_CARVED, _FEW_GROUPS = 500, 5
@@ -39,7 +40,7 @@ def named(task: Task, examples: Sequence[Example], identities: Identities) -> li
                 own = keys[0] if source is values[0] else identities.of(source)
                 group = own if example.group is None else hashed("group", str(example.group))
                 found.append(Named(example, hashed(*keys), group))
-            advance()
+            advance(1)
     problems.raise_any()
     return found
 

@@ -7,7 +7,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from framecast.errors import InputError, note
+from framecast._common.errors import InputError, note
 
 
 def read_bytes(path: Path) -> bytes:

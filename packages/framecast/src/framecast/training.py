@@ -12,8 +12,8 @@ import torch
 
 import psvit
 from framecast import answering, runs, splitting
+from framecast._common.errors import InputError, note, unknown
 from framecast.codecs.base import SIDE
-from framecast.errors import InputError, note, unknown
 from framecast.files import FORMAT_VERSION, check_folder
 from framecast.lessons import Lessons
 from framecast.preparing import Prepared, prepared, spread

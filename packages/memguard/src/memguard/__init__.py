@@ -3,7 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from memguard.errors import InputError, UnfinishedError
+from memguard._common.errors import InputError
+from memguard.errors import UnfinishedError
 from memguard.version import __version__
 
 if TYPE_CHECKING:

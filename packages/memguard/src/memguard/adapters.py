@@ -12,8 +12,8 @@ from transformers import AutoConfig
 from transformers.modeling_utils import load_state_dict
 from transformers.utils.hub import cached_file
 
+from memguard._common.errors import InputError, require
 from memguard.attacks.language_model import check_causal
-from memguard.errors import InputError, require
 from memguard.hf_compat import (
     adapter_layers,
     empty_model,

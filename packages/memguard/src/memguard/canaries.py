@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from memguard._common.errors import InputError
 from memguard.data.corpus import parse
 from memguard.data.folders import suffix_of
 from memguard.data.layouts import Fields, Layout, is_chat
@@ -17,7 +18,6 @@ from memguard.data.options import DataOptions, for_data
 from memguard.data.sources import Records, RecordSource
 from memguard.data.strings import map_strings, strings_in
 from memguard.data.writing import check_apart, write_records
-from memguard.errors import InputError
 from memguard.example import Source
 from memguard.files import FORMAT_VERSION, read_stored, write_text
 from memguard.output_folder import check_folder, claimed

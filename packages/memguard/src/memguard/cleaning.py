@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from memguard._common.errors import InputError
 from memguard.auditing.rows import SecretResult
 from memguard.data.corpus import parse
 from memguard.data.fingerprint import data_hash
@@ -18,7 +19,6 @@ from memguard.data.public import Public
 from memguard.data.sources import Records, RecordSource
 from memguard.data.strings import texts_in
 from memguard.data.writing import check_apart, write_records
-from memguard.errors import InputError
 from memguard.example import Source
 from memguard.files import FORMAT_VERSION, write_text
 from memguard.output_folder import check_folder, claimed

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from memguard.errors import InputError
+from memguard._common.errors import InputError
 
 FORMAT_VERSION = 1
 OWNER_ONLY = 0o600

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from memguard.errors import InputError
+from memguard._common.errors import InputError
 
 Quantize = Literal["nf4", "int8"]
 DeviceMap = Literal["auto", "balanced", "sequential"]

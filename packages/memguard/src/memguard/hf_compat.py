@@ -9,7 +9,7 @@ import torch
 import transformers
 from torch import nn
 
-from memguard.errors import InputError, failed_import, first_line
+from memguard._common.errors import InputError, failed_import, first_line
 
 
 @contextmanager

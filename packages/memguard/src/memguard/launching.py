@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch.distributed as dist
 from accelerate import PartialState
 
-from memguard.model_loading import resolve_device
+from memguard._common.devices import resolve_device
 from memguard.ranks import Ranks
 
 _SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")

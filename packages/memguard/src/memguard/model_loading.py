@@ -12,9 +12,10 @@ import transformers
 from transformers import AutoConfig, AutoTokenizer
 from transformers.utils.peft_utils import find_adapter_config_file
 
+from memguard._common.devices import resolve_device
+from memguard._common.errors import InputError
 from memguard.adapters import SavedAdapter
 from memguard.attacks.language_model import check_causal, context_length, unwrapped
-from memguard.errors import InputError, first_line
 from memguard.files import FORMAT_VERSION, read_stored, write_text
 from memguard.form import Form
 from memguard.hf_compat import adapter_layers, explained
@@ -209,19 +210,6 @@ def load_context_length(model: str | Path) -> int:
         config = AutoConfig.from_pretrained(_adapter_base(name) or name)
     check_causal(config, name)
     return context_length(config)
-
-
-def resolve_device(name: str) -> torch.device:
-    if name == "auto":
-        if torch.cuda.is_available():
-            return torch.device("cuda")
-        return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
-    try:
-        return torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise InputError(
-            f"Device {name!r} cannot be used ({first_line(error)}). Try --device auto."
-        ) from error
 
 
 def resolve_dtype(name: str, device: torch.device) -> torch.dtype | str:

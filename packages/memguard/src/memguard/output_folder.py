@@ -10,7 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from memguard.errors import InputError
+from memguard._common.errors import InputError
 from memguard.files import writing
 
 WORK = ".unfinished"

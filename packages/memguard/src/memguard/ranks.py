@@ -6,7 +6,7 @@ from typing import Any, TypeVar, cast
 
 import torch.distributed as dist
 
-from memguard.errors import InputError
+from memguard._common.errors import InputError
 
 Result = TypeVar("Result")
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from memguard.errors import InputError
+from memguard._common.errors import InputError
 from memguard.files import FORMAT_VERSION, check_format, write_text
 from memguard.output_folder import WORK
 

@@ -10,9 +10,9 @@ import torch
 import transformers
 from transformers import AutoConfig
 
+from memguard._common.errors import InputError, require
 from memguard.adapters import VOCABULARY, SavedAdapter
 from memguard.attacks.language_model import check_causal
-from memguard.errors import InputError, require
 from memguard.files import writing
 from memguard.form import Form
 from memguard.hf_compat import explained, model_classes, quiet, refuse_unloaded

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from probes.errors import InputError
+from probes._common.errors import InputError
 from probes.version import __version__
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from probes.errors import InputError
+from probes._common.errors import InputError
 from probes.version import __version__
 
 FORMAT_VERSION = 1

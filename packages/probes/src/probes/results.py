@@ -13,7 +13,7 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from probes.errors import InputError, first_line
+from probes._common.errors import InputError, first_line
 from probes.files import PathLike, read_json, write_bytes, write_json
 
 MODEL = "model"  # the condition of the thing studied; every other is a baseline or a control

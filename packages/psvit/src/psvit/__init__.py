@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from psvit.errors import InputError
+from psvit._common.errors import InputError
 from psvit.version import __version__
 
 if TYPE_CHECKING:

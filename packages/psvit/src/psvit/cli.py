@@ -1,11 +1,6 @@
 """The command line. Anything that imports torch is imported late, to keep --help quick."""
 
-import ctypes
-import errno
 import logging
-import os
-import re
-import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -14,6 +9,7 @@ import typer
 
 import psvit
 from psvit import train_options
+from psvit._common import cli
 from psvit.cli_options import (
     DATA_HELP,
     DEVICE_HELP,
@@ -34,17 +30,9 @@ from psvit.cli_options import (
     running,
     with_flags,
 )
-from psvit.errors import first_line
 from psvit.reports import tables
 
-app = typer.Typer(
-    help="Predict video in pixel space.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
-# On a CPU, torch has no class for this error.
-_OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|not enough memory")
+app = cli.program("Predict video in pixel space.", psvit.__version__)
 
 
 @app.command()
@@ -100,7 +88,7 @@ def train(
     run = psvit.train(
         **train_options.merged(train_options.from_toml(config) if config else {}, given)
     )
-    if _is_main():
+    if cli.is_main_process():
         print(
             f"Trained {run.parameters:,} parameters for {run.steps:,} steps "
             f"in {run.minutes:.1f} minutes."
@@ -240,61 +228,10 @@ def _report(lines: Iterable[str], out: Path) -> None:
     print(*lines, f"Open {out / 'index.html'}", sep="\n")
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
-        print(f"psvit {psvit.__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: Annotated[
-        bool,
-        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
-    ] = False,
-) -> None: ...
-
-
-def _is_main() -> bool:
-    return os.environ.get("RANK", "0") == "0"
-
-
-def _keep_freed_memory() -> None:
-    """glibc hands each step's tensors back to the system, and faults them in again on the next."""
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
-        trim_threshold, mmap_threshold = -1, -3
-        libc.mallopt(trim_threshold, 2**30)
-        libc.mallopt(mmap_threshold, 2**25)
-
-
 def main() -> None:
-    _keep_freed_memory()
-    logging.getLogger("psvit").disabled = not _is_main()
-    if hasattr(sys.stdout, "reconfigure"):  # not every terminal has every character
-        sys.stdout.reconfigure(errors="replace")
-    try:
-        try:
-            app(prog_name="psvit")
-        finally:
-            sys.stdout.flush()
-    except psvit.InputError as error:
-        _fail(str(error))
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise
-        # Or Python would try to write what is left as it exits, and fail again.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        place = error.filename or "The output"
-        _fail(f"{place}: cannot write it ({error.strerror}). Free some space.")
-    except (MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and not _OUT_OF_MEMORY.search(str(error)):
-            raise
-        _fail(
-            f"Out of memory ({first_line(error)}). Use a smaller model, --size or --steps, or "
-            "train with --accumulation or --activation-checkpointing."
-        )
-
-
-def _fail(message: str) -> None:
-    print(f"psvit: {message}", file=sys.stderr)
-    sys.exit(2)
+    logging.getLogger("psvit").disabled = not cli.is_main_process()
+    cli.run(
+        app,
+        to_save_memory="Use a smaller model, --size or --steps, or train with --accumulation or "
+        "--activation-checkpointing.",
+    )

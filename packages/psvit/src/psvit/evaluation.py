@@ -7,10 +7,11 @@ from typing import Any, Literal
 
 import torch
 
+from psvit._common.errors import InputError, first_line, unknown
+from psvit._common.progress import progress_bar
+from psvit.checks import check_counts
 from psvit.data.sources import Source
-from psvit.errors import InputError, check_counts, first_line, unknown
 from psvit.model.network import PSViT
-from psvit.progress import progress_bar
 from psvit.reports.evaluation_page import Example, page
 from psvit.rollouts import Trials
 from psvit.scoring import fvd

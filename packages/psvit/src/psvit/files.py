@@ -11,7 +11,7 @@ from pathlib import Path
 from types import UnionType
 from typing import Any
 
-from psvit.errors import InputError
+from psvit._common.errors import InputError
 from psvit.version import __version__
 
 FORMAT_VERSION = 1

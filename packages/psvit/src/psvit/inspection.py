@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from psvit._common.errors import InputError, note
+from psvit._common.progress import progress_bar
 from psvit.analysis.attention import Maps, attention_maps, position_similarity
 from psvit.analysis.following import SKIPPED_FRAMES, Following, cover
+from psvit.checks import check_counts, check_seed
 from psvit.data.clips import Clip
 from psvit.data.sources import Source
-from psvit.errors import InputError, check_counts, check_seed
 from psvit.model.network import PSViT
-from psvit.notes import note
-from psvit.progress import progress_bar
 from psvit.reports.inspection_page import Shown, page
 from psvit.rollouts import Trials
 from psvit.study import Study

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from psvit._common.errors import InputError, note, unknown
+from psvit._common.progress import progress_bar
 from psvit.analysis import switches
 from psvit.analysis.targets import chosen_parameter, targets_for
+from psvit.checks import check_counts, check_seed
 from psvit.data.sources import Source
 from psvit.data.tracks import Array
-from psvit.errors import InputError, check_counts, check_seed, unknown
 from psvit.model.network import PSViT
-from psvit.notes import note
-from psvit.progress import progress_bar
 from psvit.reports.intervention_page import page
 from psvit.rollouts import Trials
 from psvit.scoring.summary import Summary

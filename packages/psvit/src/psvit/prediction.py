@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 from psvit import files, storage
+from psvit._common.errors import InputError, note
+from psvit._common.progress import progress_bar
 from psvit.data.framing import Framing, as_floats
 from psvit.data.sources import Source, open_source
-from psvit.errors import InputError
 from psvit.model.network import PSViT
-from psvit.notes import note
-from psvit.progress import progress_bar
 from psvit.reports import films
 
 _ENCODERS = {".gif": films.gif, ".mp4": films.mp4}

@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from psvit._common.errors import InputError, note
+from psvit._common.progress import progress_bar
 from psvit.analysis import features, probes
 from psvit.analysis.features import REGISTERS, FeatureStore
 from psvit.analysis.probes import Chunks
 from psvit.analysis.targets import Targets, chosen_parameter, targets_for
+from psvit.checks import check_counts, check_seed
 from psvit.data.sources import Source
-from psvit.errors import InputError, check_counts, check_seed
 from psvit.model.network import PSViT
-from psvit.notes import note
-from psvit.progress import progress_bar
 from psvit.reports.probe_page import page
 from psvit.study import Study
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from psvit._common.errors import note
 from psvit.data.clips import Clip
 from psvit.data.framing import Framing, as_floats
 from psvit.data.splitting import long_enough
 from psvit.data.tracks import Tracks
 from psvit.model.config import PSViTConfig
 from psvit.model.network import PSViT
-from psvit.notes import note
 
 _BATCH_TOKENS, _BATCH_VALUES = 2048, 2**25
 # Without true positions and with fewer clips than this, a long clip gives several rollouts.

@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from psvit._common.errors import InputError, unknown
+from psvit._common.progress import progress_bar
 from psvit.analysis import features, paths, probes, switches
 from psvit.analysis.targets import Targets
 from psvit.data.clips import Clip
 from psvit.data.tracks import Array
-from psvit.errors import InputError, unknown
 from psvit.model.layers import Layer
 from psvit.model.network import traced_names
-from psvit.progress import progress_bar
 from psvit.rollouts import Trials
 from psvit.study import Study
 

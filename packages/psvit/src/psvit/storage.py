@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from psvit import files
-from psvit.devices import chosen_device
-from psvit.errors import InputError, check_names, first_line
+from psvit._common.devices import resolve_device
+from psvit._common.errors import InputError, first_line
+from psvit.checks import check_names
 from psvit.model.adapting import adapted_weights
 from psvit.model.config import PSViTConfig
 from psvit.model.network import PSViT
@@ -93,7 +94,7 @@ def load(source: str | Path, *, device: str | torch.device = "cpu", **changes: A
 
     `changes` to its config, such as `image_size`, `context` or `channels=3`, carry it over.
     """
-    folder, place = model_folder(source), chosen_device(device)
+    folder, place = model_folder(source), resolve_device(device)
     settings = files.read_json(folder / CONFIG, model=dict)["model"]
     check_names(PSViTConfig, settings, f"setting in {folder / CONFIG} called")
     with torch.random.fork_rng(devices=[]):

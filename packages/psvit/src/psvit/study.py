@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from psvit import files, storage
+from psvit._common.errors import note
 from psvit.data.clips import UNSPLIT, Clip, Data
 from psvit.data.framing import Framing, as_floats
 from psvit.data.sources import Source, open_source, source_name
 from psvit.data.splitting import for_evaluation
 from psvit.model.network import PSViT
-from psvit.notes import note
 
 METRICS, PAGE = "metrics.json", "index.html"
 _BATCH_TOKENS = 4096

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from psvit.errors import InputError
+from psvit._common.errors import InputError
 from psvit.training.recipe import BUDGETS
 
 _PATHS = ("data", "out", "validation", "init")

@@ -1,8 +1,8 @@
 """Physics videos with exact ground truth."""
 
+from simdata._common.errors import InputError
 from simdata.clip import Clip
 from simdata.dynamics.runge_kutta import integrate
-from simdata.errors import InputError
 from simdata.ranges import Range
 from simdata.rendering.flat import Scene
 from simdata.rendering.painting import Body, Prop

@@ -1,28 +1,21 @@
 """The command line."""
 
-import errno
-import os
 import re
-import sys
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
 import simdata
+from simdata._common import cli
+from simdata._common.errors import InputError
 from simdata.demo import run_demo
-from simdata.errors import InputError
 from simdata.ranges import Interval
 from simdata.reports import terminal
 from simdata.reports.previews import is_data_set
 from simdata.systems.catalogue import find_system
 
-app = typer.Typer(
-    help="Physics videos with exact ground truth.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
+app = cli.program("Physics videos with exact ground truth.", simdata.__version__)
 
 _SYSTEM_HELP = f"{', '.join(simdata.SYSTEMS)}, or your own FILE.py."
 Out = Annotated[Path, typer.Option(help="The folder to write to.")]
@@ -192,44 +185,5 @@ def _interval(flag: str, name: str, text: str) -> Interval:
         raise InputError(f"{flag} takes {name}=LOW:HIGH or {name}=VALUE, not {text!r}.") from None
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
-        print(f"simdata {simdata.__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: Annotated[
-        bool,
-        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
-    ] = False,
-) -> None: ...
-
-
-def _run() -> None:
-    """Results that are redirected to a file may meet a full disk too."""
-    try:
-        try:
-            app(prog_name="simdata")
-        finally:
-            sys.stdout.flush()
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise
-        # Or Python would try to write what is left as it exits, and fail again.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        place = error.filename or "The output"
-        raise InputError(
-            f"{place}: cannot write it ({error.strerror}). Free some space."
-        ) from error
-
-
 def main() -> None:
-    if hasattr(sys.stdout, "reconfigure"):  # not every terminal can show the histograms
-        sys.stdout.reconfigure(errors="replace")
-    try:
-        _run()
-    except InputError as error:
-        print(f"simdata: {error}", file=sys.stderr)
-        sys.exit(2)
+    cli.run(app)

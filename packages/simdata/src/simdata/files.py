@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from simdata.errors import InputError
+from simdata._common.errors import InputError
 
 FORMAT_VERSION = 1
 _EARLIER = "earlier"

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from simdata._common.errors import InputError
 from simdata.arrays import Array
-from simdata.errors import InputError
 
 _UNSIGNED_BYTES = b"\0\0\x08"
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from simdata.errors import InputError, unknown
+from simdata._common.errors import InputError, unknown
 
 Interval = tuple[float, float]
 POSITIVE = (1e-9, math.inf)

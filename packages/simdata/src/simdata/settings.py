@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from simdata.errors import InputError, unknown
+from simdata._common.errors import InputError, unknown
 from simdata.system import System
 
 _TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}

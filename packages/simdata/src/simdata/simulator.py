@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
+from simdata._common.errors import InputError, check_at_least, unknown
 from simdata.clip import Clip, Film
-from simdata.errors import InputError, check_at_least, unknown
 from simdata.ranges import Interval, check_held_out, with_changes
 from simdata.settings import configured, recorded
 from simdata.system import Motion, System, Trial

@@ -13,8 +13,8 @@ import av
 import numpy as np
 import PIL.Image
 
+from framecast._common.errors import InputError
 from framecast.codecs.base import SIDE, Array, Codec, Frames, as_rgb, stretched
-from framecast.errors import InputError
 
 _WINDOW_SECONDS, _HOP_SECONDS, _LOWEST_HZ = 0.032, 0.008, 60
 _SHOWN_DB, _SILENT_DB = 60, 35  # below the loudest

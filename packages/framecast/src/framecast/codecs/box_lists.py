@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from framecast._common.errors import InputError
 from framecast.codecs.base import Array, Find
-from framecast.errors import InputError
 from framecast.text_files import read_text
 
 _ABSENT = (0, 0, 0, 0)

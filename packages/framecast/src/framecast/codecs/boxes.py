@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from framecast._common.errors import InputError
 from framecast.codecs import outlines
 from framecast.codecs.base import SIDE, Array, Find, Floats, Frames
 from framecast.codecs.box_lists import parse_boxes
 from framecast.codecs.footage import Excerpt
 from framecast.codecs.video import Run
-from framecast.errors import InputError
 
 _JITTER = (1.2, 1.2, 0.5, 0.5)  # of x, y, w and h, in the frame's pixels
 

@@ -12,9 +12,9 @@ import numpy as np
 import PIL.Image
 
 import psvit
+from framecast._common.errors import InputError
 from framecast.codecs.base import SIDE, Array, Frames
 from framecast.codecs.image import as_bytes, resized
-from framecast.errors import InputError
 
 
 class Source(Protocol):

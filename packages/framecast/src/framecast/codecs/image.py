@@ -9,8 +9,8 @@ import numpy as np
 import PIL.Image
 from PIL import ImageOps
 
+from framecast._common.errors import InputError
 from framecast.codecs.base import SIDE, Array, Codec, Frames, stretched
-from framecast.errors import InputError
 
 _DARK = 50
 

@@ -10,10 +10,10 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
+from framecast._common.errors import InputError, note
 from framecast.codecs import glyphs, tesseract
 from framecast.codecs.base import AnswerCodec, Array, Find, Floats, Frames, as_rgb
 from framecast.codecs.templates import templates
-from framecast.errors import InputError, note
 
 _MOST_WORDS = 5000
 

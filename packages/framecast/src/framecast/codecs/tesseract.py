@@ -11,9 +11,9 @@ from PIL import Image
 from rapidfuzz import process
 from rapidfuzz.distance import Levenshtein
 
+from framecast._common.errors import InputError
 from framecast.codecs import glyphs
 from framecast.codecs.base import SIDE, Array, Floats
-from framecast.errors import InputError
 
 _ZOOM, _MARGIN = 3, 16
 _BLANK = 0.15  # Tesseract reads a blank frame as "7"

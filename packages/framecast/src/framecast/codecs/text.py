@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from framecast._common.errors import InputError
 from framecast.codecs import glyphs
 from framecast.codecs.base import SIDE, Codec, Find, Frames, as_rgb
-from framecast.errors import InputError
 
 # Chinese and Japanese have no spaces, so each of their characters is a word.
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from framecast.errors import InputError, unknown
+from framecast._common.errors import InputError, unknown
 from framecast.example import Example
 from framecast.readers.options import Options
 from framecast.readers.places import split_named

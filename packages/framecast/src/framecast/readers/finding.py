@@ -7,9 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from framecast._common.errors import InputError, note, unknown
 from framecast.codecs.footage import Excerpt
-from framecast.errors import InputError, Problems, note, unknown
 from framecast.example import Example
+from framecast.problems import Problems
 from framecast.readers import folders, hub, manifests, published, scenes, tables
 from framecast.readers.columns import examples_of
 from framecast.readers.options import Options

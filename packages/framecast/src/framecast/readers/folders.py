@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from framecast._common.errors import InputError, note
 from framecast.codecs.image import Image
 from framecast.codecs.video import Video
-from framecast.errors import InputError, note
 from framecast.example import Example
 from framecast.readers.options import Options
 from framecast.readers.places import split_named, split_within, walk

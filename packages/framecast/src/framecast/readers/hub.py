@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from framecast.errors import InputError, note, unknown
+from framecast._common.errors import InputError, note, unknown
 from framecast.example import Example
 from framecast.readers.columns import examples_of, matched
 from framecast.readers.options import Options

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from framecast.errors import InputError, note
+from framecast._common.errors import InputError, note
 from framecast.readers import scenes, tables
 from framecast.readers.options import Options
 from framecast.readers.places import listed, split_named, split_within

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
 
-from framecast.errors import InputError
+from framecast._common.errors import InputError
 from framecast.files import is_clutter
 
 _SPLIT_NAMES = {"train": "train", "training": "train", "test": "test", "testing": "test"}

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from framecast._common.errors import InputError, note
 from framecast.codecs.image import Image
 from framecast.codecs.video import Video
-from framecast.errors import InputError, note
 from framecast.example import Example
 from framecast.readers.places import split_named, split_within, walk
 from framecast.text_files import read_bytes, read_text

@@ -7,8 +7,8 @@ from typing import Any
 import h5py
 import numpy as np
 
+from framecast._common.errors import InputError
 from framecast.codecs.footage import ShardClip
-from framecast.errors import InputError
 from framecast.example import Example
 from framecast.tasks.task import Task
 from framecast.text_files import parse_json, read_text

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from framecast.errors import InputError
+from framecast._common.errors import InputError
 from framecast.readers import published
 from framecast.readers.columns import matched
 from framecast.readers.options import Options

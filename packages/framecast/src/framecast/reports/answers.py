@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from framecast import files
-from framecast.errors import InputError
+from framecast._common.errors import InputError
 from framecast.reports.figures import gif
 
 

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from types import MappingProxyType
 
+from framecast._common.errors import InputError, unknown
 from framecast.codecs.audio import Audio
 from framecast.codecs.boxes import Boxes
 from framecast.codecs.image import Image
 from framecast.codecs.labels import Label, Labels
 from framecast.codecs.text import Text
 from framecast.codecs.video import Colours, Video
-from framecast.errors import InputError, unknown
 from framecast.tasks.baselines import EveryLabel, GreyInput, QuestionAlone, StillBox
 from framecast.tasks.metrics import Colour, MultiLabel, Overlap
 from framecast.tasks.task import Task

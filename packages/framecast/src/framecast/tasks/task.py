@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from framecast._common.errors import InputError
 from framecast.codecs.base import AnswerCodec, Codec, Find
-from framecast.errors import InputError
 from framecast.example import Example
 from framecast.tasks.baselines import Baseline, Majority
 from framecast.tasks.metrics import Accuracy, Metrics

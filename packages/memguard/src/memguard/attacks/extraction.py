@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from memguard._common.errors import InputError
 from memguard.attacks.probes import PREFIX_LENGTHS
-from memguard.errors import InputError
 
 # Sampling "gives back" a target that it draws with at least this chance.
 LIKELY = 0.5

@@ -16,11 +16,11 @@ from torch import Tensor, nn
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
+from memguard._common.errors import InputError
 from memguard.attacks.logit_transform import Transform, find_transform
 from memguard.attacks.probes import NO_LIMIT, PREFIX_LENGTHS, TARGET_TOKENS
 from memguard.attacks.scaling import Scaling
 from memguard.attacks.scoring import best_tokens
-from memguard.errors import InputError
 from memguard.example import Source
 
 # Under the size at which glibc maps fresh pages for each tensor, which costs more than the sums.

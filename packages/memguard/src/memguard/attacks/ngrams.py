@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from memguard.errors import InputError
+from memguard._common.errors import InputError
 
 SIZES = (4, 5, 6)
 

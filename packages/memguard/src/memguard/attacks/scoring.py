@@ -6,8 +6,8 @@ Shapes: N positions, V vocabulary, K tokens left by top-k.
 import torch
 from torch import Tensor
 
+from memguard._common.errors import InputError
 from memguard.attacks.extraction import Extraction
-from memguard.errors import InputError
 
 _RANKED = 128
 

@@ -10,6 +10,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from memguard._common.errors import InputError
+from memguard._common.progress import progress_bar
 from memguard.attacks.duplicates import Sketch, clusters, sketch
 from memguard.attacks.own_text import Owners
 from memguard.attacks.probes import MIN_TARGET_TOKENS, has_target
@@ -19,10 +21,8 @@ from memguard.auditing.settings import Settings
 from memguard.data.corpus import Corpus
 from memguard.data.layouts import Fields
 from memguard.data.public import Public
-from memguard.errors import InputError
 from memguard.example import Example, Ids, Mask, Span, mask_of, text_of
 from memguard.pii.finder import SecretFinder
-from memguard.progress import progress_bar
 
 # A system prompt is nobody's own once most records, and this many owners, have it.
 _PROMPT_OWNERS = 5

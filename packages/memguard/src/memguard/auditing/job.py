@@ -11,6 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from memguard._common.errors import InputError
+from memguard._common.progress import progress_bar
 from memguard.attacks.exposure import Exposure
 from memguard.auditing.attribution import Passes
 from memguard.auditing.dataset import Dataset, HeldOut, chosen
@@ -23,10 +25,8 @@ from memguard.auditing.settings import Settings
 from memguard.canaries import code_count
 from memguard.data.corpus import Corpus
 from memguard.data.fingerprint import data_hash
-from memguard.errors import InputError
 from memguard.output_folder import check_folder, claimed
 from memguard.pii.options import printable
-from memguard.progress import progress_bar
 from memguard.provenance import package_versions
 from memguard.ranks import Ranks
 from memguard.reports.audit_files import RESULTS, save_report

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from memguard._common.errors import InputError
 from memguard.adapters import check_tokenizer
 from memguard.attacks.evidence import Case, Evidence, Examination
 from memguard.attacks.exposure import Exposure, exposure, log_likelihoods
@@ -18,7 +19,6 @@ from memguard.auditing.endpoint.served_model import ServedModel
 from memguard.auditing.settings import Settings
 from memguard.canaries import code_count, rival_codes
 from memguard.data.corpus import Corpus
-from memguard.errors import InputError
 from memguard.example import Example
 from memguard.hf_compat import forbid_repacking
 from memguard.model_loading import check_base, is_fine_tuned, recorded_base, without_adapter

@@ -9,8 +9,8 @@ from typing import Any
 
 import yaml
 
+from memguard._common.errors import InputError, first_line
 from memguard.data.encoding import detect_encoding, open_text
-from memguard.errors import InputError, first_line
 
 _HIGHEST = {"max_secrets": 1e18, "max_auc": 1, "max_exposure": 1e3}
 

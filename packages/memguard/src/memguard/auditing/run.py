@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from memguard._common.errors import InputError
 from memguard.attacks.extraction import Extraction
 from memguard.attacks.language_model import unwrapped
 from memguard.auditing.endpoint.address import Endpoint
@@ -18,7 +19,6 @@ from memguard.data.corpus import Corpus
 from memguard.data.options import DataOptions, for_held_out
 from memguard.data.saved_options import options_for, resumed
 from memguard.data.sources import Records
-from memguard.errors import InputError
 from memguard.model_loading import has_switchable_adapter, is_fine_tuned, load_model, loaded_from
 from memguard.pii.options import Secrets
 from memguard.ranks import Ranks

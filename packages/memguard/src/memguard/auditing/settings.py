@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field
 
+from memguard._common.errors import InputError
 from memguard.attacks.extraction import Extraction
 from memguard.auditing.policy import Policy
 from memguard.canaries import Canaries
-from memguard.errors import InputError
 from memguard.pii.options import Secrets
 
 

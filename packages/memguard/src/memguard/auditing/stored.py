@@ -5,13 +5,13 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from memguard._common.errors import InputError
 from memguard.auditing.endpoint.address import Endpoint
 from memguard.auditing.settings import Settings
 from memguard.data.corpus import Corpus
 from memguard.data.inspection import inspect
 from memguard.data.options import DataOptions, for_data, for_held_out
 from memguard.data.saved_options import resumed
-from memguard.errors import InputError
 from memguard.form import Form
 from memguard.output_folder import check_folder
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from memguard.errors import InputError
+from memguard._common.errors import InputError
 from memguard.form import DeviceMap, Quantize
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+from memguard._common.errors import InputError
 from memguard.data.accounting import THINK_TAGS, FieldPath, Held, is_text, leaves
 from memguard.data.contents import Chat
 from memguard.data.encoding import detect_encoding
@@ -17,7 +18,6 @@ from memguard.data.layouts import THOUGHTS
 from memguard.data.messages import Message
 from memguard.data.options import DataOptions, is_template_file
 from memguard.data.turn_spans import Place, locate
-from memguard.errors import InputError
 from memguard.example import Source, Span, Turn
 
 _TURN = (

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
+from memguard._common.errors import InputError
+from memguard._common.progress import progress_bar
 from memguard.data.accounting import Ledger
 from memguard.data.contents import Chat, Content, Pair, Threads, held_by, read_contents
 from memguard.data.layouts import Fields, Layout, detect_layout
@@ -14,9 +16,7 @@ from memguard.data.options import DataOptions, for_data, format_fields, named_fi
 from memguard.data.rendering import Renderer, tokenize
 from memguard.data.sources import Records, RecordSource
 from memguard.data.token_rows import TokenRow, without_filler
-from memguard.errors import InputError
 from memguard.example import Example, Source, Span
-from memguard.progress import progress_bar
 
 _SAVED = "the options of training"
 

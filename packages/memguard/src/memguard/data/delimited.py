@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TextIO
 
+from memguard._common.errors import InputError
 from memguard.data.encoding import MAX_RECORD_CHARS, unmarked
 from memguard.data.json_files import Outside
 from memguard.data.layouts import KNOWN_FIELDS, looks_like_name
-from memguard.errors import InputError
 
 _SAMPLE_LINES = 2000
 _MAX_TITLE_ROWS = 10

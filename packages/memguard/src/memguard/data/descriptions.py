@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from memguard._common.errors import InputError, first_line, require
 from memguard.data.contents import Chat, Content, Texts, read_contents
 from memguard.data.encoding import detect_encoding
 from memguard.data.layouts import THOUGHTS, Fields, Layout, parsed
-from memguard.errors import InputError, first_line, require
 
 _FILE = "dataset_info.json"
 _PLACES = ("file_name", "hf_hub_url", "ms_hub_url", "om_hub_url", "script_url", "cloud_file_name")

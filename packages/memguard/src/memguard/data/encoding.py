@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Literal, TextIO
 
-from memguard.errors import InputError
+from memguard._common.errors import InputError
 
 MAX_RECORD_CHARS = 64_000_000
 COMPRESSIONS = (".gz", ".zst", ".bz2", ".xz")

@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
+from memguard._common.errors import InputError
 from memguard.data.encoding import MAX_RECORD_CHARS
 from memguard.data.layouts import KEY, KNOWN_FIELDS, VALUE
-from memguard.errors import InputError
 
 # A byte-order mark turns up in mid-file where files were joined; Ctrl-Z ends old DOS files.
 _SPACE = re.compile(r"[\s\ufeff\x1a]*")

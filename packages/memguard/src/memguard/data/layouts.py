@@ -8,9 +8,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from memguard._common.errors import InputError
 from memguard.data.options import DataOptions, format_fields, named_fields
 from memguard.data.tasks import TASKS
-from memguard.errors import InputError
 from memguard.example import Source
 
 Kind = Literal[

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset
 
+from memguard._common.errors import InputError
 from memguard.data.packing import not_padding
-from memguard.errors import InputError
 
 _STREAM_ROWS = 20_000
 _TOKEN_FIELDS = ("input_ids", "labels", "attention_mask", "position_ids", "shift_labels")

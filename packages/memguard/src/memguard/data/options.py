@@ -6,9 +6,9 @@ import string
 from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
+from memguard._common.errors import InputError
 from memguard.data.public_list import checked
 from memguard.data.tasks import HUB_SETS, TASKS
-from memguard.errors import InputError
 
 Supervise = Literal["answers", "all"]
 TextUnit = Literal["line", "paragraph", "file"]

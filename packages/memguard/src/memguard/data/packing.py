@@ -6,7 +6,7 @@ Shapes: B rows, T tokens.
 import torch
 from torch import Tensor
 
-from memguard.errors import InputError
+from memguard._common.errors import InputError
 
 
 def not_padding(attention_mask: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import IterableDataset
 
+from memguard._common.errors import InputError
 from memguard.data.chat_rendering import role_of
 from memguard.data.contents import Chat, Content, Pair, Texts
 from memguard.data.corpus import Corpus
@@ -27,7 +28,6 @@ from memguard.data.options import DataOptions
 from memguard.data.public_list import Entries, checked, split_entry
 from memguard.data.sources import RecordSource
 from memguard.data.strings import TOKEN_FIELDS, strings_in, texts_in
-from memguard.errors import InputError
 from memguard.example import UNSPACED, Example, Ids, Mask, Span, text_of
 from memguard.pii.patterns import Match, matches
 

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from memguard._common.errors import InputError
 from memguard.data.encoding import detect_encoding
-from memguard.errors import InputError
 
 Entry = str | os.PathLike[str]
 Entries = Entry | Iterable[Entry]

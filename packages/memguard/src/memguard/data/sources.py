@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
+from memguard._common.errors import InputError, first_line, require
 from memguard.data.delimited import read_delimited
 from memguard.data.descriptions import Description, descriptions_at
 from memguard.data.encoding import (
@@ -21,7 +22,6 @@ from memguard.data.folders import SUFFIXES, Listing, ignoring, list_folder, suff
 from memguard.data.json_files import Outside, read_json
 from memguard.data.options import DataOptions, named_fields
 from memguard.data.tasks import HUB_SETS
-from memguard.errors import InputError, first_line, require
 from memguard.example import Source
 
 _NOTES_SHOWN = _FILES_SHOWN = 12

@@ -13,15 +13,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from memguard._common.errors import InputError
+from memguard._common.progress import progress_bar
 from memguard.attacks.batching import batched, padded
 from memguard.attacks.language_model import in_eval_mode
 from memguard.attacks.scaling import Scaling
 from memguard.defences.batches import Batch, Document
 from memguard.defences.capture import token_losses
 from memguard.defences.head import Head
-from memguard.errors import InputError
 from memguard.model_loading import has_switchable_adapter, without_adapter
-from memguard.progress import progress_bar
 from memguard.provenance import weights_digest
 from memguard.ranks import Ranks
 

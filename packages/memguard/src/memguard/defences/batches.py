@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from memguard._common.errors import InputError
 from memguard.data.packing import depths
 from memguard.data.public import Public
 from memguard.data.token_rows import IGNORED_LABEL
-from memguard.errors import InputError
 from memguard.example import Example, Ids, Source, runs
 
 

@@ -12,11 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.loss.loss_utils import ForCausalLMLoss
 
+from memguard._common.errors import InputError
 from memguard.attacks.language_model import core_model
 from memguard.data.token_rows import IGNORED_LABEL
 from memguard.defences.batches import Batch
 from memguard.defences.head import Head, Hidden
-from memguard.errors import InputError
 
 _FUSED_LOSSES = {
     "liger_kernel": "Liger's fused loss",

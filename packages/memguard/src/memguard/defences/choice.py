@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from memguard._common.errors import InputError
 from memguard.defences.batches import Batch
 from memguard.defences.goldfish import Goldfish
 from memguard.defences.regulariser import Regulariser
-from memguard.errors import InputError
 
 
 @dataclass(frozen=True)

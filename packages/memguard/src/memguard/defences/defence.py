@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from memguard._common.errors import InputError
 from memguard.attacks.language_model import check_adapter, check_causal, unwrapped
 from memguard.data.loaders import CollatedRows, private_randomness
 from memguard.data.public import Public
@@ -21,7 +22,6 @@ from memguard.defences.choice import Choice, check_reach
 from memguard.defences.goldfish import goldfish_mask
 from memguard.defences.head import Head
 from memguard.defences.regulariser import penalty_of
-from memguard.errors import InputError
 from memguard.files import FORMAT_VERSION, check_format
 from memguard.hf_compat import forbid_repacking
 from memguard.precision import autocasting

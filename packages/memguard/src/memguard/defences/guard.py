@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from memguard._common.errors import InputError
 from memguard.data.loaders import CollatedRows, private_randomness
 from memguard.data.public import Public
 from memguard.data.public_list import Entries
@@ -16,7 +17,6 @@ from memguard.defences.choice import Choice
 from memguard.defences.defence import Defence
 from memguard.defences.goldfish import Goldfish
 from memguard.defences.regulariser import Regulariser
-from memguard.errors import InputError
 from memguard.monitor.checks import Outcome
 from memguard.monitor.monitor import Monitor
 from memguard.monitor.settings import MonitorSettings, RunSize

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 from torch.utils.data import DistributedSampler
 
+from memguard._common.errors import InputError, require
 from memguard.defences.guard import Guard
-from memguard.errors import InputError, require
 from memguard.monitor.checks import Outcome
 from memguard.precision import DTYPES, autocasting
 

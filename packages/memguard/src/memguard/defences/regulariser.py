@@ -11,8 +11,8 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from memguard._common.errors import InputError
 from memguard.attacks.ngrams import SIZES
-from memguard.errors import InputError
 
 Scale = Literal["probability", "log"]
 

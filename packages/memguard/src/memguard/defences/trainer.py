@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from transformers import Trainer, TrainerCallback
 
+from memguard._common.errors import InputError
 from memguard.data.loaders import CollatedRows
 from memguard.data.public import Public
 from memguard.data.public_list import Entries
@@ -14,7 +15,6 @@ from memguard.defences.choice import Choice
 from memguard.defences.defence import Defence
 from memguard.defences.goldfish import Goldfish
 from memguard.defences.regulariser import Regulariser
-from memguard.errors import InputError
 from memguard.monitor.callback import MemGuardCallback
 from memguard.monitor.trainer_access import public_of, tokenizer_of
 from memguard.precision import autocast_of_trainer

@@ -6,13 +6,13 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, get_args
 
+from memguard._common.errors import InputError
 from memguard.data.public_list import checked
 from memguard.defences.base import BaseSource
 from memguard.defences.choice import Choice
 from memguard.defences.goldfish import Goldfish
 from memguard.defences.regulariser import Regulariser
 from memguard.defences.trainer import protect
-from memguard.errors import InputError
 from memguard.monitor.callback import MemGuardCallback
 from memguard.monitor.checks import Outcome
 from memguard.monitor.rules import ExcessRule, ThesisRule

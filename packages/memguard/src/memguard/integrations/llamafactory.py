@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 from transformers import TrainerCallback
 
-from memguard.errors import InputError, require
+from memguard._common.errors import InputError, require
 from memguard.integrations.block import KEY, Block, refuse
 from memguard.monitor.trainer_access import find_trainer
 

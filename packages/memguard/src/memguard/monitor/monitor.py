@@ -7,13 +7,13 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from memguard._common.errors import InputError
 from memguard.attacks.language_model import LanguageModel, evaluating, unwrapped
 from memguard.data.corpus import Corpus
 from memguard.data.options import DataOptions
 from memguard.data.public import Public
 from memguard.data.public_list import Entries
 from memguard.data.sources import Records
-from memguard.errors import InputError
 from memguard.example import Example
 from memguard.hf_compat import forbid_repacking
 from memguard.monitor import messages

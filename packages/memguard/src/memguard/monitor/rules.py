@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from memguard.errors import InputError
+from memguard._common.errors import InputError
 
 
 @dataclass(frozen=True, kw_only=True)

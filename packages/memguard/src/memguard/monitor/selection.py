@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from statistics import fmean
 from typing import Any
 
+from memguard._common.errors import InputError
 from memguard.attacks.probes import MIN_TARGET_TOKENS, PREFIX_LENGTHS
-from memguard.errors import InputError
 from memguard.example import Example
 from memguard.monitor.pool import gather
 from memguard.monitor.repetition import Repetition

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from memguard.errors import InputError
+from memguard._common.errors import InputError
 from memguard.monitor.rules import ExcessRule, ThesisRule
 
 

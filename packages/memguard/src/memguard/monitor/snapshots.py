@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from memguard.errors import InputError
+from memguard._common.errors import InputError
 from memguard.files import replacing, writing
 from memguard.ranks import Ranks
 from memguard.sharding import is_shard, sharding_of

@@ -7,10 +7,10 @@ from typing import Any
 
 from transformers import Trainer, TrainerCallback
 
+from memguard._common.errors import InputError
 from memguard.data.loaders import CollatedRows
 from memguard.data.public import Public
 from memguard.data.public_list import Entries
-from memguard.errors import InputError
 
 STATE_KEY = "memguard"
 

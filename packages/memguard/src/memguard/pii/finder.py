@@ -8,10 +8,10 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from memguard._common.errors import InputError, require
 from memguard.attacks.secret_probes import Secret
 from memguard.data.layouts import Fields, Layout, parsed, plain
 from memguard.data.strings import strings_in, texts_in
-from memguard.errors import InputError, require
 from memguard.example import Example, Span, text_of
 from memguard.pii.normalising import Normalised
 from memguard.pii.options import Secrets

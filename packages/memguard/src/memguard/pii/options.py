@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from memguard.errors import InputError
+from memguard._common.errors import InputError
 
 _WITHHELD = "(withheld: it may spell out private text)"
 

@@ -7,9 +7,9 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
+from memguard._common.errors import InputError
 from memguard.auditing.report import Report
 from memguard.auditing.rows import Row, row_from_json
-from memguard.errors import InputError
 from memguard.files import FORMAT_VERSION, check_format, reading, stored_path
 
 FILE = "report.json"

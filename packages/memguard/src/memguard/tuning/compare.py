@@ -7,6 +7,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from memguard._common.errors import InputError
 from memguard.data.options import DataOptions
 from memguard.data.saved_options import resumed
 from memguard.data.sources import Records
@@ -14,7 +15,6 @@ from memguard.defences.batches import Batch
 from memguard.defences.choice import Choice, check_reach
 from memguard.defences.goldfish import Goldfish
 from memguard.defences.regulariser import Regulariser
-from memguard.errors import InputError
 from memguard.files import FORMAT_VERSION, write_text
 from memguard.model_loading import load_model, load_tokenizer
 from memguard.output_folder import check_folder, claimed

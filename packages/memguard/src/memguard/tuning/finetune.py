@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from memguard._common.errors import InputError
 from memguard.auditing.job import Audit
 from memguard.auditing.models import Candidate, default_base
 from memguard.auditing.report import Report
@@ -26,7 +27,6 @@ from memguard.defences.choice import Choice
 from memguard.defences.goldfish import Goldfish
 from memguard.defences.regulariser import Regulariser
 from memguard.defences.trainer import protect
-from memguard.errors import InputError
 from memguard.example import runs
 from memguard.files import FORMAT_VERSION, write_text, writing
 from memguard.launching import launched

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from memguard.errors import InputError
+from memguard._common.errors import InputError
 
 Tune = Literal["full", "lora", "top"]
 

@@ -9,12 +9,13 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments, set_seed
 from transformers.trainer_utils import align_special_tokens
 
+from memguard._common.devices import resolve_device
+from memguard._common.errors import InputError, require
+from memguard._common.progress import progress_bar
 from memguard.attacks.language_model import evaluating
 from memguard.data.token_rows import IGNORED_LABEL
-from memguard.errors import InputError, require
 from memguard.hf_compat import quiet
-from memguard.model_loading import load_model, resolve_device
-from memguard.progress import progress_bar
+from memguard.model_loading import load_model
 from memguard.tuning.recipe import Recipe
 from memguard.tuning.splits import Split, TrainingRows
 

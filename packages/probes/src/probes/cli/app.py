@@ -1,29 +1,21 @@
 """The program, and the commands that do not sweep."""
 
-import ctypes
-import errno
 import json
 import logging
-import os
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import probes
+from probes._common import cli
 from probes.cli import options as flag
 from probes.cli import probing
 from probes.cli.output import invitation, show, show_result
 from probes.cli.sharing import run, splits, with_flags
 from probes.reports import terminal
 
-app = typer.Typer(
-    help="Find where a transformer's layers hold hierarchy.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
+app = cli.program("Find where a transformer's layers hold hierarchy.", probes.__version__)
 for command in (probing.ancestors, probing.classify, probing.structure, probing.heads):
     app.command()(command)
 
@@ -137,58 +129,8 @@ def demo(
     show([invitation(given["out"])])
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
-        print(f"probes {probes.__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: Annotated[
-        bool,
-        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
-    ] = False,
-) -> None: ...
-
-
-def _keep_freed_memory() -> None:
-    """glibc hands each batch's tensors back to the system, and faults them in again on the next."""
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
-        trim_threshold, mmap_threshold = -1, -3
-        libc.mallopt(trim_threshold, 2**30)
-        libc.mallopt(mmap_threshold, 2**25)
-
-
-def _run() -> None:
-    """Results that are redirected to a file may meet a full disk too."""
-    try:
-        try:
-            app(prog_name="probes")
-        finally:
-            sys.stdout.flush()
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise
-        # Or Python would try to write what is left as it exits, and fail again.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        place = error.filename or "The output"
-        raise probes.InputError(
-            f"{place}: cannot write it ({error.strerror}). Free some space."
-        ) from error
-
-
 def main() -> None:
-    _keep_freed_memory()
-    if not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     log = logging.getLogger("probes")
     log.handlers, log.propagate = [logging.StreamHandler()], False
     log.setLevel(logging.INFO)
-    if hasattr(sys.stdout, "reconfigure"):  # not every terminal has every script
-        sys.stdout.reconfigure(errors="replace")
-    try:
-        _run()
-    except probes.InputError as error:
-        print(terminal.printable(f"probes: {error}"), file=sys.stderr)
-        sys.exit(2)
+    cli.run(app)

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from probes.errors import InputError
+from probes._common.errors import InputError
 from probes.features import options as extraction
 
 _FEATURES, _CONTROLS = "Features", "Controls"

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from probes.reports.terminal import printable, table_lines
+from probes._common.errors import printable
+from probes.reports.terminal import table_lines
 
 if TYPE_CHECKING:
     from probes.results import Result

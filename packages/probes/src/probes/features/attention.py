@@ -7,10 +7,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from probes._common.progress import progress_bar
 from probes.features.network import Network
 from probes.features.pieces import Pieces, batches, pooling_matrix
 from probes.method.attention import most_attended
-from probes.progress import progress_bar
 
 _BATCH_PIECES = 512  # maps grow with the square of the length, and there is one for each head
 

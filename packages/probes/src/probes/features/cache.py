@@ -16,10 +16,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from probes.errors import InputError
+from probes._common.errors import InputError
+from probes._common.progress import progress_bar
 from probes.features.eviction import make_room, mark_used
 from probes.files import read_json, write_json, writing
-from probes.progress import progress_bar
 
 COMMIT_SECONDS = 30.0
 _MANIFEST = "manifest.json"

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from probes.errors import InputError
+from probes._common.errors import InputError
 
 LIMIT_VARIABLE, DEFAULT_GB = "PROBES_CACHE_GB", "50"
 # Another process may be probing features that it has read this recently.

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import transformers
 
-from probes.errors import InputError, first_line
+from probes._common.errors import InputError, first_line
 
 _TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model")
 _INCIDENTAL = {"_name_or_path", "transformers_version", "architectures", "dtype", "use_cache"}
@@ -111,17 +111,6 @@ def quiet() -> Iterator[None]:
         logging.set_verbosity(verbosity)
         if has_bars:
             logging.enable_progress_bar()
-
-
-def resolve_device(name: str) -> torch.device:
-    if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        return torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise InputError(
-            f"Device {name!r} cannot be used ({first_line(error)}). Try --device auto."
-        ) from error
 
 
 def resolve_dtype(name: str, device: torch.device) -> torch.dtype:

@@ -14,7 +14,8 @@ import transformers
 from torch import Tensor, nn
 from transformers.models.auto import modeling_auto
 
-from probes.errors import InputError
+from probes._common.devices import resolve_device
+from probes._common.errors import InputError
 from probes.features import loading
 from probes.files import PathLike
 
@@ -29,7 +30,7 @@ class Network:
     """The config and tokenizer load at once, and the weights on first use."""
 
     def __init__(self, model: PathLike | tuple[Any, Any], dtype: str, device: str) -> None:
-        self.device = loading.resolve_device(device)
+        self.device = resolve_device(device, float64=True)
         self.dtype = loading.resolve_dtype(dtype, self.device)
         self.random_seed: int | None = None
         if isinstance(model, tuple):

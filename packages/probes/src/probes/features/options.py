@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Literal, TypedDict, get_args
 
-from probes.errors import InputError, check_choice
+from probes._common.errors import InputError, check_choice
 from probes.files import PathLike
 
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]

@@ -9,7 +9,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from probes.errors import InputError
+from probes._common.errors import InputError
 from probes.features import loading, pieces
 from probes.features.network import blocks_path
 from probes.features.sources import Features

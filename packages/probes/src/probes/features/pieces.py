@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from probes._common.errors import InputError, at_line
 from probes.corpus import Corpus, Sentence, Span, Splits, joined
-from probes.errors import InputError, at_line
 from probes.features.network import Network
 from probes.features.options import Extraction
 

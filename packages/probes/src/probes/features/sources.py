@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from probes._common.errors import InputError
 from probes.corpus import Corpus, Splits
-from probes.errors import InputError
 from probes.features import cache, extraction, pieces
 from probes.features.loading import dtype_name
 from probes.features.network import Network

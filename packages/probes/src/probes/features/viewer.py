@@ -12,7 +12,8 @@ import torch
 import transformers
 from torch import Tensor
 
-from probes.errors import InputError, first_line
+from probes._common.devices import resolve_device
+from probes._common.errors import InputError, first_line
 from probes.features import cache, loading
 from probes.features.options import Extraction
 from probes.files import PathLike
@@ -25,7 +26,7 @@ _IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.
 class Viewer:
     def __init__(self, model: PathLike, size: int | None, options: Extraction) -> None:
         self.name, self._options = os.fspath(model), options
-        self.device = loading.resolve_device(options.device)
+        self.device = resolve_device(options.device, float64=True)
         self.dtype = loading.resolve_dtype(options.dtype, self.device)
         whole = loading.load(transformers.AutoConfig, self.name, "config")
         self._config = config = getattr(whole, "vision_config", whole)

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from probes._common.errors import InputError
 from probes.corpus import NONE, Corpus, Sentence, Splits
-from probes.errors import InputError
 
 UNSCORED = -1
 SENTIMENT = {"0": "very negative", "1": "negative", "2": "neutral", "3": "positive"}

@@ -1,7 +1,6 @@
 """Fine-tuning a sentence classifier, a step at a time. Any step can be the first of a run."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+
+from probes._common.devices import seeded
 
 _POOL = 20  # batches that are sorted by length together, to pad less
 _WARM_UP = 0.1
@@ -62,7 +63,7 @@ class Tuner:
         members = self._plan[number]
         self.model.train()
         seed = self._recipe.seed * 1_000_003 + number  # dropout's, to resume exactly
-        with _seeded(seed, self.model.device):
+        with seeded(seed, self.model.device):
             logits = self._logits([self._train[index] for index in members])
             loss = torch.nn.functional.cross_entropy(
                 logits, self._labels[members].to(logits.device)
@@ -111,15 +112,3 @@ class Tuner:
             _, index, key = name.split("/")
             moments.setdefault(int(index), {})[key] = state[name].clone()
         self._optimiser.load_state_dict(self._optimiser.state_dict() | {"state": moments})
-
-
-@contextmanager
-def _seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Seed the CPU and this device for a while. `torch.manual_seed` would seed every GPU."""
-    others = [] if device.type == "cpu" else [device]
-    with torch.random.fork_rng(others, device_type=device.type):
-        torch.default_generator.manual_seed(seed)
-        if others:
-            state = torch.Generator(device).manual_seed(seed).get_state()
-            torch.get_device_module(device).set_rng_state(state, device)
-        yield

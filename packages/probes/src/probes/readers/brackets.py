@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from probes._common.errors import InputError, at_line
 from probes.corpus import Corpus, Sentence, joined
-from probes.errors import InputError, at_line
 
 MAX_DEPTH = 400
 COMMENTS = ("#", "%", ";", "*", "<")

@@ -6,8 +6,8 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
+from probes._common.errors import InputError, at_line
 from probes.corpus import Corpus, Splits
-from probes.errors import InputError, at_line
 from probes.files import PathLike
 from probes.readers.brackets import COMMENTS, read_brackets
 from probes.readers.dependencies import read_conllu

@@ -5,8 +5,8 @@ import re
 from collections import Counter
 from pathlib import Path
 
+from probes._common.errors import at_line
 from probes.corpus import Corpus, Sentence, Span
-from probes.errors import at_line
 
 COLUMNS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
 _Row = tuple[int, list[str]]  # a line's number and fields

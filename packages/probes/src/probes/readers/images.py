@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from probes.errors import InputError, first_line
+from probes._common.errors import InputError, first_line
+from probes._common.progress import progress_bar
 from probes.files import is_clutter
-from probes.progress import progress_bar
 
 _SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 _SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test", "testing"}

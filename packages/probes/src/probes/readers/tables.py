@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from probes._common.errors import InputError, at_line
 from probes.corpus import Corpus, split_text
-from probes.errors import InputError, at_line
 
 _TEXT_NAMES = ("text", "sentence", "review", "content", "utterance", "question")
 _LABEL_NAMES = ("label", "labels", "class", "category", "sentiment", "target")

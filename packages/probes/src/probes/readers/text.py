@@ -6,7 +6,7 @@ import re
 import zlib
 from pathlib import Path
 
-from probes.errors import InputError, at_line
+from probes._common.errors import InputError, at_line
 
 
 def read_lines(path: Path) -> list[str]:

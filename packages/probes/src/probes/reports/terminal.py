@@ -1,17 +1,11 @@
 """Results as plain text."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from probes.reports.parts import Table
 
 _MOST_LISTED = 20
-
-
-def printable(text: str) -> str:
-    """Without the control characters by which a file could steer the terminal."""
-    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\ufffd", text)
 
 
 def table_lines(table: Table) -> Iterator[str]:

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import Unpack
 
+from probes._common.errors import InputError
 from probes.corpus import Corpus, Sentence, Splits
-from probes.errors import InputError
 from probes.features.options import Extraction, FeatureOptions, Model
 from probes.features.sources import load_features
 from probes.files import PathLike, check_out

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 
-from probes.errors import InputError, check_at_least
+from probes._common.errors import InputError, check_at_least
 from probes.files import PathLike, check_out
 from probes.method.scoring import Bootstrap, Ints, Tally, central
 from probes.reports.publishing import publish

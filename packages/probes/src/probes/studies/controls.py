@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, get_args
 
+from probes._common.errors import InputError, check_choice
+from probes._common.progress import progress_bar
 from probes.corpus import Corpus, Splits
-from probes.errors import InputError, check_choice
 from probes.features import sources
 from probes.features.options import Extraction, Model
 from probes.features.own_loss import OwnLoss
@@ -18,7 +19,6 @@ from probes.method.classifiers import Fit
 from probes.method.erasure import Erased, fit_erasers
 from probes.method.rows import Rows
 from probes.method.targets import Target
-from probes.progress import progress_bar
 from probes.results import MODEL, Score
 from probes.studies.probing import Chosen, Probing, Scorer
 

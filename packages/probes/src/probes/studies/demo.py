@@ -3,8 +3,8 @@
 import shutil
 from pathlib import Path
 
+from probes._common.errors import check_at_least
 from probes.corpus import Splits
-from probes.errors import check_at_least
 from probes.features.network import Network
 from probes.features.sources import require_network
 from probes.files import PathLike, check_out, replacing

@@ -1,7 +1,7 @@
 """The test sentence that a page draws."""
 
+from probes._common.errors import InputError
 from probes.corpus import Corpus, Sentence
-from probes.errors import InputError
 
 MAX_WORDS = 100
 

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 import transformers
 
+from probes._common.errors import InputError, check_at_least
 from probes.corpus import Splits
-from probes.errors import InputError, check_at_least
 from probes.features import loading, pieces
 from probes.features.network import Network, blocks_path
 from probes.features.options import Dtype, Extraction

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from probes.errors import InputError, check_at_least
+from probes._common.errors import InputError, check_at_least
 from probes.features import attention, pieces
 from probes.features.loading import dtype_name
 from probes.features.network import Network

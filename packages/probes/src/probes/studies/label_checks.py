@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
+from probes._common.errors import InputError, unknown
 from probes.corpus import Corpus, Splits
-from probes.errors import InputError, unknown
 from probes.method.targets import column_labels, sentence_labels
 
 MAX_CLASSES = 2000

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from probes._common.errors import InputError
 from probes.corpus import Corpus, is_punctuation, split_text
-from probes.errors import InputError
 from probes.features import pieces
 from probes.features.extraction import word_vectors
 from probes.features.network import Network

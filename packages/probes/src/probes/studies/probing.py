@@ -9,9 +9,10 @@ from typing import Any, Literal, get_args
 import numpy as np
 import torch
 
+from probes._common.devices import resolve_device
+from probes._common.errors import check_at_least, check_choice
+from probes._common.progress import progress_bar
 from probes.corpus import Splits
-from probes.errors import check_at_least, check_choice
-from probes.features.loading import resolve_device
 from probes.features.sources import Features
 from probes.method import scoring
 from probes.method.classifiers import Fit, Trainer
@@ -19,7 +20,6 @@ from probes.method.grid import PROTOCOLS, Probe
 from probes.method.rows import Rows
 from probes.method.scoring import Ints
 from probes.method.targets import UNSCORED, Target
-from probes.progress import progress_bar
 from probes.results import MACRO_F1, MODEL, Score
 from probes.studies.ledger import Ledger
 
@@ -44,7 +44,7 @@ class Probing:
         count = PROTOCOLS[protocol].seeds if seeds is None else seeds
         check_at_least(1, seeds=count)
         check_at_least(0, seed=seed)
-        return cls(protocol, probe, range(seed, seed + count), resolve_device(device))
+        return cls(protocol, probe, range(seed, seed + count), resolve_device(device, float64=True))
 
     @property
     def selects_on_test(self) -> bool:

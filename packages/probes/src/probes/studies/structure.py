@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from probes._common.devices import resolve_device
+from probes._common.errors import InputError, check_at_least, check_choice
+from probes._common.progress import progress_bar
 from probes.corpus import Corpus, Splits, is_punctuation
-from probes.errors import InputError, check_at_least, check_choice
-from probes.features.loading import resolve_device
 from probes.features.options import Extraction, FeatureOptions, Model
 from probes.features.sources import Features, load_features
 from probes.files import PathLike, check_out
@@ -17,7 +18,6 @@ from probes.method import geometry, tree_scores
 from probes.method.geometry import KINDS, Forest, Geometry, Kind
 from probes.method.rows import moments
 from probes.method.scoring import Floats, Tally
-from probes.progress import progress_bar
 from probes.readers.corpora import read_splits, require_trees
 from probes.reports.publishing import publish
 from probes.results import MODEL, Result
@@ -146,7 +146,10 @@ class _Study:
     ) -> tuple[Tensor, int, dict[str, float | None], dict[str, Tally]]:
         rows = features.layer(layer)
         dtype = torch.bfloat16 if rows.train.dtype == torch.bfloat16 else torch.float32
-        scale, device = torch.hypot(*moments(rows.train)), resolve_device(features.options.device)
+        scale, device = (
+            torch.hypot(*moments(rows.train)),
+            resolve_device(features.options.device, float64=True),
+        )
         space = Geometry(rows[:2], self.forests[:2], scale, device, dtype)
         matrix, steps = space.fit(kind, rank, self.ledger.seed)
         dev, test = (

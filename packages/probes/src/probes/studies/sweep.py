@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from probes.errors import InputError
+from probes._common.errors import InputError
 from probes.features.network import Network
 from probes.features.options import Extraction
 from probes.features.sources import kind_of

@@ -12,11 +12,11 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from probes.errors import InputError
+from probes._common.errors import InputError
+from probes._common.progress import progress_bar
 from probes.features import loading
 from probes.files import read_json, replacing, write_json, writing
 from probes.method.tuning import Tuner
-from probes.progress import progress_bar
 from probes.results import RESULT_FILES
 from probes.studies.unfinished import is_same_job
 

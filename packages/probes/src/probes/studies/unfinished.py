@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from probes.errors import InputError
+from probes._common.errors import InputError
 from probes.files import read_json, to_json
 
 

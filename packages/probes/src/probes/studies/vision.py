@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from probes.errors import InputError, check_at_least
+from probes._common.errors import InputError, check_at_least
 from probes.features import loading
 from probes.features.options import Dtype, Extraction
 from probes.features.viewer import Viewer

@@ -12,8 +12,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from psvit._common.errors import InputError
 from psvit.analysis.switches import attentions
-from psvit.errors import InputError
 from psvit.model.config import grid_of
 from psvit.model.layers import Attention, Pass
 from psvit.model.network import PSViT

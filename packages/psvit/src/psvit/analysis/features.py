@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from psvit import files
+from psvit._common.errors import InputError
 from psvit.analysis.probes import Chunks
-from psvit.errors import InputError
 from psvit.model.config import grid_of
 from psvit.model.network import PSViT
 

@@ -9,10 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from psvit._common.errors import InputError, note, unknown
 from psvit.data import splitting
 from psvit.data.clips import Clip, Data
-from psvit.errors import InputError, unknown
-from psvit.notes import note
 
 _LEAST_CLIPS = {"train": 10, "val": 2, "test": 2}
 

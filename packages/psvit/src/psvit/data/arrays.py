@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from psvit._common.errors import InputError, note
 from psvit.data.clips import Clip, reading
 from psvit.data.images import deep_white, over_black
 from psvit.data.tracks import Array
-from psvit.errors import InputError
-from psvit.notes import note
 
 _ORDER = "NTCHW"
 _BLOCK = 32

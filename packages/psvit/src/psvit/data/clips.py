@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from psvit._common.errors import InputError, first_line
 from psvit.data.tracks import Array, Tracks
-from psvit.errors import InputError, first_line
 
 UNSPLIT = "all"
 _SPLIT_WORD = re.compile(r"(train|val|test|ood)(?:ing|id|idation)?")

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from torch import Tensor
 
+from psvit._common.progress import progress_bar
 from psvit.data.clips import Clip
 from psvit.data.framing import Framing
 from psvit.data.tracks import Array
-from psvit.progress import progress_bar
 
 _MOST_KEPT_BYTES = 2**30
 

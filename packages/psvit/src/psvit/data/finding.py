@@ -7,12 +7,11 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from psvit._common.errors import InputError, note
 from psvit.data import bair, bouncing, handles, hdf5, images, shards, videos
 from psvit.data.arrays import is_table, npy_clips
 from psvit.data.clips import UNSPLIT, Clip, Data, split_within
-from psvit.errors import InputError
 from psvit.files import is_clutter
-from psvit.notes import note
 
 _CLEVRER_NAME = re.compile(r"video_\d{5}\.mp4")
 _CLIP_SUFFIXES = videos.SUFFIXES | hdf5.SUFFIXES | bair.SUFFIXES | {".npy"}

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
+from psvit._common.errors import InputError
 from psvit.data import images, videos
 from psvit.data.clips import reading
 from psvit.data.tracks import Array
-from psvit.errors import InputError
 from psvit.files import is_clutter
 
 

@@ -8,11 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from psvit._common.errors import InputError, note
 from psvit.data.clips import Clip
 from psvit.data.tracks import Array, Tracks
-from psvit.errors import InputError
 from psvit.model.config import PSViTConfig
-from psvit.notes import note
 
 _LUMA = torch.tensor([0.299, 0.587, 0.114])[:, None, None]
 

@@ -11,13 +11,12 @@ from typing import Any
 import h5py
 import numpy as np
 
+from psvit._common.errors import InputError, note
 from psvit.data.arrays import array_clips
 from psvit.data.clips import Clip, reading, split_within
 from psvit.data.handles import kept_open
 from psvit.data.shards import is_shard, shard_clips
 from psvit.data.tracks import Array
-from psvit.errors import InputError
-from psvit.notes import note
 
 SUFFIXES = {".h5", ".hdf5", ".hdf"}
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
+from psvit._common.errors import InputError
 from psvit.data.clips import Clip, reading
 from psvit.data.tracks import Array
-from psvit.errors import InputError
 
 SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp", ".pgm", ".ppm"}
 # What a lossy codec leaves of colour in a grey picture.

@@ -6,10 +6,10 @@ from pathlib import Path
 import h5py
 import numpy as np
 
+from psvit._common.errors import InputError
 from psvit.data.clips import Clip, Data, reading
 from psvit.data.handles import kept_open
 from psvit.data.tracks import Array, Tracks
-from psvit.errors import InputError
 from psvit.files import read_json
 
 MANIFEST = "dataset.json"

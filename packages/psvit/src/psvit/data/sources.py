@@ -14,12 +14,12 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
+from psvit._common.errors import InputError
+from psvit._common.progress import progress_bar
 from psvit.data.arrays import in_usual_order
 from psvit.data.clips import FIRST_REHEARSED, UNSPLIT, Clip, Data
 from psvit.data.finding import find_clips
 from psvit.data.tracks import Array
-from psvit.errors import InputError
-from psvit.progress import progress_bar
 
 Source = Any
 _STREAM_HELD_OUT = 32

@@ -6,9 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from psvit._common.errors import InputError, note, unknown
 from psvit.data.clips import UNSPLIT, Clip, Data, reading
-from psvit.errors import InputError, unknown
-from psvit.notes import note
 
 # With fewer clips than this, each is cut into blocks of time.
 _FEW_CLIPS = 5

@@ -9,10 +9,10 @@ from typing import Any
 import av
 import numpy as np
 
+from psvit._common.errors import InputError
 from psvit.data.clips import Clip, reading
 from psvit.data.images import is_grey, sampled_times
 from psvit.data.tracks import Array
-from psvit.errors import InputError
 
 SUFFIXES = {".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm"}
 SUFFIXES |= {".mpg", ".mpeg", ".ogv", ".wmv", ".flv", ".3gp", ".mts", ".m2ts", ".gif"}

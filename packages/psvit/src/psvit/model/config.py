@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
-from psvit.errors import InputError, check_fields, check_names, unknown
+from psvit._common.errors import InputError, unknown
+from psvit.checks import check_fields, check_names
 
 Positions = Literal["learned", "sinusoidal", "rotary"]
 

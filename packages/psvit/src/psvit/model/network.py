@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from psvit.errors import InputError
+from psvit._common.errors import InputError
 from psvit.model.cache import Cache
 from psvit.model.config import PSViTConfig, at_level, stem_ages
 from psvit.model.layers import Layer, Pass

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from psvit._common.errors import InputError
 from psvit.data.framing import as_floats
-from psvit.errors import InputError
 
 Examples = Callable[[int], Tensor | Mapping[str, Tensor]]
 Order = tuple[int, Sequence[int]]  # which kind of examples, and their numbers

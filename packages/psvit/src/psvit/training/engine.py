@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from psvit.devices import seeded
-from psvit.errors import InputError
+from psvit._common.devices import seeded
+from psvit._common.errors import InputError
 from psvit.model.layers import Layer
 from psvit.model.network import PSViT
 from psvit.training.objective import Objective

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from psvit.errors import InputError
+from psvit._common.errors import InputError
 from psvit.scoring.similarity import mean_over_frame, ms_ssim, ssim
 from psvit.training.recipe import Loss
 

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, distributed, nn
 
-from psvit.devices import chosen_device
-from psvit.errors import InputError
+from psvit._common.devices import resolve_device
+from psvit._common.errors import InputError
 from psvit.model.layers import Layer
 
 Result = TypeVar("Result")
@@ -16,7 +16,7 @@ Result = TypeVar("Result")
 
 class Processes:
     def __init__(self, device: str | torch.device) -> None:
-        self.device, self.rank, self.count = chosen_device(device), 0, 1
+        self.device, self.rank, self.count = resolve_device(device), 0, 1
         if int(os.environ.get("WORLD_SIZE", "1")) > 1:
             from accelerate import PartialState
 

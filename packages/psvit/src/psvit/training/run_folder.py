@@ -11,8 +11,7 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from psvit import files, storage
-from psvit.errors import InputError
-from psvit.notes import note
+from psvit._common.errors import InputError, note
 from psvit.training.recipe import INCIDENTAL
 
 _STATES = ("resume.safetensors", "resume-before.safetensors")

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from psvit import storage
+from psvit._common.errors import InputError
+from psvit._common.progress import progress_bar
 from psvit.data.clips import FIRST_REHEARSED
-from psvit.errors import InputError
 from psvit.model.network import PSViT
-from psvit.progress import progress_bar
 from psvit.training.batches import Examples, batches
 from psvit.training.board import board
 from psvit.training.engine import Engine

@@ -13,15 +13,14 @@ import numpy as np
 import torch
 
 from psvit import storage
+from psvit._common.devices import resolve_device
+from psvit._common.errors import note, unknown
 from psvit.data import examples, splitting
 from psvit.data.clips import Clip, Data
 from psvit.data.framing import Framing, as_floats, usual_size
 from psvit.data.sources import Source, open_source, source_name
-from psvit.devices import chosen_device
-from psvit.errors import unknown
 from psvit.model.config import PSViTConfig
 from psvit.model.network import PSViT
-from psvit.notes import note
 from psvit.reports.pictures import film_strips
 from psvit.rollouts import Trials
 from psvit.scoring.summary import Summary
@@ -82,7 +81,7 @@ def train(
         [as_floats(framing.read(clip, 0, config.context + 1)) for clip in _spread(splits["train"])]
     )
     if found.is_sequential or recipe.workers is None:
-        helps = not found.is_sequential and (is_slow or chosen_device(device).type != "cpu")
+        helps = not found.is_sequential and (is_slow or resolve_device(device).type != "cpu")
         recipe = dataclasses.replace(recipe, workers=min(4, (os.cpu_count() or 1) // 2) * helps)
     return fit(
         _new_model(config, recipe.seed, sample, trained, init),

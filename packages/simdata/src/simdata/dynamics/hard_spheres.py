@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from simdata._common.errors import InputError
 from simdata.arrays import Array, drift
-from simdata.errors import InputError
 
 _MOST_CONTACTS_A_FRAME = 1000
 _PLACEMENTS = 2000

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Literal
 
 from simdata import files
-from simdata.errors import InputError, check_at_least, unknown
+from simdata._common.errors import InputError, check_at_least, unknown
 from simdata.reports import pictures
 from simdata.reports.pages import write_page, write_results
 from simdata.simulator import Simulator

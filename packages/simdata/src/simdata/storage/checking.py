@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from simdata._common.errors import InputError
+from simdata._common.progress import progress_bar
 from simdata.arrays import Array
-from simdata.errors import InputError
-from simdata.progress import progress_bar
 from simdata.storage.manifest import Manifest
 from simdata.storage.shards import ShardReader
 

@@ -7,8 +7,8 @@ from collections import OrderedDict
 from pathlib import Path
 from typing import Any
 
+from simdata._common.errors import InputError, check_at_least
 from simdata.clip import Clip
-from simdata.errors import InputError, check_at_least
 from simdata.storage.manifest import Manifest
 from simdata.storage.shards import ShardReader, open_shard
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from simdata import files
+from simdata._common.errors import InputError, check_at_least
+from simdata._common.progress import progress_bar
 from simdata.clip import Clip
-from simdata.errors import InputError, check_at_least
-from simdata.progress import progress_bar
 from simdata.simulator import Simulator
 from simdata.storage.manifest import MANIFEST, Manifest, Shard
 from simdata.storage.shards import ShardError, encode, open_shard, write_shard

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from simdata.errors import InputError, check_at_least, unknown
+from simdata._common.errors import InputError, check_at_least, unknown
 from simdata.files import FORMAT_VERSION
 from simdata.ranges import check_held_out
 from simdata.simulator import SPLITS, Simulator

@@ -13,9 +13,9 @@ import h5py
 import numpy as np
 from isal import isal_zlib
 
+from simdata._common.errors import InputError
 from simdata.arrays import Array
 from simdata.clip import GROUPS, TRACKS, Clip
-from simdata.errors import InputError
 from simdata.files import FORMAT_VERSION, write_bytes
 from simdata.storage.manifest import Shard
 

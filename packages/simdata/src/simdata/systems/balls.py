@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from simdata._common.errors import InputError
 from simdata.dynamics.hard_spheres import fly, scatter
-from simdata.errors import InputError
 from simdata.ranges import NOT_NEGATIVE, Range
 from simdata.rendering.flat import Scene
 from simdata.rendering.painting import PALETTE, Body

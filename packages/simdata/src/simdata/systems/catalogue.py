@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from types import MappingProxyType, ModuleType
 
-from simdata.errors import InputError, unknown
+from simdata._common.errors import InputError, unknown
 from simdata.system import System
 from simdata.systems.balls import Balls2D, Balls3D
 from simdata.systems.fluid import Fluid

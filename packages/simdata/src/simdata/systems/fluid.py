@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from simdata._common.errors import InputError
 from simdata.arrays import Array
 from simdata.clip import Clip, Film
 from simdata.dynamics.hard_spheres import scatter
 from simdata.dynamics.navier_stokes import flow, grid_for, kinetic_energy, velocity
 from simdata.dynamics.spectral import Basis, transform
-from simdata.errors import InputError
 from simdata.ranges import NOT_NEGATIVE, POSITIVE, Range
 from simdata.rendering.fields import FieldScene
 from simdata.rendering.painting import levels

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
+from simdata._common.errors import InputError
 from simdata.arrays import Array, pairs
 from simdata.dynamics.hard_spheres import fly
-from simdata.errors import InputError
 from simdata.idx import read_idx
 from simdata.ranges import NOT_NEGATIVE, Range
 from simdata.rendering.flat import Scene

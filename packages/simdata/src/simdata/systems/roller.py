@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from simdata._common.errors import InputError
 from simdata.arrays import drift, pairs
 from simdata.dynamics.track import Rider, height, ride, slope
-from simdata.errors import InputError
 from simdata.ranges import NOT_NEGATIVE, Range
 from simdata.rendering.flat import Scene
 from simdata.rendering.painting import Body, Prop

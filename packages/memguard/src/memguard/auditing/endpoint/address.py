@@ -4,7 +4,7 @@ import ipaddress
 from dataclasses import KW_ONLY, dataclass
 from urllib.parse import urlsplit
 
-from memguard.errors import InputError
+from memguard._common.errors import InputError
 
 KEY_VARIABLE = "MEMGUARD_API_KEY"
 

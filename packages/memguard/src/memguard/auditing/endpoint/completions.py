@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from memguard._common.errors import InputError
 from memguard.attacks.probes import NO_LIMIT
 from memguard.auditing.endpoint.identity import Selection
 from memguard.auditing.endpoint.transport import (
@@ -14,7 +15,6 @@ from memguard.auditing.endpoint.transport import (
     Transport,
     UnspellableError,
 )
-from memguard.errors import InputError
 
 _STANDARD = {"temperature": 0, "top_p": 1, "presence_penalty": 0, "frequency_penalty": 0}
 # A server takes its defaults from its flags or from the checkpoint, and any penalty hides leaks.

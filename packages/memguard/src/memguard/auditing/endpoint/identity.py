@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
+from memguard._common.errors import InputError
 from memguard.auditing.endpoint.transport import RefusedError, Transport
-from memguard.errors import InputError
 from memguard.example import Example, Ids, text_of
 from memguard.model_loading import is_fine_tuned
 

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from types import TracebackType
 from typing import Any, Self
 
+from memguard._common.errors import InputError
 from memguard.attacks.evidence import Case, Evidence
 from memguard.auditing.endpoint.address import Endpoint
 from memguard.auditing.endpoint.completions import Completions
@@ -12,7 +13,6 @@ from memguard.auditing.endpoint.identity import adapter_doubt, select
 from memguard.auditing.endpoint.scan import ServedScan
 from memguard.auditing.endpoint.transport import RefusedError, Transport
 from memguard.data.corpus import Corpus
-from memguard.errors import InputError
 
 # Public text, on which the server is tried before it sees any record.
 _GREETING, _GREETING_TOKENS = "Once upon a time, in a village by the north shore, there lived", 8

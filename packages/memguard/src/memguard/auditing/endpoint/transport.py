@@ -13,8 +13,9 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
+from memguard._common.errors import InputError
 from memguard.auditing.endpoint.address import KEY_VARIABLE, Endpoint
-from memguard.errors import InputError, UnfinishedError
+from memguard.errors import UnfinishedError
 
 Parsed = TypeVar("Parsed")
 

@@ -10,14 +10,17 @@ from rich.progress import MofNCompleteColumn, Progress
 
 
 @contextmanager
-def progress_bar(label: str, total: int, *, done: int = 0) -> Iterator[Callable[[int], None]]:
+def progress_bar(
+    label: str, total: int | None, *, done: int = 0, shown: bool = True
+) -> Iterator[Callable[[int], None]]:
     """Yield a function that advances the bar."""
     with Progress(
         *Progress.get_default_columns(),
         MofNCompleteColumn(),
         console=Console(stderr=True),
-        disable=not sys.stderr.isatty(),
+        disable=not (shown and sys.stderr.isatty()),
         transient=True,
+        # One step can take minutes, and an estimate needs two of them.
         speed_estimate_period=600,
     ) as progress:
         task = progress.add_task(escape(label), total=total, completed=done)

@@ -1,25 +1,11 @@
-"""Bad input, and what is said of data that was changed."""
+"""Naming many bad records in one message."""
 
-import difflib
-import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
-from psvit import InputError
+from framecast._common.errors import InputError
 
-__all__ = ["InputError", "Problems", "note", "unknown"]
 _MOST_LISTED = 10
-
-
-def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
-    choices = list(known)
-    close = difflib.get_close_matches(str(name), choices, n=1)
-    hint = f" Did you mean {close[0]}?" if close else ""
-    return InputError(f"There is no {kind} {name!r}.{hint} Choose from: {', '.join(choices)}.")
-
-
-def note(message: str) -> None:
-    logging.getLogger("framecast").warning(message)
 
 
 class _BadRecordsError(InputError):

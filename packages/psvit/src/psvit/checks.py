@@ -1,23 +1,13 @@
-"""The error that bad input raises."""
+"""Checks of the settings that a user gives."""
 
 import dataclasses
-import difflib
 import math
 import types
 import typing
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
-
-class InputError(ValueError):
-    """Something the user can fix. The message gives place, cause and remedy."""
-
-
-def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
-    choices = list(known)
-    close = difflib.get_close_matches(str(name), choices, n=1)
-    hint = f" Did you mean {close[0]}?" if close else ""
-    return InputError(f"There is no {kind} {name!r}.{hint} Choose from: {', '.join(choices)}.")
+from psvit._common.errors import InputError, unknown
 
 
 def check_counts(**counts: int | None) -> None:
@@ -29,10 +19,6 @@ def check_counts(**counts: int | None) -> None:
 def check_seed(seed: int) -> None:
     if not 0 <= seed < 2**32:
         raise InputError(f"seed must be from 0 to {2**32 - 1}, not {seed}.")
-
-
-def first_line(error: BaseException) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
 def check_names(kind: type, given: Iterable[str], label: str) -> None:
