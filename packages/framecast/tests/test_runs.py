@@ -82,13 +82,13 @@ def test_one_model_learns_three_modalities(joint, tmp_path):
     assert "<b>" not in page
 
 
-def test_an_export_answers_alone_and_knows_its_training_data(joint, tmp_path, monkeypatch, capsys):
+def test_an_export_answers_alone(joint, tmp_path, monkeypatch, capsys):
     root, data = joint
     shutil.move(framecast.export(root / "run", tmp_path / "a"), tmp_path / "moved")
     inputs = ["it is bad", root / "pictures/light/1.png", root / "sounds/low/0.wav", "is good"]
     code, out, _ = command(monkeypatch, capsys, "predict", tmp_path / "moved", *inputs)
     assert (code, out.split()) == (0, ["blame", "light", "low", "praise"])
-    assert framecast.evaluate(tmp_path / "moved", data[TEXT])["examples"] == 6
+    assert framecast.evaluate(tmp_path / "moved", data[TEXT], task=TEXT)["examples"] == 60
     assert "blame, praise" in (tmp_path / "moved/README.md").read_text()
     code, _, error = command(monkeypatch, capsys, "predict", tmp_path / "moved", "gone.png")
     assert (code, "gone.png is missing" in error) == (2, True)

@@ -128,7 +128,6 @@ def test_an_export_moves_loads_by_hub_name_and_fine_tunes_at_another_size(run, m
     assert run("export run --out exported")[0] == 0
     shutil.rmtree("run")
     os.rename("exported", "moved")
-    assert r"\<b\>\[red\] clips.npy" in Path("moved/README.md").read_text()
     monkeypatch.setattr(
         huggingface_hub, "snapshot_download", lambda name, **_: {"team/model": "moved"}[name]
     )

@@ -40,6 +40,7 @@ def evaluate(
     """Returns the metrics. With `out`, also writes them as metrics.json, and a page.
 
     Whatever trained or validated the model is left out, even if its file was moved or renamed.
+    An export has no record of that, and the metrics say so under `overlap`.
     `split` is test, val, or all for everything else in the data.
     """
     if examples is not None and examples < 1:
@@ -50,7 +51,7 @@ def evaluate(
     chosen = trained.task(task or _task_of(trained, data), reader)
     clips, overlap = held_out(trained, chosen, data, split, examples, columns, media)
     model = psvit.load(run, device=device)
-    scores, merits = _scored(model, clips, trained.tasks[chosen.name]["baseline"])
+    scores, merits = _scored(model, clips, trained.tasks[chosen.name])
     metrics = {
         "task": chosen.name,
         "main": chosen.metrics.main,
@@ -75,7 +76,7 @@ def held_out(
     most: int | None,
     columns: Mapping[str, str] | None = None,
     media: str | Path | None = None,
-) -> tuple[Clips, dict[str, int]]:
+) -> tuple[Clips, dict[str, Any]]:
     """The clips to score, and counts of their overlap with training."""
     facts, identities = trained.tasks[task.name], Identities()
     options = options_of(columns, facts["group_by"], media)
@@ -83,7 +84,8 @@ def held_out(
     found = read_examples(task, data, options)
     named = splitting.named(task, found, identities)
     # One video may be held out for this task, and have trained the model in another.
-    record = splitting.with_earlier(facts["split"], [x["split"] for x in trained.tasks.values()])
+    records = [other.get("split", {}) for other in trained.tasks.values()]
+    record = splitting.with_earlier(facts["split"], records) if "split" in facts else {}
     items, overlap = splitting.for_evaluation(named, split, record)
     kept = [item.example for item in spread(items, most or len(items))]
     return Clips(task, kept, identities), overlap
@@ -91,12 +93,18 @@ def held_out(
 
 def _task_of(trained: runs.Trained, data: Data) -> str | None:
     """Of several tasks, the one that was trained on data of this name."""
-    names = [name for name, facts in trained.tasks.items() if facts["data"] == name_of(data)]
+    names = [name for name, facts in trained.tasks.items() if facts.get("data") == name_of(data)]
     return names[0] if len(names) == 1 else None
 
 
-def _scored(model: psvit.PSViT, clips: Clips, learnt: Any) -> tuple[dict[str, Any], list[float]]:
+def _scored(
+    model: psvit.PSViT, clips: Clips, facts: Mapping[str, Any]
+) -> tuple[dict[str, Any], list[float]]:
     task, every = clips.task, range(len(clips))
+    name, learnt = task.baseline.name, facts.get("baseline")
+    if "baseline" not in facts:  # it stayed behind with the run
+        learnt = task.baseline.learn(clips.examples, map(clips.truth, every))
+        name += "" if learnt is None else " (fitted to the scored examples)"
     judged, guessed, unreadable, merits = [], [], 0, [0.0] * len(clips)
     with progress_bar("Answering", len(clips)) as advance:
         for outcome in answering.outcomes(model, clips, every):
@@ -110,7 +118,7 @@ def _scored(model: psvit.PSViT, clips: Clips, learnt: Any) -> tuple[dict[str, An
     return {
         **task.metrics.summary(judged),
         "unreadable": unreadable / len(clips),
-        "baseline": {"name": task.baseline.name, **task.metrics.summary(guessed)},
+        "baseline": {"name": name, **task.metrics.summary(guessed)},
         "ceiling": task.metrics.summary(best),
     }, merits
 

@@ -4,14 +4,14 @@ import re
 from pathlib import Path
 
 import psvit
-from framecast import files, runs
+from framecast import runs
 
 
 def export(run: str | Path, out: str | Path, *, overwrite: bool = False) -> Path:
+    """Write the model with its tasks, and no hash or name of its training data."""
     trained = runs.Trained.read(run)
-    folder = psvit.export(run, out, overwrite=overwrite)
-    files.write_bytes(folder / "README.md", _card(trained).encode(errors="backslashreplace"))
-    return folder
+    facts = {runs.KEY: trained.shareable()}
+    return psvit.export(run, out, facts=facts, card=_card(trained), overwrite=overwrite)
 
 
 def _card(trained: runs.Trained) -> str:
@@ -19,7 +19,7 @@ def _card(trained: runs.Trained) -> str:
     for name, facts in trained.tasks.items():
         words = facts["codecs"][-1].get("vocabulary", [])
         answers = ", ".join(words[:30]) + (f" and {len(words) - 30:,} more" if words[30:] else "")
-        cells = name, facts["data"], f"{facts['examples']['train']:,}", answers or "frames"
+        cells = name, f"{facts['examples']['train']:,}", answers or "frames"
         rows.append(f"| {' | '.join(map(_text, cells))} |")
     table = "\n".join(rows)
     return f"""---
@@ -31,8 +31,8 @@ library_name: framecast
 A causal transformer of {budget["parameters"]:,} parameters. It is shown its input as frames of
 64x64, and draws its answer in the frames that follow. It knows only these tasks and answers.
 
-| Task | Trained on | Examples | Answers |
-|---|---|---|---|
+| Task | Training examples | Answers |
+|---|---|---|
 {table}
 
 ```python
@@ -41,9 +41,8 @@ import framecast
 answers = framecast.predict("this folder, or its name on the hub", "a sentence, or a file")
 ```
 
-`framecast evaluate` gives test scores with baselines. run.json holds the settings, the
-vocabularies and a hash of each training example, so that evaluation can leave those out. Anyone
-who has an example can tell from it whether that example trained the model.
+`framecast evaluate` gives test scores with baselines. run.json holds the settings and the
+vocabularies. It has no record of the training examples, so a test cannot leave those out.
 """
 
 

@@ -1,4 +1,4 @@
-"""What a run knows of its tasks. It lies among psvit's facts, so that an export carries it."""
+"""What a run knows of its tasks. It lies among psvit's facts."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -15,16 +15,15 @@ from framecast.tasks.catalogue import TASKS, find_task
 from framecast.tasks.task import Task, restored
 
 KEY = "framecast"
-_FACTS: Mapping[str, Any] = {
+_SHARED: Mapping[str, Any] = {
     "is_built_in": bool,
-    "data": str,
     "examples": dict,
     "codecs": list,
     "columns": dict,
     "group_by": str | None,
-    "baseline": object,
-    "split": dict,
 }
+# These tell which examples trained the model, so an export has none of them.
+_PRIVATE: Mapping[str, Any] = {"data": str, "baseline": object, "split": dict}
 TaskName = str | Path | Task
 
 
@@ -42,7 +41,8 @@ class Trained:
         try:
             version, tasks = run[KEY]["format_version"], run[KEY].get("tasks", {})
             is_newer = version > FORMAT_VERSION
-            is_whole = tasks and all(_is_whole(name, facts) for name, facts in tasks.items())
+            kinds = {**_SHARED, **({} if run.get("is_export") else _PRIVATE)}
+            is_whole = tasks and all(_is_whole(name, x, kinds) for name, x in tasks.items())
         except (KeyError, TypeError, AttributeError, ValueError):
             is_newer = is_whole = False
         if is_newer:
@@ -71,6 +71,16 @@ class Trained:
     def is_built_in(self, name: str) -> bool:
         return name in TASKS and bool(self.tasks[name]["is_built_in"])
 
+    def shareable(self) -> dict[str, Any]:
+        """What an export keeps."""
+        tasks = {}
+        for name, facts in self.tasks.items():
+            tasks[name] = {key: facts[key] for key in _SHARED}
+            is_plain = self.is_built_in(name) and not TASKS[name].baseline.remembers_examples
+            if is_plain and "baseline" in facts:
+                tasks[name]["baseline"] = facts["baseline"]
+        return {"format_version": FORMAT_VERSION, "tasks": tasks}
+
     def budget(self) -> dict[str, Any]:
         progress = self.run.get("progress", {})
         return {
@@ -82,8 +92,9 @@ class Trained:
         }
 
 
-def _is_whole(name: str, facts: Mapping[str, Any]) -> bool:
-    splitting.check_record(facts["split"])
+def _is_whole(name: str, facts: Mapping[str, Any], kinds: Mapping[str, Any]) -> bool:
+    if "split" in facts:
+        splitting.check_record(facts["split"])
     usual = TASKS[name].codecs if facts["is_built_in"] and name in TASKS else []
     for codec, values in zip(usual, facts["codecs"], strict=False):
         # A name that the codec lacks is refused later, with the name.
@@ -91,7 +102,7 @@ def _is_whole(name: str, facts: Mapping[str, Any]) -> bool:
         has_words = not isinstance(codec, Label) or values["vocabulary"]
         if not (is_typed and has_words):
             return False
-    return all(isinstance(facts[key], kind) for key, kind in _FACTS.items())
+    return all(isinstance(facts[key], kind) for key, kind in kinds.items())
 
 
 def _is_like(value: Any, default: Any) -> bool:

@@ -5,6 +5,7 @@ import bisect
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from framecast import phrases
 from framecast._common.errors import InputError, note, unknown
@@ -81,11 +82,16 @@ def for_training(task: Task, items: Sequence[Named], seed: int) -> tuple[Splits,
 
 
 def for_evaluation(
-    items: Sequence[Named], split: str, record: Mapping[str, str]
-) -> tuple[list[Named], dict[str, int]]:
-    """The examples to score, and counts of their overlap with training."""
-    seen, val, groups = (_unpacked(record[name]) for name in ("seen", "val", "groups"))
+    items: Sequence[Named], split: str, record: Mapping[str, Any]
+) -> tuple[list[Named], dict[str, Any]]:
+    """The examples to score, and their overlap with training. An export's `record` is empty."""
+    seen, val, groups = (_unpacked(record.get(name, "")) for name in ("seen", "val", "groups"))
     given = _as_given(items)
+    if split == "val" and not record:
+        raise InputError(
+            "An export has no record of which examples validated it. Give its run, or another "
+            "--split."
+        )
     if split == "val":
         pool = kept = [item for item in items if item.key in val]
     elif split not in ("test", "all"):
@@ -95,6 +101,8 @@ def for_evaluation(
         note(f"The data's own test split is scored: {len(pool):,} of {len(items):,} examples.")
         kept = [item for item in pool if item.key not in seen]
     else:
+        if not record and split == "test":
+            note("The model has no record of what trained it, so all of this data is scored.")
         pool = list(items)
         kept = [item for item in pool if item.key not in seen and item.group not in groups]
     if not kept:
@@ -104,7 +112,13 @@ def for_evaluation(
             else "None of this data validated the model. Give the data that trained it."
         )
     sharing = sum(item.group in groups for item in kept) if split != "val" else 0
-    return kept, {"left_out": len(pool) - len(kept), "sharing_a_group": sharing}
+    counts = {"left_out": len(pool) - len(kept), "sharing_a_group": sharing}
+    return kept, counts | {"can_be_checked": _is_whole(record)}
+
+
+def _is_whole(record: Mapping[str, Any]) -> bool:
+    """Whether it names all that trained its model."""
+    return bool(record and record.get("is_whole", True))
 
 
 def check_record(record: Mapping[str, str]) -> None:
@@ -115,12 +129,14 @@ def check_record(record: Mapping[str, str]) -> None:
             raise ValueError(name)
 
 
-def with_earlier(record: Mapping[str, str], earlier: Sequence[Mapping[str, str]]) -> dict[str, str]:
+def with_earlier(record: Mapping[str, Any], earlier: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """An earlier record is empty for a model that came without one."""
+    records = record, *earlier
     joined = {
-        name: _packed(key for one in (record, *earlier) for key in _unpacked(one[name]))
+        name: _packed(key for one in records for key in _unpacked(one.get(name, "")))
         for name in ("seen", "groups")
     }
-    return {**record, **joined}
+    return {**record, **joined, "is_whole": all(map(_is_whole, records))}
 
 
 def _as_given(items: Sequence[Named]) -> Splits:

@@ -72,7 +72,7 @@ def train(
         model.adapt_to(torch.cat([lessons(number)["frames"] for number in numbers]) / 255)
     if recipe.workers is None:
         recipe = replace(recipe, workers=2 * any(one.is_slow for one in clips))
-    stored = {one.task.name: _with_inherited(one, parent) for one in sets}
+    stored = {one.task.name: _with_inherited(one, None if init is None else parent) for one in sets}
     inputs = {f"{one.task.name} data": one.digest for one in sets}
     inputs |= {"tasks": ", ".join(stored), "codecs": str(dict(sorted(chosen.codecs.items())))}
     return psvit.fit(
@@ -154,10 +154,12 @@ def _validated(sets: Sequence[Prepared], model: psvit.PSViT) -> psvit.Validation
     return psvit.Validation(float(np.mean(shortfalls)), figures)
 
 
-def _with_inherited(one: Prepared, parent: Mapping[str, Any]) -> dict[str, Any]:
+def _with_inherited(one: Prepared, parent: Mapping[str, Any] | None) -> dict[str, Any]:
     """What trained the model that this one starts from is not held out either."""
+    if parent is None:
+        return one.facts
     earlier = parent.get(runs.KEY, {}).get("tasks", {})
-    records = [facts["split"] for facts in earlier.values()]
+    records = [facts.get("split", {}) for facts in earlier.values()] or [{}]
     return one.facts | {"split": splitting.with_earlier(one.facts["split"], records)}
 
 

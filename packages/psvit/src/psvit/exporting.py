@@ -1,4 +1,8 @@
-"""`export`: a run's best model as a folder that can be moved or put on a hub."""
+"""`export`: a run's best model as a folder that can be moved or put on a hub.
+
+Nothing is copied. Each file is written from a list of what may be shared, because a run holds
+hashes and names from which anyone who has a clip can tell whether it trained the model.
+"""
 
 import dataclasses
 import re
@@ -6,32 +10,83 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
+
 from psvit import files, storage
+from psvit._common.errors import InputError, note
 from psvit.model.network import PSViT
 
 _CARD = "README.md"
-_COPIED = (storage.WEIGHTS, storage.RUN, storage.HISTORY, storage.CONFIG)
+_SHARED = ("model", "recipe", "steps", "parameters")
+_SHARED_INPUTS = ("fps", "axes")
+_OWN = {*_SHARED, "format_version", "versions", "inputs", "data", "split", "progress", "is_export"}
 
 
-def export(run: str | Path, out: str | Path, *, overwrite: bool = False) -> Path:
+def export(
+    run: str | Path,
+    out: str | Path,
+    *,
+    facts: Mapping[str, Any] | None = None,
+    card: str | None = None,
+    overwrite: bool = False,
+) -> Path:
+    """Write the model with its settings, and no hash or name of its training data.
+
+    The `facts` that `fit` stored may hold anything, so they stay behind: give here those that
+    are to be shared. `card` is the text of README.md, in place of the usual one.
+    """
     folder, out = storage.model_folder(run), Path(out)
-    card = _card(storage.load(folder), storage.read_run(folder))
-    stored = {name: (folder / name).read_bytes() for name in _COPIED if (folder / name).exists()}
-    results = {_CARD: card.encode(errors="backslashreplace"), **stored}
+    model, stored = storage.load(folder), storage.read_run(folder)
+    if overwrite:
+        _check_holds_no_hashes(out)
+    if left := sorted(stored.keys() - _OWN - set(facts or ())):
+        note(f"These facts of the run are not exported: {', '.join(left)}.")
+    progress = _rounded(stored["progress"]) if "progress" in stored else {}
+    results = {
+        _CARD: (card or _card(model, stored, progress)).encode(errors="backslashreplace"),
+        storage.WEIGHTS: safetensors.torch.save(storage.read_tensors(folder / storage.WEIGHTS)[0]),
+    }
+    if "inputs" in stored:
+        shared = {name: stored[name] for name in _SHARED if name in stored}
+        inputs = {name: x for name, x in stored["inputs"].items() if name in _SHARED_INPUTS}
+        shared |= {"inputs": inputs, "is_export": True}
+        results[storage.RUN] = files.stamped_json({**(facts or {}), **shared})
+    if progress:
+        results[storage.HISTORY] = files.stamped_json(progress)
+    results[storage.CONFIG] = files.stamped_json({"model": dataclasses.asdict(model.config)})
     files.publish(out, results, overwrite=overwrite)
     return out
 
 
-def _card(model: PSViT, run: Mapping[str, Any]) -> str:
-    config, progress = model.config, run.get("progress", {})
+def _check_holds_no_hashes(out: Path) -> None:
+    """What `overwrite` moves aside stays in the folder, and would be uploaded with it."""
+    for path in out.rglob(storage.RUN):
+        if not files.read_json(path).get("is_export"):
+            raise InputError(
+                f"{path} is of a run or of an export by version 0.1.0, and holds hashes of "
+                f"training data that would be shared with {out}. Choose a new folder for --out."
+            )
+
+
+def _rounded(progress: Mapping[str, Any]) -> dict[str, Any]:
+    """A score with all of its digits is a fingerprint of the validation clips."""
+    rows = [
+        {name: float(f"{x:.3g}") if isinstance(x, float) else x for name, x in row.items()}
+        for row in progress["history"]
+    ]
+    return {name: progress[name] for name in ("step", "seconds", "best_step")} | {"history": rows}
+
+
+def _card(model: PSViT, run: Mapping[str, Any], progress: Mapping[str, Any]) -> str:
+    config = model.config
     count = sum(weight.numel() for weight in model.parameters())
     values = "pixels from 0 to 1" if config.output == "sigmoid" else "float fields"
     shape = ", ".join(map(str, (config.context, config.channels, *config.size)))
-    facts = {"Trained on": run.get("data"), "Frames a second": run.get("inputs", {}).get("fps")}
+    facts = {"Frames a second": run.get("inputs", {}).get("fps")}
     if progress:
         facts["Budget"] = f"{progress['step']:,} steps, {progress['seconds'] / 60:.1f} minutes"
         best = (row for row in progress["history"] if row["step"] == progress["best_step"])
-        scores = {name: f"{x:.4g}" for name, x in next(best, {}).items()}
+        scores = {name: f"{x:g}" for name, x in next(best, {}).items()}
         scores["step"] = f"{progress['best_step']:,}"
         facts |= {f"At the best validation: {name}": text for name, text in scores.items()}
     return f"""---
@@ -55,6 +110,7 @@ new_frames = model.rollout(context, 50)  # context is (B, {shape})
 
 The validation score is the mean divergence of a rollout where the data has true positions, and
 otherwise its MSE, or its VRMSE for fields. `psvit evaluate` gives test scores with baselines.
+This folder has no record of the training clips, so it cannot leave those out of a test.
 
 {_table(facts | run.get("recipe", {}))}
 

@@ -14,7 +14,7 @@ from psvit._common.errors import note
 from psvit.data.clips import UNSPLIT, Clip, Data
 from psvit.data.framing import Framing, as_floats
 from psvit.data.sources import Source, open_source, source_name
-from psvit.data.splitting import for_evaluation
+from psvit.data.splitting import for_evaluation, is_whole
 from psvit.model.network import PSViT
 
 METRICS, PAGE = "metrics.json", "index.html"
@@ -86,6 +86,7 @@ class Study:
         return {
             "settings": {**settings, "data": self.data_name},
             "model": dataclasses.asdict(self.model.config),
+            "overlap": {"can_be_checked": is_whole(self.recorded_split)},
             "training": {
                 "parameters": sum(weight.numel() for weight in self.model.parameters()),
                 "steps": progress.get("step"),

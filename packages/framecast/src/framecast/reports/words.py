@@ -55,11 +55,21 @@ def remarks(metrics: Mapping[str, Any]) -> Iterator[str]:
         )
 
 
+def caveats(metrics: Mapping[str, Any]) -> Iterator[str]:
+    if not metrics["overlap"]["can_be_checked"]:
+        yield (
+            "Overlap with the training data could not be checked, so these scores may flatter. "
+            "The model, or one that it started from, came without a record of its examples, as "
+            "every export does."
+        )
+
+
 def evaluation_lines(metrics: Mapping[str, Any]) -> Iterator[str]:
     yield f"{metrics['task']} on {metrics['settings']['data']}"
     for name, *cells in score_rows(metrics):
         yield f"{name:<16}" + "".join(f"{cell:>13}" for cell in cells)
     yield from remarks(metrics)
+    yield from caveats(metrics)
 
 
 def preview_lines(results: Mapping[str, Any]) -> Iterator[str]:

@@ -17,6 +17,9 @@ _LEAST_ASKED = 5
 
 class Baseline(ABC):
     name: ClassVar[str]
+    # What it learns tells which examples it saw, and so stays out of an export. So does
+    # whatever the baseline of a user's own task learns.
+    remembers_examples: ClassVar[bool] = False
 
     def learn(self, examples: Sequence[Example], truths: Iterable[Any]) -> Any:
         """What it keeps of the training examples and their true answers, as JSON."""
@@ -57,6 +60,7 @@ class QuestionAlone(Baseline):
     """The commonest answer to the question's longest opening that was asked often enough."""
 
     name = "a guess from the question alone"
+    remembers_examples = True
 
     def learn(self, examples: Sequence[Example], truths: Iterable[Any]) -> dict[str, str]:
         counts: dict[str, Counter[str]] = defaultdict(Counter)

@@ -81,11 +81,11 @@ def for_training(data: Data, least: int, digests: Digests) -> dict[str, list[Cli
 
 
 def record(
-    splits: Mapping[str, Sequence[Clip]], digests: Digests, earlier: Mapping[str, Any]
+    splits: Mapping[str, Sequence[Clip]], digests: Digests, earlier: Mapping[str, Any] | None
 ) -> dict[str, Any]:
     """What `for_evaluation` needs to keep away from the frames that trained a model.
 
-    `earlier` is the record of the model that it started from.
+    `earlier` is the record of the model that it started from, if any. An export's is empty.
     """
     trained = {digests.of_clip(clip) for name in ("train", "val") for clip in splits[name]}
     held_out = {
@@ -99,7 +99,16 @@ def record(
         }
         for name in ("val", "test")
     }
-    return {"trained": sorted(trained.union(earlier.get("trained", ()))), "held_out": held_out}
+    return {
+        "trained": sorted(trained.union((earlier or {}).get("trained", ()))),
+        "held_out": held_out,
+        "is_whole": earlier is None or is_whole(earlier),
+    }
+
+
+def is_whole(recorded: Mapping[str, Any]) -> bool:
+    """Whether a record names all that trained its model."""
+    return bool(recorded and recorded.get("is_whole", True))
 
 
 def for_evaluation(data: Data, split: str, recorded: Mapping[str, Any]) -> list[Clip]:
@@ -111,6 +120,10 @@ def for_evaluation(data: Data, split: str, recorded: Mapping[str, Any]) -> list[
     if split not in ("val", "test") or not pool:
         carved = ("val", "test") if UNSPLIT in data.splits else ()
         raise unknown("split", split, dict.fromkeys([*carved, *data.splits, UNSPLIT]))
+    if not recorded and split == "val":
+        raise InputError(
+            "The model has no record of which clips validated it. Give its run, or another --split."
+        )
     if not recorded and split not in data.splits:
         note("The model has no record of what trained it, so all of this data is scored.")
     digests, trained = Digests(), set(recorded.get("trained", ()))

@@ -59,7 +59,7 @@ def page(metrics: Mapping[str, Any], shown: Shown) -> str:
 
 
 def text(metrics: Mapping[str, Any]) -> Iterator[str]:
-    return as_text(_headline(metrics), _rankings(metrics).tables)
+    return as_text(metrics, _headline(metrics), _rankings(metrics).tables)
 
 
 def _ranked(heads: Sequence[Any], state: str) -> list[tuple[str, float, float]]:

@@ -34,7 +34,7 @@ def page(metrics: Mapping[str, Any]) -> str:
 def text(metrics: Mapping[str, Any]) -> Iterator[str]:
     tables = [_parts_table(metrics)[: 1 + _PRINTED_PARTS]] if metrics["switched_off"] else []
     tables += [_steering_table(metrics["steering"])] if metrics["steering"] else []
-    return as_text(_headline(metrics), tables)
+    return as_text(metrics, _headline(metrics), tables)
 
 
 def _score(metrics: Mapping[str, Any]) -> str:

@@ -10,7 +10,7 @@ import jinja2
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from psvit.reports.tables import Table, aligned
+from psvit.reports.tables import Table, aligned, caveats
 
 BLUE, GREY, ORANGE, GREEN, RED = "#2471a3", "#7f8c8d", "#d68910", "#1e8449", "#c0392b"
 
@@ -41,14 +41,15 @@ def rendered(template: str, **values: Any) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters.update(number="{:,}".format, data_url=_data_url)
+    templates.filters.update(number="{:,}".format, data_url=_data_url, caveats=caveats)
     return templates.get_template(template).render(**values)
 
 
-def as_text(headline: str, tables: Iterable[Table]) -> Iterator[str]:
+def as_text(metrics: Mapping[str, Any], headline: str, tables: Iterable[Table]) -> Iterator[str]:
     yield f"{headline}."
     for table in tables:
         yield from ("", *aligned(table))
+    yield from caveats(metrics)
 
 
 def new_chart(title: str, **labels: Any) -> Axes:

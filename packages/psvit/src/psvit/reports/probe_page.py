@@ -57,7 +57,7 @@ def page(metrics: Mapping[str, Any]) -> str:
 
 
 def text(metrics: Mapping[str, Any]) -> Iterator[str]:
-    return as_text(_verdict(metrics)[1], (_table(metrics, kind) for kind in _KINDS))
+    return as_text(metrics, _verdict(metrics)[1], (_table(metrics, kind) for kind in _KINDS))
 
 
 def _best(found: Mapping[str, Any], kind: str) -> tuple[str, Any]:

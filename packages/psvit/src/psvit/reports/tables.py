@@ -74,6 +74,15 @@ def remarks(scores: Mapping[str, Any]) -> Iterator[str]:
         yield f"FVD: {scores['fvd']:.1f}."
 
 
+def caveats(metrics: Mapping[str, Any]) -> Iterator[str]:
+    if not metrics["overlap"]["can_be_checked"]:
+        yield (
+            "Overlap with the training data could not be checked, so these scores may flatter. "
+            "The model, or one that it started from, came without a record of that data, as every "
+            "export does."
+        )
+
+
 def splits(metrics: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
     if "ood" in metrics:
         return {"In range": metrics, "Out of range": metrics["ood"]}
@@ -87,3 +96,4 @@ def as_text(metrics: Mapping[str, Any]) -> Iterator[str]:
         for table in tables(scores):
             yield from (*aligned(table), "")
         yield "  " + " ".join(remarks(scores))
+    yield from caveats(metrics)

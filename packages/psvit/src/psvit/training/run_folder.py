@@ -38,6 +38,11 @@ class RunFolder:
             files.check_folder(self.path, overwrite=overwrite)
             return None
         stored = storage.read_settings(self.path)
+        if stored.get("is_export"):
+            raise InputError(
+                f"{self.path} is an export, which cannot be resumed. To train it further, give it "
+                "as --init, and choose another --out."
+            )
         if changes := list(_changes(json.loads(json.dumps(settings)), stored)):
             raise InputError(
                 f"{self.path} holds a run with other settings: {'; '.join(changes)}. Use those to "

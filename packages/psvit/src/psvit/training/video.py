@@ -74,7 +74,7 @@ def train(
             note(
                 f"{count:,} validation clips are in the training data too, so scores will flatter."
             )
-    earlier = {} if parent is None else storage.read_run(parent).get("split", {})
+    earlier = None if parent is None else storage.read_run(parent).get("split", {})
     source, long_source, is_slow = _examples(found, splits["train"], config, recipe)
     trials = _trials(splits["val"], config)
     sample = torch.cat(
