@@ -86,6 +86,8 @@ def main():
             if name == "cifar10":
                 archive = arguments.data / "media/cifar10/cifar10_test_jpg.tar.gz"
                 shutil.unpack_archive(archive, inputs[1], filter="data")
+            if command != "compare":
+                options = options | {"keep_overlap": True}  # as in the published figures
             started = time.process_time()
             getattr(probes, command)(*inputs, out=folder, **options)
             cost = {

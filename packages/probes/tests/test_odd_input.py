@@ -90,7 +90,7 @@ def test_punctuation_is_dropped_under_any_tag_set(tag, tmp_path):
 
 def test_example_counts_the_files_sentences_when_long_ones_are_skipped(tmp_path):
     for split in SPLITS:
-        long = f"{'x.' * 100}/0"
+        long = f"{split}{'x.' * 100}/0"
         write(tmp_path / f"{split}.conllu", conllu(long, f"{split}/0/A b/1", f"c/0 {split}/1"))
     files, model = splits(tmp_path, "conllu"), tiny()
     for study, options in ((probes.ancestors, QUICK), (probes.structure, {"layers": [0]})):

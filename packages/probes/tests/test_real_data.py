@@ -60,7 +60,7 @@ def test_welsh_surface_text_is_the_treebanks(real_data):
 
 def test_craft_has_shared_and_overlong_sentences(real_data):
     corpora, notes = read_splits(
-        Splits(*(real_data / f"treebanks/craft/{s}.trees" for s in SPLITS))
+        Splits(*(real_data / f"treebanks/craft/{s}.trees" for s in SPLITS)), keep_overlap=True
     )
     assert [len(corpus.sentences) for corpus in corpora] == [18951, 2780, 9099]
     (shared,) = (note for note in notes if "test sentences are also in train" in note)

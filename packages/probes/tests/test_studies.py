@@ -104,7 +104,10 @@ def test_the_default_selects_on_dev_and_the_thesis_on_test(sst):
 
 def test_binary_leaves_out_neutral_labels_and_keeps_none(tmp_path):
     for number, split in enumerate(SPLITS):
-        write(tmp_path / f"{split}.txt", f"(4 (2 a{number}) (1 (0 b) (3 c)))\n(2 (4 d) (2 e))\n")
+        write(
+            tmp_path / f"{split}.txt",
+            f"(4 (2 a{number}) (1 (0 b) (3 c)))\n(2 (4 d) (2 e{number}))\n",
+        )
     files = splits(tmp_path, "txt")
     arrays = noise_and(files, parent_sentiment)
     result = probes.ancestors(arrays, *files, binary=True, levels=["leaf", "parent2"], seeds=1)

@@ -49,6 +49,8 @@ class Corpus:
     format: Literal["sentiment", "brackets", "conllu", "table"]
     sentences: tuple[Sentence, ...]
     dropped: Mapping[str, int] = field(default_factory=dict)  # what was left out, and how many
+    overlap: int = 0  # how many of the file's sentences an earlier split has too
+    whole: "Corpus | None" = None  # the file as it was read, if those are left out
 
     @property
     def lengths(self) -> list[int]:

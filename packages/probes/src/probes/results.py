@@ -57,6 +57,11 @@ class Result:
     # test row's sentence, label and predictions instead. Also probes and pictures.
     arrays: dict[str, NDArray[Any]] = field(default_factory=dict, repr=False, compare=False)
 
+    @property
+    def keeps_overlap(self) -> bool:
+        """Whether it scored what an earlier split has too, as every run of 0.1.0 did."""
+        return bool(self.settings.get("keep_overlap", True))
+
     def rows(self, **fields: Any) -> list[Score]:
         """The scores with these values, such as `rows(target="root", condition="model")`."""
         return [s for s in self.scores if all(getattr(s, k) == v for k, v in fields.items())]

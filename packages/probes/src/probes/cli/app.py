@@ -55,6 +55,7 @@ def vision(
     size: Annotated[int | None, typer.Option(help="In pixels.", show_default="the model's")] = None,
     dtype: flag.Dtype = "auto",
     cache: flag.Cache = None,
+    keep_overlap: flag.KeepOverlap = False,
     **_: object,
 ) -> None:
     """Draw a vision transformer's attention, and score its layers with few labels."""

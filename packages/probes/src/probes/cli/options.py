@@ -40,6 +40,10 @@ Example = Annotated[int | None, typer.Option(help="The test sentence to draw, fr
 Label = Annotated[str | None, typer.Option(help="The column of labels.")]
 TextColumn = Annotated[str | None, typer.Option(help="The column of text, in CSV or JSONL.")]
 FunctionTags = Annotated[bool, typer.Option("--function-tags", help="Keep NP-SBJ apart from NP.")]
+KeepOverlap = Annotated[
+    bool,
+    typer.Option("--keep-overlap", help="Score what an earlier split has too, as papers do."),
+]
 Controls = Annotated[list[str] | None, typer.Option(help=_CONTROL_HELP, rich_help_panel=_CONTROLS)]
 RandomWeights = Annotated[
     list[str] | None,

@@ -92,6 +92,7 @@ def heads(
     dtype: flag.Dtype = "auto",
     feed: flag.Feed = "auto",
     skip_long: flag.SkipLong = False,
+    keep_overlap: flag.KeepOverlap = False,
     **_: object,
 ) -> None:
     """Score every attention head as a classifier of dependency relations."""

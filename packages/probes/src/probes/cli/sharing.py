@@ -9,7 +9,9 @@ from probes.cli import options as flag
 Command = TypeVar("Command", bound=Callable[..., None])
 
 
-def splits(train: flag.Train, dev: flag.Dev, test: flag.Test) -> None: ...
+def splits(
+    train: flag.Train, dev: flag.Dev, test: flag.Test, keep_overlap: flag.KeepOverlap = False
+) -> None: ...
 
 
 def features(

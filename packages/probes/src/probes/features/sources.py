@@ -133,7 +133,7 @@ def _from_arrays(
 ) -> Features:
     arrays = Splits(
         *(
-            _array(given, split, c, options)
+            _array(given, split, c.whole or c, options)
             for split, c in zip(Splits._fields, corpora, strict=True)
         )
     )
@@ -141,7 +141,22 @@ def _from_arrays(
         shapes = ", ".join(str(tuple(array.shape)) for array in arrays)
         raise InputError(f"{name}: the splits differ in layers or width: {shapes}.")
     layers = options.chosen_layers(len(arrays.train), name)
-    return Features(name, corpora, layers, lambda n: arrays.map(lambda array: array[n]), options)
+    kept = corpora.map(lambda corpus: _kept_rows(corpus, options))
+
+    def layer(number: int) -> Splits[Tensor]:
+        return Splits(*(array[number, rows] for array, rows in zip(arrays, kept, strict=True)))
+
+    return Features(name, corpora, layers, layer, options)
+
+
+def _kept_rows(corpus: Corpus, options: Extraction) -> Tensor | slice:
+    """The user's arrays have rows for the whole file. A slice leaves a mapped one on disk."""
+    if corpus.whole is None:
+        return slice(None)
+    kept = set(map(id, corpus.sentences))
+    mask = torch.tensor([id(sentence) in kept for sentence in corpus.whole.sentences])
+    sizes = 1 if options.whole_sentences else torch.tensor(corpus.whole.lengths)
+    return mask.repeat_interleave(sizes)
 
 
 def _array(given: Mapping[str, Any], split: str, corpus: Corpus, options: Extraction) -> Tensor:

@@ -11,6 +11,7 @@ from probes.corpus import Corpus, Splits
 from probes.files import PathLike
 from probes.readers.brackets import COMMENTS, read_brackets
 from probes.readers.dependencies import read_conllu
+from probes.readers.overlap import hold_out
 from probes.readers.tables import read_table
 from probes.readers.text import read_lines
 
@@ -42,30 +43,20 @@ def read_corpus(
     return corpus
 
 
-def check_splits(corpora: Mapping[str, Corpus]) -> list[str]:
-    """Refuse splits that cannot be used together. Returns notes on what a reader should know."""
+def check_splits(
+    corpora: Mapping[str, Corpus], *, keep_overlap: bool
+) -> tuple[dict[str, Corpus], list[str]]:
+    """Refuse splits that cannot be used together. Returns them held out, and notes for a reader."""
     notes = [
         f"{corpus.path.name}: {count:,} {what} left out."
         for corpus in corpora.values()
         for what, count in corpus.dropped.items()
     ]
-    for (name, one), (later, other) in itertools.combinations(corpora.items(), 2):
+    for one, other in itertools.pairwise(corpora.values()):
         if one.format != other.format:
             raise InputError(
                 f"{one.path} is in the {one.format} format and {other.path} in the {other.format} "
                 "format. Give splits of one data set."
-            )
-        seen = {sentence.words for sentence in one.sentences}
-        shared = [sentence for sentence in other.sentences if sentence.words in seen]
-        if len(shared) == len(other.sentences):
-            raise InputError(
-                f"All {len(shared):,} sentences of {later} ({other.path}) are also in {name} "
-                f"({one.path}), so its scores would not be held out. Give separate splits."
-            )
-        if shared:
-            notes.append(
-                f"{len(shared):,} of {len(other.sentences):,} {later} sentences are also in {name} "
-                f"(the first: {other.path.name}, line {shared[0].line}). They are kept."
             )
     trees = [s for own in corpora.values() if own.format == "sentiment" for s in own.sentences]
     if trees and not any({"3", "4"}.intersection(sentence.labels) for sentence in trees):
@@ -73,7 +64,8 @@ def check_splits(corpora: Mapping[str, Corpus]) -> list[str]:
             "No label is 3 or 4, but they are read on SST's scale: 0 is very negative, 1 is "
             "negative and 2 is neutral. If yours mean something else, write them as words."
         )
-    return notes + list(_lookalike_labels(corpora.values()))
+    held_out, on_overlap = hold_out(corpora, keep=keep_overlap)
+    return held_out, [*notes, *on_overlap, *_lookalike_labels(corpora.values())]
 
 
 def _lookalike_labels(corpora: Iterable[Corpus]) -> Iterator[str]:
@@ -98,11 +90,13 @@ def read_splits(
     label: str | None = None,
     text_column: str | None = None,
     function_tags: bool = False,
+    keep_overlap: bool = False,
 ) -> tuple[Splits[Corpus], list[str]]:
     corpora = files.map(
         lambda f: read_corpus(f, label=label, text_column=text_column, function_tags=function_tags)
     )
-    return corpora, check_splits(corpora._asdict())
+    held_out, notes = check_splits(corpora._asdict(), keep_overlap=keep_overlap)
+    return Splits(**held_out), notes
 
 
 def require_trees(*corpora: Corpus, dependencies: bool = False) -> None:

@@ -41,6 +41,7 @@ def ancestors(
     vectors: PathLike | None = None,
     example: int | None = None,
     seeds: int | None = None,
+    keep_overlap: bool = False,
     seed: int = 0,
     overwrite: bool = False,
     **options: Unpack[FeatureOptions],
@@ -48,7 +49,8 @@ def ancestors(
     """Probe every layer for every level of ancestor in SST, bracketed trees or CoNLL-U.
 
     `binary` merges SST's classes and leaves out the neutral one. `label` is the CoNLL-U column or
-    feature that labels a node, upos by default.
+    feature that labels a node, upos by default. `keep_overlap` also scores the dev and test
+    sentences that an earlier split has, as published figures do.
     """
     published = {"pooling": "first", "feed": "words", "start_token": False}
     extraction = Extraction.of(options, **(published if protocol == "thesis" else {}))
@@ -58,7 +60,9 @@ def ancestors(
         raise InputError("Name at least one level, such as leaf, parent1 or root.")
     check_out(out, overwrite=overwrite)
     ledger = Ledger(seed)
-    corpora, ledger.notes = read_splits(Splits(train, dev, test), function_tags=function_tags)
+    corpora, ledger.notes = read_splits(
+        Splits(train, dev, test), function_tags=function_tags, keep_overlap=keep_overlap
+    )
     require_trees(*corpora)
     kind = corpora.train.format
     if binary and kind != "sentiment":
@@ -109,6 +113,7 @@ def ancestors(
         "binary": binary,
         "label": label,
         "function_tags": function_tags,
+        "keep_overlap": keep_overlap,
         "seeds": len(probing.seeds),
         **asked.settings(),
         **features.settings(),

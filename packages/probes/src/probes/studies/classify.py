@@ -32,6 +32,7 @@ def classify(
     controls: Iterable[Control] = (),
     vectors: PathLike | None = None,
     seeds: int | None = None,
+    keep_overlap: bool = False,
     seed: int = 0,
     overwrite: bool = False,
     **options: Unpack[FeatureOptions],
@@ -45,7 +46,9 @@ def classify(
     probing = Probing.of("default", probe, seeds, seed, Extraction.of(options).device)
     ledger = Ledger(seed)
     files = Splits(train, dev, test)
-    corpora, ledger.notes = read_splits(files, label=label, text_column=text_column)
+    corpora, ledger.notes = read_splits(
+        files, label=label, text_column=text_column, keep_overlap=keep_overlap
+    )
     is_by_word = corpora.train.format == "conllu"
     name = label or ("upos" if is_by_word else "label")
     if is_by_word:
@@ -69,6 +72,7 @@ def classify(
         "label": name,
         "protocol": "default",
         "probe": probe,
+        "keep_overlap": keep_overlap,
         "seeds": len(probing.seeds),
         **asked.settings(),
         **features.settings(),

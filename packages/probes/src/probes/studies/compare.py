@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from probes._common.errors import InputError, check_at_least
 from probes.files import PathLike, check_out
 from probes.method.scoring import Bootstrap, Ints, Tally, central
+from probes.readers.overlap import fate
 from probes.reports.publishing import publish
 from probes.results import MACRO_F1, MODEL, Result, Score, load_result
 from probes.studies.ledger import Ledger
@@ -66,7 +67,12 @@ def compare(
                 ledger.add(
                     before.target, before.metric, name, change, layer=before.layer, selected=False
                 )
-    settings = {"of": first.command, "runs": names}
+    if overlap := first.data["test"].get("overlap"):
+        unit = "images" if first.command == "vision" else "sentences"
+        ledger.notes.append(
+            f"{overlap:,} test {unit} are also in train or dev. {fate(keep=first.keeps_overlap)}"
+        )
+    settings = {"of": first.command, "runs": names, "keep_overlap": first.keeps_overlap}
     return publish(ledger.result("compare", names[0], {"test": first.data["test"]}, settings), out)
 
 
@@ -98,16 +104,26 @@ def _check(ledger: Ledger, first: Result, other: Result, first_name: str, name: 
         raise InputError(
             f"{both} come from different commands: {first.command} and {other.command}."
         )
-    if first.data["test"]["digest"] != other.data["test"]["digest"]:
+    is_paired = first.data["test"]["digest"] == other.data["test"]["digest"]
+    if not is_paired and first.keeps_overlap != other.keeps_overlap:
+        keeper, leaver = (first_name, name) if first.keeps_overlap else (name, first_name)
+        raise InputError(
+            f"{both} were scored on different test data, so they cannot be paired. {keeper} kept "
+            f"what test shares with train and dev, and {leaver} did not. Run {keeper} again, or "
+            f"{leaver} with --keep-overlap."
+        )
+    if not is_paired:
         raise InputError(
             f"{both} were scored on different test data ({first.data['test']['path']} and "
             f"{other.data['test']['path']}), so they cannot be paired. If the files are the same, "
-            "one run skipped long sentences or drew another split."
+            "one run skipped long sentences, drew another split, or left out other overlap with "
+            "train and dev (--keep-overlap leaves out none)."
         )
-    shared = sorted(first.settings.keys() & other.settings.keys() - _INCIDENTAL)
+    shared = sorted(first.settings.keys() & other.settings.keys() - _INCIDENTAL - {"keep_overlap"})
     changed = [key for key in shared if first.settings[key] != other.settings[key]]
     if tasks := [key for key in changed if key in _TASK]:
         raise InputError(f"{both} predict different labels: they differ in {tasks[0]}.")
+    changed += ["keep_overlap"] * (first.keeps_overlap != other.keeps_overlap)
     changed += [
         f"{split} data"
         for split, own in first.data.items()

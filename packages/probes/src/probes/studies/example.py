@@ -16,13 +16,19 @@ def choose_example(corpus: Corpus, number: int | None, kept: Corpus | None = Non
 
     Returns its place in `kept`, the corpus without the sentences that were too long.
     """
-    lengths, sentences = corpus.lengths, (kept or corpus).sentences
+    whole, sentences = corpus.whole or corpus, (kept or corpus).sentences
+    lengths = whole.lengths
     if number is None:
         return min(range(len(sentences)), key=lambda index: awkwardness(sentences[index]))
     if not 1 <= number <= len(lengths):
         raise InputError(f"--example must be from 1 to {len(lengths):,}, for {corpus.path}.")
     if lengths[number - 1] > MAX_WORDS:
         raise InputError(f"Sentence {number} has over {MAX_WORDS} words. Choose another --example.")
-    if corpus.sentences[number - 1] not in sentences:
+    if (chosen := whole.sentences[number - 1]) not in corpus.sentences:
+        raise InputError(
+            f"Sentence {number} is also in train or dev, so it is left out. "
+            "Choose another --example, or pass --keep-overlap."
+        )
+    if chosen not in sentences:
         raise InputError(f"Sentence {number} is too long for the model. Choose another --example.")
-    return sentences.index(corpus.sentences[number - 1])
+    return sentences.index(chosen)

@@ -43,6 +43,7 @@ def finetune(
     checkpoints: int = 0,
     dtype: Dtype = "auto",
     skip_long: bool = False,
+    keep_overlap: bool = False,
     seed: int = 0,
     device: str = "auto",
     overwrite: bool = False,
@@ -62,7 +63,7 @@ def finetune(
     check_out(out, overwrite=overwrite)
     ledger, folder = Ledger(seed), Path(out)
     corpora, ledger.notes = read_splits(
-        Splits(train, dev, test), label=label, text_column=text_column
+        Splits(train, dev, test), label=label, text_column=text_column, keep_overlap=keep_overlap
     )
     check_sentence_labels(corpora, label)
     network = Network(require_network(model, "finetune"), dtype, device)
@@ -100,6 +101,7 @@ def finetune(
     scorer.baseline(target, "word lookup", baselines.bag_of_words(target, texts.train, texts.test))
     ledger.details |= {"losses": run.losses, "dev accuracy": run.accuracies}
     settings |= {"steps": tuner.steps, "best_epoch": int(np.argmax(run.accuracies)) + 1}
+    settings["keep_overlap"] = keep_overlap  # not in the job: the digests show what it changes
     with run.delivering(folder):
         return publish(ledger.result("finetune", network.name, data, settings), out)
 

@@ -35,6 +35,7 @@ def heads(
     dtype: Dtype = "auto",
     feed: Feed = "auto",
     skip_long: bool = False,
+    keep_overlap: bool = False,
     seed: int = 0,
     device: str = "auto",
     overwrite: bool = False,
@@ -46,7 +47,7 @@ def heads(
     check_out(out, overwrite=overwrite)
     ledger = Ledger(seed)
     corpora = {"dev": read_corpus(dev), "test": read_corpus(test)}
-    ledger.notes = check_splits(corpora)
+    corpora, ledger.notes = check_splits(corpora, keep_overlap=keep_overlap)
     require_trees(*corpora.values(), dependencies=True)
     network = Network(require_network(model, "heads"), dtype, device)
     encoded = {}
@@ -98,6 +99,7 @@ def heads(
         )
     settings = {
         "min_arcs": min_arcs,
+        "keep_overlap": keep_overlap,
         "weights": network.weights_digest(),
         "dtype": dtype_name(network.dtype),
         "feed": options.feed,

@@ -49,6 +49,7 @@ def described(corpora: Mapping[str, Corpus]) -> dict[str, dict[str, Any]]:
             "path": str(corpus.path),
             "sentences": len(corpus.sentences),
             "words": sum(corpus.lengths),
+            "overlap": corpus.overlap,
             "digest": corpus.digest(),
         }
         for split, corpus in corpora.items()

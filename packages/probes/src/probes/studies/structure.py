@@ -37,6 +37,7 @@ def structure(
     controls: Iterable[Literal["random-weights"]] = (),
     vectors: PathLike | None = None,
     example: int | None = None,
+    keep_overlap: bool = False,
     seed: int = 0,
     overwrite: bool = False,
     **options: Unpack[FeatureOptions],
@@ -50,7 +51,7 @@ def structure(
     check_at_least(0, seed=seed)
     check_out(out, overwrite=overwrite)
     ledger = Ledger(seed)
-    corpora, ledger.notes = read_splits(Splits(train, dev, test))
+    corpora, ledger.notes = read_splits(Splits(train, dev, test), keep_overlap=keep_overlap)
     require_trees(*corpora, dependencies=True)
     for corpus in corpora:
         if not any(mask.sum() > 1 for mask in _not_punctuation(corpus)):
@@ -75,7 +76,12 @@ def structure(
     ledger.arrays |= {f"{kind} probe": matrix.numpy() for kind, (_, matrix) in matrices.items()}
     ledger.details["layers"] = {kind: layer for kind, (layer, _) in matrices.items()}
     ledger.details["example"] = study.example(features, matrices, index)
-    settings = {"ranks": sorted(set(map(int, ranks))), **asked.settings(), **features.settings()}
+    settings = {
+        "ranks": sorted(set(map(int, ranks))),
+        "keep_overlap": keep_overlap,
+        **asked.settings(),
+        **features.settings(),
+    }
     data = described(features.corpora._asdict())
     return publish(ledger.result("structure", features.name, data, settings), out)
 

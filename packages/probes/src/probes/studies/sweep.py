@@ -66,7 +66,7 @@ def sweep(
     places = [f"runs/{n}-{slug(Path(name).name)}" for n, name in enumerate(names, 1)]
     for number, name in enumerate(names, 1):
         place = folder / places[number - 1]
-        result = _finished(place, networks.pop(name, None))
+        result = _finished(place, networks.pop(name, None), bool(arguments.get("keep_overlap")))
         if result is None:
             log.info("Model %d of %d: %s", number, len(names), name)
             result = study(name, out=place, overwrite=True, **arguments)
@@ -99,14 +99,20 @@ def _by_content(study: Callable[..., Result], arguments: dict[str, Any]) -> dict
         elif name == "vectors" and value is not None and Path(value).is_file():
             with Path(value).open("rb") as file:
                 value = hashlib.file_digest(file, "sha256").hexdigest()[:16]
-        if name not in ("cache", "device", "out", "overwrite"):
+        # Each finished run is asked about overlap, since the records of 0.1.0 do not say.
+        if name not in ("cache", "device", "out", "overwrite", "keep_overlap"):
             job[name] = str(list(value) if isinstance(value, tuple | range) else value)
     return job
 
 
-def _finished(place: Path, network: Network | None) -> Result | None:
+def _finished(place: Path, network: Network | None, keep_overlap: bool) -> Result | None:
     """An earlier result stands only if the name still means the same weights."""
-    if network is None or not (place / "index.html").exists():
+    if not (place / "index.html").exists():
         return None
     result = load_result(place)
-    return result if result.settings["weights"] == network.weights_digest() else None
+    if result.keeps_overlap != keep_overlap:
+        raise InputError(
+            f"{place} was run {'without' if keep_overlap else 'with'} --keep-overlap. Give the "
+            "same to resume the sweep, choose another --out, or pass --overwrite to start again."
+        )
+    return result if network and result.settings["weights"] == network.weights_digest() else None
