@@ -1,4 +1,4 @@
-"""Bracketed trees: the Penn Treebank's family, and the Stanford Sentiment Treebank."""
+"""Bracketed trees: the Penn Treebank, the Penn historical corpora, and SST."""
 
 import re
 from collections import Counter
@@ -10,13 +10,22 @@ from probes._common.errors import InputError, at_line
 from probes.corpus import Corpus, Sentence, joined
 
 MAX_DEPTH = 400
-COMMENTS = ("#", "%", ";", "*", "<")
+COMMENTS = ("#", "%", ";", "*", "<", "//")
+_BLOCK_COMMENTS = {"/*": "*/", "/~*": "*~/"}  # CorpusSearch's
+OPENERS = ("(", *_BLOCK_COMMENTS)
 # Only ASCII space separates: SST has words with a no-break space inside.
 _TOKEN = re.compile(r"\(([^() \t]+)[ \t]([()])\)|[()]|[^() \t]+")
 _WRAPPERS = {"", "ROOT", "TOP", "VROOT"}
 _ESCAPES = {"-LRB-": "(", "-RRB-": ")", "-LSB-": "[", "-RSB-": "]", "-LCB-": "{", "-RCB-": "}"}
 _ESCAPES |= {"\\/": "/", "\\*": "*"}
 _ESCAPE = re.compile("|".join(map(re.escape, _ESCAPES)))
+# The Penn historical corpora have no -NONE-. Elsewhere *sigh* and 0 are words, and META holds some.
+_MARKUP = re.compile(r"(ID|CODE|CODING|COMMENT|LB|META|METADATA|VERSION)(-.*)?")
+_EMPTY = re.compile(r"0|\*([^*]+\*)?(-[0-9]+)*")
+_LITERAL_TAG = re.compile(r"NUM|CD|CARD|LS|SYM|FW")  # under which 0 and * are words there too
+_HISTORICAL_NODE = re.compile(
+    r"IP-(MAT|SUB)\b.*|(C|W[A-Z]*P\S*) 0|[A-Z]\S* \*(pro|con|exp|arb|T|ICH)\*(-[0-9]+)?"
+)
 
 
 @dataclass(slots=True)
@@ -32,12 +41,16 @@ class _Node:
 
 def read_brackets(path: Path, lines: list[str], *, function_tags: bool = False) -> Corpus:
     dropped: Counter[str] = Counter()
+    trees = list(_trees(path, lines))
+    is_historical = ".psd" in Path(path).name.lower() or any(map(_is_historical, trees))
+    worded = [tree for tree in trees if _prune(tree, dropped, is_historical)]
+    if len(worded) < len(trees):
+        dropped["trees without a word"] = len(trees) - len(worded)
+    if is_historical:
+        _drop_lemmas(worded, dropped)
     sentences = []
-    for tree in _trees(path, lines):
+    for tree in worded:
         line = tree.line
-        if not _prune(tree, dropped):
-            dropped["trees without a word"] += 1
-            continue
         while tree.label.upper() in _WRAPPERS and len(tree.children) == 1:
             tree = tree.children[0]
         sentences.append(_flatten(tree, line, function_tags))
@@ -52,8 +65,14 @@ def _trees(path: Path, lines: list[str]) -> Iterator[_Node]:
     whole = sum(line[:1] == "(" and line.count("(") == line.count(")") for line in lines)
     is_one_a_line = 2 * whole > sum(bool(line.strip()) for line in lines)
     stack: list[_Node] = []
-    for number, line in enumerate(lines, 1):
+    numbered = enumerate(lines, 1)
+    for number, line in numbered:
         if not stack and line.lstrip().startswith(COMMENTS):
+            continue
+        if not stack and (opener := re.match(r"\s*(/~?\*)", line)):
+            closer = _BLOCK_COMMENTS[opener[1]]
+            if closer not in line and not any(closer in later for _, later in numbered):
+                raise at_line(path, number, f"this comment lacks its closing {closer}.")
             continue
         if stack and is_one_a_line and line[:1] == "(":
             raise _unclosed(path, stack)
@@ -97,19 +116,54 @@ def _untagged(path: Path, line: int, word: str) -> InputError:
     return at_line(path, line, problem)
 
 
-def _prune(node: _Node, dropped: Counter[str]) -> bool:
-    """Remove traces and the nodes that they leave empty. False if nothing is left."""
-    if node.label == "-NONE-":
+def _nodes(tree: _Node) -> Iterator[_Node]:
+    waiting = [tree]
+    while waiting:
+        yield (node := waiting.pop())
+        waiting += node.children
+
+
+def _is_historical(tree: _Node) -> bool:
+    """Whether it has something that only the Penn historical corpora and their relatives have."""
+    beside_root = tree.children if tree.label.upper() in _WRAPPERS else []
+    return any(own.label in ("ID", "CODE") and not own.children for own in beside_root) or any(
+        _HISTORICAL_NODE.fullmatch(" ".join(node.atoms)) for node in _nodes(tree)
+    )
+
+
+def _drop_lemmas(trees: list[_Node], dropped: Counter[str]) -> None:
+    """IcePaHC and its relatives write every word as form-lemma, even a comma: ,-,"""
+    leaves = [node for tree in trees for node in _nodes(tree) if not node.children]
+    paired = [node for node in leaves if "-" in node.atoms[-1][1:-1]]
+    if len(paired) <= 0.9 * len(leaves) or len(leaves) < 2:
+        return
+    dropped["lemmas"] = len(paired)
+    for node in paired:
+        parts = node.atoms[-1].split("-")
+        node.atoms[-1] = "-".join(parts[: len(parts) // 2]) or "-"  # either may hold a hyphen
+
+
+def _prune(node: _Node, dropped: Counter[str], is_historical: bool) -> bool:
+    """Remove what is no word, and the nodes that this leaves empty. False if nothing is left."""
+    if is_historical and _MARKUP.fullmatch(node.label):
+        dropped[f"{node.label.partition('-')[0]} nodes"] += 1
+        return False
+    is_empty = is_historical and _EMPTY.fullmatch(" ".join(node.atoms[1:]))
+    if node.label == "-NONE-" or (is_empty and not _is_literal(node)):
         dropped["traces"] += 1
         return False
     if len(node.atoms) == 1 and not node.children:
         dropped["nodes with a label and no word"] += 1
     kept = []
     for child in node.children:
-        if _prune(child, dropped):
+        if _prune(child, dropped, is_historical):
             kept.append(child)
     node.children = kept
     return bool(kept) or len(node.atoms) > 1
+
+
+def _is_literal(leaf: _Node) -> bool:
+    return leaf.atoms[1] in ("0", "*") and bool(_LITERAL_TAG.match(leaf.label))
 
 
 def _flatten(tree: _Node, line: int, function_tags: bool) -> Sentence:

@@ -9,8 +9,8 @@ from pathlib import Path
 from probes._common.errors import InputError, at_line
 from probes.corpus import Corpus, Splits
 from probes.files import PathLike
-from probes.readers.brackets import COMMENTS, read_brackets
-from probes.readers.dependencies import read_conllu
+from probes.readers.brackets import COMMENTS, OPENERS, read_brackets
+from probes.readers.dependencies import is_plus, read_conllu
 from probes.readers.overlap import hold_out
 from probes.readers.tables import read_table
 from probes.readers.text import read_lines
@@ -32,9 +32,9 @@ def read_corpus(
     is_table = bool(suffixes & {".csv", ".tsv"})
     if not first:
         corpus = None
-    elif first.startswith("(") and not is_table:
+    elif first.startswith(OPENERS) and not is_table:
         corpus = read_brackets(path, lines, function_tags=function_tags)
-    elif ".conllu" in suffixes or (_CONLLU_ROW.match(first) and not is_table):
+    elif ".conllu" in suffixes or is_plus(lines) or (_CONLLU_ROW.match(first) and not is_table):
         corpus = read_conllu(path, lines)
     else:
         corpus = read_table(path, lines, label, text_column)

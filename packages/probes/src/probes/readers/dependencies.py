@@ -1,4 +1,4 @@
-"""CoNLL-U."""
+"""CoNLL-U, and CoNLL-U Plus, which names its own columns."""
 
 import itertools
 import re
@@ -9,27 +9,61 @@ from probes._common.errors import at_line
 from probes.corpus import Corpus, Sentence, Span
 
 COLUMNS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
-_Row = tuple[int, list[str]]  # a line's number and fields
+_HEADER = re.compile(r"\s*#\s*global\.columns\s*=(.*)")
+_RANGE = re.compile(r"([0-9]{1,9})-([0-9]{1,9})")
+_BLANK = dict.fromkeys(COLUMNS[1:], "_")
+_NO_LABELS = ("id", "form", "head", "deps")
+_Row = tuple[int, dict[str, str]]  # a line's number and fields
+
+
+def is_plus(lines: list[str]) -> bool:
+    preamble = itertools.takewhile(lambda line: line.lstrip()[:1] in "#", lines)
+    return any(map(_HEADER.match, preamble))
 
 
 def read_conllu(path: Path, lines: list[str]) -> Corpus:
     dropped: Counter[str] = Counter()
     sentences = []
+    names: tuple[str, ...] = COLUMNS
     for is_blank, block in itertools.groupby(enumerate(lines, 1), lambda row: not row[1].strip()):
-        rows = [] if is_blank else [(n, line) for n, line in block if line.lstrip()[0] != "#"]
+        rows: list[_Row] = []
+        for number, line in () if is_blank else block:
+            if not rows and (header := _HEADER.match(line)):  # files joined by cat have several
+                names = _names(path, number, header[1])
+            elif not _is_comment(line, names):
+                rows.append((number, _fields(path, number, line, names)))
         if rows:
-            fields = [(number, _fields(path, number, line)) for number, line in rows]
-            sentences.append(_sentence(path, fields, dropped))
+            sentences.append(_sentence(path, rows, dropped))
     return Corpus(path, "conllu", tuple(sentences), dict(dropped))
 
 
-def _fields(path: Path, number: int, line: str) -> list[str]:
+def _names(path: Path, number: int, header: str) -> tuple[str, ...]:
+    names = tuple(header.lower().split())
+    if "form" not in names:
+        raise at_line(path, number, "global.columns names no FORM, so the file has no words.")
+    name, count = Counter(names).most_common(1)[0]
+    if count > 1:
+        raise at_line(path, number, f"global.columns names {name.upper()} twice. Rename one.")
+    return names
+
+
+def _is_comment(line: str, names: tuple[str, ...]) -> bool:
+    """Unless ID comes first, a word's line may begin with # too, as a hashtag's does."""
+    if line.lstrip()[0] != "#":
+        return False
+    return names[0] == "id" or line[1:2] == " " or line.strip().count("\t") != len(names) - 1
+
+
+def _fields(path: Path, number: int, line: str, names: tuple[str, ...]) -> dict[str, str]:
     line = line.strip(" \t")
-    fields = line.split("\t") if "\t" in line else re.split(" +", line)
-    if len(fields) != len(COLUMNS):
-        problem = f"CoNLL-U has 10 columns with tabs between them, and this line has {len(fields)}."
-        raise at_line(path, number, problem)
-    return [field.strip(" ") or "_" for field in fields]
+    fields = line.split("\t") if "\t" in line or len(names) == 1 else re.split(" +", line)
+    if len(fields) != len(names):
+        problem = f"{len(names)} columns with tabs between them, and this line has {len(fields)}."
+        if names is not COLUMNS:
+            raise at_line(path, number, f"global.columns names {problem}")
+        hint = "To give others, name them in a first line such as # global.columns = ID FORM UPOS."
+        raise at_line(path, number, f"CoNLL-U has {problem} {hint}")
+    return _BLANK | {name: own.strip(" ") or "_" for name, own in zip(names, fields, strict=True)}
 
 
 def _sentence(path: Path, rows: list[_Row], dropped: Counter[str]) -> Sentence:
@@ -37,22 +71,23 @@ def _sentence(path: Path, rows: list[_Row], dropped: Counter[str]) -> Sentence:
     multiword: dict[int, tuple[int, _Row]] = {}  # by first word: the end, and the token's row
     for number, fields in rows:
         due = len(words) + 1
-        if fields[0] == str(due):
+        given = fields.get("id", str(due))
+        if given == str(due):
             words.append((number, fields))
-        elif (found := re.fullmatch(rf"{due}-([0-9]{{1,9}})", fields[0])) and int(found[1]) >= due:
-            multiword[due - 1] = int(found[1]), (number, fields)
-        elif re.fullmatch(r"[0-9]+\.[0-9]+", fields[0]):
+        elif (found := _RANGE.fullmatch(given)) and int(found[1]) == due <= int(found[2]):
+            multiword[due - 1] = int(found[2]), (number, fields)
+        elif re.fullmatch(r"[0-9]+\.[0-9]+", given):
             dropped["empty nodes"] += 1
         else:
-            hint = " Put a blank line between sentences." if fields[0] == "1" else ""
-            raise at_line(path, number, f"the id is {fields[0][:40]!r} where {due} was due.{hint}")
+            hint = " Put a blank line between sentences." if given == "1" else ""
+            raise at_line(path, number, f"the id is {given[:40]!r} where {due} was due.{hint}")
     if not words:
         raise at_line(path, rows[0][0], "this sentence has no word.")
     for end, (number, fields) in multiword.values():
         if end > len(words):
-            raise at_line(path, number, f"the token {fields[0]} runs past the last word.")
-    columns = dict(zip(COLUMNS, zip(*(fields for _, fields in words), strict=True), strict=True))
-    kept = {name: columns[name] for name in ("lemma", "upos", "xpos", "feats", "deprel", "misc")}
+            raise at_line(path, number, f"the token {fields['id']} runs past the last word.")
+    columns = {name: tuple(fields[name] for _, fields in words) for name in words[0][1]}
+    kept = {name: own for name, own in columns.items() if name not in _NO_LABELS}
     text, spans = _surface(words, multiword)
     parents = _parents(path, words)
     return Sentence(rows[0][0], columns["form"], text, spans, parents, columns["upos"], kept)
@@ -66,25 +101,25 @@ def _surface(
     spans: list[Span] = []
     while (first := len(spans)) < len(words):
         end, (_, token) = multiword.get(first, (first + 1, words[first]))
-        forms = [fields[1] for _, fields in words[first:end]]
-        if "".join(forms) == token[1]:
+        forms = [fields["form"] for _, fields in words[first:end]]
+        if "".join(forms) == token["form"]:
             spans += itertools.pairwise(itertools.accumulate(map(len, forms), initial=len(text)))
         else:
-            spans += [(len(text), len(text) + len(token[1]))] * len(forms)
-        is_tight = end == len(words) or "SpaceAfter=No" in token[9].split("|")
-        text += token[1] + ("" if is_tight else " ")
+            spans += [(len(text), len(text) + len(token["form"]))] * len(forms)
+        is_tight = end == len(words) or "SpaceAfter=No" in token["misc"].split("|")
+        text += token["form"] + ("" if is_tight else " ")
     return text, tuple(spans)
 
 
 def _parents(path: Path, words: list[_Row]) -> tuple[int, ...]:
     """Empty for a sentence that is tagged but not parsed."""
-    if all(fields[6] == "_" for _, fields in words):
+    if all(fields["head"] == "_" for _, fields in words):
         return ()
     for number, fields in words:
-        if not re.fullmatch("[0-9]{1,9}", fields[6]) or int(fields[6]) > len(words):
-            problem = f"the head is {fields[6][:40]!r}. It must be from 0 to {len(words)}."
+        if not re.fullmatch("[0-9]{1,9}", fields["head"]) or int(fields["head"]) > len(words):
+            problem = f"the head is {fields['head'][:40]!r}. It must be from 0 to {len(words)}."
             raise at_line(path, number, problem)
-    parents = tuple(int(fields[6]) - 1 for _, fields in words)
+    parents = tuple(int(fields["head"]) - 1 for _, fields in words)
     roots = [word for word, parent in enumerate(parents) if parent < 0]
     if len(roots) > 1:
         problem = f"two roots: words {roots[0] + 1} and {roots[1] + 1} both have head 0."

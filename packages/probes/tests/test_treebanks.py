@@ -1,0 +1,140 @@
+"""The Penn historical corpora against nltk, and CoNLL-U Plus against conllu."""
+
+import random
+
+import conllu
+import nltk
+import numpy as np
+import pytest
+from probes_kit import SPLITS, random_parents, splits, write
+
+import probes
+from probes.method.targets import ancestor_labels, column_labels
+from probes.readers.corpora import read_corpus
+from probes.readers.dependencies import COLUMNS
+
+NO_WORDS = [
+    "(NP-SBJ *pro*)",
+    "(NP-SBJ *con*)",
+    "(NP-OB1 *T*-1)",
+    "(CP-REL *ICH*-12)",
+    "(NP-SBJ *-1)",
+    "(VB *)",
+    "(C 0)",
+    "(P 0)",
+    "(WADVP-2 0)",
+    "(CP-THT (C 0) (IP-SUB (NP-SBJ *exp*)))",
+    "(CODE {COM:torn})",
+    "(META (NP (N Exit)))",
+]
+WORDS = [("NUM", "0"), ("N", "mill"), ("ADJ", "well-kept"), ("SYM", "*"), ("N", "ID"), ("D", "the")]
+
+
+def grow(rng, depth):
+    """A tree, and the same as a historical corpus would write it."""
+    if depth == 0:
+        tag, word = rng.choice(WORDS)
+        return nltk.Tree(tag, [word]), nltk.Tree(tag, [word])
+    label = rng.choice(["NP", "PP", "IP"])
+    pairs = [grow(rng, rng.randrange(depth)) for _ in range(rng.randint(1, 3))]
+    plain, written = map(list, zip(*pairs, strict=True))
+    for extra in rng.sample(NO_WORDS, 2):
+        written.insert(rng.randint(0, len(written)), nltk.Tree.fromstring(extra))
+    return nltk.Tree(label, plain), nltk.Tree(f"{label}-PRN=1", written)
+
+
+@pytest.mark.parametrize("name", ["a.psd", "a.txt"])
+def test_historical_trees_are_nltks_without_what_is_no_word(name, tmp_path):
+    rng = random.Random(0)
+    plain, written = zip(*(grow(rng, 4) for _ in range(40)), strict=True)
+    text = "/*\nA header (with a bracket\n*/\n// more\n( (CODE <P_1>))\n\n" + "".join(
+        f"/~*\nIts text.\n*~/\n( (METADATA (AUTHOR A:B)) {tree.pformat(60)}\n (ID MILL,1.{n}))\n\n"
+        for n, tree in enumerate(written)
+    )
+    corpus = read_corpus(write(tmp_path / name, text))
+    for sentence, tree in zip(corpus.sentences, plain, strict=True):
+        assert list(sentence.words) == tree.leaves()
+        above = [tree[place[:-2]].label() for place in tree.treepositions("leaves")]
+        assert ancestor_labels(sentence, sentence.labels, "parent1") == above
+        assert len(sentence.labels) == len(list(tree.subtrees()))
+    assert (corpus.dropped["ID nodes"], corpus.dropped["trees without a word"]) == (40, 1)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("(S (NP *pro*) (V ran))", "ran"),
+        ("(S (C 0) (V ran))", "ran"),
+        ("( (S (V ran)) (ID a.1))", "ran"),
+        ("(IP-MAT (V ran) (CODE <b>))", "ran"),
+        # Not historical, so each is a word.
+        (
+            "(S (META (UH *sigh*)) (NN 0) (HYPH *) (ID x) (NP (-NONE- *T*-1)) (-NONE- 0))",
+            "*sigh* 0 * x",
+        ),
+        ("(2 (2 *pro*) (2 0))", "*pro* 0"),
+        (
+            "(IP-MAT (NS Hús-hús) (P 0) (NUM 0-0) (N a-b-a-b) (, ---) (. .-.))",
+            "Hús 0 a-b - .",
+        ),
+    ],
+)
+def test_the_family_is_told_by_content(text, words, tmp_path):
+    assert read_corpus(write(tmp_path / "trees", text)).words == words.split()
+
+
+def plus(names, rows):
+    lines = ["\t".join(str(row[name]) for name in names) for row in rows]
+    return f"# global.columns = {' '.join(names).upper()}\n# text = x\n" + "\n".join(lines) + "\n\n"
+
+
+@pytest.mark.parametrize("seed", range(1, 12))
+def test_plus_columns_in_any_order_and_number_are_conllus(seed, tmp_path):
+    rng = random.Random(seed)
+    names = ["form", *rng.sample([*COLUMNS[:1], *COLUMNS[2:], "my:ne", "my:mwe"], seed)]
+    rng.shuffle(names)
+    rows = [
+        {name: rng.choice(["a", "b c", "D"]) for name in names}
+        | {"id": word + 1, "head": head + 1, "feats": "Case=Nom", "deps": "_", "misc": "_"}
+        for word, head in enumerate(random_parents(np.random.default_rng(seed), 6))
+    ]
+    text = plus(names, rows)
+    (ours,), (theirs,) = read_corpus(write(tmp_path / "a.txt", text)).sentences, conllu.parse(text)
+    assert list(ours.words) == [word["form"] for word in theirs]
+    assert list(ours.parents) == [word["head"] - 1 for word in theirs if "head" in word]
+    assert ours.features() == [word.get("feats", {}) for word in theirs]
+    for name in ("lemma", "upos", "deprel", "my:ne"):
+        assert column_labels(ours, name.upper()) == [word.get(name, "(none)") for word in theirs]
+
+
+def test_joined_files_keep_their_own_columns_and_a_hashtag_is_a_word(tmp_path):
+    rows = [{"form": "#tag", "upos": "X"}, {"form": "#", "upos": "SYM"}]
+    text = plus(["form", "upos"], rows) + plus(["upos", "form"], rows)
+    corpus = read_corpus(write(tmp_path / "a.conllup", text))
+    assert [(own.words, own.labels) for own in corpus.sentences] == [
+        (("#tag", "#"), ("X", "SYM"))
+    ] * 2
+
+
+def test_a_column_of_ones_own_is_a_label(tmp_path):
+    for split in SPLITS:
+        rows = [{"form": f"{split}{n}", "my:ne": "OB"[n % 2]} for n in range(20)]
+        write(tmp_path / f"{split}.conllup", plus(["form", "my:ne"], rows))
+    arrays = dict.fromkeys(SPLITS, np.tile(np.eye(2, dtype="f4"), (10, 1)))
+    result = probes.classify(arrays, *splits(tmp_path, "conllup"), label="MY:NE", seeds=1)
+    assert result.best("MY:NE").value == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("# global.columns = ID UPOS\n1\tX\n", "line 1: global.columns names no FORM"),
+        ("# global.columns = FORM A A\na\tb\tc\n", "line 1: global.columns names A twice"),
+        ("# global.columns = ID FORM\n1\ta\tb\n", "line 2: global.columns names 2 columns.* has 3"),
+        ("1\ta\t_\tX\t_\t_\t0\troot\t_\t_\tO\n", "line 1: .* has 11.* # global.columns"),
+        ("(A a)\n/* open\n(B b)\n", r"line 2: this comment lacks its closing \*/"),
+    ],
+)
+def test_what_cannot_be_read_is_named(text, message, tmp_path):
+    with pytest.raises(probes.InputError, match=message):
+        read_corpus(write(tmp_path / "bad.txt", text))
