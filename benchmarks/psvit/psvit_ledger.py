@@ -14,7 +14,8 @@ from filelock import FileLock, Timeout
 
 import psvit
 import simdata
-from psvit import files, storage
+from psvit import storage
+from psvit._common import files
 from psvit._common.cli import keep_freed_memory
 from psvit.data.finding import find_clips
 from psvit.rollouts import Trials

@@ -94,7 +94,7 @@ def test_a_newer_format_is_refused_by_name(unfinished, tuned, tokenizer, texts):
 
 def test_a_folder_in_use_is_refused(unfinished, tuned, tokenizer, texts):
     with (
-        FileLock(unfinished / ".unfinished" / "lock"),
+        FileLock(unfinished / ".lock"),
         pytest.raises(memguard.InputError, match="in use"),
     ):
         memguard.audit(tuned(), tokenizer, texts, out=unfinished, overwrite=True)

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import memguard
-from memguard.files import write_text
+from memguard._common.files import write_text
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="POSIX modes")
 

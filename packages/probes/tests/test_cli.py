@@ -79,7 +79,7 @@ def test_a_run_prints_its_table_and_overwrites_only_when_asked(run, bert, ud, tm
     ]
     command += ["--label", "deprel", "--protocol", "thesis", "--seeds", 1]
     write(tmp_path / "mine.txt", "keep")
-    write(tmp_path / "result.json", "earlier")
+    write(tmp_path / "result.json", earlier := '{"format_version": 1}')
     code, _, error = run(*command)
     assert (code, "--overwrite" in error) == (2, True)
     code, out, error = run(*command, "--overwrite")
@@ -87,7 +87,7 @@ def test_a_run_prints_its_table_and_overwrites_only_when_asked(run, bert, ud, tm
     assert (code, result.settings["layers"], result.settings["pooling"]) == (0, [0, 3], "first")
     assert f"{100 * result.best('leaf', condition='word lookup').value:.2f}" in out
     assert "Caching" in error
-    assert (tmp_path / "earlier/1/result.json").read_text() == "earlier"
+    assert (tmp_path / "earlier/1/result.json").read_text() == earlier
     assert (tmp_path / "mine.txt").read_text() == "keep"
 
 

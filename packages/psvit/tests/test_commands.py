@@ -259,14 +259,14 @@ def test_a_full_disk_leaves_earlier_results_and_no_half_of_new_ones(run, monkeyp
         for out in ("old --overwrite", "new"):
             code, _, errors = run(f"{command} --out {out}")
             assert (code, "No space left" in errors) == (2, True)
-    assert (contents("old"), contents("new")) == (before, {})
+    assert (contents("old"), Path("new").exists()) == (before, False)
     assert run(f"{command} --out new")[0] == 0
 
 
 def test_a_terminal_that_lacks_a_character_still_gets_the_results(run, monkeypatch):
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
     assert run("export run --out é")[0] == 0
-    assert sys.stdout.buffer.getvalue().strip() == b"?"
+    assert sys.stdout.buffer.getvalue().strip() == rb"\xe9"
 
 
 def test_help_does_not_load_torch():

@@ -54,7 +54,9 @@ def test_an_mp4_of_fields_at_an_odd_size(run):
     with av.open("w.mp4") as video:
         assert [frame.height for frame in video.decode(video=0)] == [258] * 5
     first = Path("w.png").read_bytes()
-    assert run("preview moon --frames 2 --size 8 --clips 1 --out w.gif --overwrite")[0] == 0
+    again = "preview moon --frames 2 --size 8 --clips 1 --overwrite --out"
+    assert "w.png is in the way" in run(f"{again} w.gif")[2]
+    assert run(f"{again} w.mp4")[0] == 0
     assert Path("earlier/1/w.png").read_bytes() == first != Path("w.png").read_bytes()
 
 

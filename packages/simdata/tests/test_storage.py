@@ -117,7 +117,7 @@ def test_a_killed_run_resumes_to_the_same_arrays_and_leaves_no_workers(tmp_path)
         time.sleep(0.005)
     process.send_signal(signal.SIGKILL)
     process.communicate()  # returns once every worker has let go of the pipe
-    (tmp_path / "killed/.test-00000.h5.0123.tmp").write_text("half")
+    (tmp_path / "killed/.test-00000.h5.tmp").write_text("half")
     simulator = Simulator("pendulum", frames=10, size=16)
     resumed = generate(simulator, tmp_path / "killed", clips=400, workers=1)
     assert resumed.kept > 0

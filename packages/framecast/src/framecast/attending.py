@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 import psvit
-from framecast import files, runs
+from framecast import runs
 from framecast.answering import generated
 from framecast.codecs.base import Array
 from framecast.prediction import Question, questions
 from framecast.reports import figures
-from framecast.reports.pages import described, page
+from framecast.reports.pages import described, page, report_folder, write_report
+
+_RESULTS = "attention.json"
 
 
 def attention(
@@ -30,24 +32,25 @@ def attention(
     `spatial`, the weight that each patch of each frame receives, and `temporal`, the weight on
     each frame as the first answer frame is drawn. `out` gets attention.json and a page.
     """
-    if out is not None:
-        files.check_folder(Path(out), overwrite=overwrite)
-    asked = questions(runs.Trained.read(run), inputs, task, "templates")
-    model = psvit.load(run, device=device)
-    results = [_looked(model, question) for question in asked]
-    if out is not None:
-        shown = [
-            {
-                "result": result,
-                "frames": figures.frame_pictures(prompt),
-                "overlays": {k: figures.overlays(prompt, x) for k, x in result["spatial"].items()},
-                "chart": figures.temporal_chart(prompt, result["temporal"]),
-            }
-            for result, prompt in zip(results, map(Question.prompt, asked), strict=True)
-        ]
-        html = page("attention.html", shown=shown, config=model.config)
-        files.write_report(Path(out), "attention", {"inputs": results}, html)
-    return results
+    with report_folder(out, "attention", _RESULTS, run, *inputs, overwrite=overwrite) as folder:
+        asked = questions(runs.Trained.read(run), inputs, task, "templates")
+        model = psvit.load(run, device=device)
+        results = [_looked(model, question) for question in asked]
+        if folder:
+            shown = [
+                {
+                    "result": result,
+                    "frames": figures.frame_pictures(prompt),
+                    "overlays": {
+                        k: figures.overlays(prompt, x) for k, x in result["spatial"].items()
+                    },
+                    "chart": figures.temporal_chart(prompt, result["temporal"]),
+                }
+                for result, prompt in zip(results, map(Question.prompt, asked), strict=True)
+            ]
+            html = page("attention.html", shown=shown, config=model.config)
+            write_report(folder, _RESULTS, {"inputs": results}, html)
+        return results
 
 
 @torch.no_grad()

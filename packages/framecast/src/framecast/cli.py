@@ -2,6 +2,7 @@
 
 import logging
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -132,16 +133,16 @@ def predict(
     reader: given.Reader = "templates",
     seed: given.UnusedSeed = 0,
     device: given.Device = "auto",
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file.")] = False,
+    overwrite: given.Overwrite = False,
 ) -> None:
     """Answer for sentences, pictures, recordings or videos."""
     from framecast.reports import answers
 
-    if out:
-        answers.check_target(out, overwrite=overwrite)
-    found = framecast.predict(model, *inputs, task=task, reader=reader, device=device)
-    if out:
-        answers.save(found, out)
+    file = out and answers.target(out, [model, *inputs], overwrite=overwrite)
+    with file or nullcontext():
+        found = framecast.predict(model, *inputs, task=task, reader=reader, device=device)
+        if file:
+            answers.save(found, file)
     print(*([out] if out else answers.lines(found)), sep="\n")
 
 

@@ -6,10 +6,13 @@ from typing import Any
 import numpy as np
 
 import psvit
-from framecast import files, runs
+from framecast import runs
+from framecast._common import files
+from framecast._common.output import OutputFolder
+from framecast._common.stored import stamped, to_json
 from framecast.demo_data import write_data
 from framecast.evaluation import answered, evaluate, held_out
-from framecast.reports.pages import Strip, page
+from framecast.reports.pages import PAGE, Strip, page
 from framecast.training import train
 
 _DATA = {
@@ -22,23 +25,21 @@ _DATA = {
 def run_demo(
     out: Path, *, minutes: float, seed: int, device: str, overwrite: bool
 ) -> list[dict[str, Any]]:
-    unfinished = out / ".unfinished-demo"
-    if overwrite or not unfinished.exists():
-        files.check_folder(out, overwrite=overwrite)
-        files.move_aside(out, ["data", "run", "demo.json", "index.html", *_DATA])
-        files.write_bytes(unfinished, b"")
-    with files.writing(out):
-        write_data(out / "data", np.random.default_rng(abs(seed)))
-    paths = [out / "data" / name for name in _DATA.values()]
-    train(list(_DATA), paths, out / "run", minutes=minutes, seed=seed, device=device)
-    results = [
-        evaluate(out / "run", path, out / task, task=task, device=device, overwrite=True)
-        for task, path in zip(_DATA, paths, strict=True)
-    ]
-    html = page("demo.html", results=results, strips=_strips(out / "run", paths, device))
-    files.write_report(out, "demo", {"tasks": results}, html)
-    unfinished.unlink()
-    return results
+    names = ["data", "run", *_DATA, PAGE, "demo.json"]
+    with OutputFolder(out, "demo", names, overwrite=overwrite) as folder:
+        out, work = folder.path, folder.work if folder.is_resumed else folder.start()
+        with files.writing(out):
+            write_data(out / "data", np.random.default_rng(abs(seed)))
+        paths = [out / "data" / name for name in _DATA.values()]
+        train(list(_DATA), paths, out / "run", minutes=minutes, seed=seed, device=device)
+        results = [
+            evaluate(out / "run", path, out / task, task=task, device=device, overwrite=True)
+            for task, path in zip(_DATA, paths, strict=True)
+        ]
+        html = page("demo.html", results=results, strips=_strips(out / "run", paths, device))
+        files.write_text(work / PAGE, html)
+        files.write_text(work / "demo.json", to_json(stamped({"tasks": results}, "psvit", "torch")))
+        return results
 
 
 def _strips(run: Path, paths: list[Path], device: str) -> list[Strip]:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 import psvit
-from framecast import answering, files, runs, splitting
+from framecast import answering, runs, splitting
 from framecast._common.errors import InputError
 from framecast._common.progress import progress_bar
 from framecast.clips import Clips
@@ -17,10 +17,11 @@ from framecast.identity import Identities
 from framecast.preparing import spread
 from framecast.readers.finding import Data, name_of, read_examples
 from framecast.readers.options import options_of
-from framecast.reports.pages import Strip, page, strip_of
+from framecast.reports.pages import Strip, page, report_folder, strip_of, write_report
 from framecast.tasks.task import Task
 
 _SHOWN = 6
+_RESULTS = "metrics.json"
 
 
 def evaluate(
@@ -45,27 +46,28 @@ def evaluate(
     """
     if examples is not None and examples < 1:
         raise InputError(f"examples must be 1 or more, not {examples}.")
-    if out is not None:
-        files.check_folder(Path(out), overwrite=overwrite)
-    trained = runs.Trained.read(run)
-    chosen = trained.task(task or _task_of(trained, data), reader)
-    clips, overlap = held_out(trained, chosen, data, split, examples, columns, media)
-    model = psvit.load(run, device=device)
-    scores, merits = _scored(model, clips, trained.tasks[chosen.name])
-    metrics = {
-        "task": chosen.name,
-        "main": chosen.metrics.main,
-        **scores,
-        "examples": len(clips),
-        "overlap": overlap,
-        "changes": dict(clips.changes),
-        "training": trained.budget(),
-        "settings": {"data": name_of(data), "split": split, "reader": reader},
-    }
-    if out is not None:
-        html = page("evaluation.html", metrics=metrics, sections=_sections(model, clips, merits))
-        files.write_report(Path(out), "metrics", metrics, html)
-    return metrics
+    with report_folder(out, "evaluate", _RESULTS, run, data, media, overwrite=overwrite) as folder:
+        trained = runs.Trained.read(run)
+        chosen = trained.task(task or _task_of(trained, data), reader)
+        clips, overlap = held_out(trained, chosen, data, split, examples, columns, media)
+        model = psvit.load(run, device=device)
+        scores, merits = _scored(model, clips, trained.tasks[chosen.name])
+        metrics = {
+            "task": chosen.name,
+            "main": chosen.metrics.main,
+            **scores,
+            "examples": len(clips),
+            "overlap": overlap,
+            "changes": dict(clips.changes),
+            "training": trained.budget(),
+            "settings": {"data": name_of(data), "split": split, "reader": reader},
+        }
+        if folder:
+            html = page(
+                "evaluation.html", metrics=metrics, sections=_sections(model, clips, merits)
+            )
+            write_report(folder, _RESULTS, metrics, html)
+        return metrics
 
 
 def held_out(

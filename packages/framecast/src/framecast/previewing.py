@@ -4,18 +4,19 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from framecast import answering, files, runs
+from framecast import answering, runs
 from framecast._common.errors import note
 from framecast.clips import Clips
 from framecast.preparing import prepared, spread
 from framecast.presets import settings_for
 from framecast.readers.finding import Data
 from framecast.readers.options import options_of
-from framecast.reports.pages import page, strip_of
+from framecast.reports.pages import page, report_folder, strip_of, write_report
 from framecast.tasks.catalogue import find_task
 from framecast.tasks.task import configured
 
 _SHOWN, _MOST_READ = 12, 1000
+_RESULTS = "preview.json"
 
 
 def preview(
@@ -35,28 +36,31 @@ def preview(
     found = find_task(task)
     chosen = settings_for(preset, [found], settings, is_new=True)
     found = runs.with_reader(configured(found, chosen.codecs), reader)
-    if out is not None:
-        files.check_folder(Path(out), overwrite=overwrite)
-    ready = prepared(found, data, options_of(columns, group_by, media), chosen.recipe.seed)
-    clips, answer = ready.clips["train"], ready.task.answer
-    _note_misread_labels(clips)
-    tested = ready.clips["test"]
-    judged = [o.judged for o in answering.ceiling(tested, spread(range(len(tested)), _MOST_READ))]
-    results = {
-        "task": found.name,
-        "data": ready.facts["data"],
-        "examples": ready.facts["examples"],
-        "frames": dict(zip(("input", "answer"), clips.lengths.max(axis=0).tolist(), strict=True)),
-        "vocabulary": list(getattr(answer, "vocabulary", ())),
-        "changes": ready.changes(),
-        "ceiling": found.metrics.summary(judged),
-        "settings": {"seed": chosen.recipe.seed, "reader": reader, **chosen.codecs},
-    }
-    if out is not None:
-        strips = [strip_of(clips, index) for index in spread(range(len(clips)), _SHOWN)]
-        html = page("preview.html", results=results, strips=strips)
-        files.write_report(Path(out), "preview", results, html)
-    return results
+    with report_folder(out, "preview", _RESULTS, data, media, overwrite=overwrite) as folder:
+        ready = prepared(found, data, options_of(columns, group_by, media), chosen.recipe.seed)
+        clips, answer = ready.clips["train"], ready.task.answer
+        _note_misread_labels(clips)
+        tested = ready.clips["test"]
+        judged = [
+            o.judged for o in answering.ceiling(tested, spread(range(len(tested)), _MOST_READ))
+        ]
+        results = {
+            "task": found.name,
+            "data": ready.facts["data"],
+            "examples": ready.facts["examples"],
+            "frames": dict(
+                zip(("input", "answer"), clips.lengths.max(axis=0).tolist(), strict=True)
+            ),
+            "vocabulary": list(getattr(answer, "vocabulary", ())),
+            "changes": ready.changes(),
+            "ceiling": found.metrics.summary(judged),
+            "settings": {"seed": chosen.recipe.seed, "reader": reader, **chosen.codecs},
+        }
+        if folder:
+            strips = [strip_of(clips, index) for index in spread(range(len(clips)), _SHOWN)]
+            html = page("preview.html", results=results, strips=strips)
+            write_report(folder, _RESULTS, results, html)
+        return results
 
 
 def _note_misread_labels(clips: Clips) -> None:

@@ -8,9 +8,9 @@ from typing import Any
 import psvit
 from framecast import splitting
 from framecast._common.errors import InputError, unknown
+from framecast._common.stored import FORMAT_VERSION, check_format
 from framecast.codecs import tesseract
 from framecast.codecs.labels import Label
-from framecast.files import FORMAT_VERSION
 from framecast.tasks.catalogue import TASKS, find_task
 from framecast.tasks.task import Task, restored
 
@@ -39,17 +39,14 @@ class Trained:
         if KEY not in run:
             raise InputError(f"{source} has no tasks: train it with `framecast train --init`.")
         try:
-            version, tasks = run[KEY]["format_version"], run[KEY].get("tasks", {})
-            is_newer = version > FORMAT_VERSION
+            check_format(run[KEY], source)
+            tasks = run[KEY].get("tasks", {})
             kinds = {**_SHARED, **({} if run.get("is_export") else _PRIVATE)}
             is_whole = tasks and all(_is_whole(name, x, kinds) for name, x in tasks.items())
+        except InputError:
+            raise
         except (KeyError, TypeError, AttributeError, ValueError):
-            is_newer = is_whole = False
-        if is_newer:
-            raise InputError(
-                f"{source} has format_version {version}, and this framecast reads up to "
-                f"{FORMAT_VERSION}. Upgrade framecast."
-            )
+            is_whole = False
         if not is_whole:
             raise InputError(f"The run.json of {source} is damaged. Copy it again.")
         return cls(source, run, tasks)

@@ -13,8 +13,9 @@ import torch
 import psvit
 from framecast import answering, runs, splitting
 from framecast._common.errors import InputError, note, unknown
+from framecast._common.output import OutputFolder
+from framecast._common.stored import FORMAT_VERSION
 from framecast.codecs.base import SIDE
-from framecast.files import FORMAT_VERSION, check_folder
 from framecast.lessons import Lessons
 from framecast.preparing import Prepared, prepared, spread
 from framecast.presets import Settings, settings_for
@@ -47,7 +48,9 @@ def train(
     """
     tasks, sources = _paired(task, data)
     chosen = settings_for(preset, tasks, settings, is_new=init is None)
-    check_folder(Path(out), overwrite=overwrite or Path(out, "run.json").exists())
+    # psvit.fit checks and locks it too, but only once the data has been read.
+    may_use = overwrite or Path(out, "run.json").expanduser().exists()
+    OutputFolder(out, "train", (), inputs=(*sources, init, media), overwrite=may_use).check()
     parent = {} if init is None else psvit.read_run(init)
     if parent.get("model", {}).get("output") == "linear":
         raise InputError(f"{init} predicts float fields, and framecast needs pixels.")

@@ -11,6 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from memguard._common.errors import InputError
+from memguard._common.files import write_text
+from memguard._common.output import OutputFolder
+from memguard._common.stored import FORMAT_VERSION, read_stored
 from memguard.data.corpus import parse
 from memguard.data.folders import suffix_of
 from memguard.data.layouts import Fields, Layout, is_chat
@@ -19,8 +22,6 @@ from memguard.data.sources import Records, RecordSource
 from memguard.data.strings import map_strings, strings_in
 from memguard.data.writing import check_apart, write_records
 from memguard.example import Source
-from memguard.files import FORMAT_VERSION, read_stored, write_text
-from memguard.output_folder import check_folder, claimed
 
 FILE, SLOT = "canaries.json", "<code>"
 _MAX_RIVALS = 100_000
@@ -106,7 +107,8 @@ def plant_canaries(
         )
     source = RecordSource(records, options)
     check_apart(source, folder)
-    check_folder(folder, overwrite=overwrite)
+    output = OutputFolder(folder, "plant", ("data", FILE), inputs=[records], overwrite=overwrite)
+    output.check()
 
     parsed = parse(source, options)
     first, layout, _ = next(parsed)
@@ -133,7 +135,8 @@ def plant_canaries(
                     yield _beside(place, number, options), canaries.filled(code)
                 host += 1
 
-    with claimed(folder, "plant", ("data", FILE), overwrite=overwrite) as work:
+    with output:
+        work = output.start()
         write_records(planted(), source, options, work / "data", total=len(is_host) + sum(counts))
         _save(canaries, work)
     return canaries

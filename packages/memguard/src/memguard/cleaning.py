@@ -10,6 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from memguard._common.errors import InputError
+from memguard._common.files import write_text
+from memguard._common.output import OutputFolder
+from memguard._common.stored import FORMAT_VERSION
 from memguard.auditing.rows import SecretResult
 from memguard.data.corpus import parse
 from memguard.data.fingerprint import data_hash
@@ -20,8 +23,6 @@ from memguard.data.sources import Records, RecordSource
 from memguard.data.strings import texts_in
 from memguard.data.writing import check_apart, write_records
 from memguard.example import Source
-from memguard.files import FORMAT_VERSION, write_text
-from memguard.output_folder import check_folder, claimed
 from memguard.pii.patterns import UNCERTAIN, stands_alone
 from memguard.pii.spellings import DISTINCT, Known, Spellings, letters_of
 from memguard.redaction import Private, Redactor
@@ -60,7 +61,10 @@ def clean(
     options = _reading_options(stored)
     source = RecordSource(records, options)
     check_apart(source, folder)
-    check_folder(folder, overwrite=overwrite)
+    output = OutputFolder(
+        folder, "clean", ("data", _SUMMARY), inputs=(report, records), overwrite=overwrite
+    )
+    output.check()
     if whole_groups and stored.head["groups"] is None:
         raise InputError("--whole-groups needs a report that was made with --group-by.")
     audited = _Audited(stored, source)
@@ -79,7 +83,8 @@ def clean(
             yield place, plan.redacted(key, record, private)
             counts["redacted"] += plan.redactor.redactions > before
 
-    with claimed(folder, "clean", ("data", _SUMMARY), overwrite=overwrite) as work:
+    with output:
+        work = output.start()
         write_records(cleaned(), source, options, work / "data", total=plan.kept)
         coverage = stored.head["coverage"]
         summary = {

@@ -14,9 +14,10 @@ from transformers.utils.peft_utils import find_adapter_config_file
 
 from memguard._common.devices import resolve_device
 from memguard._common.errors import InputError
+from memguard._common.files import write_text
+from memguard._common.stored import FORMAT_VERSION, read_stored
 from memguard.adapters import SavedAdapter
 from memguard.attacks.language_model import check_causal, context_length, unwrapped
-from memguard.files import FORMAT_VERSION, read_stored, write_text
 from memguard.form import Form
 from memguard.hf_compat import adapter_layers, explained
 from memguard.provenance import CHANGED_BASE, MERGED, checksums, stored_hashes, weight_files

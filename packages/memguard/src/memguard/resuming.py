@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from memguard._common.errors import InputError
-from memguard.files import FORMAT_VERSION, check_format, write_text
-from memguard.output_folder import WORK
+from memguard._common.files import write_text
+from memguard._common.output import WORK
+from memguard._common.stored import FORMAT_VERSION, check_format
 
 
 def record_inputs(

@@ -11,9 +11,9 @@ import transformers
 from transformers import AutoConfig
 
 from memguard._common.errors import InputError, require
+from memguard._common.files import writing
 from memguard.adapters import VOCABULARY, SavedAdapter
 from memguard.attacks.language_model import check_causal
-from memguard.files import writing
 from memguard.form import Form
 from memguard.hf_compat import explained, model_classes, quiet, refuse_unloaded
 from memguard.provenance import MERGED

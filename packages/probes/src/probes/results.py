@@ -14,7 +14,8 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from probes._common.errors import InputError, first_line
-from probes.files import PathLike, read_json, write_bytes, write_json
+from probes._common.files import PathLike, write_bytes, write_text
+from probes._common.stored import read_json, stamped, to_json
 
 MODEL = "model"  # the condition of the thing studied; every other is a baseline or a control
 MACRO_F1 = "macro F1"
@@ -72,6 +73,10 @@ class Result:
             if metric in (None, score.metric):
                 return score
         raise KeyError(f"There is no {metric or 'score'} for {target!r} under {condition!r}.")
+
+
+def write_json(path: Path, value: Mapping[str, Any]) -> None:
+    write_text(path, to_json(stamped(value, "torch", "transformers"), allow_nan=False))
 
 
 def write_result(result: Result, folder: Path) -> None:

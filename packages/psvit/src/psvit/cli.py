@@ -23,7 +23,6 @@ from psvit.cli_options import (
     Out,
     Overwrite,
     Parameter,
-    Replace,
     Split,
     UnusedSeed,
     reading,
@@ -187,7 +186,7 @@ def intervene(
 
 
 @app.command()
-@with_flags(reading, running, seed=UnusedSeed, overwrite=Replace)
+@with_flags(reading, running, seed=UnusedSeed)
 def predict(
     invocation: typer.Context,
     model: Model,

@@ -26,7 +26,6 @@ Seed = Annotated[int, typer.Option(help=SEED_HELP)]
 UnusedSeed = Annotated[int, typer.Option(help="A rollout draws no random numbers.")]
 Device = Annotated[str, typer.Option(help=DEVICE_HELP)]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Move earlier results aside.")]
-Replace = Annotated[bool, typer.Option("--overwrite", help="Replace the file.")]
 
 
 def reading(fps: Fps = None, axes: Axes = None, grey: Grey = False) -> None: ...

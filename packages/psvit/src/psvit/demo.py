@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from psvit import files
+from psvit._common.output import OutputFolder
 from psvit.data.bouncing import bouncing_ball
 from psvit.evaluation import evaluate
 from psvit.prediction import predict
@@ -16,10 +16,9 @@ _RUN, _FILM = "run", "rollout.gif"
 def run_demo(
     out: Path, *, minutes: float, seed: int, device: str, overwrite: bool
 ) -> dict[str, Any]:
-    is_unfinished = (out / _RUN).is_dir() and not (out / PAGE).exists()
-    if overwrite or not is_unfinished:
-        files.claim(out, (_RUN, _FILM, METRICS, PAGE), overwrite=overwrite)
-    data = bouncing_ball()
-    train(data, out / _RUN, minutes=minutes, seed=seed, device=device)
-    predict(out / _RUN, data, out / _FILM, start=0, device=device, overwrite=True)
-    return evaluate(out / _RUN, data, out, device=device, overwrite=True)
+    with OutputFolder(out, "demo", (_RUN, _FILM, METRICS, PAGE), overwrite=overwrite) as folder:
+        work = folder.work if folder.is_resumed else folder.start()
+        data, run = bouncing_ball(), folder.path / _RUN
+        train(data, run, minutes=minutes, seed=seed, device=device)
+        predict(run, data, work / _FILM, start=0, device=device, overwrite=True)
+        return evaluate(run, data, work, device=device, overwrite=True)

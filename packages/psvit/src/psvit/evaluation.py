@@ -45,30 +45,38 @@ def evaluate(
     if protocol not in ("default", "openstl"):
         raise unknown("protocol", protocol, ("default", "openstl"))
     check_counts(steps=steps, context=context, clips=clips)
-    study = Study.open(
-        model, data, out, fps=fps, axes=axes, grey=grey, device=device, overwrite=overwrite
-    )
-    model = study.model
-    is_openstl = protocol == "openstl"
-    context = context or (_OPENSTL_FRAMES if is_openstl else model.config.context)
-    steps = steps or (_OPENSTL_FRAMES if is_openstl else 50)
-    names = [split, "ood"] if split == "test" and "ood" in study.data.splits else [split]
-    chosen = {name: study.held_out(name) for name in names}
-    study.check(*chosen.values())
-    trials = {name: Trials.cut(part, context, steps) for name, part in chosen.items()}
-    trials = {name: part.at_most(clips or len(part.clips)) for name, part in trials.items()}
-    if is_openstl and trials[split].steps < steps:
-        raise InputError(f"The openstl protocol needs clips of {context + steps} frames.")
-    network = None if i3d is None else _i3d(Path(i3d), model, trials[split].steps)
+    with Study.open(
+        "evaluate",
+        model,
+        data,
+        out,
+        fps=fps,
+        axes=axes,
+        grey=grey,
+        device=device,
+        overwrite=overwrite,
+    ) as study:
+        model = study.model
+        is_openstl = protocol == "openstl"
+        context = context or (_OPENSTL_FRAMES if is_openstl else model.config.context)
+        steps = steps or (_OPENSTL_FRAMES if is_openstl else 50)
+        names = [split, "ood"] if split == "test" and "ood" in study.data.splits else [split]
+        chosen = {name: study.held_out(name) for name in names}
+        study.check(*chosen.values())
+        trials = {name: Trials.cut(part, context, steps) for name, part in chosen.items()}
+        trials = {name: part.at_most(clips or len(part.clips)) for name, part in trials.items()}
+        if is_openstl and trials[split].steps < steps:
+            raise InputError(f"The openstl protocol needs clips of {context + steps} frames.")
+        network = None if i3d is None else _i3d(Path(i3d), model, trials[split].steps)
 
-    summaries, scores = {}, {}
-    for name, part in trials.items():
-        summaries[name], scores[name] = _scored(model, part, is_openstl, network)
-    metrics = {**study.heading(split=split, protocol=protocol), **scores.pop(split), **scores}
-    if study.out:
-        examples = _examples(model, trials[split], summaries[split].errors())
-        study.write(metrics, page(metrics, examples))
-    return metrics
+        summaries, scores = {}, {}
+        for name, part in trials.items():
+            summaries[name], scores[name] = _scored(model, part, is_openstl, network)
+        metrics = {**study.heading(split=split, protocol=protocol), **scores.pop(split), **scores}
+        if study.out:
+            examples = _examples(model, trials[split], summaries[split].errors())
+            study.write(metrics, page(metrics, examples))
+        return metrics
 
 
 def _scored(

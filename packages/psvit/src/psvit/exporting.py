@@ -12,11 +12,14 @@ from typing import Any
 
 import safetensors.torch
 
-from psvit import files, storage
+from psvit import storage
 from psvit._common.errors import InputError, note
+from psvit._common.output import OutputFolder
+from psvit._common.stored import read_json
 from psvit.model.network import PSViT
 
 _CARD = "README.md"
+_RESULTS = (_CARD, storage.WEIGHTS, storage.RUN, storage.HISTORY, storage.CONFIG)
 _SHARED = ("model", "recipe", "steps", "parameters")
 _SHARED_INPUTS = ("fps", "axes")
 _OWN = {*_SHARED, "format_version", "versions", "inputs", "data", "split", "progress", "is_export"}
@@ -42,26 +45,27 @@ def export(
     if left := sorted(stored.keys() - _OWN - set(facts or ())):
         note(f"These facts of the run are not exported: {', '.join(left)}.")
     progress = _rounded(stored["progress"]) if "progress" in stored else {}
-    results = {
-        _CARD: (card or _card(model, stored, progress)).encode(errors="backslashreplace"),
+    results: dict[str, str | bytes] = {
+        _CARD: card or _card(model, stored, progress),
         storage.WEIGHTS: safetensors.torch.save(storage.read_tensors(folder / storage.WEIGHTS)[0]),
     }
     if "inputs" in stored:
         shared = {name: stored[name] for name in _SHARED if name in stored}
         inputs = {name: x for name, x in stored["inputs"].items() if name in _SHARED_INPUTS}
         shared |= {"inputs": inputs, "is_export": True}
-        results[storage.RUN] = files.stamped_json({**(facts or {}), **shared})
+        results[storage.RUN] = storage.stamped_json({**(facts or {}), **shared})
     if progress:
-        results[storage.HISTORY] = files.stamped_json(progress)
-    results[storage.CONFIG] = files.stamped_json({"model": dataclasses.asdict(model.config)})
-    files.publish(out, results, overwrite=overwrite)
+        results[storage.HISTORY] = storage.stamped_json(progress)
+    results[storage.CONFIG] = storage.stamped_json({"model": dataclasses.asdict(model.config)})
+    with OutputFolder(out, "export", _RESULTS, inputs=[folder], overwrite=overwrite) as output:
+        output.write(results)
     return out
 
 
 def _check_holds_no_hashes(out: Path) -> None:
     """What `overwrite` moves aside stays in the folder, and would be uploaded with it."""
     for path in out.rglob(storage.RUN):
-        if not files.read_json(path).get("is_export"):
+        if not read_json(path).get("is_export"):
             raise InputError(
                 f"{path} is of a run or of an export by version 0.1.0, and holds hashes of "
                 f"training data that would be shared with {out}. Choose a new folder for --out."

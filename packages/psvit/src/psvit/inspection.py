@@ -43,29 +43,37 @@ def inspect(
     """
     check_counts(clips=clips)
     check_seed(seed)
-    study = Study.open(
-        model, data, out, fps=fps, axes=axes, grey=grey, device=device, overwrite=overwrite
-    )
-    config, held_out = study.model.config, study.held_out(split)
-    study.check(held_out)
-    # Added time positions end with the context. Rotary ones show a full window at many frames.
-    wanted = config.context * (2 if config.time_positions == "rotary" else 1)
-    trials = Trials.cut(held_out, 1, max(1, wanted - 1), quiet=True).at_most(clips)
-    chosen, length = trials.clips, min(wanted, 1 + trials.steps)
-    if not 0 <= clip < len(chosen):
-        raise InputError(f"There is no clip {clip}: they run from 0 to {len(chosen) - 1}.")
-    if not config.registers:
-        note("This model has no registers to show. Train with --set registers=4 to have them.")
-    metrics = {
-        **study.heading(split=split, seed=seed),
-        "clips": len(chosen),
-        "frames": length,
-        **_measured(study, chosen, length, _following(study, chosen, length, seed)),
-        "positions": {axis: x.tolist() for axis, x in position_similarity(study.model).items()},
-    }
-    if study.out:
-        study.write(metrics, page(metrics, _shown(study, chosen[clip], length)))
-    return metrics
+    with Study.open(
+        "inspect",
+        model,
+        data,
+        out,
+        fps=fps,
+        axes=axes,
+        grey=grey,
+        device=device,
+        overwrite=overwrite,
+    ) as study:
+        config, held_out = study.model.config, study.held_out(split)
+        study.check(held_out)
+        # Added time positions end with the context. Rotary ones show a full window at many frames.
+        wanted = config.context * (2 if config.time_positions == "rotary" else 1)
+        trials = Trials.cut(held_out, 1, max(1, wanted - 1), quiet=True).at_most(clips)
+        chosen, length = trials.clips, min(wanted, 1 + trials.steps)
+        if not 0 <= clip < len(chosen):
+            raise InputError(f"There is no clip {clip}: they run from 0 to {len(chosen) - 1}.")
+        if not config.registers:
+            note("This model has no registers to show. Train with --set registers=4 to have them.")
+        metrics = {
+            **study.heading(split=split, seed=seed),
+            "clips": len(chosen),
+            "frames": length,
+            **_measured(study, chosen, length, _following(study, chosen, length, seed)),
+            "positions": {axis: x.tolist() for axis, x in position_similarity(study.model).items()},
+        }
+        if study.out:
+            study.write(metrics, page(metrics, _shown(study, chosen[clip], length)))
+        return metrics
 
 
 def _following(study: Study, clips: Sequence[Clip], length: int, seed: int) -> Following | None:

@@ -50,23 +50,31 @@ def intervene(
     """
     check_counts(steps=steps, clips=clips)
     check_seed(seed)
-    study = Study.open(
-        model, data, out, fps=fps, axes=axes, grey=grey, device=device, overwrite=overwrite
-    )
-    parts, held_out = _parts(study.model, off), study.held_out("test")
-    study.check(held_out)
-    trials = Trials.cut(held_out, study.model.config.context, steps).at_most(clips)
-    steering = _steering(study, parameter, layer, clips, seed)
-    metrics = {
-        **study.heading(seed=seed),
-        "clips": len(trials.clips),
-        "steps": trials.steps,
-        **_switched_off(study.model, trials, parts),
-        "steering": steering and steering.results(),
-    }
-    if study.out:
-        study.write(metrics, page(metrics))
-    return metrics
+    with Study.open(
+        "intervene",
+        model,
+        data,
+        out,
+        fps=fps,
+        axes=axes,
+        grey=grey,
+        device=device,
+        overwrite=overwrite,
+    ) as study:
+        parts, held_out = _parts(study.model, off), study.held_out("test")
+        study.check(held_out)
+        trials = Trials.cut(held_out, study.model.config.context, steps).at_most(clips)
+        steering = _steering(study, parameter, layer, clips, seed)
+        metrics = {
+            **study.heading(seed=seed),
+            "clips": len(trials.clips),
+            "steps": trials.steps,
+            **_switched_off(study.model, trials, parts),
+            "steering": steering and steering.results(),
+        }
+        if study.out:
+            study.write(metrics, page(metrics))
+        return metrics
 
 
 def _parts(model: PSViT, asked: Sequence[str] | None) -> list[str]:

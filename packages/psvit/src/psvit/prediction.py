@@ -1,14 +1,16 @@
 """`predict`: continue a video."""
 
 import io
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from psvit import files, storage
+from psvit import storage
 from psvit._common.errors import InputError, note
+from psvit._common.output import OutputFile
 from psvit._common.progress import progress_bar
 from psvit.data.framing import Framing, as_floats
 from psvit.data.sources import Source, open_source
@@ -40,29 +42,32 @@ def predict(
     """
     if not 1 <= steps <= _MOST_STEPS:
         raise InputError(f"steps must be from 1 to {_MOST_STEPS:,}, not {steps}.")
-    if out is not None:
-        _check_target(Path(out), overwrite)
-    folder = storage.model_folder(model)
-    network = storage.load(folder, device=device)
-    fps = storage.frame_rate(storage.read_run(folder), fps)
-    found = open_source(video, fps=fps, axes=axes)
-    clips = found.splits.get("test") or found.clips()
-    if not 0 <= clip < len(clips):
-        raise InputError(f"There is no clip {clip}: they run from 0 to {len(clips) - 1}.")
-    chosen, framing, context = clips[clip], Framing.of(network.config), network.config.context
-    framing.check([chosen], may_drop_colour=grey)
-    start = max(0, chosen.length - context) if start is None else start
-    if not 0 <= start < chosen.length:
-        raise InputError(f"{chosen.name} has {chosen.length} frames, so cannot start at {start}.")
-    given = as_floats(framing.read(chosen, start, min(start + context, chosen.length)))
-    if len(given) < context:
-        note(f"The clip gives {len(given)} of the model's {context} frames of context.")
-    predicted = _rolled_out(network, given, steps)
-    if out is not None:
-        files.claim(Path(out).parent, (), overwrite=True)
-        rate = chosen.fps or fps or _USUAL_FPS
-        files.write_bytes(Path(out), _encoded(Path(out), given, predicted, framing.is_fields, rate))
-    return predicted
+    if out is not None and Path(out).suffix.lower() not in (*_ENCODERS, ".npy"):
+        raise InputError(f"{out} must end in .gif, .mp4 or .npy.")
+    file = out and OutputFile(out, "predict", inputs=(model, video), overwrite=overwrite)
+    with file or nullcontext():
+        folder = storage.model_folder(model)
+        network = storage.load(folder, device=device)
+        fps = storage.frame_rate(storage.read_run(folder), fps)
+        found = open_source(video, fps=fps, axes=axes)
+        clips = found.splits.get("test") or found.clips()
+        if not 0 <= clip < len(clips):
+            raise InputError(f"There is no clip {clip}: they run from 0 to {len(clips) - 1}.")
+        chosen, framing, context = clips[clip], Framing.of(network.config), network.config.context
+        framing.check([chosen], may_drop_colour=grey)
+        start = max(0, chosen.length - context) if start is None else start
+        if not 0 <= start < chosen.length:
+            raise InputError(
+                f"{chosen.name} has {chosen.length} frames, so cannot start at {start}."
+            )
+        given = as_floats(framing.read(chosen, start, min(start + context, chosen.length)))
+        if len(given) < context:
+            note(f"The clip gives {len(given)} of the model's {context} frames of context.")
+        predicted = _rolled_out(network, given, steps)
+        if file:
+            rate = chosen.fps or fps or _USUAL_FPS
+            file.write(_encoded(file.path, given, predicted, framing.is_fields, rate))
+        return predicted
 
 
 def _rolled_out(network: PSViT, given: Tensor, steps: int) -> Tensor:
@@ -74,14 +79,6 @@ def _rolled_out(network: PSViT, given: Tensor, steps: int) -> Tensor:
 
         context = given[None].to(network.mean.device)
         return network.rollout(context, steps, feedback=counted)[0].cpu()
-
-
-def _check_target(out: Path, overwrite: bool) -> None:
-    if out.suffix.lower() not in (*_ENCODERS, ".npy"):
-        raise InputError(f"{out} must end in .gif, .mp4 or .npy.")
-    if out.exists() and not overwrite:
-        raise InputError(f"{out} exists. Choose another --out, or pass --overwrite.")
-    files.check_folder(out.parent, overwrite=True)
 
 
 def _encoded(out: Path, given: Tensor, predicted: Tensor, is_fields: bool, fps: float) -> bytes:

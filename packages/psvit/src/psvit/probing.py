@@ -51,27 +51,34 @@ def probe(
     check_seed(seed)
     if start < 0 or cells > _MOST_CELLS:
         raise InputError(f"start must be 0 or more, and cells at most {_MOST_CELLS}.")
-    study = Study.open(model, data, out, grey=grey, device=device, overwrite=overwrite)
-    parameter = chosen_parameter(study.data, parameter)
-    window = range(start, start + contexts * study.model.config.context)
-    targets = targets_for(study.data, parameter, window.stop, study.recorded_split, seed)
-    study.check(*targets.splits.values())
-    if not study.model.config.registers:
-        note("This model has no registers to probe. Train with --set registers=4 to have them.")
-    with FeatureStore() as store:
-        _extract(study, targets, store, window, seed, cells=cells, spans=spans * contexts)
-        found = _probed(store, targets, seed)
-    metrics = {
-        **study.heading(
-            parameter=parameter, start=start, contexts=contexts, cells=cells, spans=spans, seed=seed
-        ),
-        "clips": {name: len(clips) for name, clips in targets.splits.items()},
-        "target": {"mean": targets.mean, "spread": targets.spread},
-        **found,
-    }
-    if study.out:
-        study.write(metrics, page(metrics))
-    return metrics
+    with Study.open(
+        "probe", model, data, out, grey=grey, device=device, overwrite=overwrite
+    ) as study:
+        parameter = chosen_parameter(study.data, parameter)
+        window = range(start, start + contexts * study.model.config.context)
+        targets = targets_for(study.data, parameter, window.stop, study.recorded_split, seed)
+        study.check(*targets.splits.values())
+        if not study.model.config.registers:
+            note("This model has no registers to probe. Train with --set registers=4 to have them.")
+        with FeatureStore() as store:
+            _extract(study, targets, store, window, seed, cells=cells, spans=spans * contexts)
+            found = _probed(store, targets, seed)
+        metrics = {
+            **study.heading(
+                parameter=parameter,
+                start=start,
+                contexts=contexts,
+                cells=cells,
+                spans=spans,
+                seed=seed,
+            ),
+            "clips": {name: len(clips) for name, clips in targets.splits.items()},
+            "target": {"mean": targets.mean, "spread": targets.spread},
+            **found,
+        }
+        if study.out:
+            study.write(metrics, page(metrics))
+        return metrics
 
 
 def _extract(

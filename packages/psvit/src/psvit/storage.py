@@ -11,9 +11,10 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from psvit import files
+from psvit._common import files
 from psvit._common.devices import resolve_device
 from psvit._common.errors import InputError, first_line
+from psvit._common.stored import read_json, stamped, to_json
 from psvit.checks import check_names
 from psvit.model.adapting import adapted_weights
 from psvit.model.config import PSViTConfig
@@ -21,6 +22,14 @@ from psvit.model.network import PSViT
 
 CONFIG, WEIGHTS, RUN, HISTORY = "config.json", "model.safetensors", "run.json", "history.json"
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
+
+
+def stamped_json(value: Mapping[str, Any]) -> str:
+    return to_json(stamped(value, "torch"))
+
+
+def write_json(path: Path, value: Mapping[str, Any]) -> None:
+    files.write_text(path, stamped_json(value))
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], facts: Mapping[str, object]) -> None:
@@ -40,7 +49,7 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
 
 
 def write_config(folder: Path, config: PSViTConfig) -> None:
-    files.write_json(folder / CONFIG, {"model": dataclasses.asdict(config)})
+    write_json(folder / CONFIG, {"model": dataclasses.asdict(config)})
 
 
 def model_folder(source: str | Path) -> Path:
@@ -65,7 +74,7 @@ def model_folder(source: str | Path) -> Path:
 
 
 def read_settings(folder: Path) -> dict[str, Any]:
-    return files.read_json(folder / RUN, steps=int, model=dict, recipe=dict, inputs=dict)
+    return read_json(folder / RUN, steps=int, model=dict, recipe=dict, inputs=dict)
 
 
 def read_run(source: str | Path) -> dict[str, Any]:
@@ -83,7 +92,7 @@ def frame_rate(run: Mapping[str, Any], given: float | None) -> float | None:
 
 
 def read_history(path: Path) -> dict[str, Any]:
-    progress = files.read_json(path, step=int, seconds=float | int, best_step=int, history=list)
+    progress = read_json(path, step=int, seconds=float | int, best_step=int, history=list)
     if not all(isinstance(row, dict) and "step" in row for row in progress["history"]):
         raise InputError(f"{path} is damaged: it has no valid 'history'.")
     return progress
@@ -95,7 +104,7 @@ def load(source: str | Path, *, device: str | torch.device = "cpu", **changes: A
     `changes` to its config, such as `image_size`, `context` or `channels=3`, carry it over.
     """
     folder, place = model_folder(source), resolve_device(device)
-    settings = files.read_json(folder / CONFIG, model=dict)["model"]
+    settings = read_json(folder / CONFIG, model=dict)["model"]
     check_names(PSViTConfig, settings, f"setting in {folder / CONFIG} called")
     with torch.random.fork_rng(devices=[]):
         model = PSViT(PSViTConfig(**settings))

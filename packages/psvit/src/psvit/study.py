@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -9,8 +10,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from psvit import files, storage
+from psvit import storage
 from psvit._common.errors import note
+from psvit._common.output import OutputFolder, optional_folder
 from psvit.data.clips import UNSPLIT, Clip, Data
 from psvit.data.framing import Framing, as_floats
 from psvit.data.sources import Source, open_source, source_name
@@ -28,12 +30,13 @@ class Study:
     data: Data
     data_name: str
     grey: bool
-    out: Path | None
-    overwrite: bool
+    out: OutputFolder | None
 
     @classmethod
+    @contextmanager
     def open(
         cls,
+        command: str,
         model: PSViT | str | Path,
         source: Source,
         out: str | Path | None,
@@ -43,19 +46,18 @@ class Study:
         grey: bool,
         device: str | torch.device,
         overwrite: bool,
-    ) -> Self:
-        place = None if out is None else Path(out)
-        if place is not None:
-            files.check_folder(place, overwrite=overwrite)
-        run: dict[str, Any] = {}
-        if not isinstance(model, PSViT):
-            folder = storage.model_folder(model)
-            model, run = storage.load(folder, device=device), storage.read_run(folder)
-        data = open_source(source, fps=storage.frame_rate(run, fps), axes=axes)
-        if data.is_sequential:
-            data = Data({UNSPLIT: data.splits["val"]})
-            note(f"Of a stream, the first {len(data.clips())} clips are scored.")
-        return cls(model.eval(), run, data, source_name(source), grey, place, overwrite)
+    ) -> Iterator[Self]:
+        results, inputs = (PAGE, METRICS), (model, source)
+        with optional_folder(out, command, results, inputs=inputs, overwrite=overwrite) as output:
+            run: dict[str, Any] = {}
+            if not isinstance(model, PSViT):
+                folder = storage.model_folder(model)
+                model, run = storage.load(folder, device=device), storage.read_run(folder)
+            data = open_source(source, fps=storage.frame_rate(run, fps), axes=axes)
+            if data.is_sequential:
+                data = Data({UNSPLIT: data.splits["val"]})
+                note(f"Of a stream, the first {len(data.clips())} clips are scored.")
+            yield cls(model.eval(), run, data, source_name(source), grey, output)
 
     @property
     def framing(self) -> Framing:
@@ -97,6 +99,4 @@ class Study:
 
     def write(self, metrics: Mapping[str, Any], page: str) -> None:
         assert self.out is not None
-        html = page.encode(errors="backslashreplace")
-        results = {METRICS: files.stamped_json(metrics), PAGE: html}
-        files.publish(self.out, results, overwrite=self.overwrite)
+        self.out.write({PAGE: page, METRICS: storage.stamped_json(metrics)})

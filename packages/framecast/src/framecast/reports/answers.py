@@ -6,17 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from framecast import files
 from framecast._common.errors import InputError
+from framecast._common.output import OutputFile
+from framecast._common.stored import FORMAT_VERSION, to_json
 from framecast.reports.figures import gif
 
 
-def check_target(out: Path, *, overwrite: bool) -> None:
+def target(out: Path, inputs: Sequence[Any], *, overwrite: bool) -> OutputFile:
     if out.suffix.lower() not in (".json", ".gif"):
         raise InputError(f"{out} must end in .json, or in .gif for frames.")
-    if out.exists() and not overwrite:
-        raise InputError(f"{out} exists. Choose another --out, or pass --overwrite.")
-    files.check_folder(out.parent, overwrite=True)
+    return OutputFile(out, "predict", inputs=inputs, overwrite=overwrite)
 
 
 def lines(answers: Sequence[Any]) -> Iterator[str]:
@@ -31,15 +30,15 @@ def lines(answers: Sequence[Any]) -> Iterator[str]:
             yield "(unreadable)" if answer is None else str(answer)
 
 
-def save(answers: Sequence[Any], out: Path) -> None:
-    is_gif = out.suffix.lower() == ".gif"
+def save(answers: Sequence[Any], out: OutputFile) -> None:
+    is_gif = out.path.suffix.lower() == ".gif"
     if any(_is_film(answer) != is_gif for answer in answers):
         raise InputError(
-            f"{out} cannot hold these answers: frames go to .gif, and others to .json."
+            f"{out.path} cannot hold these answers: frames go to .gif, and others to .json."
         )
     plain = [_as_lists(answer) for answer in answers]
-    stored = {"format_version": files.FORMAT_VERSION, "answers": plain}
-    files.write_bytes(out, gif(np.concatenate(answers)) if is_gif else files.as_json(stored))
+    stored = {"format_version": FORMAT_VERSION, "answers": plain}
+    out.write(gif(np.concatenate(answers)) if is_gif else to_json(stored, indent=None).encode())
 
 
 def _is_film(answer: Any) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from framecast._common.pages import svg
 from framecast.codecs.base import SIDE, Array, Frames
 
 _HEAT = np.array([255, 190, 0])[:, None, None]
@@ -56,5 +57,4 @@ def temporal_chart(frames: Frames, weights: Mapping[str, Sequence[float]]) -> by
     film.imshow(strip, extent=(-0.5, count - 0.5, 0, 1), interpolation="none", aspect="auto")
     film.vlines(np.arange(count - 1) + 0.5, 0, 1, "white")
     film.axis("off")
-    figure.savefig(file := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
-    return file.getvalue()
+    return svg(figure)

@@ -1,13 +1,16 @@
 """Self-contained HTML pages."""
 
-import base64
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
 
+from framecast._common.output import OutputFolder, optional_folder
+from framecast._common.pages import render
+from framecast._common.stored import stamped, to_json
 from framecast.answering import Outcome
 from framecast.clips import Clips
 from framecast.codecs.base import AnswerCodec, Floats
@@ -15,6 +18,7 @@ from framecast.codecs.footage import Excerpt
 from framecast.reports import words
 from framecast.reports.figures import frame_pictures
 
+PAGE = "index.html"
 _LONGEST_CAPTION = 300
 
 
@@ -27,15 +31,17 @@ class Strip:
 
 
 def page(template: str, **values: Any) -> str:
-    pages = jinja2.Environment(
-        loader=jinja2.PackageLoader("framecast.reports"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    pages.filters.update(number="{:,}".format, data_url=_data_url)
-    return pages.get_template(template).render(values, words=words)
+    return render(template, words=words, **values)
+
+
+def report_folder(
+    out: str | Path | None, command: str, name: str, *inputs: object, overwrite: bool
+) -> AbstractContextManager[OutputFolder | None]:
+    return optional_folder(out, command, (PAGE, name), inputs=inputs, overwrite=overwrite)
+
+
+def write_report(folder: OutputFolder, name: str, results: Mapping[str, Any], html: str) -> None:
+    folder.write({PAGE: html, name: to_json(stamped(results, "psvit", "torch"))})
 
 
 def described(codec: AnswerCodec, answer: Any) -> str:
@@ -68,7 +74,3 @@ def strip_of(
     value = example.fields[task.answer.field]
     place += f", from frame {value.start}" if isinstance(value, Excerpt) and value.start else ""
     return Strip(place, caption, rows, len(answer) == 1)
-
-
-def _data_url(data: bytes, kind: str) -> str:
-    return f"data:image/{kind};base64,{base64.b64encode(data).decode()}"

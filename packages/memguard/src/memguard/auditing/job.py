@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from memguard._common.errors import InputError
+from memguard._common.output import OutputFolder
 from memguard._common.progress import progress_bar
 from memguard.attacks.exposure import Exposure
 from memguard.auditing.attribution import Passes
@@ -25,12 +26,11 @@ from memguard.auditing.settings import Settings
 from memguard.canaries import code_count
 from memguard.data.corpus import Corpus
 from memguard.data.fingerprint import data_hash
-from memguard.output_folder import check_folder, claimed
 from memguard.pii.options import printable
 from memguard.provenance import package_versions
 from memguard.ranks import Ranks
-from memguard.reports.audit_files import RESULTS, save_report
-from memguard.reports.stored_report import StoredRows
+from memguard.reports.audit_files import save_report
+from memguard.reports.stored_report import RESULTS, StoredRows
 from memguard.resuming import record_inputs
 
 # These change the verdict or the labels, but no row that a resumed audit would reuse.
@@ -49,6 +49,7 @@ class Audit:
         self._corpus, self._settings, self._ranks = corpus, settings, ranks
         self._dataset = Dataset(corpus, settings, _canary_identities(corpus, settings))
         self._held_out = HeldOut(held_out, self._dataset) if held_out else None
+        self._inputs = [one.source.rereadable for one in (corpus, held_out) if one]
         self._about = self._describe()
         self._training, self._unseen = Passes(), Passes()
         self._canaries: list[Exposure] | None = None
@@ -60,16 +61,16 @@ class Audit:
         self, model: Candidate, out: Path | None, *, overwrite: bool, base: Candidate | None = None
     ) -> Report:
         """One model is in memory at a time."""
-        if out is not None:
-            out = out.expanduser()
-            self._ranks.on_main(partial(check_folder, out, overwrite=overwrite))
+        folder = out and OutputFolder(
+            out, "audit", RESULTS, inputs=self._inputs, overwrite=overwrite
+        )
+        if folder:
+            self._ranks.on_main(folder.check)
         with ExitStack() as stack:
 
             def claim() -> None:
-                if out is not None:
-                    self._work = stack.enter_context(
-                        claimed(out, "audit", RESULTS, overwrite=overwrite)
-                    )
+                if folder:
+                    self._work = stack.enter_context(folder).start()
 
             self._audit_model(model, claim)
             if base:
@@ -77,7 +78,7 @@ class Audit:
                 self._audit_base(base)
             report = self._ranks.on_main(self._conclude)
             self._ranks.on_main(stack.close)  # no rank reads the rows before they are in place
-        return report if out is None else replace(report, rows=StoredRows(out))
+        return replace(report, rows=StoredRows(folder.path)) if folder else report
 
     def _audit_model(self, model: Candidate, claim: Callable[[], None]) -> None:
         with opened(model, self._corpus.tokenizer, self._settings) as subject:

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from memguard._common.files import OWNER_ONLY, writing
 from memguard.auditing.scanning import Scan
-from memguard.files import OWNER_ONLY, writing
 
 
 class Journal:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from memguard._common.errors import InputError
+from memguard._common.output import OutputFolder
 from memguard.auditing.endpoint.address import Endpoint
 from memguard.auditing.settings import Settings
 from memguard.data.corpus import Corpus
@@ -13,7 +14,7 @@ from memguard.data.inspection import inspect
 from memguard.data.options import DataOptions, for_data, for_held_out
 from memguard.data.saved_options import resumed
 from memguard.form import Form
-from memguard.output_folder import check_folder
+from memguard.reports.stored_report import RESULTS
 
 if TYPE_CHECKING:
     from memguard.auditing.report import Report
@@ -51,7 +52,8 @@ def audit_stored(
     options = for_data(resumed(options, out, overwrite=overwrite), data)
     unseen = for_held_out(options, data, held_out)
     settings.check_limits(has_held_out=unseen is not None)
-    check_folder(out.expanduser(), overwrite=overwrite)
+    inputs = (model.name, model.base, model.tokenizer, data, held_out)
+    OutputFolder(out, "audit", RESULTS, inputs=inputs, overwrite=overwrite).check()
     layouts = {*inspect(data, options)["layouts"], *(inspect(*unseen)["layouts"] if unseen else ())}
 
     from memguard.auditing.job import Audit

@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import Any
 
+from memguard._common.stored import FORMAT_VERSION
 from memguard.data.accounting import Ledger
 from memguard.data.contents import Chat, Content, Pair, Texts
 from memguard.data.corpus import parse
@@ -10,7 +11,6 @@ from memguard.data.layouts import printable_names
 from memguard.data.options import DataOptions, for_data
 from memguard.data.sources import Records, RecordSource
 from memguard.data.token_rows import TokenRow
-from memguard.files import FORMAT_VERSION
 
 
 def inspect(records: Records, options: DataOptions | None = None) -> dict[str, Any]:

@@ -6,9 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from memguard._common.files import write_text, writing
+from memguard._common.stored import FORMAT_VERSION, read_stored
 from memguard.data.options import DataOptions, is_template_file
 from memguard.data.public_list import checked, from_anywhere
-from memguard.files import FORMAT_VERSION, read_stored, write_text, writing
 from memguard.resuming import earlier_setting
 
 _FILE, _TEMPLATE = "memguard_rendering.json", "memguard_template.jinja"

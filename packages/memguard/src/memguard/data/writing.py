@@ -11,6 +11,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, TextIO
 
 from memguard._common.errors import InputError, require
+from memguard._common.files import OWNER_ONLY, mode_like, writing
 from memguard._common.progress import progress_bar
 from memguard.data.encoding import open_bytes
 from memguard.data.folders import suffix_of
@@ -18,7 +19,6 @@ from memguard.data.layouts import KEY, VALUE, plain
 from memguard.data.options import DataOptions
 from memguard.data.sources import RecordSource
 from memguard.example import Source
-from memguard.files import OWNER_ONLY, mode_like, writing
 
 _FROM_MEMORY = "data.jsonl"
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from memguard._common.errors import InputError
+from memguard._common.stored import FORMAT_VERSION, check_format
 from memguard.attacks.language_model import check_adapter, check_causal, unwrapped
 from memguard.data.loaders import CollatedRows, private_randomness
 from memguard.data.public import Public
@@ -22,7 +23,6 @@ from memguard.defences.choice import Choice, check_reach
 from memguard.defences.goldfish import goldfish_mask
 from memguard.defences.head import Head
 from memguard.defences.regulariser import penalty_of
-from memguard.files import FORMAT_VERSION, check_format
 from memguard.hf_compat import forbid_repacking
 from memguard.precision import autocasting
 from memguard.ranks import Ranks

@@ -8,15 +8,16 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from memguard._common.files import write_text, writing
+from memguard._common.output import OutputFolder
+from memguard._common.stored import FORMAT_VERSION
 from memguard.auditing.rows import row_to_json
 from memguard.auditing.run import audit
 from memguard.data.options import DataOptions
 from memguard.defences.trainer import protect
 from memguard.demo.records import clinic_notes
-from memguard.files import FORMAT_VERSION, write_text, writing
 from memguard.model_loading import load_tokenizer
 from memguard.monitor.callback import MemGuardCallback
-from memguard.output_folder import check_folder, claimed
 from memguard.provenance import package_versions
 from memguard.reports.demo_page import demo_page
 from memguard.reports.findings import worst_rows
@@ -52,12 +53,12 @@ def run_demo(
     overwrite: bool,
     scenario: Scenario | None = None,
 ) -> dict[str, Any]:
-    out = out.expanduser()
-    check_folder(out, overwrite=overwrite)
+    names = ("index.html", "demo.json", "notes.txt", *RUNS)
+    output = OutputFolder(out, "demo", names, inputs=[model], overwrite=overwrite)
+    output.check()
     demo = _Demo(model, device, seed, scenario or Scenario())
-    with claimed(
-        out, "demo", ["index.html", "demo.json", "notes.txt", *RUNS], overwrite=overwrite
-    ) as work:
+    with output:
+        out, work = output.path, output.start()
         write_text(out / "notes.txt", "".join(f"{note}\n" for note in demo.notes))
         results = {
             "format_version": FORMAT_VERSION,

@@ -8,11 +8,12 @@ from typing import Any
 
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from memguard._common.files import write_text, writing
+from memguard._common.stored import FORMAT_VERSION
 from memguard.data.loaders import CollatedRows, private_randomness
 from memguard.data.public import Public
 from memguard.data.public_list import Entries, checked
 from memguard.data.sources import Records
-from memguard.files import FORMAT_VERSION, write_text, writing
 from memguard.monitor import messages, trainer_access
 from memguard.monitor.checks import Check, Outcome
 from memguard.monitor.monitor import Monitor

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from memguard._common.errors import InputError
-from memguard.files import replacing, writing
+from memguard._common.files import replacing, writing
 from memguard.ranks import Ranks
 from memguard.sharding import is_shard, sharding_of
 

@@ -4,9 +4,10 @@ from collections import Counter
 
 from matplotlib.ticker import MaxNLocator
 
+from memguard._common.pages import BLUE, GREY, RED, new_chart
 from memguard.auditing.report import Report
 from memguard.auditing.rows import Row
-from memguard.reports.pages import BLUE, GREY, RED, data_url, new_chart
+from memguard.reports.pages import data_url
 
 Counts = Counter[tuple[int, bool]]
 
@@ -49,15 +50,15 @@ class Charts:
 
 
 def _bars(values: dict[str, float], title: str, x: str, y: str) -> str:
-    figure, axes = new_chart(title, x, y)
+    axes = new_chart(title, xlabel=x, ylabel=y)
     axes.bar_label(axes.bar(list(values), list(values.values()), color=RED), fmt="%.1f")
     axes.set_ylim(0, max(*values.values(), 1) * 1.15)
     axes.tick_params("x", labelsize=min(10, 64 / len(values)))
-    return data_url(figure)
+    return data_url(axes)
 
 
 def _exposures(report: Report) -> str:
-    figure, axes = new_chart("Canary exposure", "times planted (0: never)", "bits")
+    axes = new_chart("Canary exposure", xlabel="times planted (0: never)", ylabel="bits")
     canaries = report.canaries or []
     counts = sorted({canary.repeats for canary in canaries})
     for count in counts:
@@ -74,11 +75,11 @@ def _exposures(report: Report) -> str:
         axes.legend(frameon=False, loc="lower right")
     axes.set_xticks(range(len(counts)), list(map(str, counts)))
     axes.set_ylim(bottom=-0.3)
-    return data_url(figure)
+    return data_url(axes)
 
 
 def _histogram(counts: Counts, title: str, x: str, width: int, end: int) -> str:
-    figure, axes = new_chart(title, x, "records")
+    axes = new_chart(title, xlabel=x, ylabel="records")
     edges = range(0, end, width)
     below = [0] * len(edges)
     for leaks, label, colour in ((True, "leaks", RED), (False, "no leak found", BLUE)):
@@ -93,4 +94,4 @@ def _histogram(counts: Counts, title: str, x: str, width: int, end: int) -> str:
     axes.set_xlim(0, end)
     axes.set_ylim(bottom=0)
     axes.legend(frameon=False)
-    return data_url(figure)
+    return data_url(axes)

@@ -4,15 +4,12 @@ import csv
 import json
 from pathlib import Path
 
+from memguard._common.files import replacing, write_text
 from memguard.auditing.report import Report
 from memguard.auditing.rows import row_to_json
-from memguard.files import replacing, write_text
 from memguard.reports.audit_page import audit_page
 from memguard.reports.findings import findings_of
 from memguard.reports.stored_report import FILE, ROWS_BEGIN, ROWS_END, head_json
-
-# report.json comes last, so its presence means that the audit finished.
-RESULTS = ("report.html", "actions.csv", FILE)
 
 
 def save_report(report: Report, folder: Path) -> None:

@@ -71,7 +71,7 @@ def _charts(model: dict[str, Any]) -> dict[str, str]:
         legend = figure.legend(loc="outside lower center", ncols=2, frameon=False, fontsize=8)
         for text in legend.get_texts():
             text.set_parse_math(False)
-        charts[axes.get_title("left")] = data_url(figure)
+        charts[axes.get_title("left")] = data_url(axes)
     return charts
 
 

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from memguard.reports.pages import AMBER, BLUE, GREEN, GREY, RED, data_url, new_chart, render
+from memguard._common.pages import AMBER, BLUE, GREEN, GREY, RED, new_chart
+from memguard.reports.pages import data_url, render
 
 
 def demo_page(results: dict[str, Any]) -> str:
@@ -37,7 +38,7 @@ def _chart(
     measure: str,
     unit: str,
 ) -> str:
-    figure, axes = new_chart(title, "training step", unit)
+    axes = new_chart(title, xlabel="training step", ylabel=unit)
     history, guarded = runs["unguarded"]["history"], runs["guarded"]
     steps = [check["step"] for check in history]
     for prefix, label, colour in (
@@ -55,5 +56,5 @@ def _chart(
     if guarded["stopped_at"]:
         axes.axvspan(guarded["stopped_at"], steps[-1], color=GREY, alpha=0.1, linewidth=0)
     axes.set(xlim=(0, steps[-1]), ylim=(-3, 103))
-    figure.legend(loc="outside lower center", ncols=3, frameon=False, fontsize=8)
-    return data_url(figure)
+    axes.figure.legend(loc="outside lower center", ncols=3, frameon=False, fontsize=8)
+    return data_url(axes)

@@ -2,19 +2,17 @@
 
 import json
 import os
-from pathlib import Path
 from typing import Any
 
+from memguard._common.output import OutputFolder
+from memguard._common.stored import FORMAT_VERSION
 from memguard.auditing.rows import Row, SecretResult
-from memguard.files import FORMAT_VERSION, write_text
-from memguard.output_folder import claimed
 from memguard.pii.patterns import UNCERTAIN
 from memguard.reports.figures import LABELS, TONES, amount, label
 from memguard.reports.pages import render
 from memguard.reports.stored_report import AnyReport, StoredReport
 from memguard.reports.terminal import aligned
 
-_RESULTS = ("diff.html", "diff.json")
 _SIDES = ("old", "new")
 _NOT_MEASURED, _NONE_DETECTED, _NOTHING_TESTED = "not measured", "none detected", "nothing tested"
 # Settings that decide what a record is, and those that decide how much of one is tested.
@@ -86,9 +84,9 @@ def diff(
         "records": _records(before, after, settings) if is_comparable else None,
     }
     if out is not None:
-        with claimed(Path(out).expanduser(), "diff", _RESULTS, overwrite=overwrite) as work:
-            write_text(work / "diff.html", _page(found))
-            write_text(work / "diff.json", json.dumps(found, indent=1))
+        results = {"diff.html": _page(found), "diff.json": json.dumps(found, indent=1)}
+        with OutputFolder(out, "diff", results, inputs=(old, new), overwrite=overwrite) as folder:
+            folder.write(results)
     return found
 
 

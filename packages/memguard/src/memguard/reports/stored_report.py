@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from memguard._common.errors import InputError
+from memguard._common.stored import FORMAT_VERSION, check_format, reading, stored_path
 from memguard.auditing.report import Report
 from memguard.auditing.rows import Row, row_from_json
-from memguard.files import FORMAT_VERSION, check_format, reading, stored_path
 
 FILE = "report.json"
+RESULTS = ("report.html", "actions.csv", FILE)
 ROWS_BEGIN, ROWS_END = ' "records": [\n', " ]\n"
 _WHAT = "a report.json from `memguard audit`"
 _FINDINGS = ("gate", "summary", "measures", "secrets", "membership", "canaries", "groups")

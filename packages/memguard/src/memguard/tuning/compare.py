@@ -8,6 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from memguard._common.errors import InputError
+from memguard._common.files import write_text
+from memguard._common.output import OutputFolder
+from memguard._common.stored import FORMAT_VERSION
 from memguard.data.options import DataOptions
 from memguard.data.saved_options import resumed
 from memguard.data.sources import Records
@@ -15,9 +18,7 @@ from memguard.defences.batches import Batch
 from memguard.defences.choice import Choice, check_reach
 from memguard.defences.goldfish import Goldfish
 from memguard.defences.regulariser import Regulariser
-from memguard.files import FORMAT_VERSION, write_text
 from memguard.model_loading import load_model, load_tokenizer
-from memguard.output_folder import check_folder, claimed
 from memguard.provenance import package_versions, weights_digest
 from memguard.reports.comparison_page import comparison_page
 from memguard.resuming import record_inputs
@@ -62,7 +63,9 @@ def compare(
         raise InputError("Give at least one model, and 1 or more for seeds, looks and audited.")
     if os.environ.get("WORLD_SIZE", "1") != "1":
         raise InputError("compare runs in one process. Start it without a launcher.")
-    check_folder(folder, overwrite=overwrite)
+    inputs = (*names, records, held_out)
+    output = OutputFolder(folder, "compare", _RESULTS, inputs=inputs, overwrite=overwrite)
+    output.check()
     options = resumed(options, folder, overwrite=overwrite)
     splits = {
         name: make_split(name, load_tokenizer(name), records, held_out, options, carve=True)
@@ -84,7 +87,8 @@ def compare(
         "the models": b"".join(weights_digest(load_model(name, device="cpu")) for name in names),
         "the records": b"".join(split.digest() for split in splits.values()),
     }
-    with claimed(folder, "compare", _RESULTS, overwrite=overwrite) as work:
+    with output:
+        work = output.start()
         dates = (split.corpus.options.date for split in splits.values())
         record_inputs(work, settings | {"date": next(filter(None, dates), None)}, contents)
         by_model = {}

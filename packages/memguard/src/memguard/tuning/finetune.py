@@ -14,7 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from memguard._common.errors import InputError
+from memguard._common.files import write_text, writing
+from memguard._common.output import OutputFolder
+from memguard._common.stored import FORMAT_VERSION
 from memguard.auditing.job import Audit
 from memguard.auditing.models import Candidate, default_base
 from memguard.auditing.report import Report
@@ -28,15 +30,13 @@ from memguard.defences.goldfish import Goldfish
 from memguard.defences.regulariser import Regulariser
 from memguard.defences.trainer import protect
 from memguard.example import runs
-from memguard.files import FORMAT_VERSION, write_text, writing
 from memguard.launching import launched
 from memguard.model_loading import load_model, load_tokenizer, save_base
 from memguard.monitor.callback import MemGuardCallback
 from memguard.monitor.trainer_access import saved_checkpoints
-from memguard.output_folder import check_folder, claimed
 from memguard.provenance import package_versions, weights_digest
 from memguard.ranks import Ranks
-from memguard.reports.audit_files import RESULTS as AUDIT_RESULTS
+from memguard.reports.stored_report import RESULTS as AUDIT_RESULTS
 from memguard.reports.stored_report import StoredRows
 from memguard.resuming import record_inputs
 from memguard.tuning.quality import held_out_loss
@@ -69,11 +69,11 @@ def finetune(
     # An adapter names its base, and must find it from any working directory.
     name = os.path.expanduser(model)
     name = os.path.abspath(name) if os.path.isdir(name) else name
-    if Path(name).is_relative_to(os.path.abspath(folder / "model")):
-        raise InputError(f"{name} would be replaced by its own fine-tune. Choose another --out.")
+    inputs = (name, records, held_out)
+    output = OutputFolder(folder, "finetune", _RESULTS, inputs=inputs, overwrite=overwrite)
     choice = Choice.of(regulariser, goldfish)
     with launched(recipe.device) as (ranks, device), ExitStack() as stack:
-        ranks.on_main(lambda: check_folder(folder, overwrite=overwrite))
+        ranks.on_main(output.check)
         tokenizer = load_tokenizer(name)
         options = resumed(options, folder, overwrite=overwrite)
         split = make_split(name, tokenizer, records, held_out, options, carve=False)
@@ -98,9 +98,7 @@ def finetune(
         }
 
         # Only now, with everything checked, do earlier results move aside.
-        work = ranks.on_main(
-            lambda: stack.enter_context(claimed(folder, "finetune", _RESULTS, overwrite=overwrite))
-        )
+        work = ranks.on_main(lambda: stack.enter_context(output).start())
         contents = {"the model": weights_digest(trainer.model), "the records": split.digest()}
         dated = settings | {"date": split.corpus.options.date}
         ranks.on_main(lambda: record_inputs(work, dated, contents))

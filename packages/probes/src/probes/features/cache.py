@@ -17,9 +17,11 @@ import torch
 from torch import Tensor
 
 from probes._common.errors import InputError
+from probes._common.files import writing
 from probes._common.progress import progress_bar
+from probes._common.stored import read_json
 from probes.features.eviction import make_room, mark_used
-from probes.files import read_json, write_json, writing
+from probes.results import write_json
 
 COMMIT_SECONDS = 30.0
 _MANIFEST = "manifest.json"

@@ -16,8 +16,8 @@ from transformers.models.auto import modeling_auto
 
 from probes._common.devices import resolve_device
 from probes._common.errors import InputError
+from probes._common.files import PathLike
 from probes.features import loading
-from probes.files import PathLike
 
 # Positions in these start after the padding index.
 _OFFSET_POSITIONS = {"roberta", "xlm-roberta", "camembert", "mpnet", "longformer", "luke"}

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, TypedDict, get_args
 
 from probes._common.errors import InputError, check_choice
-from probes.files import PathLike
+from probes._common.files import PathLike
 
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 Pooling = Literal["auto", "first", "last", "mean"]

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from probes._common.errors import InputError
+from probes._common.files import PathLike
 from probes.corpus import Corpus, Splits
 from probes.features import cache, extraction, pieces
 from probes.features.loading import dtype_name
 from probes.features.network import Network
 from probes.features.options import Extraction, Model
-from probes.files import PathLike
 from probes.readers.vectors import read_vectors
 
 _NORMED_LAST = "Layer {} is taken after the model's final norm, if it has one; the others are not."

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from probes._common.devices import resolve_device
 from probes._common.errors import InputError, first_line
+from probes._common.files import PathLike
 from probes.features import cache, loading
 from probes.features.options import Extraction
-from probes.files import PathLike
 from probes.readers.images import Images, read_image
 
 _BATCH_TOKENS = 2048

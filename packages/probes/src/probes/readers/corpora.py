@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from probes._common.errors import InputError, at_line
+from probes._common.files import PathLike
 from probes.corpus import Corpus, Splits
-from probes.files import PathLike
 from probes.readers.brackets import COMMENTS, OPENERS, read_brackets
 from probes.readers.dependencies import is_plus, read_conllu
 from probes.readers.overlap import hold_out

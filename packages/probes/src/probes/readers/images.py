@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from probes._common.errors import InputError, first_line
+from probes._common.files import is_clutter
 from probes._common.progress import progress_bar
-from probes.files import is_clutter
 
 _SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 _SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test", "testing"}

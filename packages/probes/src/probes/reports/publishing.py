@@ -1,19 +1,20 @@
 """Writing a result's folder: JSON, CSV, figures and a page that stands alone."""
 
-import base64
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
-from probes.files import PathLike, replacing, slug, write_bytes, write_json
+from probes._common.files import write_bytes, write_text
+from probes._common.output import OutputFolder
+from probes._common.pages import render
 from probes.reports import drawings, label_pages, pages, tables
 from probes.reports.parts import Section
-from probes.results import RESULT_FILES, Result, write_csv, write_result
+from probes.results import RESULT_FILES, Result, write_csv, write_json, write_result
 from probes.version import __version__
 
-SWEEP_FILES = RESULT_FILES | {"sweep.json", "runs"}
+SWEEP_FILES = RESULT_FILES | {"sweep.json", ".sweep.json", "runs"}
+PARSE_FILES = {"parse.json", "parse.csv", "index.html", "figures"}
 _OF_ONE_MODEL = {"weights", "tokenizer", "source"}
 _IN_DEMO = {"Every layer against every level", "One sentence", "By layer", "What they attend to"}
 _PAGES: Mapping[str, tuple[str, Callable[[Result], Iterable[Section]]]] = {
@@ -27,19 +28,27 @@ _PAGES: Mapping[str, tuple[str, Callable[[Result], Iterable[Section]]]] = {
 }
 
 
-def publish(result: Result, out: PathLike | None) -> Result:
-    if out is not None:
-        folder = Path(out)
-        with replacing(folder, RESULT_FILES):
-            write_result(result, folder)  # first, so that no fault in a figure can lose it
-            write_page(result, folder)
+def slug(text: str) -> str:
+    """Safe in a file's name on any system."""
+    return re.sub(r"[^\w.]+", "-", text)[-60:].strip("-.")
+
+
+def publish(result: Result, folder: OutputFolder | None) -> Result:
+    if folder:
+        folder.start()
+        write_report(result, folder.path)
     return result
+
+
+def write_report(result: Result, folder: Path) -> None:
+    write_result(result, folder)  # first, so that no fault in a figure can lose it
+    write_page(result, folder)
 
 
 def write_page(result: Result, folder: Path) -> None:
     title, sections = _PAGES[result.command]
     facts = _facts(result) | {"minutes": f"{result.minutes:.1f}"}
-    render(folder, title, result.model, sections(result), result.notes, facts)
+    _write_sections(folder, title, result.model, sections(result), result.notes, facts)
 
 
 def publish_sweep(
@@ -67,7 +76,7 @@ def publish_sweep(
     }
     title, sections = _PAGES[results[0].command][0], pages.sweep_sections(results, steps)
     notes = [*notes, *tables.notes_across_models(results)]
-    render(folder, title, f"{len(results)} models", sections, notes, facts, links)
+    _write_sections(folder, title, f"{len(results)} models", sections, notes, facts, links)
 
 
 def publish_parse(found: Mapping[str, Any], probe: Result, folder: Path) -> None:
@@ -84,10 +93,11 @@ def publish_parse(found: Mapping[str, Any], probe: Result, folder: Path) -> None
         f"where a left-to-right chain finds {chain.value:.1%}."
     )
     section = Section(" ".join(words), text, [drawings.arcs("tree", words, edges, depths)])
-    with replacing(folder, {"parse.json", "parse.csv", "index.html", "figures"}):
-        write_json(folder / "parse.json", {"model": probe.model, **found})
-        write_csv(folder / "parse.csv", rows)
-        render(folder, "The tree that the probe finds", probe.model, [section], [], _facts(probe))
+    write_json(folder / "parse.json", {"model": probe.model, **found})
+    write_csv(folder / "parse.csv", rows)
+    _write_sections(
+        folder, "The tree that the probe finds", probe.model, [section], [], _facts(probe)
+    )
 
 
 def publish_demo(results: Sequence[Result], folder: Path) -> None:
@@ -104,7 +114,7 @@ def publish_demo(results: Sequence[Result], folder: Path) -> None:
         "model-labelled. They are far more regular than real text, so scores here run high."
     )
     facts = {"minutes": f"{sum(result.minutes for result in results):.1f}"}
-    render(folder, "probes demo", results[0].model, sections, [note], facts, links)
+    _write_sections(folder, "probes demo", results[0].model, sections, [note], facts, links)
 
 
 def _facts(result: Result) -> dict[str, str]:
@@ -120,7 +130,7 @@ def _facts(result: Result) -> dict[str, str]:
     return facts
 
 
-def render(
+def _write_sections(
     folder: Path,
     title: str,
     subject: str,
@@ -135,14 +145,8 @@ def render(
         name += f"-{len(names)}" * (not name or name in names)
         names.add(name)
         write_bytes(folder / "figures" / f"{name}.svg", picture.svg)
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("probes.reports"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-    )
-    environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
-    page = environment.get_template("page.html").render(
+    page = render(
+        "page.html",
         title=title,
         subject=subject,
         sections=sections,
@@ -151,4 +155,4 @@ def render(
         links=links or {},
         version=__version__,
     )
-    write_bytes(folder / "index.html", page.encode(errors="replace"))
+    write_text(folder / "index.html", page)

@@ -4,16 +4,17 @@ from collections.abc import Iterable, Sequence
 from typing import Unpack
 
 from probes._common.errors import InputError
+from probes._common.files import PathLike
+from probes._common.output import optional_folder
 from probes.corpus import Corpus, Sentence, Splits
 from probes.features.options import Extraction, FeatureOptions, Model
 from probes.features.sources import load_features
-from probes.files import PathLike, check_out
 from probes.method import targets as labelling
 from probes.method.grid import Probe
 from probes.method.targets import Target
 from probes.readers.corpora import read_splits, require_trees
 from probes.reports.publishing import publish
-from probes.results import Result
+from probes.results import RESULT_FILES, Result
 from probes.studies.controls import Control, Controls
 from probes.studies.example import choose_example
 from probes.studies.label_checks import check_word_label
@@ -58,65 +59,71 @@ def ancestors(
     heights = {level: labelling.height_of(level) for level in levels}
     if not heights:
         raise InputError("Name at least one level, such as leaf, parent1 or root.")
-    check_out(out, overwrite=overwrite)
-    ledger = Ledger(seed)
-    corpora, ledger.notes = read_splits(
-        Splits(train, dev, test), function_tags=function_tags, keep_overlap=keep_overlap
-    )
-    require_trees(*corpora)
-    kind = corpora.train.format
-    if binary and kind != "sentiment":
-        raise InputError(f"--binary needs sentiment labels 0 to 4, and {train} has others.")
-    if label and kind != "conllu":
-        raise InputError(f"--label chooses a CoNLL-U column, and {train} has bracketed trees.")
-    if kind == "conllu":
-        check_word_label(corpora, label := label or "upos")
-    choose_example(corpora.test, example)
-    asked = Controls.of(controls, vectors, model, corpora, extraction)
+    inputs = (model, train, dev, test, vectors)
+    with optional_folder(
+        out, "ancestors", RESULT_FILES, inputs=inputs, overwrite=overwrite
+    ) as folder:
+        ledger = Ledger(seed)
+        corpora, ledger.notes = read_splits(
+            Splits(train, dev, test), function_tags=function_tags, keep_overlap=keep_overlap
+        )
+        require_trees(*corpora)
+        kind = corpora.train.format
+        if binary and kind != "sentiment":
+            raise InputError(f"--binary needs sentiment labels 0 to 4, and {train} has others.")
+        if label and kind != "conllu":
+            raise InputError(f"--label chooses a CoNLL-U column, and {train} has bracketed trees.")
+        if kind == "conllu":
+            check_word_label(corpora, label := label or "upos")
+        choose_example(corpora.test, example)
+        asked = Controls.of(controls, vectors, model, corpora, extraction)
 
-    def node_labels(sentence: Sentence) -> Sequence[str]:
-        if kind == "sentiment":
-            names = labelling.BINARY if binary else labelling.SENTIMENT
-            return [names.get(own, "neutral") for own in sentence.labels]
-        return labelling.column_labels(sentence, label) if label else sentence.labels
+        def node_labels(sentence: Sentence) -> Sequence[str]:
+            if kind == "sentiment":
+                names = labelling.BINARY if binary else labelling.SENTIMENT
+                return [names.get(own, "neutral") for own in sentence.labels]
+            return labelling.column_labels(sentence, label) if label else sentence.labels
 
-    def word_labels(corpus: Corpus, level: str) -> list[str | None]:
-        found = (labelling.ancestor_labels(s, node_labels(s), level) for s in corpus.sentences)
-        return [None if binary and one == "neutral" else one for own in found for one in own]
+        def word_labels(corpus: Corpus, level: str) -> list[str | None]:
+            found = (labelling.ancestor_labels(s, node_labels(s), level) for s in corpus.sentences)
+            return [None if binary and one == "neutral" else one for own in found for one in own]
 
-    features = load_features(model, corpora, extraction)
-    index = choose_example(corpora.test, example, features.corpora.test)
-    corpora = features.corpora
-    ledger.notes += features.notes
-    targets = [Target.of(own, Splits(*(word_labels(c, own) for c in corpora))) for own in heights]
-    chosen = probe_targets(ledger, features, targets, probing, asked)
+        features = load_features(model, corpora, extraction)
+        index = choose_example(corpora.test, example, features.corpora.test)
+        corpora = features.corpora
+        ledger.notes += features.notes
+        targets = [
+            Target.of(own, Splits(*(word_labels(c, own) for c in corpora))) for own in heights
+        ]
+        chosen = probe_targets(ledger, features, targets, probing, asked)
 
-    sentence, first = corpora.test.sentences[index], sum(corpora.test.lengths[:index])
-    rows = slice(first, first + len(sentence.words))
-    ledger.details["example"] = {
-        "line": sentence.line,
-        "words": sentence.words,
-        "parents": sentence.parents,
-        "labels": node_labels(sentence),
-        "gold": {
-            t.name: [t.classes[i] if i >= 0 else None for i in t.labels.test[rows]] for t in targets
-        },
-        "predicted": {
-            t.name: [t.classes[i] for i in chosen[t.name].predicted[0, rows]] for t in targets
-        },
-    }
-    settings = {
-        "format": kind,
-        "protocol": protocol,
-        "probe": probe,
-        "levels": list(heights),
-        "binary": binary,
-        "label": label,
-        "function_tags": function_tags,
-        "keep_overlap": keep_overlap,
-        "seeds": len(probing.seeds),
-        **asked.settings(),
-        **features.settings(),
-    }
-    result = ledger.result("ancestors", features.name, described(corpora._asdict()), settings)
-    return publish(result, out)
+        sentence, first = corpora.test.sentences[index], sum(corpora.test.lengths[:index])
+        rows = slice(first, first + len(sentence.words))
+        ledger.details["example"] = {
+            "line": sentence.line,
+            "words": sentence.words,
+            "parents": sentence.parents,
+            "labels": node_labels(sentence),
+            "gold": {
+                t.name: [t.classes[i] if i >= 0 else None for i in t.labels.test[rows]]
+                for t in targets
+            },
+            "predicted": {
+                t.name: [t.classes[i] for i in chosen[t.name].predicted[0, rows]] for t in targets
+            },
+        }
+        settings = {
+            "format": kind,
+            "protocol": protocol,
+            "probe": probe,
+            "levels": list(heights),
+            "binary": binary,
+            "label": label,
+            "function_tags": function_tags,
+            "keep_overlap": keep_overlap,
+            "seeds": len(probing.seeds),
+            **asked.settings(),
+            **features.settings(),
+        }
+        result = ledger.result("ancestors", features.name, described(corpora._asdict()), settings)
+        return publish(result, folder)

@@ -4,11 +4,12 @@ import os
 from collections.abc import Sequence
 
 from probes._common.errors import InputError, check_at_least
-from probes.files import PathLike, check_out
+from probes._common.files import PathLike
+from probes._common.output import optional_folder
 from probes.method.scoring import Bootstrap, Ints, Tally, central
 from probes.readers.overlap import fate
 from probes.reports.publishing import publish
-from probes.results import MACRO_F1, MODEL, Result, Score, load_result
+from probes.results import MACRO_F1, MODEL, RESULT_FILES, Result, Score, load_result
 from probes.studies.ledger import Ledger
 
 _TASK = ("binary", "label", "function_tags")
@@ -31,49 +32,58 @@ def compare(
             "Give two runs or more: the --out folders of one command on the same data."
         )
     check_at_least(0, seed=seed)
-    check_out(out, overwrite=overwrite)
-    ledger = Ledger(seed)
-    first, *others = results = [
-        run if isinstance(run, Result) else load_result(run) for run in runs
-    ]
-    names = [result.model for result in results]
-    if len(set(names)) < len(names):
-        names = [
-            f"run {n}" if isinstance(r, Result) else os.fspath(r) for n, r in enumerate(runs, 1)
+    with optional_folder(out, "compare", RESULT_FILES, inputs=runs, overwrite=overwrite) as folder:
+        ledger = Ledger(seed)
+        first, *others = results = [
+            run if isinstance(run, Result) else load_result(run) for run in runs
         ]
-    if len(set(names)) < len(names):
-        raise InputError("One run is named twice. Give different runs.")
-    ledger.details["pairs"] = []
-    for name, other in zip(names[1:], others, strict=True):
-        _check(ledger, first, other, names[0], name)
-        pairs = [(a, b) for a in _scored(first) for b in _scored(other) if _are_alike(a, b)]
-        if not pairs:
-            raise InputError(f"{names[0]} and {name} have no score in common.")
-        for before, after in pairs:
-            arrays = first.arrays[before.key], other.arrays[after.key]
-            if is_selected := before.selected and after.selected:
-                ledger.details["pairs"].append(
-                    {"name": name, "before": vars(before), "after": vars(after)}
-                )
-            if before.metric == MACRO_F1:
-                low, high = _macro_f1_interval(*arrays, seed)
-                gain = after.value - before.value
-                ledger.scores.append(Score(before.target, MACRO_F1, name, gain, low=low, high=high))
-                continue
-            change = Tally(*arrays[1]) - Tally(*arrays[0])
-            if is_selected:
-                ledger.add(before.target, before.metric, name, change)
-            if before.layer is not None and before.layer == after.layer:
-                ledger.add(
-                    before.target, before.metric, name, change, layer=before.layer, selected=False
-                )
-    if overlap := first.data["test"].get("overlap"):
-        unit = "images" if first.command == "vision" else "sentences"
-        ledger.notes.append(
-            f"{overlap:,} test {unit} are also in train or dev. {fate(keep=first.keeps_overlap)}"
+        names = [result.model for result in results]
+        if len(set(names)) < len(names):
+            names = [
+                f"run {n}" if isinstance(r, Result) else os.fspath(r) for n, r in enumerate(runs, 1)
+            ]
+        if len(set(names)) < len(names):
+            raise InputError("One run is named twice. Give different runs.")
+        ledger.details["pairs"] = []
+        for name, other in zip(names[1:], others, strict=True):
+            _check(ledger, first, other, names[0], name)
+            pairs = [(a, b) for a in _scored(first) for b in _scored(other) if _are_alike(a, b)]
+            if not pairs:
+                raise InputError(f"{names[0]} and {name} have no score in common.")
+            for before, after in pairs:
+                arrays = first.arrays[before.key], other.arrays[after.key]
+                if is_selected := before.selected and after.selected:
+                    ledger.details["pairs"].append(
+                        {"name": name, "before": vars(before), "after": vars(after)}
+                    )
+                if before.metric == MACRO_F1:
+                    low, high = _macro_f1_interval(*arrays, seed)
+                    gain = after.value - before.value
+                    ledger.scores.append(
+                        Score(before.target, MACRO_F1, name, gain, low=low, high=high)
+                    )
+                    continue
+                change = Tally(*arrays[1]) - Tally(*arrays[0])
+                if is_selected:
+                    ledger.add(before.target, before.metric, name, change)
+                if before.layer is not None and before.layer == after.layer:
+                    ledger.add(
+                        before.target,
+                        before.metric,
+                        name,
+                        change,
+                        layer=before.layer,
+                        selected=False,
+                    )
+        if overlap := first.data["test"].get("overlap"):
+            unit = "images" if first.command == "vision" else "sentences"
+            ledger.notes.append(
+                f"{overlap:,} test {unit} are also in train or dev. {fate(keep=first.keeps_overlap)}"
+            )
+        settings = {"of": first.command, "runs": names, "keep_overlap": first.keeps_overlap}
+        return publish(
+            ledger.result("compare", names[0], {"test": first.data["test"]}, settings), folder
         )
-    settings = {"of": first.command, "runs": names, "keep_overlap": first.keeps_overlap}
-    return publish(ledger.result("compare", names[0], {"test": first.data["test"]}, settings), out)
 
 
 def _macro_f1_interval(before: Ints, after: Ints, seed: int) -> tuple[float, float]:

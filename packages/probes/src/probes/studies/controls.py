@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from probes._common.errors import InputError, check_choice
+from probes._common.files import PathLike
 from probes._common.progress import progress_bar
 from probes.corpus import Corpus, Splits
 from probes.features import sources
 from probes.features.options import Extraction, Model
 from probes.features.own_loss import OwnLoss
 from probes.features.sources import Features
-from probes.files import PathLike
 from probes.method import codelength
 from probes.method.classifiers import Fit
 from probes.method.erasure import Erased, fit_erasers

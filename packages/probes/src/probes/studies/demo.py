@@ -1,13 +1,13 @@
 """Three studies of a small model, on a small treebank."""
 
-import shutil
 from pathlib import Path
 
 from probes._common.errors import check_at_least
+from probes._common.files import PathLike
+from probes._common.output import OutputFolder
 from probes.corpus import Splits
 from probes.features.network import Network
 from probes.features.sources import require_network
-from probes.files import PathLike, check_out, replacing
 from probes.reports.publishing import publish_demo
 from probes.results import Result
 from probes.studies.ancestors import ancestors
@@ -15,9 +15,7 @@ from probes.studies.demo_treebank import write_treebank
 from probes.studies.heads import heads
 from probes.studies.structure import structure
 
-_WRITTEN = {"treebank", "ancestors", "structure", "heads", "index.html", "figures"}
-# Under one name, so that the next run takes up and then removes what a killed one left.
-_CACHE = ".cache-of-demo"
+_WRITTEN = {"treebank", "ancestors/result.json", "structure", "heads", "index.html", "figures"}
 
 
 def demo(
@@ -30,23 +28,19 @@ def demo(
 ) -> list[Result]:
     """Write the treebank to `out/treebank`, and run `ancestors`, `structure` and `heads` on it."""
     check_at_least(0, seed=seed)
-    check_out(out, overwrite=overwrite)
-    Network(require_network(model, "demo"), "auto", device)  # a wrong name leaves `out` untouched
-    folder = Path(out)
-    with replacing(folder, _WRITTEN):
-        results = _studies(model, folder, seed, device)
-        publish_demo(results, folder)
-        shutil.rmtree(folder / _CACHE, ignore_errors=True)
+    with OutputFolder(out, "demo", _WRITTEN, inputs=[model], overwrite=overwrite) as folder:
+        Network(require_network(model, "demo"), "auto", device)  # a wrong name moves nothing
+        results = _studies(model, folder.path, folder.start() / "cache", seed, device)
+        publish_demo(results, folder.path)
     return results
 
 
-def _studies(model: PathLike, folder: Path, seed: int, device: str) -> list[Result]:
+def _studies(model: PathLike, folder: Path, cache: Path, seed: int, device: str) -> list[Result]:
     write_treebank(folder / "treebank", seed)
     sentiment, trees = (
         Splits(*(folder / "treebank" / f"{split}.{suffix}" for split in Splits._fields))
         for suffix in ("txt", "conllu")
     )
-    cache = folder / _CACHE
     return [
         ancestors(
             model,

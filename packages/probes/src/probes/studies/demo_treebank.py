@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from probes.files import write_bytes
+from probes._common.files import write_bytes
 
 SIZES = {"train": 400, "dev": 80, "test": 120}
 _THINGS = [

@@ -1,7 +1,6 @@
 """Tune a model on sentence labels, so that probes can show what tuning changes."""
 
 import copy
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,22 +8,22 @@ import torch
 import transformers
 
 from probes._common.errors import InputError, check_at_least
+from probes._common.files import PathLike
+from probes._common.output import OutputFolder
 from probes.corpus import Splits
 from probes.features import loading, pieces
 from probes.features.network import Network, blocks_path
 from probes.features.options import Dtype, Extraction
 from probes.features.sources import require_network, settled
-from probes.files import PathLike, check_out
 from probes.method import baselines
 from probes.method.targets import Target, sentence_labels
 from probes.method.tuning import Recipe, Tuner
 from probes.readers.corpora import read_splits
-from probes.reports.publishing import publish
 from probes.results import MODEL, Result
 from probes.studies.label_checks import check_sentence_labels
 from probes.studies.ledger import Ledger, described
 from probes.studies.probing import Scorer
-from probes.studies.tuning_run import TuningRun
+from probes.studies.tuning_run import TUNED_FILES, TuningRun
 
 
 def finetune(
@@ -60,50 +59,57 @@ def finetune(
         raise InputError(f"learning_rate must be between 0 and 1, not {learning_rate}.")
     if dtype == "float16" or isinstance(model, tuple):
         raise InputError("Tuning takes a model's name or folder, and float32 or bfloat16.")
-    check_out(out, overwrite=overwrite)
-    ledger, folder = Ledger(seed), Path(out)
-    corpora, ledger.notes = read_splits(
-        Splits(train, dev, test), label=label, text_column=text_column, keep_overlap=keep_overlap
-    )
-    check_sentence_labels(corpora, label)
-    network = Network(require_network(model, "finetune"), dtype, device)
-    options = settled(network, corpora.train, options)
-    corpora, encoded, notes = pieces.admit_splits(network, corpora, options)
-    ledger.notes += notes
-    ids = encoded.map(lambda sentences: [torch.tensor(own.ids) for own in sentences])
-    target = Target.of(label or "label", corpora.map(sentence_labels))
-    ledger.notes += target.notes_on_unseen()
-    recipe = Recipe(int(epochs), int(batch_size), learning_rate, ledger.seed)
-    tuner = Tuner(
-        _classifier(network, target, freeze, ledger.seed),
-        ids.train,
-        target.labels.train,
-        recipe,
-        network.dtype,
-    )
-    data = described(corpora._asdict())
-    settings = vars(recipe) | {
-        "freeze": freeze,
-        "checkpoints": checkpoints,
-        "dtype": loading.dtype_name(network.dtype),
-    }
-    settings |= {"weights": loading.weights_digest(tuner.model.base_model)}
-    run = TuningRun(folder / ".unfinished", tuner, network.tokenizer)
-    inputs = {split: own["digest"] for split, own in data.items()}
-    inputs["the config or tokenizer"] = network.setup_digest
-    run.begin(settings | inputs, overwrite=overwrite)
-    run.train(epochs, checkpoints, ids.dev, target.labels.dev)
+    inputs = (model, train, dev, test)
+    with OutputFolder(out, "finetune", TUNED_FILES, inputs=inputs, overwrite=overwrite) as folder:
+        ledger = Ledger(seed)
+        corpora, ledger.notes = read_splits(
+            Splits(train, dev, test),
+            label=label,
+            text_column=text_column,
+            keep_overlap=keep_overlap,
+        )
+        check_sentence_labels(corpora, label)
+        network = Network(require_network(model, "finetune"), dtype, device)
+        options = settled(network, corpora.train, options)
+        corpora, encoded, notes = pieces.admit_splits(network, corpora, options)
+        ledger.notes += notes
+        ids = encoded.map(lambda sentences: [torch.tensor(own.ids) for own in sentences])
+        target = Target.of(label or "label", corpora.map(sentence_labels))
+        ledger.notes += target.notes_on_unseen()
+        recipe = Recipe(int(epochs), int(batch_size), learning_rate, ledger.seed)
+        tuner = Tuner(
+            _classifier(network, target, freeze, ledger.seed),
+            ids.train,
+            target.labels.train,
+            recipe,
+            network.dtype,
+        )
+        data = described(corpora._asdict())
+        settings = vars(recipe) | {
+            "freeze": freeze,
+            "checkpoints": checkpoints,
+            "dtype": loading.dtype_name(network.dtype),
+        }
+        settings |= {"weights": loading.weights_digest(tuner.model.base_model)}
+        run = TuningRun(folder, tuner, network.tokenizer)
+        digests = {split: own["digest"] for split, own in data.items()}
+        digests["the config or tokenizer"] = network.setup_digest
+        run.begin(settings | digests, overwrite=overwrite)
+        run.train(epochs, checkpoints, ids.dev, target.labels.dev)
 
-    scorer = Scorer(ledger, np.arange(len(ids.test)), selects_on_test=False)
-    texts = corpora.map(lambda corpus: [sentence.words for sentence in corpus.sentences])
-    scorer.baseline(target, MODEL, tuner.predict(ids.test))
-    scorer.baseline(target, "majority", baselines.majority(len(ids.test)))
-    scorer.baseline(target, "word lookup", baselines.bag_of_words(target, texts.train, texts.test))
-    ledger.details |= {"losses": run.losses, "dev accuracy": run.accuracies}
-    settings |= {"steps": tuner.steps, "best_epoch": int(np.argmax(run.accuracies)) + 1}
-    settings["keep_overlap"] = keep_overlap  # not in the job: the digests show what it changes
-    with run.delivering(folder):
-        return publish(ledger.result("finetune", network.name, data, settings), out)
+        scorer = Scorer(ledger, np.arange(len(ids.test)), selects_on_test=False)
+        texts = corpora.map(lambda corpus: [sentence.words for sentence in corpus.sentences])
+        scorer.baseline(target, MODEL, tuner.predict(ids.test))
+        scorer.baseline(target, "majority", baselines.majority(len(ids.test)))
+        scorer.baseline(
+            target, "word lookup", baselines.bag_of_words(target, texts.train, texts.test)
+        )
+        ledger.details |= {"losses": run.losses, "dev accuracy": run.accuracies}
+        settings |= {"steps": tuner.steps, "best_epoch": int(np.argmax(run.accuracies)) + 1}
+        settings["keep_overlap"] = keep_overlap  # not in the job: the digests show what it changes
+        result = ledger.result("finetune", network.name, data, settings)
+        run.deliver(result)
+        return result
 
 
 def _classifier(network: Network, target: Target, freeze: int, seed: int) -> Any:

@@ -7,17 +7,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from probes._common.errors import InputError, check_at_least
+from probes._common.files import PathLike
+from probes._common.output import optional_folder
 from probes.features import attention, pieces
 from probes.features.loading import dtype_name
 from probes.features.network import Network
 from probes.features.options import Dtype, Extraction, Feed, Model
 from probes.features.sources import require_network
-from probes.files import PathLike, check_out
 from probes.method.attention import DIRECTIONS, OFFSETS, Arcs
 from probes.method.scoring import Tally
 from probes.readers.corpora import check_splits, read_corpus, require_trees
 from probes.reports.publishing import publish
-from probes.results import MODEL, Result
+from probes.results import MODEL, RESULT_FILES, Result
 from probes.studies.example import awkwardness
 from probes.studies.ledger import Ledger, described
 
@@ -44,68 +45,70 @@ def heads(
     options = Extraction.of({"dtype": dtype, "feed": feed, "skip_long": skip_long})
     check_at_least(1, min_arcs=min_arcs)
     check_at_least(0, seed=seed)
-    check_out(out, overwrite=overwrite)
-    ledger = Ledger(seed)
-    corpora = {"dev": read_corpus(dev), "test": read_corpus(test)}
-    corpora, ledger.notes = check_splits(corpora, keep_overlap=keep_overlap)
-    require_trees(*corpora.values(), dependencies=True)
-    network = Network(require_network(model, "heads"), dtype, device)
-    encoded = {}
-    for split, corpus in corpora.items():
-        corpora[split], encoded[split], notes = pieces.admit(network, corpus, options)
-        ledger.notes += notes
-        if max(corpora[split].lengths) < 2:
-            raise InputError(f"{corpus.path} has no sentence of two words or more, so no arc.")
-    choices = [
-        attention.attended_words(network, own, f"Attention on {s}") for s, own in encoded.items()
-    ]
-    arcs = [Arcs.of(corpus.sentences) for corpus in corpora.values()]
-    counts = Counter(arcs[0].relation.tolist())
-    common = [
-        name for name, n in counts.most_common() if n >= min_arcs and name in arcs[1].relation
-    ]
-    if rare := len(counts) - len(common):
-        ledger.notes.append(
-            f"{rare} relations have under {min_arcs:,} arcs in dev, or none in test. "
-            f'They count only in "{ALL}"; lower --min-arcs to see them.'
-        )
-    sentences = corpora["test"].sentences
-    found = {
-        relation: _score(ledger, relation, arcs, choices, len(sentences), network.is_causal)
-        for relation in (ALL, *common)
-    }
-    ledger.details["relations"] = found
-    ledger.details["examples"] = []
-    gains = {name: found[name]["dev gain"] for name in common if name != "punct"}
-    for relation in sorted(gains, key=lambda name: -gains[name])[:_DRAWN]:
-        holders = arcs[1].sentence[arcs[1].relation == relation].tolist()
-        index = min(holders, key=lambda i: awkwardness(sentences[i]))
-        sentence, head = sentences[index], found[relation]
-        maps = attention.word_maps(network, [encoded["test"][index]])[0]
-        named = zip(sentence.parents, sentence.columns["deprel"], strict=True)
-        pairs = [
-            (word, top) for word, (top, own) in enumerate(named) if own == relation and top >= 0
+    inputs = (model, dev, test)
+    with optional_folder(out, "heads", RESULT_FILES, inputs=inputs, overwrite=overwrite) as folder:
+        ledger = Ledger(seed)
+        corpora = {"dev": read_corpus(dev), "test": read_corpus(test)}
+        corpora, ledger.notes = check_splits(corpora, keep_overlap=keep_overlap)
+        require_trees(*corpora.values(), dependencies=True)
+        network = Network(require_network(model, "heads"), dtype, device)
+        encoded = {}
+        for split, corpus in corpora.items():
+            corpora[split], encoded[split], notes = pieces.admit(network, corpus, options)
+            ledger.notes += notes
+            if max(corpora[split].lengths) < 2:
+                raise InputError(f"{corpus.path} has no sentence of two words or more, so no arc.")
+        choices = [
+            attention.attended_words(network, own, f"Attention on {s}")
+            for s, own in encoded.items()
         ]
-        ledger.details["examples"].append(
-            {
-                "relation": relation,
-                "words": sentence.words,
-                "arcs": [p if head["direction"] == DIRECTIONS[0] else p[::-1] for p in pairs],
-                "attention": maps[head["layer"] - 1, head["head"] - 1]
-                .double()
-                .round(decimals=3)
-                .tolist(),
-            }
-        )
-    settings = {
-        "min_arcs": min_arcs,
-        "keep_overlap": keep_overlap,
-        "weights": network.weights_digest(),
-        "dtype": dtype_name(network.dtype),
-        "feed": options.feed,
-        "causal": network.is_causal,
-    }
-    return publish(ledger.result("heads", network.name, described(corpora), settings), out)
+        arcs = [Arcs.of(corpus.sentences) for corpus in corpora.values()]
+        counts = Counter(arcs[0].relation.tolist())
+        common = [
+            name for name, n in counts.most_common() if n >= min_arcs and name in arcs[1].relation
+        ]
+        if rare := len(counts) - len(common):
+            ledger.notes.append(
+                f"{rare} relations have under {min_arcs:,} arcs in dev, or none in test. "
+                f'They count only in "{ALL}"; lower --min-arcs to see them.'
+            )
+        sentences = corpora["test"].sentences
+        found = {
+            relation: _score(ledger, relation, arcs, choices, len(sentences), network.is_causal)
+            for relation in (ALL, *common)
+        }
+        ledger.details["relations"] = found
+        ledger.details["examples"] = []
+        gains = {name: found[name]["dev gain"] for name in common if name != "punct"}
+        for relation in sorted(gains, key=lambda name: -gains[name])[:_DRAWN]:
+            holders = arcs[1].sentence[arcs[1].relation == relation].tolist()
+            index = min(holders, key=lambda i: awkwardness(sentences[i]))
+            sentence, head = sentences[index], found[relation]
+            maps = attention.word_maps(network, [encoded["test"][index]])[0]
+            named = zip(sentence.parents, sentence.columns["deprel"], strict=True)
+            pairs = [
+                (word, top) for word, (top, own) in enumerate(named) if own == relation and top >= 0
+            ]
+            ledger.details["examples"].append(
+                {
+                    "relation": relation,
+                    "words": sentence.words,
+                    "arcs": [p if head["direction"] == DIRECTIONS[0] else p[::-1] for p in pairs],
+                    "attention": maps[head["layer"] - 1, head["head"] - 1]
+                    .double()
+                    .round(decimals=3)
+                    .tolist(),
+                }
+            )
+        settings = {
+            "min_arcs": min_arcs,
+            "keep_overlap": keep_overlap,
+            "weights": network.weights_digest(),
+            "dtype": dtype_name(network.dtype),
+            "feed": options.feed,
+            "causal": network.is_causal,
+        }
+        return publish(ledger.result("heads", network.name, described(corpora), settings), folder)
 
 
 def _score(

@@ -3,7 +3,8 @@
 from collections import Counter
 from typing import Any
 
-from probes.files import FORMAT_VERSION, PathLike
+from probes._common.files import PathLike
+from probes._common.stored import FORMAT_VERSION
 from probes.readers.corpora import read_corpus
 
 

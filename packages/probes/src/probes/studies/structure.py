@@ -9,18 +9,19 @@ from torch import Tensor
 
 from probes._common.devices import resolve_device
 from probes._common.errors import InputError, check_at_least, check_choice
+from probes._common.files import PathLike
+from probes._common.output import optional_folder
 from probes._common.progress import progress_bar
 from probes.corpus import Corpus, Splits, is_punctuation
 from probes.features.options import Extraction, FeatureOptions, Model
 from probes.features.sources import Features, load_features
-from probes.files import PathLike, check_out
 from probes.method import geometry, tree_scores
 from probes.method.geometry import KINDS, Forest, Geometry, Kind
 from probes.method.rows import moments
 from probes.method.scoring import Floats, Tally
 from probes.readers.corpora import read_splits, require_trees
 from probes.reports.publishing import publish
-from probes.results import MODEL, Result
+from probes.results import MODEL, RESULT_FILES, Result
 from probes.studies.controls import Controls
 from probes.studies.example import choose_example
 from probes.studies.ledger import Ledger, described
@@ -49,41 +50,44 @@ def structure(
     extraction = Extraction.of(options)
     check_at_least(1, rank=min(ranks, default=0))
     check_at_least(0, seed=seed)
-    check_out(out, overwrite=overwrite)
-    ledger = Ledger(seed)
-    corpora, ledger.notes = read_splits(Splits(train, dev, test), keep_overlap=keep_overlap)
-    require_trees(*corpora, dependencies=True)
-    for corpus in corpora:
-        if not any(mask.sum() > 1 for mask in _not_punctuation(corpus)):
-            raise InputError(f"{corpus.path} has no sentence of two words or more, so no edge.")
-        if not _tags_punctuation(corpus):
-            ledger.notes.append(
-                f"No word is tagged PUNCT in {corpus.path.name}, so punctuation is told by the "
-                "relation punct, or by its characters if no word has that."
-            )
-    choose_example(corpora.test, example)
-    asked = Controls.of(controls, vectors, model, corpora, extraction)
-    for name in asked.names:
-        check_choice("control of structure", name, ["random-weights"])
+    inputs = (model, train, dev, test, vectors)
+    with optional_folder(
+        out, "structure", RESULT_FILES, inputs=inputs, overwrite=overwrite
+    ) as folder:
+        ledger = Ledger(seed)
+        corpora, ledger.notes = read_splits(Splits(train, dev, test), keep_overlap=keep_overlap)
+        require_trees(*corpora, dependencies=True)
+        for corpus in corpora:
+            if not any(mask.sum() > 1 for mask in _not_punctuation(corpus)):
+                raise InputError(f"{corpus.path} has no sentence of two words or more, so no edge.")
+            if not _tags_punctuation(corpus):
+                ledger.notes.append(
+                    f"No word is tagged PUNCT in {corpus.path.name}, so punctuation is told by the "
+                    "relation punct, or by its characters if no word has that."
+                )
+        choose_example(corpora.test, example)
+        asked = Controls.of(controls, vectors, model, corpora, extraction)
+        for name in asked.names:
+            check_choice("control of structure", name, ["random-weights"])
 
-    features = load_features(model, corpora, extraction)
-    index = choose_example(corpora.test, example, features.corpora.test)
-    study = _Study(ledger, features.corpora)
-    matrices = study.probe(features, MODEL, ranks)
-    study.baselines()
-    for condition, other in asked.other_features(features, ledger.seed):
-        study.probe(other, condition, [max(ranks)])
-    ledger.arrays |= {f"{kind} probe": matrix.numpy() for kind, (_, matrix) in matrices.items()}
-    ledger.details["layers"] = {kind: layer for kind, (layer, _) in matrices.items()}
-    ledger.details["example"] = study.example(features, matrices, index)
-    settings = {
-        "ranks": sorted(set(map(int, ranks))),
-        "keep_overlap": keep_overlap,
-        **asked.settings(),
-        **features.settings(),
-    }
-    data = described(features.corpora._asdict())
-    return publish(ledger.result("structure", features.name, data, settings), out)
+        features = load_features(model, corpora, extraction)
+        index = choose_example(corpora.test, example, features.corpora.test)
+        study = _Study(ledger, features.corpora)
+        matrices = study.probe(features, MODEL, ranks)
+        study.baselines()
+        for condition, other in asked.other_features(features, ledger.seed):
+            study.probe(other, condition, [max(ranks)])
+        ledger.arrays |= {f"{kind} probe": matrix.numpy() for kind, (_, matrix) in matrices.items()}
+        ledger.details["layers"] = {kind: layer for kind, (layer, _) in matrices.items()}
+        ledger.details["example"] = study.example(features, matrices, index)
+        settings = {
+            "ranks": sorted(set(map(int, ranks))),
+            "keep_overlap": keep_overlap,
+            **asked.settings(),
+            **features.settings(),
+        }
+        data = described(features.corpora._asdict())
+        return publish(ledger.result("structure", features.name, data, settings), folder)
 
 
 class _Study:

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from probes._common.errors import InputError
+from probes._common.files import PathLike, move_aside, slug, write_json
 from probes.features.network import Network
 from probes.features.options import Extraction
 from probes.features.sources import kind_of
-from probes.files import PathLike, check_out, move_aside, slug, write_json
 from probes.readers.text import read_lines
 from probes.reports.publishing import SWEEP_FILES, publish_sweep
 from probes.results import Result, load_result

@@ -1,10 +1,7 @@
 """A tuning run that can be stopped at any moment and resumed."""
 
 import math
-import shutil
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,34 +10,38 @@ import safetensors.torch
 import torch
 
 from probes._common.errors import InputError
+from probes._common.files import writing
+from probes._common.output import OutputFolder, move_aside
 from probes._common.progress import progress_bar
+from probes._common.stored import read_json
 from probes.features import loading
-from probes.files import read_json, replacing, write_json, writing
 from probes.method.tuning import Tuner
-from probes.results import RESULT_FILES
+from probes.reports.publishing import write_report
+from probes.results import RESULT_FILES, Result, write_json
 from probes.studies.unfinished import is_same_job
 
 SAVE_SECONDS = 300.0
+_MODEL_FILES = {"config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"}
+TUNED_FILES = RESULT_FILES | _MODEL_FILES | {"checkpoints"}
 
 
 class TuningRun:
     """Training in a hidden folder, whose model moves out only when it is finished."""
 
-    def __init__(self, folder: Path, tuner: Tuner, tokenizer: Any) -> None:
-        self.folder, self._tuner, self._tokenizer = folder, tuner, tokenizer
+    def __init__(self, output: OutputFolder, tuner: Tuner, tokenizer: Any) -> None:
+        self._output, self.folder = output, output.work
+        self._tuner, self._tokenizer = tuner, tokenizer
         self.losses: list[float] = []
         self.accuracies: list[float] = []
 
     def begin(self, job: dict[str, Any], *, overwrite: bool) -> None:
         self._job, record = job, self.folder / "run.json"
-        if is_same_job(record, job, overwrite=overwrite):
+        is_resumed = is_same_job(record, job, overwrite=overwrite)
+        self._output.start(resume=is_resumed)
+        if is_resumed:
             stored = read_json(record, "losses", "accuracies")
             self.losses, self.accuracies = stored["losses"], stored["accuracies"]
             self._tuner.restore(safetensors.torch.load_file(self._file("state", len(self.losses))))
-        else:
-            shutil.rmtree(self.folder, ignore_errors=True)
-            with writing(self.folder):
-                self.folder.mkdir(parents=True)
 
     def train(
         self, epochs: int, checkpoints: int, dev: list[torch.Tensor], labels: torch.Tensor
@@ -71,19 +72,18 @@ class TuningRun:
         best = self._file("epoch", int(np.argmax(self.accuracies)) + 1)
         tuner.restore(safetensors.torch.load_file(best))
 
-    @contextmanager
-    def delivering(self, out: Path) -> Iterator[None]:
+    def deliver(self, result: Result) -> None:
         """The checkpoints move last: a run that resumes cannot make the early ones again."""
         self._export(".")
-        checkpoints = self.folder / "model" / "checkpoints"
+        out, checkpoints = self._output.path, self.folder / "model" / "checkpoints"
         made = set(checkpoints.parent.iterdir()) - {checkpoints}
-        with replacing(out, {path.name for path in (*made, checkpoints)} | RESULT_FILES):
-            for path in made:
-                path.rename(out / path.name)
-            yield
-            if checkpoints.exists():
-                checkpoints.rename(out / checkpoints.name)
-        shutil.rmtree(self.folder)
+        # Some tokenizers have further files of their own.
+        move_aside(out, [path.name for path in made if (out / path.name).exists()])
+        for path in made:
+            path.rename(out / path.name)
+        write_report(result, out)
+        if checkpoints.exists():
+            checkpoints.rename(out / checkpoints.name)
 
     def _file(self, kind: str, number: int) -> Path:
         return self.folder / f"{kind}-{number}.safetensors"

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from probes._common.errors import InputError
-from probes.files import read_json, to_json
+from probes._common.stored import read_json, to_json
 
 
 def is_same_job(record: Path, job: Mapping[str, Any], *, overwrite: bool) -> bool:

@@ -11,16 +11,17 @@ import torch
 from torch import Tensor
 
 from probes._common.errors import InputError, check_at_least
+from probes._common.files import PathLike
+from probes._common.output import optional_folder
 from probes.features import loading
 from probes.features.options import Dtype, Extraction
 from probes.features.viewer import Viewer
-from probes.files import PathLike, check_out
 from probes.method import scoring
 from probes.method.neighbours import mass_mask, soft_neighbours
 from probes.readers.images import Images, find_images, read_image
 from probes.readers.overlap import fate
 from probes.reports.publishing import publish
-from probes.results import MODEL, Result
+from probes.results import MODEL, RESULT_FILES, Result
 from probes.studies.ledger import Ledger
 
 DRAWS = 5  # of the labelled images
@@ -54,43 +55,49 @@ def vision(
     check_at_least(0, seed=seed)
     if not 0 < mass <= 1:
         raise InputError(f"mass must be above 0 and at most 1, not {mass}.")
-    check_out(out, overwrite=overwrite)
-    ledger, found = Ledger(seed), find_images(Path(images))
-    digest = found.digest()
-    usable = _usable_shots(ledger, found, shots)
-    split = _split(ledger, found, max(usable), keep_overlap=keep_overlap) if usable else None
-    viewer = Viewer(model, size, options)
-    layer = viewer.depth if layer is None else layer
-    if not 1 <= layer <= viewer.depth:
-        raise InputError(f"{viewer.name} has attention in layers 1 to {viewer.depth}, not {layer}.")
-    shown = [found.paths[i * len(found.paths) // show] for i in range(show)]
-    shown = list(dict.fromkeys(shown))
-    maps = torch.stack([viewer.maps(path, layer) for path in shown])
-    ledger.arrays["maps"], ledger.arrays["masks"] = maps.numpy(), mass_mask(maps, mass).numpy()
-    ledger.arrays["images"] = np.stack([read_image(path, viewer.size) for path in shown])
-    ledger.details["shown"] = [path.relative_to(found.root).as_posix() for path in shown]
-    if split:
-        entry = viewer.class_tokens(found, digest)
-        layers = {number: entry.layer(number) for number in range(1, viewer.depth + 1)}
-        _score(ledger, split, layers, usable)
-    ledger.notes += viewer.notes
-    if found.ignored:
-        ledger.notes.append(f"{found.ignored:,} files are not images, and are left out.")
-    settings = {
-        "shots": usable,
-        "layer": layer,
-        "mass": mass,
-        "size": viewer.size,
-        "keep_overlap": keep_overlap,
-        "weights": loading.weights_digest(viewer.module),
-        "dtype": loading.dtype_name(viewer.dtype),
-    }
-    # The seed, the shots and the copies that are left out decide which of the images are test's.
-    overlap = split.overlap["test"] if split else 0
-    digest += f"-{seed}-{max(usable, default=0)}" + f"-{overlap}" * (overlap and not keep_overlap)
-    sizes = {"images": len(found.paths), "overlap": overlap}
-    data = {"test": {"path": str(images), **sizes, "digest": digest}}
-    return publish(ledger.result("vision", viewer.name, data, settings), out)
+    with optional_folder(
+        out, "vision", RESULT_FILES, inputs=(model, images), overwrite=overwrite
+    ) as folder:
+        ledger, found = Ledger(seed), find_images(Path(images))
+        digest = found.digest()
+        usable = _usable_shots(ledger, found, shots)
+        split = _split(ledger, found, max(usable), keep_overlap=keep_overlap) if usable else None
+        viewer = Viewer(model, size, options)
+        layer = viewer.depth if layer is None else layer
+        if not 1 <= layer <= viewer.depth:
+            raise InputError(
+                f"{viewer.name} has attention in layers 1 to {viewer.depth}, not {layer}."
+            )
+        shown = [found.paths[i * len(found.paths) // show] for i in range(show)]
+        shown = list(dict.fromkeys(shown))
+        maps = torch.stack([viewer.maps(path, layer) for path in shown])
+        ledger.arrays["maps"], ledger.arrays["masks"] = maps.numpy(), mass_mask(maps, mass).numpy()
+        ledger.arrays["images"] = np.stack([read_image(path, viewer.size) for path in shown])
+        ledger.details["shown"] = [path.relative_to(found.root).as_posix() for path in shown]
+        if split:
+            entry = viewer.class_tokens(found, digest)
+            layers = {number: entry.layer(number) for number in range(1, viewer.depth + 1)}
+            _score(ledger, split, layers, usable)
+        ledger.notes += viewer.notes
+        if found.ignored:
+            ledger.notes.append(f"{found.ignored:,} files are not images, and are left out.")
+        settings = {
+            "shots": usable,
+            "layer": layer,
+            "mass": mass,
+            "size": viewer.size,
+            "keep_overlap": keep_overlap,
+            "weights": loading.weights_digest(viewer.module),
+            "dtype": loading.dtype_name(viewer.dtype),
+        }
+        # The seed, the shots and the copies that are left out decide which of the images are test's.
+        overlap = split.overlap["test"] if split else 0
+        digest += f"-{seed}-{max(usable, default=0)}" + f"-{overlap}" * (
+            overlap and not keep_overlap
+        )
+        sizes = {"images": len(found.paths), "overlap": overlap}
+        data = {"test": {"path": str(images), **sizes, "digest": digest}}
+        return publish(ledger.result("vision", viewer.name, data, settings), folder)
 
 
 def _usable_shots(ledger: Ledger, images: Images, shots: Sequence[int]) -> list[int]:

@@ -10,7 +10,7 @@ from typing import IO
 import torch
 from torch import Tensor
 
-from psvit import files
+from psvit._common import files
 from psvit._common.errors import InputError
 from psvit.analysis.probes import Chunks
 from psvit.model.config import grid_of

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from psvit._common.errors import InputError, note
+from psvit._common.files import is_clutter
 from psvit.data import bair, bouncing, handles, hdf5, images, shards, videos
 from psvit.data.arrays import is_table, npy_clips
 from psvit.data.clips import UNSPLIT, Clip, Data, split_within
-from psvit.files import is_clutter
 
 _CLEVRER_NAME = re.compile(r"video_\d{5}\.mp4")
 _CLIP_SUFFIXES = videos.SUFFIXES | hdf5.SUFFIXES | bair.SUFFIXES | {".npy"}

@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from psvit._common.errors import InputError
+from psvit._common.files import is_clutter
 from psvit.data import images, videos
 from psvit.data.clips import reading
 from psvit.data.tracks import Array
-from psvit.files import is_clutter
 
 
 class Footage:

@@ -7,10 +7,10 @@ import h5py
 import numpy as np
 
 from psvit._common.errors import InputError
+from psvit._common.stored import read_json
 from psvit.data.clips import Clip, Data, reading
 from psvit.data.handles import kept_open
 from psvit.data.tracks import Array, Tracks
-from psvit.files import read_json
 
 MANIFEST = "dataset.json"
 _KEYS = ("frames", "positions", "boxes", "visible", "static")

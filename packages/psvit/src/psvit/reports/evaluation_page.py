@@ -7,13 +7,14 @@ from typing import Any
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
+from psvit._common.pages import AMBER, BLUE, GREEN, GREY, RED, new_chart
 from psvit.reports import films, pictures, tables
-from psvit.reports.page import BLUE, GREEN, GREY, ORANGE, RED, new_chart, rendered, svg
+from psvit.reports.page import rendered, with_legend
 
 _STYLES: dict[str, dict[str, Any]] = {
     "model": {"color": BLUE, "linewidth": 2.4, "zorder": 3},
     "copy_last": {"color": GREY, "linestyle": "--"},
-    "constant_velocity": {"color": ORANGE, "linestyle": "--"},
+    "constant_velocity": {"color": AMBER, "linestyle": "--"},
     "tracker_floor": {"color": GREEN, "linestyle": ":"},
     "blank": {"color": RED, "linestyle": ":"},
 }
@@ -95,4 +96,4 @@ def _chart(title: str, lines: Mapping[str, Sequence[float]]) -> bytes:
     for name, curve in lines.items():
         style: dict[str, Any] = {"marker": "o" if len(curve) == 1 else None, **_STYLES[name]}
         axes.plot(range(1, len(curve) + 1), curve, label=tables.LABELS[name], **style)
-    return svg(axes)
+    return with_legend(axes)

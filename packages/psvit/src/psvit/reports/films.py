@@ -12,7 +12,7 @@ from PIL import Image
 from torch import Tensor
 
 from psvit.data.tracks import Array
-from psvit.reports.pictures import ORANGE, coloured, enlarged
+from psvit.reports.pictures import AMBER, coloured, enlarged
 
 _BORDER, _GAP = 2, 8
 
@@ -30,7 +30,7 @@ def continued(context: Tensor, predicted: Tensor, is_fields: bool) -> Film:
     def frame(time: int) -> Array:
         pixels = enlarged(small[time])
         for edge in (np.s_[:_BORDER], np.s_[-_BORDER:]) if time >= len(context) else ():
-            pixels[edge] = pixels[:, edge] = ORANGE
+            pixels[edge] = pixels[:, edge] = AMBER
         return pixels
 
     return Film(len(small), frame)

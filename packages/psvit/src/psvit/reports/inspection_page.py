@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from psvit._common.pages import new_chart
 from psvit.model.config import PSViTConfig
 from psvit.reports import pictures
-from psvit.reports.page import Section, Strip, as_text, new_chart, rendered, svg
+from psvit.reports.page import Section, Strip, as_text, rendered, with_legend
 from psvit.reports.tables import Table, cell
 
 _STATES = ("objects", "speed", "collisions")
@@ -133,7 +134,7 @@ def _distances(heads: Sequence[Any], axis: str) -> bytes:
         for (row, head), value in np.ndenumerate(values):
             ink = "black" if value > 0.6 * values.max() else "white"
             axes.text(head, row, f"{value:.2f}", color=ink, fontsize=9, ha="center", va="center")
-    return svg(axes)
+    return with_legend(axes)
 
 
 def _over_frames(caption: str, maps: Tensor, frames: Tensor, is_fields: bool) -> Strip:
@@ -186,6 +187,6 @@ def _positions(metrics: Mapping[str, Any]) -> Section:
             axes.set_axis_off()
         drawn = axes.imshow(values.numpy(), "viridis", vmin=-1, vmax=1, interpolation="none")
         axes.figure.colorbar(drawn)
-        charts[f"Similarity of positions in {axis}"] = svg(axes)
+        charts[f"Similarity of positions in {axis}"] = with_legend(axes)
     text = "Cosine similarity. In space each patch has a tile, with its likeness to every patch."
     return Section("Learned positions", text, charts=charts)

@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from psvit.reports.page import BLUE, GREEN, GREY, ORANGE, Section, as_text, new_chart, rendered, svg
+from psvit._common.pages import AMBER, BLUE, GREEN, GREY, new_chart
+from psvit.reports.page import Section, as_text, rendered, with_legend
 from psvit.reports.tables import Table, cell, column
 
 _DIRECTIONS = {
     "weights": ("The probe's weights", BLUE),
     "pattern": ("The probe's pattern", GREEN),
-    "random": ("A random direction", ORANGE),
+    "random": ("A random direction", AMBER),
 }
 _PRINTED_PARTS = 10
 
@@ -88,4 +89,6 @@ def _steering(steering: Mapping[str, Any] | None) -> Section:
         f"{name}. Without a push, the fit is off by {cell(errors['true_frames'])} standard "
         f"deviations on true frames, and {cell(errors['rollouts'])} on rollouts."
     )
-    return Section("Steering", text, [_steering_table(steering)], {"Asked and obtained": svg(axes)})
+    return Section(
+        "Steering", text, [_steering_table(steering)], {"Asked and obtained": with_legend(axes)}
+    )

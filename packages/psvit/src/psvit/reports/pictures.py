@@ -11,7 +11,7 @@ from torch import Tensor
 from psvit.data.tracks import Array
 
 _CELL = 96
-ORANGE = (230, 126, 34)
+AMBER = (230, 126, 34)
 
 
 def coloured(frames: Tensor, is_fields: bool, like: Tensor | None = None) -> Array:
@@ -45,7 +45,7 @@ def overlays(frames: Tensor, maps: Tensor, is_fields: bool) -> Array:
     levels = maps - maps.amin(dim=(1, 2, 3), keepdim=True)
     levels /= levels.amax(dim=(1, 2, 3), keepdim=True).clamp(min=1e-6)
     opacity = 0.75 * torch.nn.functional.interpolate(levels, scene.shape[1:3]).numpy()[..., None]
-    return _sheet((scene * (1 - opacity) + opacity * ORANGE).astype(np.uint8))
+    return _sheet((scene * (1 - opacity) + opacity * AMBER).astype(np.uint8))
 
 
 def heat_maps(levels: Tensor) -> Array:

@@ -3,18 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from psvit.reports.page import (
-    BLUE,
-    GREEN,
-    GREY,
-    ORANGE,
-    RED,
-    Section,
-    as_text,
-    new_chart,
-    rendered,
-    svg,
-)
+from psvit._common.pages import AMBER, BLUE, GREEN, GREY, RED, new_chart
+from psvit.reports.page import Section, as_text, rendered, with_legend
 from psvit.reports.tables import Table, cell
 
 _KINDS = {"linear": "Linear", "mlp": "Non-linear"}
@@ -107,7 +97,7 @@ def _chart(metrics: Mapping[str, Any], kind: str, split: str) -> bytes:
     axes, controls = new_chart(f"MAE, {_RANGES[split]}"), metrics["controls"]
     for label, found, colour in (
         ("Trained", metrics, BLUE),
-        ("Random weights", controls["random_weights"], ORANGE),
+        ("Random weights", controls["random_weights"], AMBER),
     ):
         errors = [scores[kind][split]["mae"] for scores in found["layers"].values()]
         axes.plot(list(found["layers"]), errors, "o-", color=colour, label=label)
@@ -118,4 +108,4 @@ def _chart(metrics: Mapping[str, Any], kind: str, split: str) -> bytes:
         axes.axhline(scores[split]["mae"], color=colour, linestyle="--", label=label)
     axes.set_ylim(bottom=0)
     axes.tick_params("x", labelrotation=90 * (len(metrics["layers"]) > 5))
-    return svg(axes)
+    return with_legend(axes)

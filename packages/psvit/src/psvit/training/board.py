@@ -10,7 +10,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from psvit import files
+from psvit._common import files
 
 
 @contextlib.contextmanager

@@ -2,16 +2,16 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
 from torch import Tensor
 
-from psvit import files, storage
+from psvit import storage
+from psvit._common import files
 from psvit._common.errors import InputError, note
+from psvit._common.output import OutputFolder
 from psvit.training.recipe import INCIDENTAL
 
 _STATES = ("resume.safetensors", "resume-before.safetensors")
@@ -29,13 +29,14 @@ class Progress:
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: str | Path, *, overwrite: bool) -> None:
+        self.path, self._overwrite = Path(path).expanduser(), overwrite
+        may_use = overwrite or (self.path / storage.RUN).exists()
+        self.output = OutputFolder(self.path, "train", _RESULTS, overwrite=may_use)
 
-    def stored(self, settings: Mapping[str, Any], *, overwrite: bool) -> dict[str, Any] | None:
+    def stored(self, settings: Mapping[str, Any]) -> dict[str, Any] | None:
         """The run that is here, if it is to be resumed."""
-        if overwrite or not (self.path / storage.RUN).exists():
-            files.check_folder(self.path, overwrite=overwrite)
+        if self._overwrite or not (self.path / storage.RUN).exists():
             return None
         stored = storage.read_settings(self.path)
         if stored.get("is_export"):
@@ -50,23 +51,9 @@ class RunFolder:
             )
         return stored
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        lock = FileLock(self.path / ".lock")
-        with files.writing(self.path):
-            self.path.mkdir(parents=True, exist_ok=True)
-            try:
-                lock.acquire(timeout=0)
-            except Timeout:
-                raise InputError(f"{self.path} is in use by another run.") from None
-        try:
-            yield
-        finally:
-            lock.release()
-
-    def start(self, facts: Mapping[str, Any], *, overwrite: bool) -> None:
-        files.claim(self.path, _RESULTS, overwrite=overwrite)
-        files.write_json(self.path / storage.RUN, facts)
+    def start(self, facts: Mapping[str, Any]) -> None:
+        self.output.move_aside()
+        storage.write_json(self.path / storage.RUN, facts)
 
     def save_state(self, state: Mapping[str, Tensor], progress: Progress) -> None:
         """The state before is kept, in case a disk loses this one."""
@@ -77,7 +64,7 @@ class RunFolder:
         storage.write_tensors(latest, state, {"progress": json.dumps(asdict(progress))})
 
     def finish(self, progress: Progress) -> None:
-        files.write_json(self.path / storage.HISTORY, asdict(progress))
+        storage.write_json(self.path / storage.HISTORY, asdict(progress))
         (self.path / _STATES[1]).unlink(missing_ok=True)
 
     def finished(self) -> Progress | None:

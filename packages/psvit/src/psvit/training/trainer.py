@@ -72,7 +72,8 @@ def fit(
     `facts` are only recorded. `epoch` is the number of examples in one. `long_examples` serve
     the steps that train on the model's own rollout.
     """
-    began, processes, folder = time.monotonic(), Processes(device), RunFolder(Path(out))
+    began, processes = time.monotonic(), Processes(device)
+    folder = RunFolder(out, overwrite=overwrite)
     chosen_loss(recipe.loss, model.config.output)
     if recipe.epochs and not epoch:
         raise InputError("This data has no end, and so no epochs. Give --steps or --minutes.")
@@ -80,14 +81,13 @@ def fit(
     kinds = examples, long_examples or examples
     loop = _Loop(model.to(processes.device), kinds, validate, recipe, processes, folder)
     with contextlib.ExitStack() as stack:
-        processes.on_main(lambda: folder.stored(settings, overwrite=overwrite))
-        processes.on_main(lambda: stack.enter_context(folder.locked()))
-        stored = processes.on_main(lambda: folder.stored(settings, overwrite=overwrite))
+        processes.on_main(lambda: bool(stack.enter_context(folder.output)))
+        stored = processes.on_main(lambda: folder.stored(settings))
         parameters = sum(weight.numel() for weight in model.parameters())
         if stored is None:
             steps = recipe.steps or loop.budgeted_steps(epoch, began)
             stored = {**settings, **(facts or {}), "steps": steps, "parameters": parameters}
-            processes.on_main(lambda: folder.start(stored, overwrite=overwrite))
+            processes.on_main(lambda: folder.start(stored))
         processes.on_main(lambda: storage.write_config(folder.path, model.config))
         progress = processes.on_main(folder.finished) or loop.run(stored["steps"], began)
     model.load_state_dict(storage.read_tensors(folder.path / storage.WEIGHTS)[0])

@@ -15,6 +15,7 @@ import torch
 from psvit import storage
 from psvit._common.devices import resolve_device
 from psvit._common.errors import note, unknown
+from psvit._common.output import check_apart
 from psvit.data import examples, splitting
 from psvit.data.clips import Clip, Data
 from psvit.data.framing import Framing, as_floats, usual_size
@@ -53,6 +54,7 @@ def train(
 
     `settings` are any fields of `PSViTConfig` and `Recipe`, such as `minutes=20` or `context=8`.
     """
+    check_apart(Path(out).expanduser(), (data, validation, init))
     shape, training = _divided(settings | ({} if size is None else {"image_size": size}))
     recipe = Recipe.preset(preset, **training)
     parent = None if init is None else storage.model_folder(init)

@@ -1,14 +1,15 @@
 """A data set's check, with its JSON and its page."""
 
-import io
 from dataclasses import asdict
 from pathlib import Path
 
-from simdata import files
-from simdata.reports.pages import write_page, write_results
+from simdata._common.output import OutputFolder
+from simdata._common.pages import AMBER, BLUE, GREEN, GREY, new_chart, render, svg
+from simdata._common.stored import stamped, to_json
 from simdata.storage.checking import CheckReport, Histogram, examine
 
-_SPLIT_COLOURS = {"train": "#2471a3", "val": "#1e8449", "test": "#7f8c8d", "ood": "#d68910"}
+_SPLIT_COLOURS = {"train": BLUE, "val": GREEN, "test": GREY, "ood": AMBER}
+_RESULTS = ("index.html", "check.json")
 
 
 def check(
@@ -17,24 +18,17 @@ def check(
     """Read every array against its checksum. `out` gets check.json and index.html."""
     if out is None:
         return examine(Path(folder))
-    out = Path(out)
-    if not overwrite and files.contents(out):
-        raise files.not_empty(out)
-    report = examine(Path(folder))
-    files.claim(out, ("check.json", "index.html"), overwrite=overwrite)
-    write_results(out / "check.json", {"ok": report.ok, **asdict(report)})
-    charts = {name: _chart(name, histogram) for name, histogram in report.histograms.items()}
-    write_page(out / "index.html", "check.html", report=report, charts=charts)
+    with OutputFolder(out, "check", _RESULTS, inputs=[folder], overwrite=overwrite) as output:
+        report = examine(Path(folder))
+        charts = {name: _chart(name, histogram) for name, histogram in report.histograms.items()}
+        page = render("check.html", report=report, charts=charts)
+        facts = to_json(stamped({"ok": report.ok, **asdict(report)}))
+        output.write({"index.html": page, "check.json": facts})
     return report
 
 
 def _chart(name: str, histogram: Histogram) -> bytes:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(4, 2.6), layout="constrained")
-    axes = figure.add_subplot(ylabel="clips")
-    axes.set_title(name, loc="left", fontsize=11, fontweight="bold", parse_math=False)
-    axes.spines[["top", "right"]].set_visible(False)
+    axes = new_chart(name, (4, 2.6), ylabel="clips")
     below = [0] * (len(histogram.edges) - 1)
     for split, counts in histogram.counts.items():
         above = [base + count for base, count in zip(below, counts, strict=True)]
@@ -45,6 +39,4 @@ def _chart(name: str, histogram: Histogram) -> bytes:
         axes.locator_params("x", integer=True, min_n_ticks=1)
     axes.set_ylim(0, 1.25 * max(below))
     axes.legend(ncols=4, frameon=False, fontsize=9, loc="upper center", columnspacing=1)
-    image = io.BytesIO()
-    figure.savefig(image, format="svg", metadata={"Date": None, "Creator": None})
-    return image.getvalue()
+    return svg(axes.figure)

@@ -1,12 +1,14 @@
 """A look at a few clips, of a system or of a data set."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from simdata import files
 from simdata._common.errors import InputError, check_at_least, unknown
+from simdata._common.output import OutputFile, OutputFolder
+from simdata._common.pages import render
+from simdata._common.stored import stamped, to_json
+from simdata.clip import Clip
 from simdata.reports import pictures
-from simdata.reports.pages import write_page, write_results
 from simdata.simulator import Simulator
 from simdata.storage.dataset import ClipDataset
 
@@ -28,39 +30,47 @@ def preview(
 
     `out` is a folder, or a .gif or .mp4 file, beside which the contact sheet goes as a .png.
     """
-    out = Path(out)
+    out = Path(out).expanduser()
     kind = out.suffix.lower()[1:] if out.suffix.lower()[1:] in _ENCODERS else None
     if video not in _ENCODERS:
         raise unknown("video format", video, _ENCODERS)
     check_at_least(1, clips=clips)
     if clips > _MOST_CLIPS:
         raise InputError(f"A preview shows {_MOST_CLIPS} clips at most.")
+    if kind:
+        sheet_path = out.with_suffix(".png")
+        with OutputFile(
+            out, "preview", beside=[sheet_path.name], inputs=[source], overwrite=overwrite
+        ) as file:
+            shown, _ = _first_clips(source, split, clips)
+            file.write(_ENCODERS[kind](shown), pictures.contact_sheet(shown))
+        return [out, sheet_path]
+    with OutputFolder(out, "preview", _RESULTS, inputs=[source], overwrite=overwrite) as folder:
+        shown, facts = _first_clips(source, split, clips)
+        film, sheet = _ENCODERS[video](shown), pictures.contact_sheet(shown)
+        gif = film if video == "gif" else pictures.gif(shown)
+        page = render("preview.html", facts=facts, split=split, clips=shown, gif=gif, sheet=sheet)
+        listed = [{"parameters": dict(clip.parameters), "labels": clip.labels} for clip in shown]
+        results: dict[str, bytes | str] = {
+            f"preview.{video}": film,
+            "contact-sheet.png": sheet,
+            "index.html": page,
+        }
+        stored = stamped({"dataset": facts, "split": split, "clips": listed})
+        folder.write({**results, "preview.json": to_json(stored)})
+    return [out / name for name in results]
+
+
+def _first_clips(
+    source: Simulator | str | Path, split: str, clips: int
+) -> tuple[list[Clip], dict[str, Any]]:
+    """With what is known of their source."""
     if not isinstance(source, Simulator) and is_data_set(source):
         dataset = ClipDataset(source, split)
         shown = [dataset.clip(index) for index in range(min(clips, dataset.clips))]
-        facts = {key: value for key, value in dataset.info.items() if key != "shards"}
-    else:
-        simulator = source if isinstance(source, Simulator) else Simulator(str(source))
-        shown, facts = [simulator.clip(i, split) for i in range(clips)], simulator.description()
-
-    if kind:
-        paths = [out, out.with_suffix(".png")]
-        if taken := next((path for path in paths if path.exists() and not overwrite), None):
-            raise InputError(f"{taken} exists. Choose another --out, or pass --overwrite.")
-        files.claim(out.parent, [path.name for path in paths], overwrite=True)
-    else:
-        paths = [out / f"preview.{video}", out / "contact-sheet.png", out / "index.html"]
-        files.claim(out, _RESULTS, overwrite=overwrite)
-    film, sheet = _ENCODERS[kind or video](shown), pictures.contact_sheet(shown)
-    files.write_bytes(paths[0], film)
-    files.write_bytes(paths[1], sheet)
-    if not kind:
-        listed = [{"parameters": dict(clip.parameters), "labels": clip.labels} for clip in shown]
-        write_results(out / "preview.json", {"dataset": facts, "split": split, "clips": listed})
-        film = film if video == "gif" else pictures.gif(shown)
-        page = {"facts": facts, "split": split, "clips": shown, "gif": film, "sheet": sheet}
-        write_page(paths[2], "preview.html", **page)
-    return paths
+        return shown, {key: value for key, value in dataset.info.items() if key != "shards"}
+    simulator = source if isinstance(source, Simulator) else Simulator(str(source))
+    return [simulator.clip(index, split) for index in range(clips)], simulator.description()
 
 
 def is_data_set(source: str | Path) -> bool:

@@ -1,23 +1,29 @@
 """Filling a folder with shards: in parallel, resumably, and from several jobs at once."""
 
 import os
+import re
 import shutil
 import threading
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from simdata import files
+from simdata._common import files
 from simdata._common.errors import InputError, check_at_least
+from simdata._common.output import LOCK, OutputFolder, locked
 from simdata._common.progress import progress_bar
+from simdata._common.stored import to_json
 from simdata.clip import Clip
-from simdata.simulator import Simulator
+from simdata.simulator import SPLITS, Simulator
 from simdata.storage.manifest import MANIFEST, Manifest, Shard
 from simdata.storage.shards import ShardError, encode, open_shard, write_shard
 from simdata.system import System
 
 _TRIAL_CLIPS = 2
+_TURN_SECONDS = 30
+_SHARD_FILE = re.compile(rf"({'|'.join(SPLITS)})-[0-9]{{5}}\.(h5|jsonl)")
 
 
 @dataclass(frozen=True)
@@ -48,7 +54,7 @@ def generate(
     Finished shards are kept, so the same call resumes. `shard=(i, n)` does job i of n, from 0.
     `workers` defaults to every core that the process may use.
     """
-    began, folder = time.monotonic(), Path(out)
+    began, folder = time.monotonic(), Path(out).expanduser()
     simulator = simulator if isinstance(simulator, Simulator) else Simulator(simulator)
     job, jobs = _checked_job(shard, overwrite)
     check_at_least(1, workers=1 if workers is None else workers)
@@ -60,18 +66,31 @@ def generate(
     )
     if "ood" in manifest.facts["splits"]:
         simulator.clip(0, "ood")
-    resuming = _holds(folder, manifest, overwrite)
     mine, fingerprint = manifest.shards()[job::jobs], manifest.fingerprint
-    todo = [one for one in mine if not (resuming and _is_whole(folder, one, fingerprint))]
-    repaired = tuple(one.file for one in todo if resuming and (folder / one.file).exists())
-    written = sum(one.clips for one in todo)
-    _check_space(folder, trials, written)
-    del trials
-    if not resuming:
-        _start(folder, manifest, overwrite)
-    kept = sum(one.clips for one in mine) - written
-    _write_all(simulator, folder, fingerprint, todo, workers, kept)
-    files.sweep(folder, [name for name in manifest.files() if (folder / name).exists()])
+    with ExitStack() as held:
+        with ExitStack() as starting:
+            if jobs == 1:
+                output = held.enter_context(_output(folder, simulator, overwrite))
+            else:
+                # The jobs of an array take turns to start, and then each holds only its own part.
+                starting.enter_context(locked(folder, wait=_TURN_SECONDS))
+                for part in set(folder.glob(f"{LOCK}-*")) - set(folder.glob(f"{LOCK}-*-of-{jobs}")):
+                    starting.enter_context(locked(folder, part.name))
+                held.enter_context(locked(folder, f"{LOCK}-{job}-of-{jobs}"))
+                output = _output(folder, simulator, overwrite)
+                output.check()
+            if not (resuming := not overwrite and _holds(folder, manifest)):
+                _check_space(folder, trials, sum(one.clips for one in mine))
+                output.move_aside()
+                files.write_text(folder / MANIFEST, to_json(manifest.facts))
+        todo = [one for one in mine if not (resuming and _is_whole(folder, one, fingerprint))]
+        repaired = tuple(one.file for one in todo if resuming and (folder / one.file).exists())
+        written = sum(one.clips for one in todo)
+        if resuming:
+            _check_space(folder, trials, written)
+        del trials
+        kept = sum(one.clips for one in mine) - written
+        _write_all(simulator, folder, fingerprint, todo, workers, kept)
     splits = manifest.facts["splits"]
     return Generated(folder, splits, written, kept, repaired, time.monotonic() - began)
 
@@ -85,15 +104,20 @@ def _checked_job(shard: tuple[int, int] | None, overwrite: bool) -> tuple[int, i
     return job, jobs
 
 
-def _holds(folder: Path, manifest: Manifest, overwrite: bool) -> bool:
+def _output(folder: Path, simulator: Simulator, overwrite: bool) -> OutputFolder:
+    shards = [path.name for path in folder.glob("*") if _SHARD_FILE.fullmatch(path.name)]
+    return OutputFolder(
+        folder,
+        "generate",
+        [*shards, MANIFEST],
+        inputs=simulator.description()["settings"].values(),
+        overwrite=overwrite or (folder / MANIFEST).exists(),
+    )
+
+
+def _holds(folder: Path, manifest: Manifest) -> bool:
     """Whether the folder already holds this data set, in whole or in part."""
-    present = files.contents(folder)
-    # Another job may have started since the listing.
     if not (folder / MANIFEST).exists():
-        if present and not overwrite:
-            raise files.not_empty(folder)
-        return False
-    if overwrite:
         return False
     if changes := manifest.changes_from(Manifest.read(folder)):
         raise InputError(
@@ -101,16 +125,6 @@ def _holds(folder: Path, manifest: Manifest, overwrite: bool) -> bool:
             "settings to resume it, choose another --out, or pass --overwrite to move it aside."
         )
     return True
-
-
-def _start(folder: Path, manifest: Manifest, overwrite: bool) -> None:
-    if overwrite:
-        shards = [path.name for path in folder.glob("*-" + "[0-9]" * 5 + ".*")]
-        files.claim(folder, [MANIFEST, *shards], overwrite=True)
-    with files.writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-    if not _holds(folder, manifest, overwrite):
-        files.write_json(folder / MANIFEST, manifest.facts)
 
 
 def _is_whole(folder: Path, shard: Shard, fingerprint: str) -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from simdata._common.errors import InputError, check_at_least, unknown
-from simdata.files import FORMAT_VERSION
+from simdata._common.stored import FORMAT_VERSION, check_format
 from simdata.ranges import check_held_out
 from simdata.simulator import SPLITS, Simulator
 from simdata.version import __version__
@@ -95,11 +95,7 @@ class Manifest:
         path = folder / MANIFEST
         try:
             manifest = cls(json.loads(path.read_bytes()))
-            if (version := manifest.facts["format_version"]) > FORMAT_VERSION:
-                raise InputError(
-                    f"{path} has format_version {version}, and this simdata reads up to "
-                    f"{FORMAT_VERSION}. Upgrade simdata."
-                )
+            check_format(manifest.facts, path)
             manifest._check_facts(path)
         except OSError as error:
             raise InputError(
@@ -134,10 +130,6 @@ class Manifest:
             for entry in self.facts["shards"]
             if split in (None, entry["split"])
         ]
-
-    def files(self) -> list[str]:
-        names = [name for shard in self.shards() for name in (shard.file, shard.labels_file)]
-        return [MANIFEST, *names]
 
     @property
     def fingerprint(self) -> str:

@@ -14,9 +14,10 @@ import numpy as np
 from isal import isal_zlib
 
 from simdata._common.errors import InputError
+from simdata._common.files import write_bytes
+from simdata._common.stored import FORMAT_VERSION
 from simdata.arrays import Array
 from simdata.clip import GROUPS, TRACKS, Clip
-from simdata.files import FORMAT_VERSION, write_bytes
 from simdata.storage.manifest import Shard
 
 # A chunk holds frames of one clip. Reading a short window then inflates little else.

@@ -1,35 +1,37 @@
 """Writing files so that a crash leaves the old one or the new one, never half of either."""
 
-import json
 import os
 import re
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-from memguard._common.errors import InputError
+from .errors import InputError
 
-FORMAT_VERSION = 1
+PathLike = str | os.PathLike[str]
 OWNER_ONLY = 0o600
+_CLUTTER = {"Thumbs.db", "desktop.ini", "lost+found", "__MACOSX"}
+_REMEDY = "Make room and run the same command again, or choose a folder that you may write to."
 # safetensors and tokenizers give the system's error only in words, and torch.save not at all.
 _RUST_ERROR = re.compile(r"\(os error (\d+)\)")
 _TORCH_ERROR = re.compile(r"PytorchStreamWriter failed|inline_container.*unexpected pos")
 
 
+def is_clutter(name: str) -> bool:
+    """A hidden file, or one that an operating system leaves in any folder."""
+    return name.startswith(".") or name in _CLUTTER
+
+
 @contextmanager
-def writing(place: Path) -> Iterator[None]:
+def writing(place: Path, remedy: str = _REMEDY) -> Iterator[None]:
     """Turn a failure to write under `place` into an error for the user."""
     try:
         yield
     except Exception as error:
         if isinstance(error, InputError) or (cause := _failure_to_write(error)) is None:
             raise
-        raise InputError(
-            f"{place}: cannot write there ({cause}). Make room and run the same command again, "
-            "or choose a folder that you may write to."
-        ) from error
+        raise InputError(f"{place}: cannot write there ({cause}). {remedy}") from error
 
 
 def _failure_to_write(error: Exception) -> str | None:
@@ -49,14 +51,20 @@ def replacing(path: Path, *, private: bool = False) -> Iterator[Path]:
     temporary = path.with_name(f".{path.name}.tmp")
     with writing(path.parent):
         try:
+            path.parent.mkdir(parents=True, exist_ok=True)
             temporary.unlink(missing_ok=True)  # one that a crash left has a mode of its own
             temporary.touch(OWNER_ONLY if private else 0o666, exist_ok=False)
             yield temporary
-            with temporary.open("rb+") as file:
-                os.fsync(file.fileno())
+            sync(temporary)
             temporary.replace(path)
         finally:
             temporary.unlink(missing_ok=True)
+
+
+def sync(path: Path) -> None:
+    """Some file systems tell of a full disk only now."""
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
 
 
 def mode_like(original: Path | None) -> int:
@@ -71,42 +79,15 @@ def mode_like(original: Path | None) -> int:
     return mode & 0o666 | OWNER_ONLY if is_open else OWNER_ONLY
 
 
-def write_text(path: Path, text: str, *, private: bool = False) -> None:
+def write_bytes(path: Path, data: bytes | memoryview, *, private: bool = False) -> None:
     with replacing(path, private=private) as temporary:
-        # A file name that is not valid Unicode must not cost the user a report.
-        temporary.write_text(text, encoding="utf-8", errors="backslashreplace")
+        temporary.write_bytes(data)
 
 
-@contextmanager
-def read_stored(place: str | os.PathLike[str], name: str, what: str) -> Iterator[dict[str, Any]]:
-    """Yield the JSON file `place`, or `place`/`name`. A wrong shape in the block is bad input."""
-    path = stored_path(place, name)
-    with reading(path, what):
-        stored = json.loads(path.read_bytes())
-        check_format(stored, path)
-        yield stored
+def write_text(path: Path, text: str, *, private: bool = False) -> None:
+    write_bytes(path, encoded(text), private=private)
 
 
-def stored_path(place: str | os.PathLike[str], name: str) -> Path:
-    path = Path(place).expanduser()
-    return path / name if path.is_dir() else path
-
-
-@contextmanager
-def reading(path: Path, what: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read ({error.strerror}). Give {what}.") from None
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        raise InputError(f"{path} is damaged, or is not {what}.") from None
-
-
-def check_format(stored: dict[str, Any], name: object) -> None:
-    if stored["format_version"] > FORMAT_VERSION:
-        raise InputError(
-            f"{name} has format_version {stored['format_version']}, and this memguard reads up "
-            f"to {FORMAT_VERSION}. Upgrade memguard."
-        )
+def encoded(text: str) -> bytes:
+    """A file name that is not valid Unicode must not cost the user a report."""
+    return text.encode(errors="backslashreplace")
