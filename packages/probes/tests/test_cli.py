@@ -150,7 +150,7 @@ def test_the_demo_runs_on_any_model(run, bert, tmp_path, monkeypatch):
     monkeypatch.setattr("probes.reports.publishing.write_page", lambda *_: None)  # for speed
     for split in SIZES:
         monkeypatch.setitem(SIZES, split, 30)
-    (tmp_path / ".cache-of-demo/left-by-a-kill").mkdir(parents=True)
+    (tmp_path / ".unfinished/cache/left-by-a-kill").mkdir(parents=True)
     code, out, _ = run("demo", "--model", bert, "--out", tmp_path)
     assert not list(tmp_path.glob(".*"))
     assert (code, "random weights" in out, "UUAS" in out) == (0, True, True)

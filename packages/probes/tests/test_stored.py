@@ -24,7 +24,7 @@ SST, UD = (splits(STORED / "data", suffix) for suffix in ("txt", "conllu"))
 @pytest.fixture(autouse=True)
 def copied(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "stored"))
-    monkeypatch.setattr("probes.reports.publishing.render", lambda *_: None)  # for speed
+    monkeypatch.setattr("probes.reports.publishing._write_sections", lambda *_: None)  # for speed
     # A job's record also holds this digest, which changes with releases of transformers.
     monkeypatch.setattr(Network, "setup_digest", "stored")
 

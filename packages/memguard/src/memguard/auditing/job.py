@@ -22,7 +22,7 @@ from memguard.auditing.models import Candidate, LocalModel, Subject, opened
 from memguard.auditing.report import Report
 from memguard.auditing.results import conclude
 from memguard.auditing.scanning import Scanner
-from memguard.auditing.settings import Settings
+from memguard.auditing.settings import RESULTS, Settings
 from memguard.canaries import code_count
 from memguard.data.corpus import Corpus
 from memguard.data.fingerprint import data_hash
@@ -30,7 +30,7 @@ from memguard.pii.options import printable
 from memguard.provenance import package_versions
 from memguard.ranks import Ranks
 from memguard.reports.audit_files import save_report
-from memguard.reports.stored_report import RESULTS, StoredRows
+from memguard.reports.stored_report import StoredRows
 from memguard.resuming import record_inputs
 
 # These change the verdict or the labels, but no row that a resumed audit would reuse.

@@ -8,6 +8,9 @@ from memguard.auditing.policy import Policy
 from memguard.canaries import Canaries
 from memguard.pii.options import Secrets
 
+# What an audit writes. It stands here so that --out can be checked before torch is imported.
+RESULTS = ("report.html", "actions.csv", "report.json")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:

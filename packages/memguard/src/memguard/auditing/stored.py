@@ -8,13 +8,12 @@ from typing import TYPE_CHECKING, Any
 from memguard._common.errors import InputError
 from memguard._common.output import OutputFolder
 from memguard.auditing.endpoint.address import Endpoint
-from memguard.auditing.settings import Settings
+from memguard.auditing.settings import RESULTS, Settings
 from memguard.data.corpus import Corpus
 from memguard.data.inspection import inspect
 from memguard.data.options import DataOptions, for_data, for_held_out
 from memguard.data.saved_options import resumed
 from memguard.form import Form
-from memguard.reports.stored_report import RESULTS
 
 if TYPE_CHECKING:
     from memguard.auditing.report import Report

@@ -13,7 +13,6 @@ from memguard.auditing.report import Report
 from memguard.auditing.rows import Row, row_from_json
 
 FILE = "report.json"
-RESULTS = ("report.html", "actions.csv", FILE)
 ROWS_BEGIN, ROWS_END = ' "records": [\n', " ]\n"
 _WHAT = "a report.json from `memguard audit`"
 _FINDINGS = ("gate", "summary", "measures", "secrets", "membership", "canaries", "groups")

@@ -20,6 +20,7 @@ from memguard._common.stored import FORMAT_VERSION
 from memguard.auditing.job import Audit
 from memguard.auditing.models import Candidate, default_base
 from memguard.auditing.report import Report
+from memguard.auditing.settings import RESULTS as AUDIT_RESULTS
 from memguard.auditing.settings import Settings
 from memguard.data.options import DataOptions
 from memguard.data.saved_options import resumed, save_options
@@ -36,7 +37,6 @@ from memguard.monitor.callback import MemGuardCallback
 from memguard.monitor.trainer_access import saved_checkpoints
 from memguard.provenance import package_versions, weights_digest
 from memguard.ranks import Ranks
-from memguard.reports.stored_report import RESULTS as AUDIT_RESULTS
 from memguard.reports.stored_report import StoredRows
 from memguard.resuming import record_inputs
 from memguard.tuning.quality import held_out_loss

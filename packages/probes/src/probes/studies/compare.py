@@ -77,9 +77,8 @@ def compare(
                     )
         if overlap := first.data["test"].get("overlap"):
             unit = "images" if first.command == "vision" else "sentences"
-            ledger.notes.append(
-                f"{overlap:,} test {unit} are also in train or dev. {fate(keep=first.keeps_overlap)}"
-            )
+            done = fate(keep=first.keeps_overlap)
+            ledger.notes.append(f"{overlap:,} test {unit} are also in train or dev. {done}")
         settings = {"of": first.command, "runs": names, "keep_overlap": first.keeps_overlap}
         return publish(
             ledger.result("compare", names[0], {"test": first.data["test"]}, settings), folder

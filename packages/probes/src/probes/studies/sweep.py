@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from probes._common.errors import InputError
-from probes._common.files import PathLike, move_aside, slug, write_json
+from probes._common.files import PathLike
+from probes._common.output import OutputFolder
 from probes.features.network import Network
 from probes.features.options import Extraction
 from probes.features.sources import kind_of
 from probes.readers.text import read_lines
-from probes.reports.publishing import SWEEP_FILES, publish_sweep
-from probes.results import Result, load_result
+from probes.reports.publishing import SWEEP_FILES, publish_sweep, slug
+from probes.results import Result, load_result, write_json
 from probes.studies.unfinished import is_same_job
 
 log = logging.getLogger("probes")
@@ -54,32 +55,34 @@ def sweep(
     job |= {f"the config or tokenizer of {n}": own.setup_digest for n, own in networks.items()}
     may_resume = (folder / "runs").exists() and not overwrite
     is_resumed = may_resume and is_same_job(record, job, overwrite=False)
-    check_out(out, overwrite=overwrite or is_resumed)
-    if not is_resumed:
-        move_aside(folder, SWEEP_FILES)
-    write_json(record, {"job": job})
-    key = hashlib.sha256(str(folder.resolve()).encode()).hexdigest()[:12]
-    scratch = Extraction(cache=arguments.get("cache")).cache_folder / f"sweep-{key}"
-    arguments |= {} if study.__name__ == "heads" else {"cache": scratch}
-    results: list[Result] = []
-    notes = []
-    places = [f"runs/{n}-{slug(Path(name).name)}" for n, name in enumerate(names, 1)]
-    for number, name in enumerate(names, 1):
-        place = folder / places[number - 1]
-        result = _finished(place, networks.pop(name, None), bool(arguments.get("keep_overlap")))
-        if result is None:
-            log.info("Model %d of %d: %s", number, len(names), name)
-            result = study(name, out=place, overwrite=True, **arguments)
-        shutil.rmtree(scratch, ignore_errors=True)
-        weights = result.settings.get("weights")
-        if twins := [
-            own.model for own in results if weights and own.settings.get("weights") == weights
-        ]:
-            notes.append(f"{name} has the same weights as {twins[0]}.")
-            log.warning("%s", notes[-1])
-        results.append(result)
-    publish_sweep(results, [steps.get(name) for name in names], places, notes, folder)
-    return results
+    inputs = [*names, *(arguments.get(name) for name in ("train", "dev", "test", "vectors"))]
+    may_use = overwrite or is_resumed
+    with OutputFolder(folder, "sweep", SWEEP_FILES, inputs=inputs, overwrite=may_use) as output:
+        if not is_resumed:
+            output.move_aside()
+        write_json(record, {"job": job})
+        key = hashlib.sha256(str(folder.resolve()).encode()).hexdigest()[:12]
+        scratch = Extraction(cache=arguments.get("cache")).cache_folder / f"sweep-{key}"
+        arguments |= {} if study.__name__ == "heads" else {"cache": scratch}
+        results: list[Result] = []
+        notes = []
+        places = [f"runs/{n}-{slug(Path(name).name)}" for n, name in enumerate(names, 1)]
+        for number, name in enumerate(names, 1):
+            place = folder / places[number - 1]
+            result = _finished(place, networks.pop(name, None), bool(arguments.get("keep_overlap")))
+            if result is None:
+                log.info("Model %d of %d: %s", number, len(names), name)
+                result = study(name, out=place, overwrite=True, **arguments)
+            shutil.rmtree(scratch, ignore_errors=True)
+            weights = result.settings.get("weights")
+            if twins := [
+                own.model for own in results if weights and own.settings.get("weights") == weights
+            ]:
+                notes.append(f"{name} has the same weights as {twins[0]}.")
+                log.warning("%s", notes[-1])
+            results.append(result)
+        publish_sweep(results, [steps.get(name) for name in names], places, notes, folder)
+        return results
 
 
 def _steps(names: Sequence[str]) -> dict[str, int]:

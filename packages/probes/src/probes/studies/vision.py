@@ -90,7 +90,7 @@ def vision(
             "weights": loading.weights_digest(viewer.module),
             "dtype": loading.dtype_name(viewer.dtype),
         }
-        # The seed, the shots and the copies that are left out decide which of the images are test's.
+        # The seed, the shots and the copies that are left out decide which images are test's.
         overlap = split.overlap["test"] if split else 0
         digest += f"-{seed}-{max(usable, default=0)}" + f"-{overlap}" * (
             overlap and not keep_overlap
