@@ -32,13 +32,15 @@ class Framing:
 
     def read(self, clip: Clip, start: int, stop: int) -> Tensor:
         """uint8 where the source is, so that a cache of clips stays small."""
-        blocks = [
-            self.fitted(block) for block in clip.blocks(clip.start + start, clip.start + stop)
-        ]
-        if len({block.dtype for block in blocks}) > 1:
-            blocks = [as_floats(block) for block in blocks]
-        frames = blocks[0] if len(blocks) == 1 else torch.cat(blocks)
-        if len(frames) != stop - start:
+        # Filled in place. Small frames that are kept among large ones that are freed pin the heap,
+        # which then grows by a large frame for each.
+        frames, done = torch.empty(stop - start, self.channels, *self.size, dtype=torch.uint8), 0
+        for block in map(self.fitted, clip.blocks(clip.start + start, clip.start + stop)):
+            if block.dtype != frames.dtype:
+                frames, block = as_floats(frames), as_floats(block)
+            frames[done : done + len(block)] = block
+            done += len(block)
+        if done != stop - start:
             raise InputError(f"{clip.name} ends early: it should have {clip.length} frames.")
         if frames.is_floating_point() and not frames.isfinite().all():
             raise InputError(f"{clip.name} holds NaN or infinity. Fill those values in.")

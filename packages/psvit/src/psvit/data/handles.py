@@ -8,7 +8,8 @@ from typing import Any
 import h5py
 
 
-@functools.lru_cache(maxsize=256)
+# macOS lets a process open 256 files.
+@functools.lru_cache(maxsize=128)
 def _open(path: Path, name: str, process: int, modified: int) -> Any:
     return h5py.File(path, "r", locking=False)[name]
 

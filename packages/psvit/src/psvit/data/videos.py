@@ -1,8 +1,13 @@
 """Video files and GIFs, resampled by timestamp."""
 
+import bisect
+import contextlib
 import functools
+import itertools
+import os
+from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +22,28 @@ from psvit.data.tracks import Array
 SUFFIXES = {".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm"}
 SUFFIXES |= {".mpg", ".mpeg", ".ogv", ".wmv", ".flv", ".3gp", ".mts", ".m2ts", ".gif"}
 _MOST_FRAMES = 10**8
+Frames = Iterator[tuple[int, Any]]  # decoded, each with its number
+
+
+@dataclass
+class Keyframes:
+    """The frames at which decoding can start.
+
+    AVI and its like do not say when a packet is shown. There a keyframe's number is learnt by
+    decoding up to it once, and `places` has its packet's time and offset.
+    """
+
+    numbers: list[int] = field(default_factory=lambda: [0])
+    places: dict[int, tuple[int, int]] = field(default_factory=dict)
+    is_checked: bool = False  # every frame has decoded without fault
+
+    def before(self, index: int) -> int:
+        return self.numbers[bisect.bisect(self.numbers, index) - 1]
+
+    def add(self, number: int, place: tuple[int, int]) -> None:
+        if number > self.numbers[-1]:
+            self.places[number] = place
+            self.numbers.append(number)
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +52,8 @@ class Video:
     stamps: Array  # of each frame, sorted, in ticks
     tick: float
     duration: float
-    is_seekable: bool
+    is_seekable: bool  # by its timestamps
+    keyframes: Keyframes = field(default_factory=Keyframes)
 
     @functools.cached_property
     def fps(self) -> float:
@@ -58,26 +86,106 @@ class Video:
     def sampled(self, fps: float, indices: Array) -> Iterator[Array]:
         """Each sample takes the frame on show just after it starts, to allow for rounding."""
         seconds = indices / fps + 0.25 / max(fps, self.fps)
-        moments = self.stamps[0] + seconds / self.tick
+        moments = np.floor(self.stamps[0] + seconds / self.tick).astype(self.stamps.dtype)
         return self._decoded(np.searchsorted(self.stamps, moments, side="right") - 1)
 
     def _decoded(self, wanted: Array) -> Iterator[Array]:
-        done, first = 0, int(self.stamps[wanted[0]])
-        with reading(self.path, av.FFmpegError), _opened(self.path) as container:
-            stream = container.streams.video[0]
-            stream.codec_context.options = {"err_detect": "explode"}
-            if self.is_seekable and wanted[0]:
-                container.seek(first, stream=stream)
-            for count, frame in enumerate(container.decode(stream)):
-                index = np.searchsorted(self.stamps, frame.pts) if self.is_seekable else count
+        done = 0
+        with reading(self.path, av.FFmpegError):
+            frames = self._frames_for(int(wanted[0]))
+            for index, frame in frames:
                 if frame.is_corrupt or index > wanted[done]:
                     break
                 if (repeats := int(np.searchsorted(wanted, index, side="right") - done)) > 0:
                     pixels = np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
+                    if is_last := (done := done + repeats) == len(wanted):
+                        frames.last = index, frame
+                        _paused.append(frames)
                     yield from [pixels.transpose(2, 0, 1)[None]] * repeats
-                    if (done := done + repeats) == len(wanted):
+                    if is_last:
                         return
             raise ValueError(f"frame {wanted[done]} does not decode")
+
+    def _frames_for(self, index: int) -> "_Decoder":
+        """The last read goes on, unless it has passed this frame or a keyframe is nearer."""
+        with contextlib.suppress(IndexError):
+            paused = _paused.pop()
+            nearest = self.keyframes.before(index)
+            if paused.video is self and paused.last and nearest - 1 <= paused.last[0] <= index:
+                return paused
+        return _Decoder(self, self._by_stamp(index) if self.is_seekable else self._by_count(index))
+
+    def _by_stamp(self, index: int) -> Frames:
+        with _decoding(self.path) as (container, stream):
+            if index:
+                container.seek(int(self.stamps[index]), stream=stream)
+            for frame in container.decode(stream):
+                yield int(np.searchsorted(self.stamps, frame.pts)), frame
+
+    def _by_count(self, index: int) -> Frames:
+        reached = self.keyframes.before(index)
+        if reached:
+            with contextlib.suppress(av.FFmpegError):
+                for count, frame in self._counted(reached):
+                    if frame.is_corrupt:
+                        break
+                    yield count, frame
+                    reached = count + 1
+            # More is wanted, so the seek failed. To a strict decoder an open GOP looks damaged:
+            # check the whole file once, and be lenient from then on.
+            if not self.keyframes.is_checked:
+                self.keyframes.is_checked = not any(x.is_corrupt for _, x in self._counted(0))
+                if self.keyframes.is_checked:
+                    yield from self._by_count(max(index, reached))
+                    return
+        yield from itertools.islice(self._counted(0), reached, None)
+
+    def _counted(self, first: int) -> Frames:
+        """From the start or a known keyframe. It learns the keyframes that it passes."""
+        with _decoding(self.path, is_strict=not self.keyframes.is_checked) as (container, stream):
+            start, packets = self.keyframes.places.get(first), container.demux(stream)
+            if start:
+                # MPEG lands within a packet, so aim at the keyframe before, and skip from there.
+                if earlier := self.keyframes.places.get(self.keyframes.before(first - 1)):
+                    container.seek(earlier[0], stream=stream)
+                packets = itertools.dropwhile(lambda p: (p.dts, p.pos) != start, packets)
+            count, places = first, {}
+            for number, packet in enumerate(packets):
+                if packet.is_keyframe and packet.dts is not None and packet.pos is not None:
+                    places[number] = packet.dts, packet.pos
+                packet.pts = number  # frames come out in another order, and carry this with them
+                for frame in packet.decode():
+                    if start and count == first and frame.pts != 0:
+                        continue  # it is shown before the keyframe, and stored after it
+                    # A palette may be set long before the frames that use it.
+                    if frame.key_frame and frame.pts in places and frame.format.name != "pal8":
+                        self.keyframes.add(count, places.pop(frame.pts))
+                    yield count, frame
+                    count += 1
+
+
+@dataclass
+class _Decoder:
+    video: Video
+    frames: Frames
+    last: tuple[int, Any] | None = None  # which the next read may want again
+
+    def __iter__(self) -> Frames:
+        return itertools.chain([self.last] if self.last else [], self.frames)
+
+
+# A GIF has one keyframe, and a video may have few: reading one piece by piece must not start over.
+_paused: deque[_Decoder] = deque(maxlen=1)
+if hasattr(os, "register_at_fork"):  # a child would share its file, and lack its threads
+    os.register_at_fork(before=_paused.clear)
+
+
+@contextlib.contextmanager
+def _decoding(path: Path, *, is_strict: bool = True) -> Iterator[tuple[Any, Any]]:
+    with _opened(path) as container:
+        stream = container.streams.video[0]
+        stream.codec_context.options = {"err_detect": "explode"} if is_strict else {}
+        yield container, stream
 
 
 def _opened(path: Path) -> Any:
@@ -92,7 +200,13 @@ def open_video(path: Path) -> Video:
             raise InputError(f"{path} has no video stream. Take it out.")
         stream = container.streams.video[0]
         packets = [
-            (packet.pts, packet.duration or 0, packet.is_corrupt, packet.is_discard)
+            (
+                packet.pts,
+                packet.duration or 0,
+                packet.is_corrupt,
+                packet.is_discard,
+                packet.is_keyframe,
+            )
             for packet in container.demux(stream)
             if packet.size
         ]
@@ -113,4 +227,7 @@ def open_video(path: Path) -> Video:
         if is_matroska and stamps[-1] * tick + last < 0.9 * declared - 0.5:
             raise ValueError("it is cut short")
         duration = float(np.ptp(stamps) * tick + last)
-        return Video(path, stamps, tick, duration, is_indexed or is_matroska)
+        if not (is_indexed or is_matroska):
+            return Video(path, stamps, tick, duration, False)
+        keys = np.searchsorted(stamps, sorted(packet[0] for packet in shown if packet[4]))
+        return Video(path, stamps, tick, duration, True, Keyframes([0, *keys.tolist()]))

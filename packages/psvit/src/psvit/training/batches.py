@@ -1,6 +1,9 @@
 """Examples to batches, in this process or in workers."""
 
+import io
+import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
@@ -12,11 +15,40 @@ from psvit.data.framing import as_floats
 
 Examples = Callable[[int], Tensor | Mapping[str, Tensor]]
 Order = tuple[int, Sequence[int]]  # which kind of examples, and their numbers
+_MOST_SHARED = 32
+
+
+class _Pickler(ForkingPickler):
+    """Shares the first few tensors with a worker, and copies the rest.
+
+    Each that is shared takes a file descriptor, and a fork server passes on about 250 at most.
+    """
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self._shared: dict[int, object] = {}
+
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, Tensor) or value.layout != torch.strided:
+            return NotImplemented
+        storage = value.untyped_storage()
+        if id(storage) in self._shared or len(self._shared) < _MOST_SHARED:
+            self._shared[id(storage)] = storage
+            return NotImplemented
+        # A view would take all of its base along.
+        return pickle.loads, (pickle.dumps(value.detach().clone()),)
 
 
 class _Batches(Dataset[Any]):
     def __init__(self, examples: Sequence[Examples]) -> None:
         self._examples = examples
+
+    def __getstate__(self) -> bytes:
+        _Pickler(file := io.BytesIO()).dump(self._examples)
+        return file.getvalue()
+
+    def __setstate__(self, state: bytes) -> None:
+        self._examples = pickle.loads(state)
 
     def __getitem__(self, order: Order) -> dict[str, Tensor] | InputError:
         try:
