@@ -6,6 +6,7 @@ import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from framecast._common.errors import InputError
 from framecast._common.progress import progress_bar
 from framecast.codecs import glyphs
 from framecast.codecs.base import SIDE, Codec, Frames, as_rgb
+from framecast.codecs.footage import Excerpt, ShardClip
 from framecast.example import Example
 from framecast.identity import Identities
 from framecast.problems import Problems
@@ -44,6 +46,12 @@ def _joined(*parts: Frames) -> Frames:
     return np.concatenate(parts, out=np.empty((sum(map(len, parts)), *_FRAME), np.uint8))
 
 
+def _key(value: Any, identities: Identities) -> object:
+    """With its place: an identity is of samples, in which different media may agree."""
+    place = value.video if isinstance(value, Excerpt) else value
+    return identities.of(value), place if isinstance(place, Path | ShardClip) else None
+
+
 class Clips:
     """Making it checks every example. Frames that are slow to make go to a temporary file."""
 
@@ -54,7 +62,7 @@ class Clips:
         self.is_slow = False  # some frames did not fit the file
         self._file: IO[bytes] | None = None
         self._places = np.full((len(examples), len(task.codecs), 2), -1)  # offset and frames
-        known: dict[tuple[int, bytes], tuple[int, int, list[str]]] = {}
+        known: dict[object, tuple[int, int, list[str]]] = {}
         problems = Problems()
         with progress_bar("Checking", len(examples)) as advance:
             for index, example in enumerate(examples):
@@ -62,7 +70,7 @@ class Clips:
                     changes = set()
                     for number, codec in enumerate(task.codecs):
                         value = example.fields[codec.field]
-                        key = number, identities.of(value) if codec.is_slow else b""
+                        key = number, _key(value, identities) if codec.is_slow else None
                         if key not in known or not codec.is_slow:
                             known[key] = self._checked(codec, value)
                         self._places[index, number] = known[key][:2]

@@ -10,9 +10,10 @@ from typing import Any, TypeVar
 
 from framecast import splitting
 from framecast._common.errors import InputError
+from framecast._common.progress import progress_bar
 from framecast.clips import Clips
 from framecast.example import Example
-from framecast.identity import Identities
+from framecast.identity import Contents, Identities
 from framecast.problems import Problems
 from framecast.readers.finding import Data, name_of, read_examples
 from framecast.readers.options import Options
@@ -28,6 +29,16 @@ class Prepared:
     clips: dict[str, Clips]
     facts: dict[str, Any]  # what a run keeps of the task
     digest: str
+
+    def contents(self) -> str:
+        """A hash of all that trains or validates. `digest` sees only samples of large media."""
+        contents, digest = Contents(), hashlib.sha256()
+        examples = [*self.clips["train"].examples, *self.clips["val"].examples]
+        with progress_bar("Hashing", len(examples)) as advance:
+            for example in examples:
+                digest.update(contents.of([example.fields[c.field] for c in self.task.codecs]))
+                advance(1)
+        return digest.hexdigest()
 
     def changes(self) -> dict[str, dict[str, int]]:
         """For each kind of change, the examples of each split that it touches."""

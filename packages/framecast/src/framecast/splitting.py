@@ -36,9 +36,12 @@ def named(task: Task, examples: Sequence[Example], identities: Identities) -> li
         for example in examples:
             with problems.at(example.place):
                 values = [example.fields[codec.field] for codec in task.inputs]
-                source = values[0].video if isinstance(values[0], Excerpt) else values[0]
                 keys = [identities.of(value) for value in values]
-                own = keys[0] if source is values[0] else identities.of(source)
+                own = (
+                    identities.of_video(values[0].video)
+                    if isinstance(values[0], Excerpt)
+                    else keys[0]
+                )
                 group = own if example.group is None else hashed("group", str(example.group))
                 found.append(Named(example, hashed(*keys), group))
             advance(1)

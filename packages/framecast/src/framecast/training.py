@@ -77,6 +77,7 @@ def train(
         recipe = replace(recipe, workers=2 * any(one.is_slow for one in clips))
     stored = {one.task.name: _with_inherited(one, None if init is None else parent) for one in sets}
     inputs = {f"{one.task.name} data": one.digest for one in sets}
+    inputs |= {f"content of the {one.task.name} files": one.contents() for one in sets}
     inputs |= {"tasks": ", ".join(stored), "codecs": str(dict(sorted(chosen.codecs.items())))}
     return psvit.fit(
         model,

@@ -28,6 +28,7 @@ class Clip:
     digest: str | None = None  # of the frames, where there are no files
     is_fields: bool = False
     is_decoded: bool = False  # slow to read, and so worth keeping in memory
+    is_linked: bool = False  # its frames lie outside its files, as a virtual HDF5 array's do
     fps: float | None = None
     array: str = ""  # its name within an HDF5 file
     tracks: Callable[[], Tracks] | None = None

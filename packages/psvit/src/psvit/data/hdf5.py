@@ -24,12 +24,15 @@ SUFFIXES = {".h5", ".hdf5", ".hdf"}
 def hdf5_clips(path: Path, axes: str | None) -> list[Clip]:
     arrays: dict[str, tuple[int, ...]] = {}
     pixels: set[str] = set()
+    linked: set[str] = set()
 
     def collect(name: str, item: Any) -> None:
         if isinstance(item, h5py.Dataset) and item.attrs.get("time_varying", True):
             arrays[name] = item.shape or ()
             if item.dtype == np.uint8:
                 pixels.add(name)
+            if item.is_virtual or item.external:
+                linked.add(name)
 
     with reading(path, RuntimeError), h5py.File(path, "r", locking=False) as file:
         if is_shard(file):
@@ -47,8 +50,10 @@ def hdf5_clips(path: Path, axes: str | None) -> list[Clip]:
     if pixels & large.keys() or is_split or len(kinds) == 1:
         kept = sorted(pixels & large.keys() or large)
         _note_unread(path, large.keys() - kept)
-        return _each_array(path, kept, axes)
-    return _joined_fields(path, large)
+        clips = _each_array(path, kept, axes)
+    else:
+        clips = _joined_fields(path, large)
+    return [replace(clip, is_linked=True) for clip in clips] if linked else clips
 
 
 def _note_unread(path: Path, names: set[str]) -> None:

@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from psvit._common.errors import InputError, note, unknown
+from psvit._common.progress import progress_bar
 from psvit.data.clips import UNSPLIT, Clip, Data, reading
 
 # With fewer clips than this, each is cut into blocks of time.
 _FEW_CLIPS = 5
 _MOST_CARVED = 256
 _PIECE, _PIECES = 2**20, 64
+_BLOCK = 32  # frames
 
 
 class Digests:
@@ -52,6 +54,26 @@ class Digests:
             (name, self.of_files(c), c.row) for name, part in data.splits.items() for c in part
         ]
         return hashlib.sha256(repr(listed).encode()).hexdigest()
+
+
+def unsampled_digest(data: Data) -> str | None:
+    """Of all that `Digests.of_data` only samples or cannot see, if there is any."""
+    paths = dict.fromkeys(path for clip in data.clips() for path in clip.files)
+    large = [path for path in paths if path.stat().st_size // _PIECES > _PIECE]
+    linked, digest = [clip for clip in data.clips() if clip.is_linked], hashlib.sha256()
+    if not (large or linked):
+        return None
+    with progress_bar("Hashing", len(large) + len(linked)) as advance:
+        for path in large:
+            with reading(path), path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+            advance(1)
+        for clip in linked:
+            for start in range(0, clip.length, _BLOCK):
+                for block in clip.blocks(start, min(start + _BLOCK, clip.length)):
+                    digest.update(block.tobytes())
+            advance(1)
+    return digest.hexdigest()
 
 
 def long_enough(clips: Sequence[Clip], least: int, label: str) -> list[Clip]:

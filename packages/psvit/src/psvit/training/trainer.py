@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from psvit import storage
-from psvit._common.errors import InputError
+from psvit._common.errors import InputError, note
 from psvit._common.progress import progress_bar
 from psvit.data.clips import FIRST_REHEARSED
 from psvit.model.network import PSViT
@@ -88,6 +88,9 @@ def fit(
             steps = recipe.steps or loop.budgeted_steps(epoch, began)
             stored = {**settings, **(facts or {}), "steps": steps, "parameters": parameters}
             processes.on_main(lambda: folder.start(stored))
+        elif processes.is_main and (new := (inputs or {}).keys() - stored["inputs"].keys()):
+            names = " or the ".join(sorted(new))
+            note(f"This run has no record of the {names}, so a change there cannot be seen.")
         processes.on_main(lambda: storage.write_config(folder.path, model.config))
         progress = processes.on_main(folder.finished) or loop.run(stored["steps"], began)
     model.load_state_dict(storage.read_tensors(folder.path / storage.WEIGHTS)[0])

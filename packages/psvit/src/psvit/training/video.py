@@ -85,6 +85,9 @@ def train(
     if found.is_sequential or recipe.workers is None:
         helps = not found.is_sequential and (is_slow or resolve_device(device).type != "cpu")
         recipe = dataclasses.replace(recipe, workers=min(4, (os.cpu_count() or 1) // 2) * helps)
+    inputs = {"data": digests.of_data(found), "fps": fps, "axes": axes, "init": _hash(trained)}
+    if rest := splitting.unsampled_digest(found):
+        inputs["content of the large files"] = rest
     return fit(
         _new_model(config, recipe.seed, sample, trained, init),
         source,
@@ -92,7 +95,7 @@ def train(
         recipe=recipe,
         long_examples=long_source,
         validate=functools.partial(_validated, trials),
-        inputs={"data": digests.of_data(found), "fps": fps, "axes": axes, "init": _hash(trained)},
+        inputs=inputs,
         facts={"data": source_name(data), "split": splitting.record(splits, digests, earlier)},
         epoch=None
         if found.endless
