@@ -38,10 +38,8 @@ def export(
     The `facts` that `fit` stored may hold anything, so they stay behind: give here those that
     are to be shared. `card` is the text of README.md, in place of the usual one.
     """
-    folder, out = storage.model_folder(run), Path(out)
+    folder = storage.model_folder(run)
     model, stored = storage.load(folder), storage.read_run(folder)
-    if overwrite:
-        _check_holds_no_hashes(out)
     if left := sorted(stored.keys() - _OWN - set(facts or ())):
         note(f"These facts of the run are not exported: {', '.join(left)}.")
     progress = _rounded(stored["progress"]) if "progress" in stored else {}
@@ -58,8 +56,9 @@ def export(
         results[storage.HISTORY] = storage.stamped_json(progress)
     results[storage.CONFIG] = storage.stamped_json({"model": dataclasses.asdict(model.config)})
     with OutputFolder(out, "export", _RESULTS, inputs=[folder], overwrite=overwrite) as output:
+        _check_holds_no_hashes(output.path)
         output.write(results)
-    return out
+    return output.path
 
 
 def _check_holds_no_hashes(out: Path) -> None:
