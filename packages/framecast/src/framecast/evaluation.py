@@ -82,7 +82,12 @@ def held_out(
     """The clips to score, and counts of their overlap with training."""
     facts, identities = trained.tasks[task.name], Identities()
     options = options_of(columns, facts["group_by"], media)
-    options = replace(options, remembered=facts["columns"], may_lack_group=True)
+    options = replace(
+        options,
+        remembered=facts["columns"],
+        may_lack_group=True,
+        splits_speakers=runs.splits_speakers(facts),
+    )
     found = read_examples(task, data, options)
     named = splitting.named(task, found, identities)
     # One video may be held out for this task, and have trained the model in another.

@@ -65,6 +65,7 @@ def prepared(task: Task, data: Data, options: Options, seed: int) -> Prepared:
         "codecs": [asdict(codec) for codec in task.codecs],
         "columns": dict(options.columns),
         "group_by": options.group_by,
+        "splits_speakers": options.splits_speakers,
         "baseline": task.baseline.learn(examples["train"], truths),
         "split": record,
     }

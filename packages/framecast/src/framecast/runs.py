@@ -73,6 +73,7 @@ class Trained:
         tasks = {}
         for name, facts in self.tasks.items():
             tasks[name] = {key: facts[key] for key in _SHARED}
+            tasks[name]["splits_speakers"] = splits_speakers(facts)
             is_plain = self.is_built_in(name) and not TASKS[name].baseline.remembers_examples
             if is_plain and "baseline" in facts:
                 tasks[name]["baseline"] = facts["baseline"]
@@ -87,6 +88,11 @@ class Trained:
             "seed": self.run["recipe"]["seed"],
             "tasks": list(self.tasks),
         }
+
+
+def splits_speakers(facts: Mapping[str, Any]) -> bool:
+    """A run of 0.1.0 split spoken digits by recording, and that split stays its own."""
+    return bool(facts.get("splits_speakers"))
 
 
 def _is_whole(name: str, facts: Mapping[str, Any], kinds: Mapping[str, Any]) -> bool:

@@ -14,7 +14,7 @@ import psvit
 from framecast import answering, runs, splitting
 from framecast._common.errors import InputError, note, unknown
 from framecast._common.output import OutputFolder
-from framecast._common.stored import FORMAT_VERSION
+from framecast._common.stored import FORMAT_VERSION, read_stored
 from framecast.codecs.base import SIDE
 from framecast.lessons import Lessons
 from framecast.preparing import Prepared, prepared, spread
@@ -49,7 +49,8 @@ def train(
     tasks, sources = _paired(task, data)
     chosen = settings_for(preset, tasks, settings, is_new=init is None)
     # psvit.fit checks and locks it too, but only once the data has been read.
-    may_use = overwrite or Path(out, "run.json").expanduser().exists()
+    settled = Path(out, "run.json").expanduser()
+    may_use = overwrite or settled.exists()
     OutputFolder(out, "train", (), inputs=(*sources, init, media), overwrite=may_use).check()
     parent = {} if init is None else psvit.read_run(init)
     if parent.get("model", {}).get("output") == "linear":
@@ -59,6 +60,12 @@ def train(
         chosen.model.setdefault("context", parent["model"]["context"])
     _model(preset, chosen, init, 2)  # refuses a bad shape before the data is read
     options, recipe = _options(tasks, options_of(columns, group_by, media)), chosen.recipe
+    if settled.exists() and not overwrite:
+        with read_stored(settled, settled.name, "a run's settings") as begun:
+            is_new = all(
+                map(runs.splits_speakers, begun.get(runs.KEY, {}).get("tasks", {}).values())
+            )
+        options = [replace(one, splits_speakers=is_new) for one in options]
     sets = [
         prepared(configured(one, chosen.codecs), source, own, recipe.seed)
         for one, source, own in zip(tasks, sources, options, strict=True)

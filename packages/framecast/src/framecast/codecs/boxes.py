@@ -9,7 +9,7 @@ import numpy as np
 from framecast._common.errors import InputError
 from framecast.codecs import outlines
 from framecast.codecs.base import SIDE, Array, Find, Floats, Frames
-from framecast.codecs.box_lists import parse_boxes
+from framecast.codecs.box_lists import FIRST_FRAME, parse_boxes
 from framecast.codecs.footage import Excerpt
 from framecast.codecs.video import Run
 
@@ -29,7 +29,16 @@ class Boxes(Run):
         return self.field, "boxes"
 
     def parse(self, cells: Sequence[Any], find: Find) -> Excerpt:
-        return replace(super().parse(cells, find), boxes=parse_boxes(cells[1], find))
+        video, (boxes, first) = super().parse(cells, find), parse_boxes(cells[1], find)
+        if first is None:
+            return replace(video, boxes=boxes)
+        if (stop := first - 1 + len(boxes)) > video.length:
+            raise InputError(
+                f"{len(boxes)} boxes from frame {first} end at frame {stop}, and the video has "
+                f"{video.length}. Count from 1, whatever its first file is called."
+            )
+        boxes = np.vstack([np.full((first - 1, 4), np.nan), boxes])
+        return replace(video, boxes=boxes, stop=stop)
 
     def encode(self, value: Excerpt) -> Frames:
         if self.first_only and not value.start and np.isfinite(first := _boxes_of(value)[:1]).all():
@@ -74,22 +83,26 @@ class Boxes(Run):
         if len(boxes) != value.length:
             raise InputError(
                 f"the video has {value.length} frames and {len(boxes)} boxes. Give one a frame, "
-                "with a width of 0 where the object is absent."
+                "with a width of 0 where the object is absent. If they cover a part of it, put a "
+                f"line {FIRST_FRAME}=N above them, with 1 for the video's first frame."
             )
         _check_inside(boxes, value.size)
         return super().pieces(value)
 
     def answered(self, value: Excerpt, ask: Callable[[Any], Any]) -> Array:
         """In the video's pixels. Each run starts from the last box that the one before found."""
+        if value.stop is not None:
+            raise InputError(f"Tracking starts at the video's first frame. Give no {FIRST_FRAME}.")
         _check_inside(_boxes_of(value)[:1], value.size)
         boxes = np.full((value.length, 4), np.nan)
-        boxes[0] = _boxes_of(value)[0]
+        boxes[0] = latest = _boxes_of(value)[0]
         scale = np.tile(value.size[::-1], 2) / SIDE
         for start in range(0, value.length - 1, max(1, self.frames - 1)):
-            latest = boxes[np.flatnonzero(np.isfinite(boxes[: start + 1, 0]))[-1]]
-            found = ask(replace(value, start=start, boxes=np.tile(latest, (value.length, 1))))
+            found = ask(replace(value, start=start, boxes=np.broadcast_to(latest, boxes.shape)))
             if found is not None:
-                boxes[start + 1 : start + self.frames] = scale * found[1 : value.length - start]
+                run = boxes[start + 1 : start + self.frames]
+                run[:] = scale * found[1 : value.length - start]
+                latest = [latest, *run[np.isfinite(run[:, 0])]][-1]
         return boxes
 
     def _starts(self, value: Excerpt) -> Sequence[int]:

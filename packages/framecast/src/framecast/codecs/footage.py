@@ -36,16 +36,17 @@ class ShardClip:
 
 @dataclass(frozen=True, eq=False)
 class Excerpt:
-    """A video from frame `start` on. `boxes` are (T, 4) for all of it: x, y, w, h, or NaN."""
+    """A video from frame `start` on. `boxes` are (T, 4) from frame 0: x, y, w, h, or NaN."""
 
     video: Any  # a path, a ShardClip or an array
     start: int = 0
     boxes: Array | None = None
+    stop: int | None = None  # later frames are not used
 
     @property
     def length(self) -> int:
-        """Of the whole video."""
-        return self._extent[0]
+        """From frame 0."""
+        return min(self._extent[0], self.stop or self._extent[0])
 
     @property
     def size(self) -> tuple[int, int]:

@@ -106,7 +106,7 @@ def _batches(task: Task, data: Data, options: Options) -> Iterator[Batch]:
         folder = path if path.is_dir() else path.parent
         yield _given(task.reader(path), task, options), finder(folder)
     elif found := manifests.tables_in(path, task, options):
-        for table, split in found:
+        for table, split in published.one_tgif_task(found):
             rows = tables.rows_of(table, task.columns, options)
             examples = list(examples_of(rows, task.columns, options, split))
             if not examples:

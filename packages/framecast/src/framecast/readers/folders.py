@@ -16,8 +16,13 @@ from framecast.tasks.task import Task
 from framecast.text_files import read_text
 
 _SPOKEN = re.compile(r"(\d)_([^_]+)_(\d+)")
-# The spoken digits' own test split is each speaker's first five recordings of a digit.
-_TESTED_RECORDINGS = 5
+# Free Spoken Digits' own test split is each speaker's first five recordings of a digit.
+_FSDD, _TESTED_RECORDINGS = {"george", "jackson", "lucas", "nicolas", "theo", "yweweler"}, 5
+# The first of the five folds for digits, by Becker et al.
+_AUDIO_MNIST = {f"{n:02}": "train" for n in range(1, 61)}
+_AUDIO_MNIST |= {f"{n:02}": "val" for n in (4, 11, 12, 15, 21, 27, 31, 41, 44, 47, 50, 59)}
+_AUDIO_MNIST |= {f"{n:02}": "test" for n in (5, 13, 18, 22, 26, 32, 33, 42, 45, 51, 52, 60)}
+_LEAST_SPEAKERS = 3  # one for each split
 _LEAST_SPOKEN = 0.9  # of the files; the rest are strays
 _TEXT_SUFFIXES = frozenset({".txt"})
 
@@ -141,10 +146,38 @@ def _spoken_digits(homes: Mapping[Path, Home], task: Task, options: Options) -> 
     if strays := [path for path in homes if not _SPOKEN.fullmatch(path.stem)]:
         note(f"{len(strays):,} files are not named digit_speaker_n, and are left out: {strays[0]}")
     note("The files are named as spoken digits are, so each label is its name's first digit.")
-    by_speaker = (options.group_by or "").lower() == "speaker"
     names = [path.stem.split("_") for path in paths]
-    has_own_split = not by_speaker and max(int(n[2]) for n in names) >= 2 * _TESTED_RECORDINGS
-    for path, (digit, speaker, take) in zip(paths, names, strict=True):
-        own = "test" if int(take) < _TESTED_RECORDINGS else "train"
-        split = homes[path].split or (own if has_own_split else None)
+    given = [homes[path].split for path in paths]
+    speakers = {
+        name[1] for name, split in zip(names, given, strict=True) if split in (None, "train")
+    }
+    is_asked = (options.group_by or "").lower() == "speaker"
+    if options.group_by and not (is_asked or options.may_lack_group):
+        raise InputError(f"Spoken digits have no {options.group_by} to group by, only speaker.")
+    by_speaker = is_asked or (
+        options.splits_speakers and len(speakers) >= _LEAST_SPEAKERS and not speakers <= _FSDD
+    )
+    is_audio_mnist = by_speaker and not is_asked and speakers == _AUDIO_MNIST.keys()
+    by_take = not by_speaker and max(int(n[2]) for n in names) >= 2 * _TESTED_RECORDINGS
+    if not any(given):
+        note(_how_split(speakers, by_speaker, is_audio_mnist))
+    for path, (digit, speaker, take), split in zip(paths, names, given, strict=True):
+        if not any(given) and is_audio_mnist:
+            split = _AUDIO_MNIST[speaker]
+        elif not split and by_take:
+            split = "test" if int(take) < _TESTED_RECORDINGS else "train"
         yield Example(_fields(task, path, digit), str(path), split, speaker if by_speaker else None)
+
+
+def _how_split(speakers: set[str], by_speaker: bool, is_audio_mnist: bool) -> str:
+    if by_speaker:
+        return (
+            "They are split by speaker" + ", as in AudioMNIST's first fold" * is_audio_mnist + "."
+        )
+    if len(speakers) < _LEAST_SPEAKERS:
+        why = f"since a split by speaker needs {_LEAST_SPEAKERS}."
+    elif speakers <= _FSDD:
+        why = "as in Free Spoken Digits' own split. To keep them apart, pass --group-by speaker."
+    else:
+        why = "as when this run began. A new run keeps them apart."
+    return f"Speakers are on both sides of the split, {why}"

@@ -12,6 +12,7 @@ class Options:
     media: Path | None = None  # where a table's files are, if not beside it
     remembered: Mapping[str, str] = field(default_factory=dict)  # columns to try first
     may_lack_group: bool = False  # as a later set may, or one of several
+    splits_speakers: bool = True  # of spoken digits. A run of 0.1.0 keeps its split by recording
 
 
 def options_of(
