@@ -16,11 +16,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from framecast import InputError, Labels, arguments, phrases
+from framecast._common.text import read_text
 from framecast.codecs.boxes import Boxes
 from framecast.codecs.labels import label_of
 from framecast.codecs.text import words_of
 from framecast.readers.places import natural
-from framecast.text_files import read_text
 
 TEXT, IMAGE = "text-classification", "image-classification"
 seeded = settings(max_examples=50, deadline=None, derandomize=True, database=None)

@@ -62,9 +62,9 @@ def test_tables_as_people_save_them(tmp_path, name):
         ("a.csv", "text,label\nfine,\n", "line 2: the label is empty"),
         ("a.csv", "text,label\nfine," + "x" * 51, "line 2: the label .* is too long to draw"),
         ("a.csv", "text,label,split\nfine,1,later", "line 2: the split must be"),
-        ("a.jsonl", '{"text": "a", "label": 1}\n{"text"\n', "line 2: not valid JSON"),
+        ("a.jsonl", '{"text": "a", "label": 1}\n{"text"\n', "line 2: .*not valid JSON"),
         ("a.json", "[" * 100_000, "nested too deeply"),
-        ("a.json", "[1]", "record 1: a record must have named fields"),
+        ("a.json", '["a"]', "record 1: a record must have named fields"),
         ("a.csv", "", "holds no examples"),
         ("a.tar.gz", "", "Unpack it"),
     ],
@@ -282,9 +282,9 @@ def test_a_table_of_something_else_does_not_hide_the_folders(tmp_path, caplog):
 def test_files_that_cannot_be_read_are_named(tmp_path):
     with pytest.raises(InputError, match=r"such as .*1\.heic, .* end in .*\.png"):
         homes(tmp_path, "cat/1.heic", "dog/1.heic")
-    (tmp_path / "a.xlsx").touch()
-    with pytest.raises(InputError, match="Save it as CSV"):
-        read(TEXT, tmp_path / "a.xlsx")
+    (tmp_path / "a.xls").touch()
+    with pytest.raises(InputError, match="Save it as xlsx or CSV"):
+        read(TEXT, tmp_path / "a.xls")
     with pytest.raises(InputError, match=r"no groundtruth\.txt"):
         read("tracking", tmp_path)
 
@@ -381,5 +381,5 @@ def test_a_path_in_place_of_a_splits_examples_is_refused(tmp_path):
 
 def test_a_link_to_no_boxes_is_named(tmp_path):
     (tmp_path / "groundtruth.txt").symlink_to(tmp_path / "gone.txt")
-    with pytest.raises(InputError, match=r"groundtruth\.txt: cannot read it"):
+    with pytest.raises(InputError, match=r"groundtruth\.txt: cannot be read"):
         read("tracking", tmp_path)

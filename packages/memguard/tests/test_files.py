@@ -9,11 +9,10 @@ import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import memguard
-from memguard.data import json_files
 from memguard.data.corpus import parse
 from memguard.data.sources import RecordSource
 
@@ -77,24 +76,14 @@ def test_a_record_is_named_by_its_first_line(tmp_path):
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=60)
-@given(st.lists(st.text(), min_size=1), st.sampled_from([None, 2]), st.integers(1, 9))
-def test_json_reads_the_same_wherever_its_blocks_end(texts, indent, block):
-    records = [{"text": text, "n": [1.5, None, True]} for text in texts]
-    saved = json.dumps(records, indent=indent).replace("\n", "\r\n")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_files, "_BLOCK", block)
-        file = io.StringIO(saved, newline="")
-        found = list(json_files.read_json(file, "a", lines=False, outside=print))
-    assert [record for _, record in found] == records
-    assert [line for line, _ in found] == [2 + 8 * at if indent else 1 for at in range(len(texts))]
-
-
-@settings(derandomize=True, database=None, deadline=None, max_examples=60)
 @given(st.lists(st.text('ab ,;\t"\r\n|é'), min_size=1), st.sampled_from(",;\t"))
 def test_any_table_that_csv_writes_reads_back(tmp_path_factory, texts, delimiter):
     path = tmp_path_factory.getbasetemp() / "property.csv"
     with path.open("w", newline="", encoding="utf-8") as file:
         csv.writer(file, delimiter=delimiter).writerows([("id", "text"), *enumerate(texts)])
+    # With one tab on every line, it is also a table without quoting, and is read as that.
+    lines = [line for line in path.read_text("utf-8").split("\n") if line.strip()]
+    assume(len(lines) == len(texts) + 1 or {line.count("\t") for line in lines} != {1})
     assert read(path)[0] == texts
 
 
@@ -103,7 +92,8 @@ def test_no_record_is_dropped_or_changed_in_silence(tmp_path):
     assert read(tmp_path / "a.csv")[0] == ["first", "Answer", "last"]
     for name, content, note in (
         ("a.csv", "Title\n" + table(), "taken for a title: 1"),
-        ("a.tsv", 'id\ttext\n1\t"a\n2\tb 2"\n', "join several lines"),
+        ("a.tsv", 'id\ttext\n1\t"a\n2\tb 2"\n', "its quotes as text"),
+        ("a.tsv", 'id\ttext\n1\t"a\nb\n2\tb 2"\n', "join several lines"),
     ):
         (tmp_path / name).write_text(content)
         assert note in memguard.inspect(tmp_path / name)["notes"][0]
@@ -232,10 +222,11 @@ def test_text_field_takes_nested_fields_and_lists_of_sentences():
         ("a.csv", b"id,text\n1,a\n2,b,c\n3,d\n", "line 3: 3 fields"),
         ("a.csv", b'id,text\n1,a\n2,"b\n3,d\n', "line 3: .*quotes"),
         ("a.csv", b"text,text\na,b\n", "same name"),
-        ("a.txt", "é\n".encode() + b"\xe9\n", "line 2: not UTF-8"),
+        ("a.txt", "é\n".encode() + b"\xe9\n", "line 2: its encoding is not UTF-8"),
         ("a.parquet", b"PAR1", "not a whole Parquet"),
         ("a.txt.gz", gzip.compress(b"abc" * 99)[:-9], "damaged"),
-        ("a.xlsx", b"PK", "Save it as one of"),
+        ("a.xlsx", b"PK", "not a whole xlsx"),
+        ("a.xls", b"PK", "Save it as one of"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

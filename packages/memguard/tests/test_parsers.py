@@ -61,7 +61,7 @@ def read(path, **options):
 
 
 LINES = st.text("ab é€,\t", min_size=1).map(lambda text: f"a{text}")
-ENCODINGS = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32", "cp1252"])
+ENCODINGS = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
 ENDINGS = st.sampled_from(["\n", "\r\n", "\r"])
 
 

@@ -16,8 +16,7 @@ from probes_kit import STORED, random_parents
 from probes import InputError, inspect
 from probes.cli.options import for_api
 from probes.corpus import split_text
-from probes.readers.corpora import read_corpus
-from probes.readers.text import read_lines
+from probes.readers.corpora import read_corpus, treebank_lines
 from probes.readers.vectors import read_vectors
 
 seeded = settings(max_examples=60, deadline=None, derandomize=True, database=None)
@@ -41,7 +40,7 @@ def saved(tmp_path_factory):
 @seeded
 @given(st.lists(st.text("a é猫\x85\u2028\x0c", min_size=1), min_size=1), encodings, endings)
 def test_lines_in_any_encoding_and_ending(saved, lines, encoding, ending):
-    assert read_lines(saved("a.txt", ending.join(lines).encode(encoding))) == lines
+    assert treebank_lines(saved("a.txt", ending.join(lines).encode(encoding))) == lines
 
 
 @seeded

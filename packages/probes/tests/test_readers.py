@@ -169,18 +169,18 @@ GOOD = "(2 (2 a) (2 b))\n"
         (conllu("a/0 b/_"), "line 2: the head is '_'"),
         (conllu("a/0").strip() + "\n" + conllu("b/0"), "line 2: .*blank line between"),
         (conllu("a/0") + "1\tb\t_\n", "line 3: CoNLL-U has 10 columns.* has 3"),
-        ("text,label\na,1\nb, c,0\n", "line 3: 3 cells"),
+        ("text,label\na,1\nb, c,0\n", "line 3: 3 fields"),
         ('text,label\n"a\nb",1\nc,\n', "line 4: label is empty"),
-        ('text,label\na,1\n"b,0\nc,1\n', "line 3: a quotation mark is unmatched"),
+        ('text,label\na,1\n"b,0\nc,1\n', "line 3: .*Close its quotes"),
         (
             '{"text": "a", "label": 1}\n{"text": "b", "label": }\n',
-            "line 2: this record is not JSON",
+            "line 2: .*not valid JSON",
         ),
         (
             '{"text": "a", "label": 1}\n{"text": "b", "y": 1}\n',
             "line 2: there is no label.*--label",
         ),
-        ("just some prose\n", "no header names"),
+        ("just some prose\n", "or a table with a header"),
         ("\n# nothing\n", "holds no sentence"),
     ],
 )
@@ -189,9 +189,9 @@ def test_bad_files_are_named_with_line_and_cause(text, message, tmp_path):
         read_corpus(write(tmp_path / "bad.txt", text))
 
 
-def test_another_encoding_is_refused_at_its_line(tmp_path):
-    (tmp_path / "a.txt").write_bytes(f"{GOOD}(2 café)".encode("cp1252"))
-    with pytest.raises(probes.InputError, match="line 2: this is not UTF-8"):
+def test_another_encoding_is_refused(tmp_path):
+    (tmp_path / "a.txt").write_bytes(f"{GOOD}(2 (2 Очень) (2 хорошо))".encode("cp1251"))
+    with pytest.raises(probes.InputError, match=r"a\.txt: its encoding is not UTF-8"):
         read_corpus(tmp_path / "a.txt")
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import gzip
 import json
+import re
 import shutil
 import struct
 from pathlib import Path
@@ -180,7 +181,7 @@ def test_an_idx_file_is_read_or_named(tmp_path_factory, side, is_packed, place, 
         outcome = str(bouncing.moving_mnist(path).endless(0, 2).shape)
     except InputError as error:
         outcome = str(error)
-    assert outcome == "(2, 1, 64, 64)" or "digits-idx3 is corrupt" in outcome
+    assert outcome == "(2, 1, 64, 64)" or re.search("digits-idx3.* (corrupt|damaged)", outcome)
     assert outcome == "(2, 1, 64, 64)" or is_cut or damage or not side
 
 

@@ -11,6 +11,7 @@ import torch
 import psvit
 from framecast import runs
 from framecast._common.errors import InputError, note
+from framecast._common.text import read_text
 from framecast.answering import generated
 from framecast.clips import encoded, separator
 from framecast.codecs.base import Codec, Frames
@@ -18,7 +19,6 @@ from framecast.codecs.text import Text
 from framecast.readers.places import Finder
 from framecast.tasks.catalogue import TASKS
 from framecast.tasks.task import Task, columns_of, parsed
-from framecast.text_files import read_text
 
 _MEDIA = frozenset().union(*(task.inputs[0].suffixes for task in TASKS.values()))
 

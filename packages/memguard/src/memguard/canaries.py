@@ -14,8 +14,8 @@ from memguard._common.errors import InputError
 from memguard._common.files import write_text
 from memguard._common.output import OutputFolder
 from memguard._common.stored import FORMAT_VERSION, read_stored
+from memguard._common.text import suffix_of
 from memguard.data.corpus import parse
-from memguard.data.folders import suffix_of
 from memguard.data.layouts import Fields, Layout, is_chat
 from memguard.data.options import DataOptions, for_data
 from memguard.data.sources import Records, RecordSource

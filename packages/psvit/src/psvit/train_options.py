@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from psvit._common.errors import InputError
+from psvit._common.text import read_text
 from psvit.training.recipe import BUDGETS
 
 _PATHS = ("data", "out", "validation", "init")
@@ -19,14 +20,11 @@ _KINDS |= dict.fromkeys((*_PATHS, "preset", "axes", "device"), (str,))
 
 def from_toml(path: Path) -> dict[str, Any]:
     """Keys stand at the top, or in tables of any name. Paths start from the file's folder."""
+    text = read_text(path)
     try:
-        stored = path.read_bytes()
-        is_wide = stored.startswith((b"\xff\xfe", b"\xfe\xff"))
-        table = tomllib.loads(stored.decode("utf-16" if is_wide else "utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"{path}: cannot read it ({error.strerror}).") from error
+        table = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid TOML in UTF-8: {error}") from error
+        raise InputError(f"{path} is not valid TOML: {error}") from error
     groups = [value if isinstance(value, dict) else {key: value} for key, value in table.items()]
     options = _named((pair for group in groups for pair in group.items()), path)
     for name in options.keys() & _PATHS:

@@ -1,14 +1,13 @@
-"""MNIST's idx files, plain or gzipped."""
+"""MNIST's idx files, plain or compressed."""
 
 import functools
-import gzip
 import math
-import zlib
 from pathlib import Path
 
 import numpy as np
 
 from simdata._common.errors import InputError
+from simdata._common.text import read_bytes
 from simdata.arrays import Array
 
 _UNSIGNED_BYTES = b"\0\0\x08"
@@ -17,9 +16,10 @@ _UNSIGNED_BYTES = b"\0\0\x08"
 def read_idx(path: Path, dimensions: int) -> Array:
     try:
         return _read(path, dimensions, path.stat().st_mtime_ns)
-    except (OSError, EOFError, zlib.error) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise InputError(f"{path}: cannot read it ({cause}). Give an MNIST idx file.") from error
+    except OSError as error:
+        raise InputError(
+            f"{path}: cannot read it ({error.strerror}). Give an MNIST idx file."
+        ) from error
 
 
 def write_idx(path: Path, array: Array) -> None:
@@ -29,9 +29,7 @@ def write_idx(path: Path, array: Array) -> None:
 
 @functools.lru_cache(maxsize=4)
 def _read(path: Path, dimensions: int, modified: int) -> Array:
-    data = path.read_bytes()
-    if data.startswith(b"\x1f\x8b"):
-        data = gzip.decompress(data)
+    data = read_bytes(path)
     start = 4 + 4 * dimensions
     if data[:4] != _UNSIGNED_BYTES + bytes([dimensions]) or len(data) < start:
         kind = "images" if dimensions == 3 else "labels"

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from framecast._common.errors import InputError
+from framecast._common.text import read_text
 from framecast.codecs.base import Array, Find
-from framecast.text_files import read_text
 
 _ABSENT = (0, 0, 0, 0)
 FIRST_FRAME = "first_frame"

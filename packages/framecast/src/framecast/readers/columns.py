@@ -1,18 +1,19 @@
 """Which of a table's columns are the task's. No other column is ever an input."""
 
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from framecast._common.columns import TEXT_NAMES, column_named, text_column
 from framecast._common.errors import InputError, unknown
 from framecast.example import Example
 from framecast.readers.options import Options
 from framecast.readers.places import split_named
 
 _FILE = ("path", "file", "file_name", "filename", "file_path", "filepath")
+# Unlike probes, framecast takes target before sentiment.
 _LABEL = ("label", "labels", "class", "category", "target", "sentiment")
 _ALIASES: Mapping[str, Sequence[str]] = {
-    "text": ("sentence", "review", "content", "message", "tweet", "phrase"),
+    "text": TEXT_NAMES,
     "label": _LABEL,
     "labels": (*_LABEL, "tags"),
     "answer": ("label",),
@@ -22,21 +23,27 @@ _ALIASES: Mapping[str, Sequence[str]] = {
     "boxes": ("box", "bbox", "bboxes", "groundtruth"),
 }
 _SPLIT = ("split", "subset")
+_FLAG = "--column text=NAME"
 
 
-def plain(name: object) -> str:
-    return re.sub(r"[\s_-]+", "_", str(name).strip(' \t\n"\ufeff').lower())
+def names_for(column: str, options: Options) -> list[str]:
+    if column in options.columns:
+        return [options.columns[column]]
+    return [options.remembered.get(column, column), column, *_ALIASES.get(column, ())]
 
 
-def matched(wanted: Sequence[str], names: Iterable[Any], options: Options) -> dict[str, Any]:
+def matched(
+    wanted: Sequence[str], names: Iterable[Any], options: Options, place: str
+) -> dict[str, Any]:
     """Those of the wanted columns that are among `names`."""
-    present, found = {plain(name): name for name in names}, {}
-    for column in wanted:
-        usual = [options.remembered.get(column, column), column, *_ALIASES.get(column, ())]
-        choices = [options.columns[column]] if column in options.columns else usual
-        if hits := [present[plain(name)] for name in choices if plain(name) in present]:
-            found[column] = hits[0]
-    return found
+    names = list(names)
+    found = {column: column_named(names, names_for(column, options), place) for column in wanted}
+    chosen = options.columns.get("text") or options.remembered.get("text")
+    if "text" in wanted and not (chosen and column_named(names, [chosen], place) is not None):
+        taken = {name for column, name in found.items() if column != "text"}
+        free = (name for name in names if name not in taken)
+        found["text"] = None if "text" in options.columns else text_column(free, place, _FLAG)
+    return {column: name for column, name in found.items() if name is not None}
 
 
 def examples_of(
@@ -49,7 +56,10 @@ def examples_of(
     known: dict[tuple[Any, ...], dict[str, Any]] = {}
     for place, row in rows:
         if not isinstance(row, Mapping):
-            raise InputError(f"{place}: a record must have named fields, not be {row!r:.40}.")
+            raise InputError(
+                f"{place}: a record must have named fields. If it is a list, name its columns "
+                f"by number, as in --column {wanted[0]}=0."
+            )
         if (names := tuple(row)) not in known:
             known[names] = _columns(wanted, names, options, place)
         columns = known[names]
@@ -73,12 +83,12 @@ def examples_of(
 def _columns(
     wanted: Sequence[str], names: Sequence[Any], options: Options, place: str
 ) -> dict[str, Any]:
-    found, present = matched(wanted, names, options), {plain(name): name for name in names}
+    found = matched(wanted, names, options, place)
     # The space keeps these two apart from a task's own columns.
-    if named := [present[name] for name in _SPLIT if name in present]:
-        found[" split"] = named[0]
-    if options.group_by and plain(options.group_by) in present:
-        found[" group"] = present[plain(options.group_by)]
+    if split := column_named(names, _SPLIT, place):
+        found[" split"] = split
+    if options.group_by and (group := column_named(names, [options.group_by], place)) is not None:
+        found[" group"] = group
     elif options.group_by and not options.may_lack_group:
         raise unknown(f"column in {place} called", options.group_by, map(str, names))
     return found

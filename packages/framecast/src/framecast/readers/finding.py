@@ -19,7 +19,7 @@ from framecast.tasks.task import Task, parsed
 
 Data = Any
 _ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".7z", ".rar")
-_SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
+_SPREADSHEETS = (".xls", ".ods", ".numbers")
 Batch = tuple[Iterable[Example], Finder]
 
 
@@ -138,14 +138,14 @@ def _laid_out(path: Path, task: Task, options: Options) -> Iterable[Example]:
     if path.name.lower().endswith(_ARCHIVES) and path.is_file():
         raise InputError(f"{path} is an archive. Unpack it, and give the folder.")
     if path.suffix.lower() in _SPREADSHEETS:
-        raise InputError(f"{path} is a spreadsheet. Save it as CSV, and give that.")
+        raise InputError(f"{path} is a spreadsheet. Save it as xlsx or CSV, and give that.")
     if scenes.is_scenes(path):
         return scenes.scene_examples(path, task)
     if idx := list(filter(published.is_idx_images, listed(path) if path.is_dir() else [path])):
         return (example for images in idx for example in published.idx_examples(images))
     if path.is_file():
         if len(task.columns) > 1:
-            raise InputError(f"{path} has no answers. Give a folder, or a CSV, TSV or JSONL file.")
+            raise InputError(f"{path} has no answers. Give a folder, or a table such as a CSV.")
         return [Example({task.columns[0]: path}, str(path))]
     if "boxes" in task.columns:
         return published.tracked_sequences(path)

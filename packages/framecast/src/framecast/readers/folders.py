@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from framecast._common.errors import InputError, note
+from framecast._common.text import read_text
 from framecast.codecs.image import Image
 from framecast.codecs.video import Video
 from framecast.example import Example
 from framecast.readers.options import Options
 from framecast.readers.places import split_named, split_within, walk
 from framecast.tasks.task import Task
-from framecast.text_files import read_text
 
 _SPOKEN = re.compile(r"(\d)_([^_]+)_(\d+)")
 # Free Spoken Digits' own test split is each speaker's first five recordings of a digit.

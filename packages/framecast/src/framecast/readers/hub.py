@@ -3,10 +3,11 @@
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from framecast._common.errors import InputError, note, unknown
+from framecast._common.errors import InputError, note, require, unknown
 from framecast.example import Example
 from framecast.readers.columns import examples_of, matched
 from framecast.readers.options import Options
@@ -24,7 +25,9 @@ def is_dataset(data: Any) -> bool:
             return bool(_HUB_NAME.fullmatch(str(data))) and not (
                 path.parent.exists() or path.suffix
             )
-        return path.suffix == ".parquet" or _is_saved(path) or bool(_parquet_parts(path))
+        if path.suffix == ".parquet" and path.is_file():
+            return _has_features(path)
+        return _is_saved(path) or bool(_parquet_parts(path))
     datasets = sys.modules.get("datasets")
     return datasets is not None and isinstance(data, datasets.Dataset | datasets.DatasetDict)
 
@@ -41,10 +44,18 @@ def dataset_examples(data: Any, wanted: Sequence[str], options: Options) -> Iter
             note(f"{len(table):,} rows are left out, as {part} is not train, val or test.")
             continue
         place = f"{name}, {part} row" if part else f"{name}, row"
-        rows = enumerate(_rows(table, matched(wanted, table.column_names, options)))
+        rows = enumerate(_rows(table, matched(wanted, table.column_names, options, str(name))))
         yield from examples_of(
             ((f"{place} {index}", row) for index, row in rows), wanted, options, split_within(part)
         )
+
+
+def _has_features(path: Path) -> bool:
+    """`datasets` keeps class names and kinds of media in a Parquet file. Others are tables."""
+    parquet = require("pyarrow.parquet", f"Reading {path}")
+    with suppress(OSError, ValueError):  # the table reader names the fault
+        return b"huggingface" in (parquet.read_schema(path).metadata or {})
+    return False
 
 
 def _is_saved(path: Path) -> bool:
@@ -57,7 +68,8 @@ def _parquet_parts(path: Path) -> dict[str, list[str]]:
     parts: dict[str, list[str]] = {}
     for file in (entry for entry in entries if entry.suffix == ".parquet"):
         parts.setdefault(re.sub(r"-\d.*", "", file.stem), []).append(str(file))
-    has_tables = any(is_table(entry) and split_within(entry.name) for entry in entries)
+    others = (entry for entry in entries if entry.suffix != ".parquet")
+    has_tables = any(is_table(entry) and split_within(entry.name) for entry in others)
     return parts if any(map(split_within, parts)) and not has_tables else {}
 
 

@@ -7,12 +7,16 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
 
+from natsort import natsort_keygen, ns
+
 from framecast._common.errors import InputError
 from framecast._common.files import is_clutter
 
 _SPLIT_NAMES = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 _SPLIT_NAMES |= dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "val")
 _SPLIT_NAMES |= {"t10k": "test"}
+# A sort key that puts 2.png before 10.png.
+natural = natsort_keygen(str, ns.IGNORECASE)
 
 
 def split_named(name: str) -> str | None:
@@ -22,12 +26,6 @@ def split_named(name: str) -> str | None:
 def split_within(name: str) -> str | None:
     """From a name such as Train_frameqa_question.csv."""
     return next(filter(None, map(split_named, re.split(r"[\W_]+", name))), None)
-
-
-def natural(path: Path) -> list[tuple[int, str]]:
-    """A sort key that puts 2.png before 10.png."""
-    parts = re.split(r"(\d+)", str(path).casefold())
-    return [(int(part), "") if part.isdecimal() else (-1, part) for part in parts]
 
 
 def listed(folder: Path) -> list[Path]:

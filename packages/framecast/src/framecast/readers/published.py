@@ -1,7 +1,7 @@
 """The layouts of the thesis's data sets: CLEVRER, TGIF-QA, TinyVIRAT, LaSOT, OTB and MNIST."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from framecast._common.errors import InputError, note
+from framecast._common.tables import Row
+from framecast._common.text import read_bytes, read_text
 from framecast.codecs.box_lists import FIRST_FRAME, first_frame_apart
 from framecast.codecs.image import Image
 from framecast.codecs.video import Video
 from framecast.example import Example
 from framecast.readers.places import listed, split_named, split_within, walk
-from framecast.text_files import read_bytes, read_text
 
 _BOX_FILE = re.compile(r"groundtruth.*\.txt", re.IGNORECASE)
 _HIDDEN_FILES = ("out_of_view.txt", "full_occlusion.txt")
@@ -35,16 +36,10 @@ _TGIF_TASKS = {
 }
 
 
-def json_rows(stored: Any, path: Path) -> Iterator[tuple[str, Mapping[Any, Any]]]:
-    """A list of records, which may be the one list in an object, as TinyVIRAT's `tubes` is."""
-    if isinstance(stored, dict):
-        lists = [x for x in stored.values() if isinstance(x, list) and x and isinstance(x[0], dict)]
-        stored = lists[0] if len(lists) == 1 and "questions" not in stored else [stored]
-    if not isinstance(stored, list):
-        raise InputError(f"{path} must hold a list of records.")
+def flat_rows(rows: Iterable[Row], path: Path) -> Iterator[tuple[str, Mapping[Any, Any]]]:
+    """With their places. Each of the questions on one of CLEVRER's scenes is a row."""
     skipped = 0
-    for number, record in enumerate(stored, 1):
-        place = f"{path}, record {number}"
+    for record, _, place in rows:
         if isinstance(record, dict) and isinstance(record.get("questions"), list):
             scene = {key: value for key, value in record.items() if key != "questions"}
             for count, asked in enumerate(record["questions"], 1):

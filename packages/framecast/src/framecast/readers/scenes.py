@@ -1,5 +1,6 @@
 """simdata's data sets, through their file format."""
 
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -8,10 +9,11 @@ import h5py
 import numpy as np
 
 from framecast._common.errors import InputError
+from framecast._common.tables import Table
+from framecast._common.text import read_text
 from framecast.codecs.footage import ShardClip
 from framecast.example import Example
 from framecast.tasks.task import Task
-from framecast.text_files import parse_json, read_text
 
 MANIFEST = "dataset.json"
 _FORMAT_VERSION = 1
@@ -24,7 +26,7 @@ def is_scenes(folder: Path) -> bool:
 def scene_examples(folder: Path, task: Task) -> Iterator[Example]:
     place = folder / MANIFEST
     try:
-        manifest = parse_json(read_text(place), place)
+        manifest = json.loads(read_text(place))
         if manifest["format_version"] > _FORMAT_VERSION:
             raise InputError(
                 f"{place} has format_version {manifest['format_version']}, and this framecast "
@@ -34,7 +36,7 @@ def scene_examples(folder: Path, task: Task) -> Iterator[Example]:
             place = folder / Path(shard["file"]).name
             if (split := place.name.partition("-")[0]) != "ood":
                 yield from _shard_examples(place, split, task.columns)
-    except (OSError, LookupError, TypeError) as error:
+    except (OSError, LookupError, TypeError, json.JSONDecodeError, RecursionError) as error:
         raise InputError(
             f"{place} is missing or damaged ({error!r}). Run the same `simdata generate` again."
         ) from error
@@ -66,8 +68,7 @@ def _labels(shard: Path, count: int) -> list[dict[str, Any]]:
         raise InputError(
             f"{path} is missing. Make the scenes with `simdata generate balls2d --labels`."
         )
-    lines = enumerate(read_text(path).split("\n"), 1)
-    scenes = [parse_json(line, path, number) for number, line in lines if line.strip()]
+    scenes = [row.record for row in Table(path, [])]
     if len(scenes) != count:
         raise InputError(f"{path} has {len(scenes)} lines for {count} clips. Generate it again.")
     return scenes

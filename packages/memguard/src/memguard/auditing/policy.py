@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from memguard._common.errors import InputError, first_line
-from memguard.data.encoding import detect_encoding, open_text
+from memguard._common.text import read_text
 
 _HIGHEST = {"max_secrets": 1e18, "max_auc": 1, "max_exposure": 1e3}
 
@@ -101,9 +101,8 @@ class _Pairs(list[tuple[Any, Any]]):
 
 
 def _read(path: Path) -> Any:
+    text = read_text(path)
     try:
-        with open_text(path, detect_encoding(path)) as file:
-            text = file.read()
         if path.suffix.lower() == ".json":
             return json.loads(text, object_pairs_hook=_Pairs)
         if path.suffix.lower() in (".yaml", ".yml"):
@@ -112,8 +111,6 @@ def _read(path: Path) -> Any:
                 return None
             return _Pairs((key.value, value.value) for key, value in node.value)
         return _Pairs(tomllib.loads(text).items())
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read ({error.strerror}). Check the path.") from None
     except (ValueError, RecursionError, yaml.YAMLError) as error:
         if str(error).startswith("Cannot overwrite a value"):
             place = str(error).partition("value")[2]

@@ -13,7 +13,9 @@ from fnmatch import fnmatchcase
 from functools import cached_property, lru_cache
 from typing import Any
 
-from memguard.data.layouts import KEY, TRAINED_FIELDS, Fields, looks_like_name, plain
+from memguard._common.columns import looks_like_name
+from memguard._common.json_tables import KEY
+from memguard.data.layouts import TRAINED_FIELDS, Fields, plain
 from memguard.data.options import DataOptions, named_fields
 from memguard.example import UNSPACED, Source
 from memguard.pii.patterns import UNCERTAIN, matches
@@ -46,13 +48,14 @@ _PLAIN_WORDS = _LABEL_WORDS.union(
     call calls function functions arguments parameters parts replies refusal explanation rationale
     feedback critique review target reference passage passages query dialogue transcript original
     raw chat template kwargs message solution citations analysis plan tokens
-    words unnamed repeated""".split(),  # noqa: SIM905
+    words unnamed repeated sheets""".split(),  # noqa: SIM905
 )
 _MAX_LABEL_WORDS, _MAX_TAG_WORDS, _MAX_TAG_CHARACTERS, _MAX_TAGS = 3, 4, 8, 6
 _MAX_PATHS, _MAX_SENTENCES = 2000, 20
 _OUTSIDE = {
     "_title": "the lines above the header",
     "_unnamed": "a column that has no name",
+    "_sheets": "the other sheets",
     "_repeated": "a JSON key that is repeated, of which only the last value counts",
 }
 _DROPPED = "The chat template drops it: give the --template that training used"

@@ -11,9 +11,9 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from memguard._common.errors import InputError
+from memguard._common.text import read_text
 from memguard.data.accounting import THINK_TAGS, FieldPath, Held, is_text, leaves
 from memguard.data.contents import Chat
-from memguard.data.encoding import detect_encoding
 from memguard.data.layouts import THOUGHTS
 from memguard.data.messages import Message
 from memguard.data.options import DataOptions, is_template_file
@@ -299,10 +299,7 @@ def _choose_template(tokenizer: Any, template: str) -> tuple[str, dict[str, str]
     """Its name, and its text. A tokenizer may have a second one, for chats with tools."""
     if is_template_file(template):
         path = Path(template)
-        try:
-            return f"chat template {path.name}", {"default": path.read_text(detect_encoding(path))}
-        except (OSError, UnicodeError):
-            raise InputError(f"{path}: cannot be read as text. Check the file.") from None
+        return f"chat template {path.name}", {"default": read_text(path)}
     if template in (*_OWN_TEMPLATES, "plain"):
         name = "roles" if template == "plain" else template
         return name, {"default": _OWN_TEMPLATES[name]}

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from memguard._common.errors import InputError, first_line, require
+from memguard._common.text import read_text
 from memguard.data.contents import Chat, Content, Texts, read_contents
-from memguard.data.encoding import detect_encoding
 from memguard.data.layouts import THOUGHTS, Fields, Layout, parsed
 
 _FILE = "dataset_info.json"
@@ -248,10 +248,10 @@ def descriptions_at(data: str) -> list[Description]:
 
 def _entries(path: Path) -> dict[str, Any]:
     try:
-        stored = json.loads(path.read_text(detect_encoding(path)))
+        stored = json.loads(read_text(path))
     except json.JSONDecodeError as error:
         raise InputError(f"{path}, line {error.lineno}: not valid JSON. Repair it.") from None
-    except (OSError, UnicodeError, RecursionError):
+    except RecursionError:
         raise InputError(f"{path}: cannot be read. Check the file.") from None
     return {
         name: entry

@@ -9,10 +9,13 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
-from memguard._common.errors import InputError
-from memguard.data.encoding import COMPRESSIONS
+from natsort import natsorted
 
-SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt")
+from memguard._common import tables
+from memguard._common.errors import InputError
+from memguard._common.text import suffix_of
+
+SUFFIXES = (*tables.SUFFIXES, ".txt")
 
 # What version control, the hub's client, editors and operating systems leave behind.
 _TOOL_FOLDERS = re.compile(
@@ -43,7 +46,7 @@ class Listing:
 
 def list_folder(folder: Path, ignore: Collection[str] = ()) -> Listing:
     listing = Listing()
-    for path, is_beside_report in sorted(_walk(folder), key=lambda found: _natural(found[0])):
+    for path, is_beside_report in natsorted(_walk(folder), key=lambda found: _sort_key(found[0])):
         name = path.relative_to(folder).as_posix()
         is_saved_state = path.name == "state.json" and any(path.parent.glob("*.arrow"))
         is_hidden = any(part.startswith(".") for part in name.split("/"))
@@ -117,12 +120,6 @@ def _walk(folder: Path) -> Iterator[tuple[Path, bool]]:
                 yield Path(parent, name), is_audit and folder not in audits
 
 
-def suffix_of(path: Path) -> str:
-    """The kind of file, whether or not it is compressed."""
-    suffix = path.suffix.lower()
-    return Path(path.stem).suffix.lower() if suffix in COMPRESSIONS else suffix
-
-
-def _natural(path: Path) -> list[str | int]:
-    parts = re.split(r"(\d+)", path.as_posix())
-    return [int(part) if index % 2 else part for index, part in enumerate(parts)]
+def _sort_key(path: Path) -> str:
+    """Stored hashes depend on this order, so natsort must not move an accented letter."""
+    return os.fsencode(path.as_posix()).decode("ascii", "surrogateescape")

@@ -8,7 +8,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from memguard._common.columns import looks_like_name
 from memguard._common.errors import InputError
+from memguard._common.json_tables import KEY, VALUE
 from memguard.data.options import DataOptions, format_fields, named_fields
 from memguard.data.tasks import TASKS
 from memguard.example import Source
@@ -25,8 +27,6 @@ Kind = Literal[
     "task",
 ]
 
-# Where a JSON file keeps records under their ids: the id, and a record that has no fields.
-KEY, VALUE = "_key", "_value"
 SYSTEMS = ("system", "system_prompt", "systemInstruction", "system_instruction")
 THOUGHTS = (
     *("reasoning_content", "thinking", "reasoning", "thought", "thoughts"),
@@ -181,10 +181,6 @@ def is_chat(value: Any) -> bool:
     if isinstance(value, str):  # a table's cell holds its turns as JSON
         return bool(re.match(r"""\s*\[\s*\{\s*["']\w+["']\s*:""", value))
     return isinstance(value, list) and bool(value) and isinstance(value[0], Mapping)
-
-
-def looks_like_name(name: str) -> bool:
-    return len(name) <= 40 and bool(re.fullmatch(r"[^\W\d][\w.:()#-]*( [\w()#-]+){0,2}", name))
 
 
 def printable_names(names: list[str]) -> list[str] | None:

@@ -17,11 +17,11 @@ import numpy as np
 from torch.utils.data import IterableDataset
 
 from memguard._common.errors import InputError
+from memguard._common.text import read_text, suffix_of
 from memguard.data.chat_rendering import role_of
 from memguard.data.contents import Chat, Content, Pair, Texts
 from memguard.data.corpus import Corpus
-from memguard.data.encoding import detect_encoding
-from memguard.data.folders import SUFFIXES, suffix_of
+from memguard.data.folders import SUFFIXES
 from memguard.data.layouts import Fields
 from memguard.data.loaders import private_randomness
 from memguard.data.options import DataOptions
@@ -257,10 +257,7 @@ class _Texts:
             self.notes.append(f"Files of other kinds in {path}, which are not public: {others:,}.")
         for file in files:
             if file.suffix.lower() in _PROSE:
-                try:
-                    yield file.read_text(encoding=detect_encoding(file))
-                except (OSError, UnicodeError):
-                    raise InputError(f"{file}: cannot be read as text. Check the file.") from None
+                yield read_text(file)
             else:
                 for _, record in RecordSource(file, DataOptions(text_unit=options.text_unit)):
                     yield from strings_in(record)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from memguard._common.errors import InputError
-from memguard.data.encoding import detect_encoding
+from memguard._common.text import read_text
 
 Entry = str | os.PathLike[str]
 Entries = Entry | Iterable[Entry]
@@ -45,11 +45,7 @@ def from_anywhere(entry: str) -> str:
 
 
 def _saved_list(path: Path) -> list[str]:
-    try:
-        lines = path.read_text(encoding=detect_encoding(path)).splitlines()
-    except (OSError, UnicodeError) as error:
-        cause = getattr(error, "strerror", None) or "it is not text"
-        raise InputError(f"@{path}: cannot be read ({cause}). Check the file.") from None
+    lines = read_text(path).splitlines()
     entries = []
     for number, line in enumerate(map(str.strip, lines), 1):
         if line and not line.startswith("#"):

@@ -6,20 +6,15 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from memguard._common.errors import InputError, first_line, require
-from memguard.data.delimited import read_delimited
+from memguard._common.json_tables import Outside
+from memguard._common.tables import Table
+from memguard._common.text import MAX_RECORD_CHARS, TooLongError, read_lines, suffix_of
 from memguard.data.descriptions import Description, descriptions_at
-from memguard.data.encoding import (
-    LEGACY_ENCODING,
-    detect_encoding,
-    open_text,
-    read_errors,
-    unmarked,
-)
-from memguard.data.folders import SUFFIXES, Listing, ignoring, list_folder, suffix_of, unread_files
-from memguard.data.json_files import Outside, read_json
+from memguard.data.folders import SUFFIXES, Listing, ignoring, list_folder, unread_files
+from memguard.data.layouts import KNOWN_FIELDS
 from memguard.data.options import DataOptions, named_fields
 from memguard.data.tasks import HUB_SETS
 from memguard.example import Source
@@ -41,6 +36,8 @@ class RecordSource:
         self.name = "the records"
         self._notes: dict[str, None] = {}
         self.files: dict[str, Path] = {}
+        # The files that have been read as tables, each of which knows its form.
+        self.tables: dict[str, Table] = {}
         # Sentences on whole files and splits that are not read.
         self.unread: list[str] = []
         self.set_aside: list[str] = []
@@ -50,7 +47,6 @@ class RecordSource:
         self._streams: dict[str, Iterable[Any]] = {}
         self._options = options
         self._has_splits = False
-        self._encodings: dict[Path, str] = {}
         self._collection: Iterable[Any] = ()
         if isinstance(records, str | os.PathLike):
             self._locate(os.fspath(records))
@@ -214,38 +210,18 @@ class RecordSource:
         return splits[split]
 
     def _read(self, name: str, path: Path, outside: Outside) -> Iterator[tuple[int | None, Any]]:
-        suffix = suffix_of(path)
-        wanted = frozenset(field.lower() for field in named_fields(self._options))
-        try:
-            if suffix == ".parquet":
-                yield from _read_parquet(path, name)
-                return
-            with open_text(path, self._encoding(name, path)) as file:
-                if suffix == ".txt":
-                    yield from _read_text(file, self._options.text_unit)
-                elif suffix in (".csv", ".tsv"):
-                    tabs = suffix == ".tsv"
-                    yield from read_delimited(
-                        file, name, tabs=tabs, wanted=wanted, note=self.note, outside=outside
-                    )
-                else:
-                    yield from read_json(
-                        file, name, lines=suffix != ".json", outside=outside, wanted=wanted
-                    )
-        except InputError:
-            raise
-        except UnicodeError:
-            raise InputError(f"{path}: not text in a known encoding. Save it as UTF-8.") from None
-        except read_errors(path) as error:
-            cause = getattr(error, "strerror", None) or "it is damaged"
-            raise InputError(f"{path}: cannot be read ({cause}). Check the file.") from None
-
-    def _encoding(self, name: str, path: Path) -> str:
-        if path not in self._encodings:
-            self._encodings[path] = detect_encoding(path)
-            if self._encodings[path] == LEGACY_ENCODING:
-                self.note(f"{name} is not UTF-8, and was read as Windows-1252.")
-        return self._encodings[path]
+        if suffix_of(path) == ".txt":
+            return _read_text(read_lines(path, self.note), name, self._options.text_unit)
+        named = named_fields(self._options)
+        table = Table(
+            path,
+            [[field] for field in named] or [["text", *KNOWN_FIELDS]],
+            known=KNOWN_FIELDS.union(*(field.split(".") for field in named)),
+            name=name,
+            note=self.note,
+        )
+        table = self.tables.setdefault(name, table)
+        return ((row.line, row.record) for row in table.read(outside))
 
     def note(self, note: str) -> None:
         self._notes[note] = None
@@ -268,26 +244,17 @@ class _Indexed:
         return (self._records[index] for index in range(len(self._records)))
 
 
-def _read_text(file: TextIO, unit: str) -> Iterator[tuple[int, str]]:
+def _read_text(lines: Iterable[str], name: str, unit: str) -> Iterator[tuple[int, str]]:
     held: list[str] = []
-    first = 1
-    for number, line in enumerate(unmarked(file), 1):
+    first, size = 1, 0
+    for number, line in enumerate(lines, 1):
         if line.strip() or (unit == "file" and held):
-            first = first if held else number
+            first, size = (first, size + len(line)) if held else (number, len(line))
+            if held and size > MAX_RECORD_CHARS:
+                raise TooLongError(f"{name}, line {first}")
             held.append(line)
         if held and (unit == "line" or (unit == "paragraph" and not line.strip())):
             yield first, "".join(held).rstrip("\r\n")
             held = []
     if held:
         yield first, "".join(held).rstrip("\r\n")
-
-
-def _read_parquet(path: Path, name: str) -> Iterator[tuple[None, Any]]:
-    arrow = require("pyarrow", f"Reading {name}")
-    parquet = require("pyarrow.parquet", f"Reading {name}")
-    try:
-        with parquet.ParquetFile(path) as table:
-            for batch in table.iter_batches(batch_size=256):
-                yield from ((None, record) for record in batch.to_pylist())
-    except arrow.ArrowException:
-        raise InputError(f"{path}: not a whole Parquet file. Export it again.") from None

@@ -1,21 +1,15 @@
 """Writing records back in the kind of file that they came from."""
 
-import csv
-import io
 import itertools
-import json
 import shutil
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
-from typing import Any, TextIO
+from typing import Any
 
-from memguard._common.errors import InputError, require
+from memguard._common.errors import InputError
 from memguard._common.files import OWNER_ONLY, mode_like, writing
 from memguard._common.progress import progress_bar
-from memguard.data.encoding import open_bytes
-from memguard.data.folders import suffix_of
-from memguard.data.layouts import KEY, VALUE, plain
+from memguard.data.formats import write_like
 from memguard.data.options import DataOptions
 from memguard.data.sources import RecordSource
 from memguard.example import Source
@@ -42,7 +36,7 @@ def write_records(
     *,
     total: int,
 ) -> None:
-    """Each to a file named like its own, in UTF-8. Tables get commas, or tabs if they are .tsv."""
+    """Each to a file with the name and the form of its own."""
     with writing(folder), progress_bar("Writing", total) as advance:
 
         def counted(placed: Iterable[tuple[Source, Any]]) -> Iterator[Any]:
@@ -58,59 +52,5 @@ def write_records(
             path = folder / PurePosixPath(name or _FROM_MEMORY)
             path.parent.mkdir(parents=True, exist_ok=True)
             path.touch(modes.get(str(name), OWNER_ONLY))
-            values, suffix = counted(placed), suffix_of(path)
-            if suffix == ".parquet":
-                _write_parquet(values, path, source.files[str(name)])
-                continue
-            # JSON may hold half of a surrogate pair, in a field that no one reads.
-            with io.TextIOWrapper(open_bytes(path, "wb"), "utf-8", "backslashreplace", "") as file:
-                if suffix in (".csv", ".tsv"):
-                    _write_table(values, file, "\t" if suffix == ".tsv" else ",")
-                elif suffix == ".txt":
-                    end = "\n" if options.text_unit == "line" else "\n\n"
-                    file.writelines(text + end for text in values)
-                else:
-                    _write_json(values, file, as_array=suffix == ".json")
-
-
-def _write_table(records: Iterator[dict[str, str]], file: TextIO, delimiter: str) -> None:
-    first = next(records)
-    table = csv.DictWriter(file, list(first), delimiter=delimiter, extrasaction="ignore")
-    table.writeheader()
-    table.writerows(itertools.chain([first], records))
-
-
-def _write_json(records: Iterator[Any], file: TextIO, *, as_array: bool) -> None:
-    def encoded(value: Any) -> Any:
-        return plain(value) if hasattr(value, "tolist") else str(value)
-
-    def dumps(value: Any) -> str:
-        return json.dumps(value, ensure_ascii=False, default=encoded)
-
-    first = next(records)
-    records = itertools.chain([first], records)
-    lines = map(dumps, records)
-    if as_array and isinstance(first, dict) and KEY in first:
-        seen: Counter[str] = Counter()
-        for record in records:
-            key, fields = str(record[KEY]), {k: v for k, v in record.items() if k != KEY}
-            file.write(",\n" if seen else "{\n")
-            seen[key] += 1  # redacted keys, and those of canaries, may be alike
-            key += f"-{seen[key]}" * (seen[key] > 1)
-            file.write(f"{dumps(key)}: {dumps(fields.get(VALUE, fields))}")
-        file.write("\n}\n")
-    elif as_array:
-        file.writelines((",\n" if index else "[\n") + line for index, line in enumerate(lines))
-        file.write("\n]\n")
-    else:
-        file.writelines(line + "\n" for line in lines)
-
-
-def _write_parquet(records: Iterator[Any], path: Path, original: Path) -> None:
-    arrow, parquet = (require(name, "Writing Parquet") for name in ("pyarrow", "pyarrow.parquet"))
-    stored = parquet.read_schema(original)
-    # A canary leaves the other columns empty.
-    schema = arrow.schema([field.with_nullable(True) for field in stored], stored.metadata)
-    with parquet.ParquetWriter(path, schema) as writer:
-        while batch := list(itertools.islice(records, 1024)):
-            writer.write_table(arrow.Table.from_pylist(batch, schema))
+            end = "\n" if options.text_unit == "line" else "\n\n"
+            write_like(source.tables.get(str(name)), counted(placed), path, text_end=end)

@@ -6,16 +6,18 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
+from probes._common import tables
 from probes._common.errors import InputError, at_line
 from probes._common.files import PathLike
+from probes._common.text import read_lines, suffix_of
 from probes.corpus import Corpus, Splits
 from probes.readers.brackets import COMMENTS, OPENERS, read_brackets
 from probes.readers.dependencies import is_plus, read_conllu
 from probes.readers.overlap import hold_out
 from probes.readers.tables import read_table
-from probes.readers.text import read_lines
 
 _CONLLU_ROW = re.compile(r"\s*(1(-\d+)?|0\.1)([ \t]+[^ \t]+){5}")
+_JSON = re.compile(r"\{|\[\s*([{\[]|$)")
 
 
 def read_corpus(
@@ -26,21 +28,29 @@ def read_corpus(
     function_tags: bool = False,
 ) -> Corpus:
     path = Path(file)
-    lines = read_lines(path)
+    is_table = suffix_of(path) in tables.SUFFIXES
+    lines = [] if is_table else treebank_lines(path)
     first = next((s for line in lines if (s := line.strip()) and not s.startswith(COMMENTS)), "")
-    suffixes = {suffix.lower() for suffix in path.suffixes[-2:]}
-    is_table = bool(suffixes & {".csv", ".tsv"})
-    if not first:
+    if is_table:
+        corpus = read_table(path, suffix_of(path), label, text_column)
+    elif not first:
         corpus = None
-    elif first.startswith(OPENERS) and not is_table:
+    elif first.startswith(OPENERS):
         corpus = read_brackets(path, lines, function_tags=function_tags)
-    elif ".conllu" in suffixes or is_plus(lines) or (_CONLLU_ROW.match(first) and not is_table):
+    elif suffix_of(path) == ".conllu" or is_plus(lines) or _CONLLU_ROW.match(first):
         corpus = read_conllu(path, lines)
     else:
-        corpus = read_table(path, lines, label, text_column)
+        corpus = read_table(path, ".json" if _JSON.match(first) else ".csv", label, text_column)
+        if not corpus.sentences:
+            raise InputError(f"{path} is not bracketed trees, CoNLL-U or a table with a header.")
     if corpus is None or not corpus.sentences:
         raise InputError(f"{path} holds no sentence.")
     return corpus
+
+
+def treebank_lines(path: Path) -> list[str]:
+    """A file that was converted twice has two CRs before each LF, and no blank line there."""
+    return re.split(r"(?<!\r)\r*+\n|\r", "".join(read_lines(path)).rstrip("\x1a"))
 
 
 def check_splits(

@@ -1,11 +1,11 @@
 """Folders of images, with a class in each subfolder."""
 
 import hashlib
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from natsort import natsorted, ns
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
@@ -67,7 +67,7 @@ def _entries(folder: Path) -> list[Path]:
         paths = [path for path in folder.iterdir() if not is_clutter(path.name)]
     except OSError as error:
         raise InputError(f"{folder}: cannot read it ({error.strerror}).") from error
-    return sorted(paths, key=lambda p: (re.sub(r"\d+", lambda n: n[0].zfill(20), p.name), p.name))
+    return natsorted(sorted(paths), key=lambda path: path.name, alg=ns.PATH)
 
 
 def _files(folder: Path, above: set[Path]) -> list[Path]:

@@ -1,10 +1,6 @@
 """Static word vectors in GloVe's or word2vec's text format."""
 
-import gzip
-import io
-import json
 import re
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from probes._common.errors import InputError, at_line
+from probes._common.text import read_lines
 
 _NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?(e-?[0-9]+)?")
 
@@ -24,7 +21,7 @@ def read_vectors(
     width = 0
     for number, line in _lines(path):
         # Not str.split(): some words hold a no-break space.
-        fields = line.replace("\t", " ").strip(" \n").split(" ")
+        fields = line.replace("\t", " ").strip(" \r\n").split(" ")
         if not width and re.fullmatch("[0-9]+ [0-9]{1,9}", " ".join(fields)):
             width = int(fields[1])  # word2vec's header
             continue
@@ -56,14 +53,8 @@ def _numbers(path: Path, line: int, fields: list[str]) -> NDArray[np.float32]:
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
     try:
-        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-            encoding = json.detect_encoding(file.read(4))
-            file.seek(0)
-            for number, line in enumerate(io.TextIOWrapper(file, encoding), 1):
-                if line.strip():
-                    yield number, line
-    except (OSError, EOFError, zlib.error, UnicodeDecodeError) as error:
+        yield from (pair for pair in enumerate(read_lines(path), 1) if pair[1].strip())
+    except InputError as error:
         raise InputError(
-            f"{path}: cannot read it as word vectors in UTF-8 text ({error}). "
-            "For a model, name its folder. Binary word2vec files must be saved as text first."
-        ) from error
+            f"{error} For a model, name its folder. Binary word2vec files must be saved as text."
+        ) from None

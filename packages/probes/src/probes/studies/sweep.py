@@ -13,10 +13,10 @@ from typing import Any
 from probes._common.errors import InputError
 from probes._common.files import PathLike
 from probes._common.output import OutputFolder
+from probes._common.text import read_text
 from probes.features.network import Network
 from probes.features.options import Extraction
 from probes.features.sources import kind_of
-from probes.readers.text import read_lines
 from probes.reports.publishing import SWEEP_FILES, publish_sweep, slug
 from probes.results import Result, load_result, write_json
 from probes.studies.unfinished import is_same_job
@@ -98,7 +98,7 @@ def _by_content(study: Callable[..., Result], arguments: dict[str, Any]) -> dict
     job = {}
     for name, value in (defaults | arguments).items():
         if name in ("train", "dev", "test"):
-            value = hashlib.sha256("\n".join(read_lines(Path(value))).encode()).hexdigest()[:16]
+            value = hashlib.sha256(read_text(Path(value)).encode()).hexdigest()[:16]
         elif name == "vectors" and value is not None and Path(value).is_file():
             with Path(value).open("rb") as file:
                 value = hashlib.file_digest(file, "sha256").hexdigest()[:16]

@@ -1,14 +1,13 @@
 """Clips made on the fly: Moving MNIST without end, and the demo's ball."""
 
 import functools
-import gzip
-import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from psvit._common.text import read_bytes
 from psvit.data.clips import Clip, Data, reading
 from psvit.data.tracks import Array, Tracks
 
@@ -103,9 +102,8 @@ def is_idx(path: Path) -> bool:
 
 
 def moving_mnist(path: Path) -> Data:
-    with reading(path, zlib.error):
-        stored = path.read_bytes()
-        stored = gzip.decompress(stored) if stored.startswith(b"\x1f\x8b") else stored
+    stored = read_bytes(path)
+    with reading(path):
         magic, count, height, width = np.frombuffer(stored[:16], ">u4").tolist()
         if magic != 0x803 or count < 10 or not 0 < height == width < 64:
             raise ValueError("it is not an idx file of ten or more small square images")

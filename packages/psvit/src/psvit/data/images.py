@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
+from natsort import natsort_keygen, ns
 from PIL import Image, ImageOps
 
 from psvit._common.errors import InputError
@@ -15,12 +16,8 @@ from psvit.data.tracks import Array
 SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp", ".pgm", ".ppm"}
 # What a lossy codec leaves of colour in a grey picture.
 _TINT = 4 / 255
-
-
-def natural(path: Path) -> list[tuple[int, str]]:
-    """A sort key that puts 2.png before 10.png."""
-    parts = re.split(r"(\d+)", str(path).casefold())
-    return [(int(part), "") if part.isdecimal() else (-1, part) for part in parts]
+# A sort key that puts 2.png before 10.png.
+natural = natsort_keygen(str, ns.IGNORECASE)
 
 
 def frames_among(paths: Iterable[Path]) -> list[Path]:
