@@ -324,3 +324,21 @@ def test_random_weights_are_seeded_and_leave_the_global_generator_alone(bert):
     digests = [network.randomised(seed).weights_digest() for seed in (1, 1, 2)]
     assert digests[0] == digests[1] != digests[2] != network.weights_digest()
     assert torch.equal(state, torch.get_rng_state())
+
+
+def test_sentences_too_long_to_draw_are_scored_and_the_page_says_so(tmp_path, monkeypatch):
+    monkeypatch.setattr("probes.method.geometry.MAX_ROUNDS", 1)
+    for split in SPLITS:
+        words = (f"{'ab'[n % 2]}/{n}/{'AB'[n % 2]}" for n in range(1, 101))
+        write(tmp_path / f"{split}.conllu", conllu(f"{split}/0 {' '.join(words)}"))
+    files, model = splits(tmp_path, "conllu"), tiny()
+    for result in (
+        probes.ancestors(model, *files, layers=[0], seeds=1, out=tmp_path / "ancestors"),
+        probes.structure(model, *files, layers=[0], ranks=[2], out=tmp_path / "structure"),
+        probes.heads(model, *files[1:], min_arcs=1, out=tmp_path / "heads"),
+    ):
+        page = (tmp_path / result.command / "index.html").read_text()
+        assert result.scores
+        assert "none is drawn" in page
+        assert not result.details.get("example")
+        assert not result.details.get("examples")

@@ -3,9 +3,10 @@
 import hashlib
 import itertools
 import json
+import math
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Generic, Literal, NamedTuple, TypeVar
@@ -29,10 +30,10 @@ class Sentence:
     columns: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # CoNLL-U's, by word
     label: str | None = None  # of the whole sentence
 
-    def chain(self, node: int) -> list[int]:
-        """The node and its ancestors, up to the root."""
+    def chain(self, node: int, height: float = math.inf) -> list[int]:
+        """The node and its ancestors, up to the root or to `height` of them."""
         nodes = [node]
-        while self.parents[nodes[-1]] >= 0:
+        while self.parents[nodes[-1]] >= 0 and len(nodes) <= height:
             nodes.append(self.parents[nodes[-1]])
         return nodes
 
@@ -75,6 +76,19 @@ class Splits(NamedTuple, Generic[T_co]):
 
     def map(self, function: Callable[[T_co], U]) -> "Splits[U]":
         return Splits(function(self.train), function(self.dev), function(self.test))
+
+
+def node_depths(parents: Sequence[int]) -> list[int]:
+    """Each node's number of ancestors. No edge is followed twice, however deep the tree."""
+    depths = {-1: -1}
+    for node in range(len(parents)):
+        trail = []
+        while node not in depths:
+            trail.append(node)
+            node = parents[node]
+        for below in reversed(trail):
+            depths[below] = depths[parents[below]] + 1
+    return [depths[node] for node in range(len(parents))]
 
 
 def joined(words: Iterable[str]) -> tuple[str, tuple[Span, ...]]:

@@ -7,9 +7,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from probes.corpus import node_depths
 from probes.method.rows import Rows, take
 
 Kind = Literal["distance", "depth"]
@@ -63,15 +65,14 @@ class Forest:
 
 
 def _distances_and_depths(parents: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """A path's length is the number of nodes that lie above one end and not the other."""
-    count = len(parents)
-    above = bytearray(count * count)
-    for word in range(count):
-        node = word
-        while node >= 0:
-            above[word * count + node], node = 1, parents[node]
-    marks = torch.frombuffer(above, dtype=torch.uint8).view(count, count).float()
-    return squared_distances(marks).short(), (marks.sum(1) - 1).short()
+    """From the root down, each word is a step further than its head from those above it."""
+    depths = np.array(node_depths(parents), np.int16)
+    distances = np.zeros((len(parents), len(parents)), np.int16)
+    # What this writes for a word that is not yet reached is written over when it is.
+    for word in depths.argsort()[1:].tolist():
+        distances[word] = distances[:, word] = distances[parents[word]] + 1
+        distances[word, word] = 0
+    return torch.from_numpy(distances), torch.from_numpy(depths)
 
 
 def squared_distances(points: Tensor) -> Tensor:

@@ -58,7 +58,9 @@ def height_of(level: str) -> int:
 
 def ancestor_labels(sentence: Sentence, labels: Sequence[str], level: str) -> list[str]:
     height = height_of(level)
-    chains = (sentence.chain(word) for word in range(len(sentence.words)))
+    if level == "root":
+        return [labels[sentence.parents.index(-1)]] * len(sentence.words)
+    chains = (sentence.chain(word, height) for word in range(len(sentence.words)))
     return [labels[chain[height]] if height < len(chain) else NONE for chain in chains]
 
 

@@ -26,7 +26,8 @@ def structure_sections(result: Result) -> Iterator[Section]:
     if len(distinct(score.variant for score in result.rows(condition=MODEL))) > 1:
         pictures = [_rank_curve(result, *pair) for pair in pairs]
         yield Section("By rank", "How many dimensions the tree needs, at the best layer.", pictures)
-    example = result.details["example"]
+    if not (example := result.details.get("example")):
+        return
     tree = drawings.arcs("tree", *(example[key] for key in ("words", "edges", "depths", "gold")))
     text = f"Line {example['line']:,} of the test file. A dashed edge is not in the gold tree."
     yield Section("One sentence", text, [tree])

@@ -16,7 +16,7 @@ from probes.readers.corpora import read_splits, require_trees
 from probes.reports.publishing import publish
 from probes.results import RESULT_FILES, Result
 from probes.studies.controls import Control, Controls
-from probes.studies.example import choose_example
+from probes.studies.example import choose_example, is_drawable
 from probes.studies.label_checks import check_word_label
 from probes.studies.labelling import probe_targets
 from probes.studies.ledger import Ledger, described
@@ -99,19 +99,21 @@ def ancestors(
 
         sentence, first = corpora.test.sentences[index], sum(corpora.test.lengths[:index])
         rows = slice(first, first + len(sentence.words))
-        ledger.details["example"] = {
-            "line": sentence.line,
-            "words": sentence.words,
-            "parents": sentence.parents,
-            "labels": node_labels(sentence),
-            "gold": {
-                t.name: [t.classes[i] if i >= 0 else None for i in t.labels.test[rows]]
-                for t in targets
-            },
-            "predicted": {
-                t.name: [t.classes[i] for i in chosen[t.name].predicted[0, rows]] for t in targets
-            },
-        }
+        if is_drawable(sentence, ledger.notes):
+            ledger.details["example"] = {
+                "line": sentence.line,
+                "words": sentence.words,
+                "parents": sentence.parents,
+                "labels": node_labels(sentence),
+                "gold": {
+                    t.name: [t.classes[i] if i >= 0 else None for i in t.labels.test[rows]]
+                    for t in targets
+                },
+                "predicted": {
+                    t.name: [t.classes[i] for i in chosen[t.name].predicted[0, rows]]
+                    for t in targets
+                },
+            }
         settings = {
             "format": kind,
             "protocol": protocol,

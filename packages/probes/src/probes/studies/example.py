@@ -8,7 +8,15 @@ MAX_WORDS = 100
 
 def awkwardness(sentence: Sentence) -> int:
     """0 for a whole sentence of 8 to 12 words. It takes no account of how a probe does."""
-    return max(0, abs(len(sentence.words) - 10) - 2) + (sentence.words[-1] != ".")
+    is_long = len(sentence.words) > MAX_WORDS
+    return max(0, abs(len(sentence.words) - 10) - 2) + (sentence.words[-1] != ".") + is_long
+
+
+def is_drawable(sentence: Sentence, notes: list[str]) -> bool:
+    """A longer one could not be read, and its figure would take longer than the study."""
+    if len(sentence.words) > MAX_WORDS:
+        notes.append(f"Test sentences of over {MAX_WORDS} words are scored, but none is drawn.")
+    return len(sentence.words) <= MAX_WORDS
 
 
 def choose_example(corpus: Corpus, number: int | None, kept: Corpus | None = None) -> int:

@@ -19,7 +19,7 @@ from probes.method.scoring import Tally
 from probes.readers.corpora import check_splits, read_corpus, require_trees
 from probes.reports.publishing import publish
 from probes.results import MODEL, RESULT_FILES, Result
-from probes.studies.example import awkwardness
+from probes.studies.example import awkwardness, is_drawable
 from probes.studies.ledger import Ledger, described
 
 ALL = "all arcs"
@@ -84,6 +84,8 @@ def heads(
             holders = arcs[1].sentence[arcs[1].relation == relation].tolist()
             index = min(holders, key=lambda i: awkwardness(sentences[i]))
             sentence, head = sentences[index], found[relation]
+            if not is_drawable(sentence, ledger.notes):
+                continue
             maps = attention.word_maps(network, [encoded["test"][index]])[0]
             named = zip(sentence.parents, sentence.columns["deprel"], strict=True)
             pairs = [

@@ -5,6 +5,7 @@ from typing import Any
 
 from probes._common.files import PathLike
 from probes._common.stored import FORMAT_VERSION
+from probes.corpus import node_depths
 from probes.readers.corpora import read_corpus
 
 
@@ -18,9 +19,7 @@ def inspect(
     """Counts of sentences, words, labels and depths. A word's depth is its number of ancestors."""
     corpus = read_corpus(file, label=label, text_column=text_column, function_tags=function_tags)
     sentences = corpus.sentences
-    depths = Counter(
-        len(s.chain(w)) - 1 for s in sentences if s.parents for w in range(len(s.words))
-    )
+    depths = Counter(depth for s in sentences for depth in node_depths(s.parents)[: len(s.words)])
     tagged = [sentence for sentence in sentences if sentence.columns]
 
     def counted(values: Any) -> dict[str, int]:

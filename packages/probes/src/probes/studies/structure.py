@@ -23,7 +23,7 @@ from probes.readers.corpora import read_splits, require_trees
 from probes.reports.publishing import publish
 from probes.results import MODEL, RESULT_FILES, Result
 from probes.studies.controls import Controls
-from probes.studies.example import choose_example
+from probes.studies.example import choose_example, is_drawable
 from probes.studies.ledger import Ledger, described
 
 
@@ -79,7 +79,8 @@ def structure(
             study.probe(other, condition, [max(ranks)])
         ledger.arrays |= {f"{kind} probe": matrix.numpy() for kind, (_, matrix) in matrices.items()}
         ledger.details["layers"] = {kind: layer for kind, (layer, _) in matrices.items()}
-        ledger.details["example"] = study.example(features, matrices, index)
+        if is_drawable(features.corpora.test.sentences[index], ledger.notes):
+            ledger.details["example"] = study.example(features, matrices, index)
         settings = {
             "ranks": sorted(set(map(int, ranks))),
             "keep_overlap": keep_overlap,
