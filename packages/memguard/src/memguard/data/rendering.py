@@ -1,6 +1,8 @@
 """A record's training text, and its tokens."""
 
+import itertools
 import os
+import sys
 from dataclasses import replace
 from typing import Any
 
@@ -12,13 +14,16 @@ from memguard.data.messages import Message
 from memguard.data.options import DataOptions, format_parts
 from memguard.data.tasks import TASKS
 from memguard.data.token_rows import TokenRow
-from memguard.example import Source, Span, Turn
+from memguard.example import Source, Span, Turn, mask_of
 
 _ALPACA = "Below is an instruction that describes a task{}. " + (
     "Write a response that appropriately completes the request."
 )
 _ALPACA_CONTEXT = ", paired with an input that provides further context"
 _ALPACA_HEADINGS = {"user": "\n\n### Instruction:\n", "assistant": "\n\n### Response:\n"}
+
+# In characters: so far on either side, a cut in the text leaves its tokens as they were.
+_NEARBY = 128
 
 # A template's own wording; or a record's text, whether it had a loss, its role and its field.
 Piece = str | tuple[str, bool, str, str]
@@ -125,21 +130,54 @@ def tokenize(tokenizer: Any, rendered: Rendered) -> TokenRow:
     has_offsets = getattr(tokenizer, "is_fast", False)
     encoded = tokenizer(text, return_offsets_mapping=has_offsets, **options)
     ids = np.asarray(encoded["input_ids"], np.int64)
-    supervised = np.zeros(len(ids), bool)
+    spans = [*rendered.supervised, *(turn.span for turn in rendered.turns)]
     if has_offsets:
-        starts, stops = np.asarray(encoded["offset_mapping"], np.int64).reshape(-1, 2).T
+        tokens = _by_offsets(spans, encoded["offset_mapping"])
+    else:
+        before = _tokens_before({*itertools.chain(*spans)}, tokenizer, text, ids.tolist(), options)
+        tokens = {span: Span(before[span.start], before[span.stop]) for span in spans}
+    supervised = mask_of((tokens[span] for span in rendered.supervised), len(ids))
+    return TokenRow(ids, supervised, tuple(t._replace(span=tokens[t.span]) for t in rendered.turns))
 
-    def tokens_before(character: int) -> int:
-        head = tokenizer(text[:character], **options)["input_ids"]
-        shared = len(os.path.commonprefix([head, encoded["input_ids"]]))
+
+def _by_offsets(spans: list[Span], offsets: list[tuple[int, int]]) -> dict[Span, Span]:
+    """For each span of characters, the tokens that overlap it."""
+    starts, stops = np.asarray(offsets, np.int64).reshape(-1, 2).T
+    # A special token that the tokenizer adds has the offsets (0, 0), wherever it stands.
+    starts = np.minimum.accumulate(np.where(stops > 0, starts, sys.maxsize)[::-1])[::-1]
+    firsts = np.maximum.accumulate(stops).searchsorted([span.start for span in spans], "right")
+    ends = starts.searchsorted([span.stop for span in spans])
+    return {
+        span: Span(first, end) if first < end else Span(0, 0)
+        for span, first, end in zip(spans, firsts.tolist(), ends.tolist(), strict=True)
+    }
+
+
+def _tokens_before(
+    characters: set[int], tokenizer: Any, text: str, ids: list[int], options: dict[str, bool]
+) -> dict[int, int]:
+    """For a tokenizer with no offsets: how many of `ids` the text up to each character gives."""
+
+    def encode(start: int, stop: int) -> list[int]:
+        inner = {"add_special_tokens": False} if start else {}
+        return list(tokenizer(text[start:stop], **options | inner)["input_ids"])
+
+    def from_the_start(character: int) -> int:
+        head = encode(0, character)
+        shared = len(os.path.commonprefix([head, ids]))
         return shared - (shared == len(ids) > 0 and head[-1] == tokenizer.eos_token_id)
 
-    def tokens(span: Span) -> Span:
-        if not has_offsets:
-            return Span(tokens_before(span.start), tokens_before(span.stop))
-        found = np.flatnonzero((stops > span.start) & (starts < span.stop))
-        return Span(int(found[0]), int(found[-1]) + 1) if len(found) else Span(0, 0)
+    def from_nearby(last: int, character: int) -> int | None:
+        """Counts on from the last character, if the text around both is cut as in the whole."""
+        around = encode(start := last - _NEARBY, character + _NEARBY)
+        first, stop = (
+            len(os.path.commonprefix([encode(start, end), around])) for end in (last, character)
+        )
+        count = counts[last] + stop - first
+        return count if around[first : stop + 1] == ids[counts[last] : count + 1] else None
 
-    for span in rendered.supervised:
-        supervised[slice(*tokens(span))] = True
-    return TokenRow(ids, supervised, tuple(t._replace(span=tokens(t.span)) for t in rendered.turns))
+    counts: dict[int, int] = {}
+    for last, character in itertools.pairwise([0, *sorted(characters)]):
+        nearby = from_nearby(last, character) if last > 4 * _NEARBY else None
+        counts[character] = nearby or from_the_start(character)
+    return counts
