@@ -17,6 +17,7 @@ from memguard._common.columns import looks_like_name
 from memguard._common.json_tables import KEY
 from memguard.data.layouts import TRAINED_FIELDS, Fields, plain
 from memguard.data.options import DataOptions, named_fields
+from memguard.data.text_index import TextIndex
 from memguard.example import UNSPACED, Source
 from memguard.pii.patterns import UNCERTAIN, matches
 
@@ -24,7 +25,7 @@ from memguard.pii.patterns import UNCERTAIN, matches
 FieldPath = tuple[str, ...]
 
 THINK_TAGS = re.compile(r"(</?think>)")
-_ESCAPE = re.compile(r"\\+(?:u([\da-fA-F]{4})|[nrtbf])")
+_ESCAPE = re.compile(r"(?<!\\)\\++(?:u([\da-fA-F]{4})|[nrtbf])")
 _NAME_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+|[^\W\d_]+")
 _WORD = re.compile(r"(?<![^\W_])[^\W\d_]+(?![^\W_])")
 _UNSPACED_SCRIPT = re.compile(f"[{UNSPACED}]")
@@ -153,8 +154,8 @@ class Held:
         )
 
     @cached_property
-    def _letters(self) -> str:
-        return "".join(map(_letters, self._texts))
+    def _letters(self) -> TextIndex:
+        return TextIndex("".join(map(_letters, self._texts)))
 
 
 def _letters(text: str) -> str:
@@ -181,6 +182,7 @@ class Ledger:
         self._aside: dict[tuple[FieldPath, str], _Tally] = {}
         self._presence: Counter[FieldPath] = Counter()
         self._records = 0
+        self._paths: tuple[Fields, dict[str, FieldPath]] | None = None
         self.used_globs: set[str] = set()
         # Sentences on whole files and on kinds of turn.
         self.also_unread: dict[str, None] = {}
@@ -228,12 +230,13 @@ class Ledger:
 
     def dropped(self, record: Fields, lost: Mapping[str, FieldPath], *, reason: str) -> None:
         """Enter texts that a template drops, under their paths in the record, else as given."""
-        paths = {text: path for path, text in leaves(record.values, record.decoded)}
+        if self._paths is None or self._paths[0] is not record:  # a tree asks for each branch
+            self._paths = record, {text: at for at, text in leaves(record.values, record.decoded)}
         for text, path in lost.items():
             # Its field holds the other turns too, so --ignore is no remedy for one turn.
             remedy = _DROPPED_TURN if path[1:] == ("content",) else _DROPPED
             if path[-1] not in ("tool_calls", "tools"):
-                path = paths.get(text, path)
+                path = self._paths[1].get(text, path)
             self.leave(path, record.source, remedy=remedy, reason=reason)
 
     def outside(self, source: Source, fields: Mapping[str, Any], *, reason: str = "") -> None:

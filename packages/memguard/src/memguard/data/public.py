@@ -28,6 +28,7 @@ from memguard.data.options import DataOptions
 from memguard.data.public_list import Entries, checked, split_entry
 from memguard.data.sources import RecordSource
 from memguard.data.strings import TOKEN_FIELDS, strings_in, texts_in
+from memguard.data.text_index import TextIndex
 from memguard.example import UNSPACED, Example, Ids, Mask, Span, text_of
 from memguard.pii.patterns import Match, matches
 
@@ -180,9 +181,10 @@ class Public:
                 return []
             # A table's cell may hold the turns as JSON, or as pandas writes them.
             forms = (json.dumps, partial(json.dumps, ensure_ascii=False), repr)
-            quoted = {form(turn) for turn in public for form in forms if text in record.decoded}
-            spans = (at.span() for turn in quoted for at in re.finditer(re.escape(turn), text))
-            return self.private_matches(text, found, [Span(*span) for span in spans])
+            turns, index = public if text in record.decoded else (), TextIndex(text)
+            quoted = {form(turn) for turn in turns for form in forms}
+            spans = [Span(at, at + len(turn)) for turn in quoted for at in index.places(turn)]
+            return self.private_matches(text, found, spans)
 
         return private_matches
 

@@ -9,6 +9,7 @@ from memguard.data.layouts import plain
 
 # Their numbers spell nothing.
 TOKEN_FIELDS = ("input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks")
+_PACKING = ("seq_lengths", "position_ids")
 
 
 def map_strings(value: Any, change: Callable[[str], str]) -> Any:
@@ -50,7 +51,10 @@ def _others_in(value: Any) -> Iterator[str]:
     if isinstance(value, Mapping):
         for key, item in value.items():
             yield str(key)
-            yield from () if key in TOKEN_FIELDS else _others_in(item)
+            if key in _PACKING:  # they spell nothing either, but reports number what follows them
+                yield from ("" for _ in _others_in(item))
+            elif key not in TOKEN_FIELDS:
+                yield from _others_in(item)
     elif isinstance(value, list):
         for item in value:
             yield from _others_in(item)

@@ -12,6 +12,7 @@ from memguard._common.errors import InputError, require
 from memguard.attacks.secret_probes import Secret
 from memguard.data.layouts import Fields, Layout, parsed, plain
 from memguard.data.strings import strings_in, texts_in
+from memguard.data.text_index import TextIndex
 from memguard.example import Example, Span, text_of
 from memguard.pii.normalising import Normalised
 from memguard.pii.options import Secrets
@@ -41,15 +42,18 @@ class SecretFinder:
         self.allowed: set[str] = set()
         self.has_marks = False
         self.marks_outside = 0
+        self._texts: _RecordTexts | None = None
 
     def find(self, record: Fields, layout: Layout, example: Example) -> list[Secret]:
         ids = example.ids.tolist()
         text = text_of(self._tokenizer, ids)
-        found = self._matches(record, layout, text)
+        if self._texts is None or self._texts.record is not record:
+            self._texts = _RecordTexts(record, layout, self._options.field, self._tokenizer)
+        found = self._matches(self._texts, text)
         if not found:
             return []
         tokens_of, secrets = _token_finder(self._tokenizer, ids, text), []
-        place_of = _place_finder(record, {text[start:stop] for _, start, stop in found})
+        place_of = self._texts.place_finder({text[start:stop] for _, start, stop in found})
         last_stops: dict[int, int] = {}
         for kind, start, stop in found:
             secret, span = text[start:stop], tokens_of(start, stop)
@@ -83,9 +87,9 @@ class SecretFinder:
             for pattern in self._options.allowed
         )
 
-    def _matches(self, record: Fields, layout: Layout, text: str) -> list[Match]:
+    def _matches(self, texts: "_RecordTexts", text: str) -> list[Match]:
         """In the order of the text, without those that lie inside one of an earlier kind."""
-        every = [*self._marked(record, layout, text), *matches(text, self._options.patterns)]
+        every = [*self._marked(texts, text), *matches(text, self._options.patterns)]
         every += self._find_names(text) if self._find_names else []
         kept, taken = [], bytearray(len(text))
         for kind, start, stop in every:
@@ -102,19 +106,19 @@ class SecretFinder:
                 kept.append(Match(kind, start, stop))
         return sorted(kept, key=lambda match: match.start)
 
-    def _marked(self, record: Fields, layout: Layout, text: str) -> Iterator[Match]:
+    def _marked(self, texts: "_RecordTexts", text: str) -> Iterator[Match]:
         if (field := self._options.field) is None:
             return
-        self.has_marks |= field in record
-        for mark in marked_texts(record, layout, field):
-            # A tokenizer may change case or accents.
-            ids = self._tokenizer(mark, add_special_tokens=False, verbose=False)["input_ids"]
-            seen = mark if mark in text else text_of(self._tokenizer, ids).strip() or mark
-            starts = list(occurrences(text, seen)) or [text.find(seen)]
-            if starts[0] < 0:
-                _check_in_record(record, field, mark)
+        self.has_marks |= field in texts.record
+        index = TextIndex(text)
+        for mark in texts.marks:
+            seen = mark if mark in index else texts.as_decoded(mark)
+            starts = list(index.places(seen))
+            if not starts:
+                texts.check_holds(mark, field)
                 self.marks_outside += 1
-            yield from (Match("marked", at, at + len(seen)) for at in starts if at >= 0)
+            alone = [at for at in reversed(starts) if stands_alone(text, at, at + len(seen))]
+            yield from (Match("marked", at, at + len(seen)) for at in alone or starts[:1])
 
 
 def marked_texts(record: Fields, layout: Layout, field: str) -> list[str]:
@@ -147,20 +151,6 @@ def _mark_text(record: Fields, layout: Layout, field: str, mark: Any) -> str:
     raise record.error(
         f"the field {field!r} should list texts or, for plain text and answers, [start, end] spans"
     )
-
-
-def _check_in_record(record: Fields, field: str, mark: str) -> None:
-    """A mark that is nowhere would be tested nowhere, and its record would look clean."""
-
-    def count(value: Any) -> int:
-        spellings = {mark, json.dumps(mark)[1:-1]}
-        return sum(text.count(spelling) for text in strings_in(value) for spelling in spellings)
-
-    if count(record.values) <= count(record.get(field)) and "input_ids" not in record:
-        raise record.error(
-            f"a secret in {field!r} does not occur in the record",
-            'Spell it as the text does, and list several as JSON: ["one", "two"]',
-        )
 
 
 def _name_finder(model: str) -> NameFinder:
@@ -259,32 +249,72 @@ def _token_finder_by_decoding(tokenizer: Any, ids: list[int]) -> Callable[[int, 
     )
 
 
-def _place_finder(record: Fields, secrets: set[str]) -> Callable[[str, bool], _Place | None]:
-    """A function from a secret to one of the record's texts that holds it, and its span there.
+class _RecordTexts:
+    """What is read once from a record, for all its branches or packed documents."""
 
-    The place is inside a word only if the secret was, since `clean` then redacts inside words.
-    """
-    texts = texts_in(record.values)
-    joined, last = "\0".join(texts), 0
-    offsets = [0, *itertools.accumulate(len(text) + 1 for text in texts)]
+    def __init__(self, record: Fields, layout: Layout, field: str | None, tokenizer: Any) -> None:
+        self.record, self._tokenizer = record, tokenizer
+        self.marks = [] if field is None else marked_texts(record, layout, field)
+        self._decoded: dict[str, str] = {}
+        self._held: set[str] = set()
+        self._strings: list[TextIndex] = []
 
-    @functools.cache
-    def respelt() -> dict[str, _Place]:
-        """JSON's escapes, a template or the tokenizer may have changed a secret's spelling."""
-        spellings = Spellings((Known(secret, secret) for secret in secrets), inside_words=True)
-        found = ((number, match) for number, t in enumerate(texts) for match in spellings.find(t))
-        return {match.kind: (number, match.start, match.stop) for number, match in found}
+    def as_decoded(self, mark: str) -> str:
+        """A tokenizer may change case or accents."""
+        if mark not in self._decoded:
+            ids = self._tokenizer(mark, add_special_tokens=False, verbose=False)["input_ids"]
+            self._decoded[mark] = text_of(self._tokenizer, ids).strip() or mark
+        return self._decoded[mark]
 
-    @functools.cache
-    def place_of(secret: str, is_alone: bool) -> _Place | None:
-        nonlocal last
-        # Secrets mostly come in the texts' order, so the search goes on from the last one.
-        for since in (last, 0):
-            at = since - 1
-            while (at := joined.find(secret, at + 1)) >= 0:
-                if stands_alone(joined, at, at + len(secret)) == is_alone:
+    def check_holds(self, mark: str, field: str) -> None:
+        """A mark that is nowhere would be tested nowhere, and its record would look clean."""
+        record = self.record
+        if mark in self._held or "input_ids" in record:
+            return
+        values = (record.values, record.get(field))
+        self._strings = self._strings or [TextIndex("\0".join(strings_in(v))) for v in values]
+        spellings = {mark, json.dumps(mark)[1:-1]}
+        in_all, in_field = (
+            sum(1 for spelling in spellings for _ in index.places(spelling))
+            for index in self._strings
+        )
+        if in_all <= in_field:
+            raise record.error(
+                f"a secret in {field!r} does not occur in the record",
+                'Spell it as the text does, and list several as JSON: ["one", "two"]',
+            )
+        self._held.add(mark)
+
+    def place_finder(self, secrets: set[str]) -> Callable[[str, bool], _Place | None]:
+        """A function from a secret to one of the record's texts that holds it, and its span there.
+
+        The place is inside a word only if the secret was, since `clean` then redacts inside words.
+        """
+        (texts, joined, offsets), last = self._joined, 0
+
+        @functools.cache
+        def respelt() -> dict[str, _Place]:
+            """JSON's escapes, a template or the tokenizer may have changed a secret's spelling."""
+            spellings = Spellings((Known(secret, secret) for secret in secrets), inside_words=True)
+            found = ((n, match) for n, text in texts.items() for match in spellings.find(text))
+            return {match.kind: (number, match.start, match.stop) for number, match in found}
+
+        @functools.cache
+        def place_of(secret: str, is_alone: bool) -> _Place | None:
+            nonlocal last
+            # Secrets mostly come in the texts' order, so the search goes on from the last one.
+            for at in itertools.chain(joined.places(secret, last), joined.places(secret)):
+                if stands_alone(joined.text, at, at + len(secret)) == is_alone:
                     number, last = bisect.bisect_right(offsets, at) - 1, at
                     return number, at - offsets[number], at - offsets[number] + len(secret)
-        return respelt().get(secret)
+            return respelt().get(secret)
 
-    return place_of
+        return place_of
+
+    @functools.cached_property
+    def _joined(self) -> tuple[dict[int, str], TextIndex, list[int]]:
+        """The texts that are not empty, by number; all in one; and where each starts in that."""
+        texts = texts_in(self.record.values)
+        offsets = [0, *itertools.accumulate(len(text) + 1 for text in texts)]
+        filled = {number: text for number, text in enumerate(texts) if text}
+        return filled, TextIndex("\0".join(texts)), offsets

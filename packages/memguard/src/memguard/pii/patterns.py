@@ -111,9 +111,9 @@ def canonical(text: str) -> str:
     return "".join(filter(str.isalnum, plain)) or text
 
 
-def occurrences(text: str, secret: str, before: int | None = None) -> Iterator[int]:
-    """Where `secret` stands alone in `text`, from the last to the first."""
-    floor, stop = (0, len(text)) if before is None else (max(before - _LOOK_BACK, 0), before)
+def occurrences(text: str, secret: str, before: int) -> Iterator[int]:
+    """Where `secret` stands alone in `text` before a place, from the last to the first."""
+    floor, stop = max(before - _LOOK_BACK, 0), before
     while (start := text.rfind(secret, floor, stop)) >= 0:
         if stands_alone(text, start, start + len(secret)):
             yield start
