@@ -185,7 +185,7 @@ def _changes(recall: _Recall | None, linked: list[Span], unsettled: list[Span]) 
         short += [span for span in recall.sentences if own[slice(*span)].sum() >= MIN_OWN_TOKENS]
     # One that lies in a longer leak of the record's own text adds nothing.
     passages = kept["verbatim"] if own_tokens["verbatim"] else []
-    short = [span for span in _merged(short) if not any(_holds(p, span) for p in passages)]
+    short = _outside(_merged(short), passages)
     kept["verbatim"] = sorted({*kept["verbatim"], *short})
     own_tokens["verbatim"] += tokens_in(short)
     return {MEASURES[way]: spans for way, spans in kept.items()} | {
@@ -221,8 +221,12 @@ def _including(spans: list[Span] | None, more: list[Span]) -> list[Span] | None:
     return None if spans is None else sorted({*spans, *more})
 
 
-def _holds(outer: Span, inner: Span) -> bool:
-    return outer.start <= inner.start and inner.stop <= outer.stop
+def _outside(spans: list[Span], passages: list[Span]) -> list[Span]:
+    """The spans that no one passage holds."""
+    reach = np.zeros(max((span.stop for span in spans), default=0), np.int64)
+    for start, stop in passages:
+        reach[start:stop] = reach[start:stop].clip(min=stop)
+    return [span for span in spans if reach[span.start] < span.stop]
 
 
 def _against_base(row: Row, base: Row | None) -> Row:
@@ -237,7 +241,7 @@ def _against_base(row: Row, base: Row | None) -> Row:
             measure
             for measure in MEASURES
             if measure in row.own
-            or _goes_beyond(row.spans(measure) or [], base.leaks + (base.spans(measure) or []))
+            or _goes_beyond(row.spans(measure) or [], _tokens(base.leaks, base.spans(measure)))
         ],
         secrets=[_secret(*pair) for pair in zip(row.secrets, base.secrets, strict=True)],
         base=Baseline(
@@ -254,7 +258,7 @@ def _against_base(row: Row, base: Row | None) -> Row:
 def action(row: Row, limited: Iterable[str]) -> Action | None:
     """Shared text calls for none, unless it is `limited`. Redacting is enough for a bare secret."""
     secrets = [secret for secret in row.secrets if secret.counts]
-    hidden = [Span(secret.start, secret.stop) for secret in secrets]
+    hidden = _tokens([Span(secret.start, secret.stop) for secret in secrets])
     ways = {*limited, *(way for way in row.own if way == "verbatim")}.intersection(row.added)
     is_told = any(_goes_beyond([answer], hidden) for answer in row.short_answers)
     is_told |= any(_goes_beyond(row.spans(way) or [], hidden) for way in ways)
@@ -263,10 +267,14 @@ def action(row: Row, limited: Iterable[str]) -> Action | None:
     return "redact" if secrets else None
 
 
-def _goes_beyond(spans: list[Span], known: list[Span]) -> bool:
+def _goes_beyond(spans: list[Span], known: set[int]) -> bool:
     """A few more tokens at the edge of known text are nothing new."""
-    tokens, old = ({at for span in some for at in range(*span)} for some in (spans, known))
-    return bool(tokens) and (tokens.isdisjoint(old) or len(tokens - old) >= MIN_TARGET_TOKENS)
+    tokens = _tokens(spans)
+    return bool(tokens) and (tokens.isdisjoint(known) or len(tokens - known) >= MIN_TARGET_TOKENS)
+
+
+def _tokens(*lists: list[Span] | None) -> set[int]:
+    return {at for spans in lists for span in spans or () for at in range(*span)}
 
 
 def _secret(secret: SecretResult, base: SecretResult) -> SecretResult:

@@ -143,10 +143,11 @@ class Dataset:
         holders = Counter(
             key for keys in itertools.compress(self._prompts, distinct) for key in set(keys)
         )
+        half = distinct.sum() / 2
         return {
             key
             for key, records in holders.items()
-            if 2 * records > distinct.sum()
+            if records > half
             and len(set(self.owners.numbers[[key in keys for keys in self._prompts]]))
             >= _PROMPT_OWNERS
         }

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Hashable
 from typing import Any
 
 from memguard._common.output import OutputFolder
@@ -150,7 +151,7 @@ def _records(
         """Whether `row` would have shown what `exposed`, the other audit's row, does."""
         if row is None or (leaks(exposed) and not _tests_text(row, exposed, is_rescoped)):
             return False
-        return all(_tries(row, secret, has_beams=has_beams) for secret in _extracted(exposed))
+        return _tries(row, _extracted(exposed), has_beams=has_beams)
 
     is_rescoped = bool(_SCOPE & set(settings))
     places = {place(row): None for one in (after, before) for row in one.rows if is_exposed(row)}
@@ -186,18 +187,20 @@ def _tests_text(row: Row, exposed: Row, is_rescoped: bool) -> bool:
     return not (row.skipped or is_narrower or row.unsettled)
 
 
-def _tries(row: Row, wanted: SecretResult, *, has_beams: bool) -> bool:
-    tries = [secret for secret in row.secrets if _overlap(secret, wanted)]
-    if wanted.extracted == "sampling":
-        return any(secret.chance is not None for secret in tries)
-    return bool(tries) and (has_beams or wanted.extracted != "beam")
+def _tries(row: Row, wanted: list[SecretResult], *, has_beams: bool) -> bool:
+    """Whether `row` tried each of these secrets, or part of it, in the way that got it back."""
+    tried = {spot for secret in row.secrets for spot in _spots(secret)}
+    sampled = {spot for s in row.secrets if s.chance is not None for spot in _spots(s)}
+    by_route = {"sampling": sampled, "beam": tried if has_beams else set(), "greedy": tried}
+    return not any(by_route[str(one.extracted)].isdisjoint(_spots(one)) for one in wanted)
 
 
-def _overlap(first: SecretResult, second: SecretResult) -> bool:
-    if not (first.place and second.place):
-        return first.kind == second.kind and first.place == second.place
-    (number, start, stop), (other, since, until) = first.place, second.place
-    return number == other and start < until and since < stop
+def _spots(secret: SecretResult) -> list[Hashable]:
+    """Its characters in the record's texts. One that no text holds is known by its kind."""
+    if not secret.place:
+        return [secret.kind]
+    number, start, stop = secret.place
+    return [(number, at) for at in range(start, stop)]
 
 
 def _flat(settings: dict[str, Any]) -> dict[str, Any]:

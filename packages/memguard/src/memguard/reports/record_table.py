@@ -49,7 +49,7 @@ class RecordTable:
         words: dict[str, int] = {}
         rows, size = [], 0
         for _, cells in self._rows:
-            size += sum(_size(word) for word in set(cells[:4]) - words.keys())
+            size += sum(_size(word) for word in set(cells[:4]) if word not in words)
             row = [words.setdefault(word, len(words)) for word in cells[:4]] + cells[4:]
             size += _size(row)
             if size > _MAX_BYTES:

@@ -25,7 +25,7 @@ class ServedScan:
         self._decode, self._example = decode, case.plan.example
         self._ids: list[int] = self._example.ids.tolist()
         self._boundaries = _character_boundaries(tokenizer, self._ids)
-        self._windows = scan_windows(self._example.supervised, complete.context)
+        self._windows = list(scan_windows(self._example.supervised, complete.context).items())
         self._hits: dict[int, bool] = {}
         self._near_ties = 0
 
@@ -82,7 +82,8 @@ class ServedScan:
     def _is_hit(self, position: int, ahead: int) -> bool:
         """Asks for whole characters, since a server cannot answer with part of one."""
         if position not in self._hits:
-            start, window = next(item for item in self._windows.items() if position < item[1].stop)
+            passed = bisect.bisect_right(self._windows, position, key=lambda item: item[1].stop)
+            start, window = self._windows[passed]
             (turn, *_) = runs(self._example.supervised[position : position + ahead])
             first = self._boundaries[bisect.bisect_right(self._boundaries, position) - 1]
             stop = self._boundary_from(position + turn.stop)
