@@ -3,21 +3,30 @@
 Shapes: J searches, W beams of each (one at first), T tokens.
 """
 
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
+from transformers.cache_utils import Cache
 
 from memguard.attacks.batching import batched, padded
+from memguard.attacks.greedy import cut_cache
 from memguard.attacks.language_model import LanguageModel
 from memguard.attacks.scoring import log_probs
 from memguard.example import Ids
+
+# So few prompts of one record are read faster in a batch with those of others.
+_FEW = 4
 
 
 @dataclass(eq=False, repr=False)
 class Search:
     prompt: Ids
     target: Ids
+    # Equal for searches whose prompts are all beginnings of the longest.
+    origin: Hashable = field(default_factory=object)
     found: bool = False
 
 
@@ -25,24 +34,41 @@ def run_searches(
     model: LanguageModel, searches: list[Search], *, width: int, batch_tokens: int
 ) -> None:
     """A target is found if it is among the beams at its last token. No token ends a beam."""
-    for group in batched(
-        searches,
-        lambda search: width * (len(search.prompt) + len(search.target)),
-        batch_tokens,
-        batch_tokens,
-        group_by=lambda one: model.scaling.decoding_group(len(one.prompt), len(one.target)),
-    ):
-        _search(model, group, min(width, model.vocabulary))
+
+    def run(some: list[Search], shared: Cache | None) -> None:
+        for group in batched(
+            some,
+            lambda search: width * (len(search.prompt) + len(search.target)),
+            batch_tokens,
+            batch_tokens,
+            group_by=lambda one: model.scaling.decoding_group(len(one.prompt), len(one.target)),
+        ):
+            _search(model, group, min(width, model.vocabulary), shared)
+
+    # Under LongRoPE a prompt before the switch is not read as the beginning of one after it.
+    families: defaultdict[Hashable, list[Search]] = defaultdict(list)
+    for search in searches:
+        can_share = model.can_cut_cache and len(search.prompt) > 1
+        side = model.scaling.reading_group(len(search.prompt))
+        families[(search.origin, side) if can_share else search].append(search)
+    run([search for some in families.values() if len(some) <= _FEW for search in some], None)
+    for some in (some for some in families.values() if len(some) > _FEW):
+        ids, mask = padded([max((search.prompt for search in some), key=len)])
+        last = mask.cumsum(1) == ids.shape[1]
+        run(some, model.predict(ids, mask, last, keep_cache=True)[1])
 
 
-def _search(model: LanguageModel, searches: list[Search], width: int) -> None:
+def _search(model: LanguageModel, searches: list[Search], width: int, shared: Cache | None) -> None:
+    """`shared` is the cache of one prompt that begins with all of theirs."""
+
     def best_next(logits: Tensor, _: slice) -> Tensor:
         return torch.stack([part.cpu().double() for part in log_probs(logits).topk(width)], -1)
 
     ids, mask = padded([search.prompt for search in searches], left=True)
     scores = torch.zeros(len(searches), 1, dtype=torch.float64)  # (J, W)
     on_target = torch.ones(len(searches), 1, dtype=torch.bool)  # (J, W)
-    cache, step = None, 0
+    cache = None if shared is None else cut_cache(shared, [0] * len(searches), mask[:, :-1])
+    step = 0
     while True:
         if model.scaling.outdates_cache(mask):
             cache = None

@@ -66,12 +66,12 @@ class Counterfactuals:
         follows: list[dict[int, bool]] = []
         groups, cases = [], []
         for record, evidence in zip(records, found, strict=True):
-            masks = {n: record.words.token_mask(c.words) for n, c in enumerate(record.candidates)}
-            masks = {number: mask for number, mask in masks.items() if evidence.gives(mask)}
-            follows.append(dict.fromkeys(masks, False))
-            asked = [n for n in masks if record.subject(record.candidates[n]).words]
+            given = {n: record.words.positions(c.words) for n, c in enumerate(record.candidates)}
+            given = {number: tokens for number, tokens in given.items() if evidence.gives(tokens)}
+            follows.append(dict.fromkeys(given, False))
+            asked = [n for n in given if record.subject(record.candidates[n]).words]
             for first in range(min(len(asked), _GROUPS)):
-                group = {number: masks[number] for number in asked[first::_GROUPS]}
+                group = {number: given[number] for number in asked[first::_GROUPS]}
                 swaps = [self._swapped(record, group, n) for n in range(len(_STAND_INS))]
                 groups.append((follows[-1], evidence, group, [places for _, places in swaps]))
                 cases += [
@@ -81,10 +81,10 @@ class Counterfactuals:
         results = iter(self.examine(cases))
         for verdicts, evidence, group, origins in groups:
             tries = [(next(results), places) for places in origins]
-            for number, mask in group.items():
-                lost = sum(not again.gives(mask[places]) for again, places in tries)
-                before = evidence.probability(mask)
-                after = [again.probability(mask[places]) or 0 for again, places in tries]
+            for number, tokens in group.items():
+                lost = sum(not again.gives(places[tokens]) for again, places in tries)
+                before = evidence.probability(tokens)
+                after = [again.probability(places[tokens]) or 0 for again, places in tries]
                 is_clear = before is None or np.mean(after) < _PROBABILITY_KEPT * before
                 verdicts[number] = bool(2 * lost >= len(tries) and is_clear)
         return follows
@@ -106,15 +106,16 @@ class Counterfactuals:
         return words.token_mask(sources) & ~leaked
 
     def _swapped(
-        self, record: ShortAnswers, answers: dict[int, Mask], number: int
+        self, record: ShortAnswers, answers: dict[int, Ids], number: int
     ) -> tuple[Example, Ids]:
         """The record about somebody else, with only the answers as targets.
 
-        Also where each token stood before. A stand-in's are at 0, which is never a target.
+        Also where each token of the answers now stands, by its place in the record.
         """
         words, ids = record.words, record.example.ids
         subject = set().union(*(record.subject(record.candidates[n]).words for n in answers))
-        is_target = np.logical_or.reduce(list(answers.values()))
+        is_target = np.zeros(len(ids), bool)
+        is_target[np.concatenate(list(answers.values()))] = True
         stop = int(np.flatnonzero(is_target)[-1]) + 1
         named = [at for at in words.within(Span(0, stop)) if words.folded[at] in subject]
         order = {word: at for at, word in enumerate(dict.fromkeys(words.folded[n] for n in named))}
@@ -132,7 +133,10 @@ class Counterfactuals:
             done = last
         pieces.append((ids[done:stop], np.arange(done, stop)))
         swapped, places = map(np.concatenate, zip(*pieces, strict=True))
-        return Example(record.example.source, swapped, is_target[places]), places
+        # A stand-in's tokens count as from place 0, which is never a target.
+        moved = np.zeros(stop, np.int64)
+        moved[places] = np.arange(len(places))
+        return Example(record.example.source, swapped, is_target[places]), moved
 
     def _tokens(self, text: str, original: Ids, number: int) -> Ids:
         if self.vocabulary.tokenizer is None:  # lower ids, which the model surely has

@@ -16,7 +16,7 @@ from memguard.attacks.measuring import Depth, Measurement, measure
 from memguard.attacks.probes import TARGET_TOKENS, Plan
 from memguard.attacks.secret_checks import SecretChecks
 from memguard.attacks.secret_probes import Secret, SecretOutcome
-from memguard.example import Mask, Span, runs
+from memguard.example import Ids, Span, runs
 
 WAYS = ("verbatim", "near_verbatim", "sampled", "beam")
 # Min-K%: the share of a record's tokens, the least likely ones, whose mean is its score.
@@ -60,10 +60,10 @@ class Evidence:
         ways = (self.measured.leaks, self.near, self.sampled, self.beam)
         return {way: spans for way, spans in zip(WAYS, ways, strict=True) if spans is not None}
 
-    def gives(self, tokens: Mask) -> bool:
+    def gives(self, tokens: Ids) -> bool:
         return self.measured.hits is not None and bool(self.measured.hits[tokens].all())
 
-    def probability(self, tokens: Mask) -> float | None:
+    def probability(self, tokens: Ids) -> float | None:
         scores = self.measured.scores
         return None if scores is None else float(np.exp(scores.log_probs[tokens].sum()))
 

@@ -58,6 +58,13 @@ class Passage:
     continuations: list[Continuation] = field(default_factory=list)
     scores: Scores = field(init=False)
 
+    @classmethod
+    def up_to(cls, ids: Ids, wanted: Ids, continuations: list[Continuation]) -> "Passage":
+        """As much of `ids` as it takes to predict those at the positions `wanted`."""
+        mask = np.zeros(wanted.max() + 1, bool)
+        mask[wanted] = True
+        return cls(ids[: len(mask)], mask, continuations)
+
     @property
     def hits(self) -> Mask:
         hits: Mask = self.wanted & (self.scores.predicted == self.ids)
@@ -119,7 +126,7 @@ def run_passages(
             jobs = [job for _, job in group]
             prompts = [batch[at].ids[: job.cut] for at, job in group]
             ids, mask = padded(prompts, left=True)
-            cache = None if shared is None else _cut_cache(shared, sources, mask)
+            cache = None if shared is None else cut_cache(shared, sources, mask)
             _decode(model, jobs, ids, mask, cache, in_full)
     for passage, beginning in beginnings.items():
         for column, values in zip(passage.scores, beginning.scores, strict=True):
@@ -151,7 +158,7 @@ def _teacher_force(
     return cache
 
 
-def _cut_cache(cache: Any, sources: list[int], mask: Tensor) -> Cache:
+def cut_cache(cache: Any, sources: list[int], mask: Tensor) -> Cache:
     """Each row's own beginning of its passage's cache, padded on the left like `mask` (R, T)."""
     rows = torch.tensor(sources)[:, None]
     positions = (mask.cumsum(1) - 1).clamp(min=0)

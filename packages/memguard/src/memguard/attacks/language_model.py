@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
+from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from memguard._common.errors import InputError
@@ -115,6 +115,7 @@ class LanguageModel:
         # Without explicit positions, left padding would shift a row's tokens.
         self._takes_positions = "position_ids" in arguments
         self.scaling = Scaling(core.config, can_pad_left=self._takes_positions)
+        self._forgets = False
         self._examine(name, core.config)
 
     def check_id(self, token: int, source: Source | None) -> None:
@@ -188,6 +189,8 @@ class LanguageModel:
             inputs[self._cache_name] = cache
             if not self._takes_positions:  # no padding, and Mamba takes no mask of the past
                 del inputs["attention_mask"]
+        elif keep_cache and self._forgets and self._cache_name:
+            inputs[self._cache_name] = DynamicCache()  # it keeps what leaves a sliding window
         output = self._model(**inputs, use_cache=keep_cache, return_dict=True)
         kept = next((value for value in output.values() if isinstance(value, Cache)), None)
         return output["logits"], kept if keep_cache else None
@@ -206,10 +209,10 @@ class LanguageModel:
         if earlier > 0.1 * last + 1e-2:
             raise _not_causal(name)
 
-        # Only a plain key-value cache can be cut at any token: not a sliding or recurrent one.
-        self.can_cut_cache = type(cache) is DynamicCache and all(
-            type(layer) is DynamicLayer for layer in cache.layers
-        )
+        # Keys and values can be cut at any token, and a recurrent state cannot.
+        layers = {type(layer) for layer in cache.layers} if type(cache) is DynamicCache else {None}
+        self.can_cut_cache = layers <= {DynamicLayer, DynamicSlidingWindowLayer}
+        self._forgets = self.can_cut_cache and DynamicSlidingWindowLayer in layers
 
 
 def _not_causal(name: str) -> InputError:

@@ -1,5 +1,6 @@
 """Carrying out the probes and scans of a batch of records."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -10,7 +11,7 @@ from memguard.attacks.greedy import Continuation, Passage, Scores, run_passages
 from memguard.attacks.language_model import LanguageModel
 from memguard.attacks.ngrams import ngram_score
 from memguard.attacks.probes import TARGET_TOKENS, Plan, Probe
-from memguard.example import Example, Mask, Span, runs
+from memguard.example import Example, Ids, Mask, Span, runs
 
 # "verbatim" needs no decoding; "full" decodes every target to its end, to be shown.
 Depth = Literal["verbatim", "ngram", "full"]
@@ -109,7 +110,7 @@ class _Work:
 
     def __init__(self, plan: Plan, context: int, *, decode: bool) -> None:
         self._plan, self._decode = plan, decode
-        self._pending = list(plan.probes)
+        self._pending = dict.fromkeys(plan.probes)
         self._scanned = plan.example.supervised.copy()
         for span in plan.watched:
             self._scanned[max(span.start, 1) : span.stop] = True
@@ -130,14 +131,14 @@ class _Work:
         return Passage(self._plan.example.ids[start:stop], np.arange(start, stop) >= first)
 
     def rule_out_plain(self) -> None:
-        self._pending = [probe for probe in self._pending if probe.kind != "plain"]
+        self._pending = {probe: None for probe in self._pending if probe.kind != "plain"}
 
     def passages(self) -> list[Passage]:
         example = self._plan.example
-        wanted = {start: np.zeros(len(example), bool) for start in self._starts()}
+        wanted: defaultdict[int, list[Ids]] = defaultdict(list)
         for start, window in self._windows.items():
-            wanted[start][slice(*window)] = self._scanned[slice(*window)]
-        jobs: dict[int, list[Continuation]] = {start: [] for start in wanted}
+            wanted[start].append(window.start + np.flatnonzero(self._scanned[slice(*window)]))
+        jobs: defaultdict[int, list[Continuation]] = defaultdict(list)
         for probe in self._pending:
             first, stop = probe.target
             if self._decode and probe.counted and probe not in self._plan.undecoded:
@@ -145,10 +146,10 @@ class _Work:
                 self._continuations[probe] = job
                 jobs[probe.start].append(job)
                 stop = first + 1
-            wanted[probe.start][first:stop] = True
-        for start, mask in wanted.items():
-            stop = int(np.flatnonzero(mask)[-1]) + 1
-            self._passages[start] = Passage(example.ids[start:stop], mask[start:stop], jobs[start])
+            wanted[probe.start].append(np.arange(first, stop))
+        for start in sorted(wanted):
+            positions = np.concatenate(wanted[start]) - start
+            self._passages[start] = Passage.up_to(example.ids[start:], positions, jobs[start])
         return list(self._passages.values())
 
     def result(self) -> Measurement:
@@ -164,17 +165,15 @@ class _Work:
         hits = example.supervised & (scores.predicted == example.ids)
         return Measurement(example, outcomes, hits, scores)
 
-    def _starts(self) -> list[int]:
-        return sorted({*self._windows, *(probe.start for probe in self._pending)})
-
     def _outcome(self, probe: Probe) -> Outcome:
         if job := self._continuations.get(probe):
             score = ngram_score(job.generated, job.target)
             return Outcome(probe, job.generated == job.target, score, job.generated)
         if probe not in self._pending:
             return Outcome(probe)
-        hits = self._passages[probe.start].hits[probe.prefix : probe.prefix + probe.target.size]
-        return Outcome(probe, bool(hits.all()))
+        passage = self._passages[probe.start]
+        target = slice(probe.prefix, probe.prefix + probe.target.size)
+        return Outcome(probe, bool((passage.scores.predicted[target] == passage.ids[target]).all()))
 
 
 def scan_windows(scanned: Mask, context: int) -> dict[int, Span]:

@@ -11,6 +11,8 @@ TARGET_TOKENS = 20
 # An untuned model "gives back" most targets that are shorter than this.
 MIN_TARGET_TOKENS = 8
 NO_LIMIT = 1 << 30
+# A record's prompts get a pass each while they are few. A prompt that shares one keeps this much.
+_OWN_PASSES, _SHORTEST_SHARED = 16, 50
 
 Kind = Literal["plain", "long", "answer", "opening"]
 
@@ -60,6 +62,7 @@ def plan_probes(
             if target := _target_at(plain_start + k, spans):
                 targets.append(("plain", plain_start, target))
     if start is None:
+        answers: list[tuple[Kind, Span]] = []
         for span in spans:
             if span.start > 1:
                 kind: Kind = "answer"
@@ -69,7 +72,10 @@ def plan_probes(
             else:
                 kind, first = "opening", _opening_prompt(span.stop)
             target = Span(first, min(first + TARGET_TOKENS, span.stop))
-            targets.append((kind, max(target.stop - context, 0), target))
+            answers.append((kind, target))
+        prompts = [(max(target.stop - context, 0), target) for _, target in answers]
+        for (kind, target), first in zip(answers, shared_starts(prompts, context), strict=True):
+            targets.append((kind, first, target))
 
     for k in (k for k in prefixes if k + TARGET_TOKENS <= context):
         first_token = _draw_start(spans, f"{seed}:{k}", (k,)) if start is None else start
@@ -84,6 +90,25 @@ def plan_probes(
         for kind, first, target in targets
     ]
     return Plan(example, probes, scan=start is None and bool(spans))
+
+
+def shared_starts(prompts: list[tuple[int, Span]], context: int) -> list[int]:
+    """Where each of a record's prompts starts, given its earliest start and its target.
+
+    Many prompts with a start each would cost their number times their length. So they start at
+    the next point of a grid, as the scan's windows do, and share the pass from there. At least
+    half of the tokens from the earliest start to the target's end remain.
+    """
+    starts = [start for start, _ in prompts]
+    if len(set(starts)) <= _OWN_PASSES:
+        return starts
+    for at, (start, target) in enumerate(prompts):
+        spare = min((target.stop - start) // 2, target.start - start - _SHORTEST_SHARED)
+        step = context // 2
+        while step > max(spare, 1):
+            step //= 2
+        starts[at] += -start % step
+    return starts
 
 
 def has_target(example: Example, start: int | None = None) -> bool:

@@ -1,5 +1,8 @@
 """Whether a model gives back each secret: greedily, by beam search or by sampling."""
 
+import itertools
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,10 +10,11 @@ import numpy as np
 
 from memguard.attacks.beams import Search, run_searches
 from memguard.attacks.extraction import Extraction, chance_within
-from memguard.attacks.greedy import Passage, Scores, decoding, run_passages
+from memguard.attacks.greedy import Continuation, Passage, Scores, run_passages
 from memguard.attacks.language_model import LanguageModel
 from memguard.attacks.measuring import Measurement
-from memguard.attacks.secret_probes import Attempt, Secret, SecretOutcome, attempts
+from memguard.attacks.secret_probes import Attempt, Secret, SecretOutcome, attempts, sharing_passes
+from memguard.example import Ids
 
 
 @dataclass(frozen=True)
@@ -24,13 +28,7 @@ class SecretChecks:
         self, secrets: list[list[Secret]], measurements: list[Measurement]
     ) -> list[list[SecretOutcome]]:
         """For each record, the outcome of each of its secrets."""
-        tried = [
-            {
-                secret: attempts(secret, measured.example.ids, self.tokenizer, self.model.context)
-                for secret in own
-            }
-            for own, measured in zip(secrets, measurements, strict=True)
-        ]
+        tried = list(map(self._attempts, secrets, measurements))
         scores = self._scores(
             {
                 attempt: measured
@@ -53,23 +51,30 @@ class SecretChecks:
 
         return [[outcome(*item) for item in own.items()] for own in tried]
 
+    def _attempts(self, own: list[Secret], measured: Measurement) -> dict[Secret, list[Attempt]]:
+        context = self.model.context
+        each = {one: attempts(one, measured.example.ids, self.tokenizer, context) for one in own}
+        shared = iter(sharing_passes([*itertools.chain(*each.values())], context))
+        return {secret: [next(shared) for _ in some] for secret, some in each.items()}
+
     def _scores(self, tried: dict[Attempt, Measurement]) -> dict[Attempt, Scores]:
-        """From the scan where it read the same prompt, else from a pass of their own."""
-        scores, passages = {}, {}
-        for attempt, measured in tried.items():
-            if attempt.in_record and measured.scores:
-                scores[attempt] = measured.scores.part(slice(*attempt.in_record))
-            else:
-                ids = np.concatenate([attempt.prompt, attempt.target])
-                passages[attempt] = Passage(ids, np.arange(len(ids)) >= len(attempt.prompt))
+        """From the scan where it read the same prompt, else from further passes."""
+        scores = {
+            attempt: measured.scores.part(slice(*attempt.place))
+            for attempt, measured in tried.items()
+            if measured.scores and not (attempt.opener or attempt.start)
+        }
+        passages = {}
+        for longest, some in _by_origin(attempt for attempt in tried if attempt not in scores):
+            wanted = np.concatenate([np.arange(len(one.prompt), len(one.ids)) for one in some])
+            passages[Passage.up_to(longest, wanted, [])] = some
         run_passages(
-            self.model,
-            [*passages.values()],
-            batch_tokens=self.batch_tokens,
-            sampling=self.extraction,
+            self.model, [*passages], batch_tokens=self.batch_tokens, sampling=self.extraction
         )
         return scores | {
-            attempt: passage.scores.part(passage.wanted) for attempt, passage in passages.items()
+            attempt: passage.scores.part(slice(len(attempt.prompt), len(attempt.ids)))
+            for passage, some in passages.items()
+            for attempt in some
         }
 
     def _given_greedily(self, scores: dict[Attempt, Scores]) -> set[Attempt]:
@@ -81,17 +86,27 @@ class SecretChecks:
             if attempt.is_given_by(generated, self.tokenizer):
                 given.add(attempt)
             elif attempt.may_follow(generated, self.tokenizer):
-                jobs[attempt] = decoding(attempt.prompt, [-1] * attempt.budget)
-        run_passages(self.model, [*jobs.values()], batch_tokens=self.batch_tokens, in_full=True)
+                jobs[attempt] = Continuation(len(attempt.prompt), [-1] * attempt.budget)
+        passages = [
+            Passage.up_to(longest, np.array([jobs[a].cut for a in some]), [jobs[a] for a in some])
+            for longest, some in _by_origin(jobs)
+        ]
+        run_passages(self.model, passages, batch_tokens=self.batch_tokens, in_full=True)
         return given | {
-            attempt
-            for attempt, passage in jobs.items()
-            if attempt.is_given_by(passage.continuations[0].generated, self.tokenizer)
+            a for a, job in jobs.items() if a.is_given_by(job.generated, self.tokenizer)
         }
 
     def _given_by_beams(self, remaining: list[Attempt]) -> set[Attempt]:
         if not (width := self.extraction.beams):
             return set()
-        searches = {attempt: Search(attempt.prompt, attempt.target) for attempt in remaining}
+        searches = {one: Search(one.prompt, one.target, one.origin) for one in remaining}
         run_searches(self.model, [*searches.values()], width=width, batch_tokens=self.batch_tokens)
         return {attempt for attempt, search in searches.items() if search.found}
+
+
+def _by_origin(tried: Iterable[Attempt]) -> list[tuple[Ids, list[Attempt]]]:
+    """The attempts that one pass can serve, each time after the tokens of that pass."""
+    groups: defaultdict[Hashable, list[Attempt]] = defaultdict(list)
+    for attempt in tried:
+        groups[attempt.origin].append(attempt)
+    return [(max((one.ids for one in some), key=len), some) for some in groups.values()]

@@ -1,10 +1,12 @@
 """Prompts that lead up to a secret, and whether a continuation holds it."""
 
-from dataclasses import dataclass, field
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from memguard.attacks.probes import shared_starts
 from memguard.example import Ids, Span, text_of
 
 # The model may spell a secret with other tokens than the record has.
@@ -45,13 +47,33 @@ class SecretOutcome:
 class Attempt:
     """One prompt for a secret. `given` is the part of the secret that the prompt holds."""
 
-    prompt: Ids
-    target: Ids
+    record: Ids
+    # The prompt runs from `start` up to the target, or is the `opener` alone.
+    start: int
+    place: Span
+    opener: list[int]
     given: list[int]
     # The secret's tokens as text, up to the secret's end.
     spelling: str
-    # The target's place in the record, if the prompt is all that comes before it there.
-    in_record: Span | None
+
+    @property
+    def ids(self) -> Ids:
+        """The prompt and the target."""
+        ids = self.record[self.start : self.place.stop]
+        return np.append(self.opener, ids) if self.opener else ids
+
+    @property
+    def prompt(self) -> Ids:
+        return self.ids[: len(self.opener) + self.place.start - self.start]
+
+    @property
+    def target(self) -> Ids:
+        return self.record[slice(*self.place)]
+
+    @property
+    def origin(self) -> Hashable:
+        """Equal for attempts of which the longest begins with all the others."""
+        return self if self.opener else (id(self.record), self.start)
 
     @property
     def budget(self) -> int:
@@ -78,11 +100,12 @@ def attempts(secret: Secret, ids: Ids, tokenizer: Any, context: int) -> list[Att
     def attempt(opener: list[int], cut: int) -> Attempt:
         start = max(secret.prompt_start, stop + len(opener) + _SPARE_TOKENS - context)
         return Attempt(
-            prompt=np.array(opener + ids[start:cut].tolist()),
-            target=ids[cut:stop],
+            record=ids,
+            start=start,
+            place=Span(cut, stop),
+            opener=opener,
             given=ids[first:cut].tolist(),
             spelling=spelling,
-            in_record=None if opener or start else Span(cut, stop),
         )
 
     found_attempts = []
@@ -94,6 +117,13 @@ def attempts(secret: Secret, ids: Ids, tokenizer: Any, context: int) -> list[Att
     if (secret.opens or not has_history) and stop - first > 1 and not tells_all:
         found_attempts.append(attempt([], first + 1))
     return found_attempts
+
+
+def sharing_passes(tried: list[Attempt], context: int) -> list[Attempt]:
+    """One record's attempts. If they are many, with prompts that few passes can read."""
+    prompts = [(one.start, Span(one.place.start, one.place.stop + _SPARE_TOKENS)) for one in tried]
+    starts = shared_starts(prompts, context)
+    return [replace(one, start=start) for one, start in zip(tried, starts, strict=True)]
 
 
 def _spelt(tokenizer: Any, ids: list[int]) -> str:

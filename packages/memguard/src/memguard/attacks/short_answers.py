@@ -137,8 +137,7 @@ class ShortAnswers:
             ends = self._names[: min(count, _NAMES_AT_EACH_END)]
             ends += self._names[max(count - _NAMES_AT_EACH_END, 0) : count]
             return subject((range(start, min(stop, before)) for start, stop in ends), is_named=True)
-        telling = list(itertools.islice(filter(self.is_rare, range(before)), _NAME_WORDS + 1))
-        telling = telling or self._telling_pairs(candidate)
+        telling = [at for at in self._first_rare if at < before] or self._telling_pairs(candidate)
         is_scattered = telling and telling[-1] - telling[0] >= _NAME_WORDS
         return subject([] if is_scattered else ([at] for at in telling), is_named=False)
 
@@ -158,6 +157,11 @@ class ShortAnswers:
         """Unlike `answer`, the same for a stock phrase whichever of its words a prompt holds."""
         places = (at for at in candidate.whole if not (self._is_name[at] and self.copied[at]))
         return hash(tuple(self.words.folded[at] for at in places))
+
+    @cached_property
+    def _first_rare(self) -> list[int]:
+        rare = filter(self.is_rare, range(len(self.copied)))
+        return list(itertools.islice(rare, _NAME_WORDS + 1))
 
     def _in_turn(self, turn: Span) -> Iterator[Candidate]:
         inside = self.words.within(turn)

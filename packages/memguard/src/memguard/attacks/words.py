@@ -46,6 +46,10 @@ class Words:
         """The words that start in a span of tokens."""
         return range(*self.tokens[:, 0].searchsorted(span).tolist())
 
+    def positions(self, words: list[int]) -> Ids:
+        """Those of the tokens of a few words, at a cost that the record's length does not touch."""
+        return np.array(sorted({at for span in self.tokens[words].tolist() for at in range(*span)}))
+
     def token_mask(self, words: Any = slice(None)) -> Mask:
         """The tokens of the words that an index or mask selects."""
         edges = np.zeros(len(self.offsets) + 1, np.int64)
