@@ -74,3 +74,13 @@ def test_no_package_seeds_its_callers_gpus(folder):
     for path in folder.glob("src/**/*.py"):
         source = path.read_text(encoding="utf-8")
         assert not re.search(r"torch\.(random\.|cuda\.)?manual_seed(_all)?\(", source), path
+
+
+def test_common_knows_no_package_and_each_builds_it_in_alike():
+    common = Path(__file__).parents[1] / "common/src/common"
+    for path in common.glob("*.py"):
+        roots = {name.partition(".")[0] for name in imports(path.read_text(encoding="utf-8"))}
+        assert not roots & MAY_IMPORT.keys(), path
+    links = [link for folder in PACKAGES for link in folder.glob("src/*/_common")]
+    assert [link.resolve() for link in links] == [common.resolve()] * 5
+    assert len({(link.parents[2] / "hatch_build.py").read_text() for link in links}) == 1

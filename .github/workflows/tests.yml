@@ -57,6 +57,6 @@ jobs:
         with:
           python-version: "3.11"
       - run: python run.py lint
-      - run: python run.py test tests
+      - run: python run.py test tests common
       - name: Install each wheel into an empty environment
         run: python run.py pytest -m slow tests/test_install.py -k wheel

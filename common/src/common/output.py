@@ -170,11 +170,13 @@ class OutputFile:
         for path in self._paths:
             check_apart(path, self._inputs)
         with ExitStack() as stack:
-            stack.enter_context(locked(self.path.parent, f".{self.path.name}{LOCK}", self.path))
+            lock = self.path.with_name(f".{self.path.name}{LOCK}")
+            was_killed = os.path.exists(lock)
+            stack.enter_context(locked(lock.parent, lock.name, self.path))
             if taken := next((path for path in self._paths if os.path.lexists(path)), None):
                 if taken != self.path or taken.is_dir():
                     raise _in_the_way(taken, self._command)
-                if not self._overwrite:
+                if not (self._overwrite or was_killed):
                     raise InputError(f"{taken} exists. Choose another --out, or pass --overwrite.")
             self._held = stack.pop_all()
         return self
