@@ -7,20 +7,17 @@ import math
 import re
 from collections import Counter
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 
-from memguard.example import UNSPACED, Ids, Mask, Span, text_of
+from memguard.data.word_patterns import PRIVATE_USE, WORD
+from memguard.example import Ids, Mask, Span, text_of
 
-# Stands for a token that has no text, because there is no tokenizer.
-_PRIVATE_USE = 0xF0000
-# Each of these signs counts as a word.
-_UNSPACED = f"{UNSPACED}\U000f0000-\U0010ffff"
-_WORD = re.compile(rf"[{_UNSPACED}]|(?:[^\W\d_{_UNSPACED}]|[\u0300-\u036f\u0900-\u0dff])+|\d+")
 _PROSE_WORD = re.compile(r"(?<!\S)[^\W\d_]++(?![@_\d]|\.\w)")
 _BROKEN, _LONGEST_CHARACTER = "\ufffd", 8
+_PIECES_KEPT = 1 << 18
 
 
 @dataclass(frozen=True, repr=False)
@@ -67,10 +64,11 @@ class Vocabulary:
         self.records = 0
         self.holders: Counter[str] = Counter()
         self._lower_case: Counter[str] = Counter()
-        self._pieces: dict[int, str] = {}
         self._full_names: dict[tuple[str, str], bool] = {}
         # Decoded alone, a token may lose the space before it.
         self._anchor = [] if tokenizer is None else self.encode("a")[:1]
+        self._size = 0 if tokenizer is None else len(tokenizer)
+        self._text = lru_cache(_PIECES_KEPT)(self._decode)
 
     def encode(self, text: str) -> list[int]:
         return list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
@@ -80,7 +78,7 @@ class Vocabulary:
         stops = np.cumsum([0, *map(len, pieces)])
         offsets = np.stack([stops[:-1], stops[1:]], 1).repeat(sizes, 0)
         text = "".join(pieces)
-        found = list(_WORD.finditer(text))
+        found = list(WORD.finditer(text))
         characters = np.array([word.span() for word in found], np.int64).reshape(-1, 2)
         first = offsets[:, 1].searchsorted(characters[:, 0], "right")
         tokens = np.stack([first, offsets[:, 0].searchsorted(characters[:, 1])], 1)
@@ -92,7 +90,7 @@ class Vocabulary:
     def add(self, text: str) -> None:
         """Count one record. Its copies should not be added."""
         self.records += 1
-        self.holders.update({word.casefold() for word in set(_WORD.findall(text))})
+        self.holders.update({word.casefold() for word in set(WORD.findall(text))})
         # Not in an e-mail address or a link, where names are in lower case too.
         self._lower_case.update(set(_PROSE_WORD.findall(text)))
 
@@ -139,19 +137,17 @@ class Vocabulary:
         """Pieces of text, and how many tokens make each: several where they split a character."""
         pieces, sizes, at = [], [], 0
         while at < len(ids):
-            if (piece := self._pieces.get(ids[at])) is None:
-                piece = self._pieces[ids[at]] = self._text(ids[at : at + 1])
-            size = 1
+            piece, size = self._text(ids[at]), 1
             while piece.endswith(_BROKEN) and size < min(_LONGEST_CHARACTER, len(ids) - at):
                 size += 1
-                piece = self._text(ids[at : at + size])
+                piece = self._text(*ids[at : at + size])
             pieces.append(piece)
             sizes.append(size)
             at += size
         return pieces, sizes
 
-    def _text(self, ids: list[int]) -> str:
-        if self.tokenizer is None or ids[0] >= len(self.tokenizer):
-            return chr(_PRIVATE_USE + ids[0] % 0x20000)
+    def _decode(self, *ids: int) -> str:
+        if ids[0] >= self._size:
+            return chr(PRIVATE_USE + ids[0] % 0x20000)
         anchor = text_of(self.tokenizer, self._anchor)
-        return text_of(self.tokenizer, self._anchor + ids).removeprefix(anchor)
+        return text_of(self.tokenizer, [*self._anchor, *ids]).removeprefix(anchor)

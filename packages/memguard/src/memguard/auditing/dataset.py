@@ -21,6 +21,7 @@ from memguard.auditing.settings import Settings
 from memguard.data.corpus import Corpus
 from memguard.data.layouts import Fields
 from memguard.data.public import Public
+from memguard.data.word_patterns import WORD
 from memguard.example import Example, Ids, Mask, Span, mask_of, text_of
 from memguard.pii.finder import SecretFinder
 
@@ -134,6 +135,8 @@ class Dataset:
             raise _no_field(corpus, "--secret-field", settings.secrets.field)
 
     def _not_public(self, found: list[Secret], example: Example) -> list[Secret]:
+        if not found:
+            return []
         public = self.public.mask(example)
         self.public_secrets |= {s.number for s in found if public[slice(*s.span)].all()}
         return [secret for secret in found if not public[slice(*secret.span)].all()]
@@ -216,7 +219,7 @@ def _lead(example: Example) -> int:
 
 
 def _words_of(name: str) -> set[str]:
-    return {word for word in re.findall(r"[^\W\d_]+|\d+", name.casefold()) if len(word) > 2}
+    return {word for word in WORD.findall(name.casefold()) if len(word) > 2}
 
 
 def _finder(corpus: Corpus, settings: Settings) -> SecretFinder | None:

@@ -29,16 +29,13 @@ from memguard.data.public_list import Entries, checked, split_entry
 from memguard.data.sources import RecordSource
 from memguard.data.strings import TOKEN_FIELDS, strings_in, texts_in
 from memguard.data.text_index import TextIndex
-from memguard.example import UNSPACED, Example, Ids, Mask, Span, text_of
+from memguard.data.word_patterns import WHOLE_WORD
+from memguard.example import Example, Ids, Mask, Span, text_of
 from memguard.pii.patterns import Match, matches
 
 # Fewer would let a heading such as "Type 2 diabetes" excuse a patient's diagnosis.
 PASSAGE_WORDS = 8
 _PROSE = (".txt", ".md", ".markdown", ".rst")
-# Accents typed apart from their letters, and the vowel signs of Indic scripts. `\w` has neither.
-_MARKS = "".join(c for c in map(chr, range(0x300, 0x3100)) if unicodedata.category(c)[0] == "M")
-_LETTER = rf"[^\W_{UNSPACED}]"
-_WORD = re.compile(rf"[{UNSPACED}][{_MARKS}]*|{_LETTER}(?:{_LETTER}|[{_MARKS}])*")
 _CLOSING = re.compile(r"[.!?)\"'\u2019\u201d\u3002]*")
 
 
@@ -142,7 +139,7 @@ class Public:
         if self._pieces is None or not (self._patterns or self._files):
             return public
         text, starts, stops = self._pieces.spell(example.ids)
-        words = list(_WORD.finditer(text))
+        words = list(WHOLE_WORD.finditer(text))
         public |= _covered(text, words, starts, stops, list(self._spans(text, words)))
         private = [
             _key(text[starts[start] : stops[stop - 1]])
@@ -162,9 +159,11 @@ class Public:
     ) -> list[Match]:
         """Of the secrets found in a record's raw text, those with a letter that is not public."""
         shown = list(text)
-        for start, stop in (*public, *self._spans(text, list(_WORD.finditer(text)))):
+        for start, stop in (*public, *self._spans(text, list(WHOLE_WORD.finditer(text)))):
             shown[start:stop] = " " * (stop - start)
-        return [match for match in found if _WORD.search("".join(shown[match.start : match.stop]))]
+        return [
+            match for match in found if WHOLE_WORD.search("".join(shown[match.start : match.stop]))
+        ]
 
     def private_in(
         self, record: Fields, contents: list[Content]
@@ -362,7 +361,7 @@ def _folded(word: str) -> str:
 
 
 def _words(text: str) -> list[str]:
-    return list(map(_folded, _WORD.findall(text)))
+    return list(map(_folded, WHOLE_WORD.findall(text)))
 
 
 def _key(text: str) -> int:
