@@ -1,10 +1,14 @@
 """Finding known secrets again, however they are spelt."""
 
+import functools
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
+import numpy as np
+
+from memguard.example import Span, runs
 from memguard.pii.birthdates import dates
 from memguard.pii.normalising import Normalised
 from memguard.pii.patterns import KINDS, Match, canonical, matches, stands_alone
@@ -73,15 +77,20 @@ class Spellings:
     def _spelt_in(self, text: str) -> Iterator[Match]:
         letters, size = letters_of(text), self._opening
         places: list[int] = []
+        numbers = functools.cache(lambda: _numbers_in(text))
         for at in [at for at in range(len(letters)) if letters[at : at + size] in self._lengths]:
             for end in (at + length for length in self._lengths[letters[at : at + size]]):
                 if end <= len(letters) and (known := self._by_letters.get(letters[at:end])):
                     places = places or [at for at, sign in enumerate(text) if sign.isalnum()]
                     for secret in known:
-                        yield from self._accepted(secret, text, places[at], places[end - 1] + 1)
+                        span = Span(places[at], places[end - 1] + 1)
+                        yield from self._accepted(secret, text, span, numbers)
 
-    def _accepted(self, secret: Known, text: str, start: int, stop: int) -> Iterator[Match]:
-        """`text` has the secret's letters and digits from `start` to `stop`. Is it the secret?"""
+    def _accepted(
+        self, secret: Known, text: str, span: Span, numbers: Callable[[], dict[int, Span]]
+    ) -> Iterator[Match]:
+        """`text` has the secret's letters and digits in `span`. Is it the secret?"""
+        start, stop = span
         found, letters = text[start:stop], letters_of(secret.text)
         lead = next(at for at, sign in enumerate(secret.text) if sign.isalnum())
         is_exact = lead <= start and text.startswith(secret.text, start - lead)
@@ -97,12 +106,16 @@ class Spellings:
             is_at_end = is_exact or not text[stop : stop + 1].isalnum()
             if len(letters) < _UNMISTAKABLE or letters.isalpha() or not is_at_end:
                 return
-            while start and text[start - 1 : start + 1].isdigit():
-                start -= 1
-            while text[stop - 1 : stop + 1].isdigit() and stop < len(text):
-                stop += 1
+            whole = Span(start, stop)
+            start, stop = numbers().get(start, whole).start, numbers().get(stop - 1, whole).stop
         opens = text[start - 1 : start] == "(" and ")" in found and "(" not in found
         yield Match(secret.kind, start - (opens and not is_exact), stop)
+
+
+def _numbers_in(text: str) -> dict[int, Span]:
+    """For the place of each digit, the run of digits that it is in."""
+    is_digit = np.fromiter(map(str.isdigit, text), bool, len(text))
+    return {at: run for run in runs(is_digit) for at in range(*run)}
 
 
 def letters_of(text: str) -> str:
