@@ -20,9 +20,12 @@ from memguard.attacks.beams import Search, run_searches
 from memguard.attacks.greedy import Continuation, Passage, run_passages
 from memguard.attacks.language_model import evaluating
 from memguard.attacks.probes import shared_starts
-from memguard.data import text_index, turn_spans
+from memguard.auditing.dataset import Dataset
+from memguard.auditing.settings import Settings
+from memguard.data import corpus, text_index, turn_spans
 from memguard.data.chat_rendering import ChatRenderer
 from memguard.data.corpus import Corpus
+from memguard.data.fingerprint import data_hash
 from memguard.example import Span
 from memguard.pii import finder, spellings
 
@@ -224,8 +227,8 @@ def test_a_record_of_many_parts_is_searched_once(tokenizer, counted, record):
     searches = counted(spellings.Spellings, "find")
     readings = counted(finder, "texts_in")
     secrets = finder.SecretFinder(memguard.Secrets(), tokenizer)
-    corpus = Corpus([record(tokenizer, 50)], tokenizer, memguard.DataOptions())
-    assert [len(secrets.find(*part)) for part in corpus.with_records()] == [1] * 50
+    parts = Corpus([record(tokenizer, 50)], tokenizer, memguard.DataOptions())
+    assert [len(secrets.find(*part)) for part in parts.with_records()] == [1] * 50
     assert len(readings) == 1
     assert len(searches) <= 2 * 50
 
@@ -254,3 +257,47 @@ def test_a_long_text_is_not_read_again_for_each_string():
     index = text_index.TextIndex(text := Text(" ".join(sentences([10_000]))))
     assert not any(f"{number} amber" in index for number in range(1000))
     assert text.reads <= 100
+
+
+def test_an_audit_tokenises_twice_unless_the_records_are_too_large_to_keep(
+    tuned, tokenizer, texts, counted, monkeypatch
+):
+    tokenised = counted(corpus, "tokenize")
+    kept = memguard.audit(tuned(), tokenizer, texts, verbatim_only=True)
+    assert len(tokenised) == 2 * len(texts)
+    monkeypatch.setattr(corpus, "_KEPT_BYTES", 5000)
+    assert memguard.audit(tuned(), tokenizer, texts, verbatim_only=True).rows == kept.rows
+    assert len(tokenised) > 6 * len(texts)
+
+
+def test_a_file_that_changes_once_it_is_hashed_is_refused(tuned, tokenizer, data_file, monkeypatch):
+    def hash_then_change(source):
+        digest = data_hash(source)
+        data_file.write_text(data_file.read_text().replace("amber", "birch"))
+        return digest
+
+    monkeypatch.setattr("memguard.auditing.job.data_hash", hash_then_change)
+    with pytest.raises(memguard.InputError, match="changed while being read"):
+        memguard.audit(tuned(), tokenizer, data_file)
+
+
+@pytest.mark.parametrize("name", ["अनिता शर्मा", "مُحَمَّد عَلِي", "Rene\u0301e Dubois"])
+def test_a_known_name_is_cut_into_words_as_its_record_is(tokenizer, name):
+    records = [{"prompt": f"amber {name.lower()} birch? ", "completion": "elm", "who": name}]
+    read = Corpus(records, tokenizer, memguard.DataOptions())
+    answers = Dataset(read, Settings(group_by="who"), set()).short_answers(next(iter(read)), 0)
+    assert answers.subject(answers.candidates[-1]).names == {tuple(name.lower().split())}
+
+
+def test_a_secret_all_over_one_long_number():
+    class Text(str):
+        def __getitem__(self, place):
+            readings.append(1)
+            return super().__getitem__(place)
+
+    def find(size):
+        known = spellings.Spellings([spellings.Known("111111111", "id")])
+        assert set(known.find(Text(f"no {'1' * size}."))) == {("id", 3, 3 + size)}
+
+    readings = []
+    assert growth(readings, find, 100) < 12

@@ -175,7 +175,7 @@ def test_an_earlier_report_is_neither_lost_nor_passed_off(tuned, tokenizer, text
 def test_records_that_change_under_the_audit(tuned, tokenizer, texts):
     class Rotating:
         def __init__(self):
-            self.texts = texts[:3]
+            self.texts = texts
 
         def __iter__(self):
             self.texts = [*self.texts[1:], self.texts[0]]

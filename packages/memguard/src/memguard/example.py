@@ -101,5 +101,7 @@ def text_of(tokenizer: Any, ids: list[int]) -> str:
 
 def runs(mask: Mask) -> list[Span]:
     """The maximal stretches of True."""
-    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False)).tolist()
+    closed = np.zeros(len(mask) + 2, bool)
+    closed[1:-1] = mask
+    edges = (closed[1:] != closed[:-1]).nonzero()[0].tolist()
     return [Span(*pair) for pair in zip(edges[::2], edges[1::2], strict=True)]

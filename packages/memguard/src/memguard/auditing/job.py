@@ -47,6 +47,8 @@ class Audit:
         if corpus.tokenizer is None and (settings.show_text or settings.canaries):
             raise InputError("Showing text and ranking canaries need a tokenizer (--tokenizer).")
         self._corpus, self._settings, self._ranks = corpus, settings, ranks
+        # The data is hashed between two readings that must agree, so the hash is of what is tested.
+        self._data = _describe_data(corpus)
         self._dataset = Dataset(corpus, settings, _canary_identities(corpus, settings))
         self._held_out = HeldOut(held_out, self._dataset) if held_out else None
         self._inputs = [one.source.rereadable for one in (corpus, held_out) if one]
@@ -112,7 +114,7 @@ class Audit:
         return {
             "model": None,
             "base": None,
-            "data": _describe_data(self._corpus)
+            "data": self._data
             | groups
             | {
                 "canary_records": dataset.canary_records,
@@ -212,10 +214,11 @@ class Audit:
 
 
 def _describe_data(corpus: Corpus) -> dict[str, Any]:
+    records = corpus.survey.records
     return {
         "name": corpus.source.name,
         "sha256": data_hash(corpus.source),
-        "records": corpus.survey.records,
+        "records": records,
         "layouts": sorted(corpus.layouts),
         "fields": sorted(corpus.fields),
         "templates": sorted(corpus.templates),

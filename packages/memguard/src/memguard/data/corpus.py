@@ -3,7 +3,7 @@
 import hashlib
 from collections import deque
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -19,6 +19,8 @@ from memguard.data.token_rows import TokenRow, without_filler
 from memguard.example import Example, Source, Span
 
 _SAVED = "the options of training"
+# An audit goes through the examples about ten times. Up to this size, they are kept in memory.
+_KEPT_BYTES = 64 << 20
 
 
 def parse(
@@ -102,8 +104,8 @@ def _example(row: TokenRow, source: Source, max_length: int | None, **more: Any)
     supervised[:1] = False  # nothing comes before the first token to predict it from
     return Example(
         source,
-        row.ids[:end],
-        supervised[:end],
+        row.ids[:end].copy(),  # a view would keep what was cut in memory
+        supervised[:end].copy(),
         cut_tokens=int(supervised[end:].sum()),
         turns=tuple(
             turn._replace(span=Span(turn.span.start, min(turn.span.stop, end)))
@@ -121,6 +123,8 @@ class Survey:
     largest_id_source: Source | None
     # Of all tokens and sources. Unkeyed: it must never leave memory.
     digest: bytes
+    # None if they would take too much memory.
+    examples: list[Example] | None = field(repr=False)
 
 
 class Corpus:
@@ -164,21 +168,26 @@ class Corpus:
         return self._ledger
 
     def __iter__(self) -> Iterator[Example]:
-        """The examples, which must still be those that the survey saw."""
-        expected, digest = self.survey.digest, hashlib.sha256()
-        for example in self.read():
-            digest.update(_signature(example))
-            yield example
-        if digest.digest() != expected:
-            raise InputError(
-                f"{self.source.name} changed while being read. Use a copy that stays as it is, "
-                "without shuffling or random transforms."
-            )
+        """The examples that the survey saw: those that it kept, or else read again."""
+        kept = self.survey.examples
+        return self.read() if kept is None else iter(kept)
 
     def read(self) -> Iterator[Example]:
         return (example for _, _, example in self.with_records())
 
     def with_records(self) -> Iterator[tuple[Fields, Layout, Example]]:
+        """After the survey, the examples must still be those that it saw."""
+        surveyed, digest = vars(self).get("survey"), hashlib.sha256()
+        for record, layout, example in self._with_records():
+            digest.update(_signature(example) if surveyed else b"")
+            yield record, layout, example
+        if surveyed and digest.digest() != surveyed.digest:
+            raise InputError(
+                f"{self.source.name} changed while being read. Use a copy that stays as it is, "
+                "without shuffling or random transforms."
+            )
+
+    def _with_records(self) -> Iterator[tuple[Fields, Layout, Example]]:
         # The first reading that reaches the end keeps the accounts.
         ledger = None if self._ledger else Ledger(self.options, self._known_fields)
         for record, layout, contents in parse(self.source, self.options, ledger):
@@ -222,7 +231,8 @@ class Corpus:
     def survey(self) -> Survey:
         """Reads every record, so bad input is found before the model runs."""
         digest = hashlib.sha256()
-        records = largest_id = 0
+        records = largest_id = size = 0
+        kept: list[Example] = []
         largest_id_source = None
         with progress_bar("Reading", None) as advance:
             for example in self.read():
@@ -230,8 +240,16 @@ class Corpus:
                 digest.update(_signature(example))
                 if (top := int(example.ids.max(initial=0))) > largest_id:
                     largest_id, largest_id_source = top, example.source
+                kept.append(example)
+                if (size := size + _bytes_of(example)) > _KEPT_BYTES:
+                    kept.clear()
                 advance(1)
-        return Survey(records, largest_id, largest_id_source, digest.digest())
+        return Survey(records, largest_id, largest_id_source, digest.digest(), kept or None)
+
+
+def _bytes_of(example: Example) -> int:
+    """With about what Python's objects take."""
+    return example.ids.nbytes + example.supervised.nbytes + 200 * (len(example.turns) + 3)
 
 
 def _signature(example: Example) -> bytes:
