@@ -10,7 +10,7 @@ import warnings
 import zipfile
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -282,21 +282,24 @@ class Table:
         """With `results`, a formula's cell holds the value that was saved with it."""
         import openpyxl
 
-        try:
+        with self._in_openpyxl():
             with zipfile.ZipFile(source) as archive:
                 parts = [part for part in archive.infolist() if "media/" not in part.filename]
             self._check_size(sum(part.file_size for part in parts))
-            with warnings.catch_warnings(action="ignore"):  # on styles that it does not know
-                return openpyxl.load_workbook(source, read_only=True, data_only=results)
+            return openpyxl.load_workbook(source, read_only=True, data_only=results)
+
+    @contextmanager
+    def _in_openpyxl(self) -> Iterator[None]:
+        """Its errors share no base class. They and its warnings may quote a cell."""
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                yield
         except InputError:
             raise
-        except Exception:  # zip's, XML's and openpyxl's errors share no base class
-            raise self._damaged_workbook() from None
-
-    def _damaged_workbook(self) -> InputError:
-        return InputError(
-            f"{self.name}: not a whole xlsx workbook, or one with a password. Save it again."
-        )
+        except Exception:
+            raise InputError(
+                f"{self.name}: not a whole xlsx workbook, or one with a password. Save it again."
+            ) from None
 
     def _sheet(self, source: Path | io.BytesIO, sheet: Any) -> Iterator[Cells]:
         """Its rows that are not empty. As in a CSV file, an empty cell is an empty string."""
@@ -304,10 +307,13 @@ class Table:
 
         def numbered(sheet: Any) -> Iterator[tuple[int, Any]]:
             sheet.reset_dimensions()  # many programs save wrong ones, which would cut the table
-            try:
-                yield from enumerate(sheet.iter_rows(), 1)
-            except Exception:
-                raise self._damaged_workbook() from None
+            rows = enumerate(sheet.iter_rows(), 1)
+            while True:
+                with self._in_openpyxl():
+                    row = next(rows, None)
+                if row is None:
+                    return
+                yield row
 
         def results() -> Iterator[tuple[int, Any]]:
             with closing(self._opened(source, results=True)) as book:

@@ -86,7 +86,7 @@ def _unpacked(path: Path) -> Iterator[IO[bytes]]:
 def _decoded(path: Path, note: Note) -> Iterator[TextIO]:
     with _unpacked(path) as file:
         head = file.read(MAX_DETECTED_BYTES + 1)
-        encoding = json.detect_encoding(head[:4])  # UTF-8, 16 or 32, with or without a mark
+        encoding: str = json.detect_encoding(head[:4])  # UTF-8, 16 or 32, with or without a mark
         if len(head) > MAX_DETECTED_BYTES:
             file.seek(0)
         else:

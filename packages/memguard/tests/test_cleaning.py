@@ -5,8 +5,10 @@ import csv
 import gzip
 import io
 import json
+import re
 from dataclasses import replace
 
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -44,6 +46,8 @@ FILES = {
     "a.csv": lambda path: path.write_bytes(table(";").encode("utf-16")),
     "a.tsv.gz": lambda path: path.write_bytes(gzip.compress(table("\t").encode())),
     "a.parquet": lambda path: pq.write_table(pa.Table.from_pylist(RECORDS), path),
+    "a.xlsx": lambda path: pd.DataFrame(RECORDS).to_excel(path, index=False),
+    "split.json": lambda path: pd.DataFrame(RECORDS).to_json(path, orient="split"),
     "a.txt": lambda path: path.write_text("\r\n\r\n".join(TEXTS)),
 }
 
@@ -127,6 +131,14 @@ def test_marked_spans_keep_their_meaning_after_cleaning(model, tokenizer, tmp_pa
     assert [secret for row in again.rows for secret in row.secrets] == []
     masked = TEXTS[1].replace(EMAIL, "*" * len(EMAIL)) + " ***"
     assert read(tmp_path / "clean/data") == [{"text": masked, "pii": spans}, records[1]]
+
+
+def test_a_report_whose_records_start_on_other_lines_is_refused(audited, tmp_path):
+    report, data = audited()
+    stored = (report / "report.json").read_text()
+    (report / "report.json").write_text(re.sub(r'"line": ?2\b', '"line": 5', stored))
+    with pytest.raises(memguard.InputError, match="audit again"):
+        memguard.clean(report, data, tmp_path / "clean")
 
 
 def test_cleaning_refuses_other_data_a_cut_report_and_its_own_folder(audited, tmp_path):

@@ -175,6 +175,7 @@ class _Plan:
         self._uncertain: set[int] = set()
         self._added: set[int] = set()
         self._unsettled: set[_Place] = set()
+        self._lines: dict[_Place, int | None] = {}
         self._listed: defaultdict[_Place, list[SecretResult]] = defaultdict(list)
         self._everywhere: set[Known] = set()
         # Secrets that are hidden in one record alone, and whether inside longer words too.
@@ -191,6 +192,7 @@ class _Plan:
 
     def _read_report(self, report: StoredReport, keep_boilerplate: bool) -> None:
         for row in report.rows:
+            self._lines[row.file, row.position] = row.line
             secrets = [secret for secret in row.secrets if secret.added]
             self._added |= {secret.number for secret in secrets}
             if row.secrets:
@@ -206,6 +208,9 @@ class _Plan:
         kept, dropped_messages = 0, set()
         for _, place, raw in audited:
             key, names = (place.file, place.position), {str(place), str(replace(place, part=0))}
+            # Another release may have divided the same bytes into other records.
+            if self._lines.pop(key, None) not in (None, place.line):
+                raise audited.mismatch()
             record = Fields(raw, place)
             if secrets := self._wanted(self._listed.pop(key, [])):
                 try:

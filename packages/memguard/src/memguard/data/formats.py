@@ -128,8 +128,8 @@ def _json(records: Iterator[Any], shape: Shape) -> Iterable[str]:
             header, *data = _grid(records)
             yield _dumps({"columns": header, "data": data})
         case "table":
-            data = list(records)
-            yield _dumps({"schema": _schema(shape.schema, data), "data": data})
+            listed = list(records)
+            yield _dumps({"schema": _schema(shape.schema, listed), "data": listed})
     yield "\n"
 
 
