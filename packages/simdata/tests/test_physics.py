@@ -4,6 +4,7 @@ import simdata_oracles as oracles
 from scipy import stats
 
 from simdata import Simulator
+from simdata.dynamics import hard_spheres
 from simdata.dynamics.hard_spheres import fly
 
 
@@ -112,3 +113,18 @@ def test_refused_orbits_do_not_skew_the_mass():
 def test_the_first_frame_does_not_give_the_target_away(name, target):
     assert oracles.predictability(name, target, 450) < 0.03
     assert oracles.predictability(name, target, 450, frames=2) > 0.15
+
+
+@pytest.mark.parametrize("dimensions", [2, 3])
+def test_a_crowd_moves_the_same_when_only_couples_within_reach_are_tried(monkeypatch, dimensions):
+    rng, radii, times = np.random.default_rng(0), np.full(24, 0.04), np.linspace(0, 1, 20)
+    start = hard_spheres.scatter(radii, dimensions, rng), rng.normal(0, 0.4, (24, dimensions))
+    sift, tried = hard_spheres._within_reach, []
+    monkeypatch.setattr(
+        hard_spheres, "_within_reach", lambda *given: tried.append(sift(*given)) or tried[-1]
+    )
+    sifted = hard_spheres.fly(*start, radii, times)
+    assert np.mean(list(map(len, tried))) < len(radii)
+    monkeypatch.setattr(hard_spheres, "_FEW_COUPLES", 24**2)
+    assert sifted.ball_hits.any()
+    assert np.array_equal(sifted.positions, hard_spheres.fly(*start, radii, times).positions)

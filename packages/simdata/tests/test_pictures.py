@@ -10,6 +10,7 @@ import simdata_oracles as oracles
 from simdata import SYSTEMS, Body, Disc, InputError, Line, Prop, Scene, Simulator
 from simdata.clip import Film
 from simdata.idx import read_idx, write_idx
+from simdata.rendering import room
 from simdata.rendering.painting import PALETTE
 
 WITH_BODIES = ["pendulum", "moon", "roller", "balls2d", "balls3d", "moving-mnist", "fluid"]
@@ -192,3 +193,14 @@ def test_the_question_alone_does_no_better_than_chance(scenes):
     held_out = [question for question in asked[len(asked) // 2 :] if question["question"] in seen]
     guessed = np.mean([seen[q["question"]].most_common(1)[0][0] == q["answer"] for q in held_out])
     assert guessed < np.mean([1 / len(choices[q["type"]]) for q in held_out]) + 0.03
+
+
+def test_a_crowded_room_looks_the_same_when_only_neighbours_are_tried(monkeypatch):
+    simulator = Simulator("balls3d", frames=5, size=32, ranges={"count": 24, "radius": 0.05})
+    neighbours, found = room._neighbours, []
+    monkeypatch.setattr(room, "_neighbours", lambda *x: found.append(neighbours(*x)) or found[-1])
+    sifted = simulator.clip(0).frames
+    assert np.mean(found) < 0.4
+    for value in (True, False):
+        monkeypatch.setattr(room, "_neighbours", lambda *_, x=value: np.full((2, 5, 24, 24), x))
+        assert np.array_equal(simulator.clip(0).frames, sifted) == value

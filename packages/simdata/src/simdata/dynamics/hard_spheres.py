@@ -1,8 +1,6 @@
 """Elastic spheres in a unit box of any dimension, moved exactly from one contact to the next."""
 
-import itertools
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +10,7 @@ from simdata.arrays import Array, drift
 
 _MOST_CONTACTS_A_FRAME = 1000
 _PLACEMENTS = 2000
+_FEW_COUPLES = 15  # are quicker to try than to sift
 
 
 @dataclass(frozen=True)
@@ -54,13 +53,13 @@ def fly(
     x, v = positions.astype(float), velocities.astype(float)
     count, dimensions = x.shape
     masses = radii**dimensions
-    couples = list(itertools.combinations(range(count), 2)) if collide else []
+    couples = np.stack(np.triu_indices(count if collide else 0, 1), axis=1)
     path, speeds = np.empty((2, len(times), count, dimensions))
     wall_hits, ball_hits = np.zeros((2, len(times), count), bool)
     from_walls, impulses = np.zeros(dimensions), np.empty((len(times), dimensions))
     now, frame, contacts = 0.0, 0, 0
     while True:
-        wait, first, second, axis = _next_contact(x.tolist(), v.tolist(), radii.tolist(), couples)
+        wait, first, second, axis = _next_contact(x, v, radii, couples)
         reached = int(np.searchsorted(times, now + wait, side="right"))
         path[frame:reached] = x + v * (times[frame:reached, None, None] - now)
         speeds[frame:reached], impulses[frame:reached] = v, from_walls
@@ -94,12 +93,10 @@ def fly(
 
 
 def _next_contact(
-    x: list[list[float]],
-    v: list[list[float]],
-    radii: list[float],
-    couples: Sequence[tuple[int, int]],
+    positions: Array, velocities: Array, sizes: Array, couples: Array
 ) -> tuple[float, int, int | None, int]:
     """The wait, the sphere, and either its partner or the axis of its wall."""
+    x, v, radii = positions.tolist(), velocities.tolist(), sizes.tolist()
     soonest: tuple[float, int, int | None, int] = (math.inf, 0, None, 0)
     for k, radius in enumerate(radii):
         for axis, speed in enumerate(v[k]):
@@ -107,7 +104,9 @@ def _next_contact(
                 wait = ((1 - radius if speed > 0 else radius) - x[k][axis]) / speed
                 if wait < soonest[0]:
                     soonest = (max(wait, 0.0), k, None, axis)
-    for i, j in couples:
+    if len(couples) > _FEW_COUPLES and soonest[0] < math.inf:
+        couples = _within_reach(positions, velocities, sizes, couples, soonest[0])
+    for i, j in couples.tolist():
         gap = [a - b for a, b in zip(x[i], x[j], strict=True)]
         closing = [a - b for a, b in zip(v[i], v[j], strict=True)]
         approach = sum(a * b for a, b in zip(gap, closing, strict=True))
@@ -120,3 +119,10 @@ def _next_contact(
                 if wait < soonest[0]:
                     soonest = (max(wait, 0.0), i, j, 0)
     return soonest
+
+
+def _within_reach(x: Array, v: Array, radii: Array, couples: Array, wait: float) -> Array:
+    """The couples that could touch by then, with room for rounding."""
+    i, j = couples.T
+    distances, speeds = (np.linalg.norm(a[i] - a[j], axis=1) for a in (x, v))
+    return np.asarray(couples[distances - speeds * wait <= radii[i] + radii[j] + 1e-6])

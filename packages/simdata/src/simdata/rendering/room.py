@@ -5,7 +5,7 @@ The eye is the origin; x runs right, y down and z away. The box's front fills th
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -91,16 +91,35 @@ class Room:
         ambient, direct, across = _walls(size)
         grey = ambient + direct * _lit(across, spheres)
         frames[:] = grey[:, None] * levels(_WALL_TINT, channels)[:, None, None] + 0.5
+        may_hide, may_shade = _neighbours(centres, self.radii, size)
         for k, sphere in enumerate(spheres):
             x, y = sphere.window()
             alpha = sphere.coverage(x, y)
-            for other in range(k):
-                in_front = (depths[:, other] < depths[:, k])[:, None, None]
-                if in_front.any():
-                    alpha = alpha * (1 - spheres[other].coverage(x, y) * in_front)
-            diffuse, gloss = _shade(sphere, x, y, spheres[:k] + spheres[k + 1 :])
+            hiding = may_hide[:, k, :k] & (depths[:, :k] < depths[:, k, None])
+            for other in np.flatnonzero(hiding.any(axis=0)).tolist():
+                at = hiding[:, other]
+                alpha[at] *= 1 - replace(spheres[other], centre=centres[at, other]).coverage(
+                    x[at], y[at]
+                )
+            shading = np.flatnonzero(may_shade[:, k].any(axis=0)).tolist()
+            diffuse, gloss = _shade(sphere, x, y, [spheres[n] for n in shading if n != k])
             ink = diffuse[..., None] * levels(self.colours[k], channels) + 255 * gloss[..., None]
             paint(frames, x, y, alpha, np.minimum(ink, 255))
+
+
+def _neighbours(centres: Array, radii: Array, size: int) -> tuple[Array, Array]:
+    """(T, K, K) twice: whether each sphere is near enough to be hidden, or shaded, by another."""
+    reach = radii + 2 / size  # with its soft edge
+    far = np.linalg.norm(centres, axis=2)
+    directions, widths = centres / far[..., None], np.arcsin(reach / far)
+    angles = np.arccos((directions @ directions.swapaxes(1, 2)).clip(-1, 1))
+    across, height = centres @ _ACROSS_LIGHT, centres @ _TO_LIGHT
+    gaps = np.linalg.norm(across[:, :, None] - across[:, None], axis=3)
+    is_higher = height[:, None] > (height - reach)[:, :, None]
+    return (
+        angles < widths[:, :, None] + widths[:, None],
+        is_higher & (gaps < reach[:, None] + radii + _PENUMBRA / 2),
+    )
 
 
 def _dot(a: Array, b: Array) -> Array:
