@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -35,6 +35,13 @@ class ShardClip:
 
 
 @dataclass(frozen=True, eq=False)
+class _Given:
+    """A key for an array, which has no hash."""
+
+    video: Any
+
+
+@dataclass(frozen=True, eq=False)
 class Excerpt:
     """A video from frame `start` on. `boxes` are (T, 4) from frame 0: x, y, w, h, or NaN."""
 
@@ -42,6 +49,12 @@ class Excerpt:
     start: int = 0
     boxes: Array | None = None
     stop: int | None = None  # later frames are not used
+    # Shared by the excerpts that are cut from this one, so that an array is converted once.
+    _given: _Given = field(default=_Given(None), repr=False)
+
+    def __post_init__(self) -> None:
+        if self._given.video is not self.video:
+            object.__setattr__(self, "_given", _Given(self.video))
 
     @property
     def length(self) -> int:
@@ -55,7 +68,7 @@ class Excerpt:
     def read(self, indices: Array) -> Frames:
         """Frames past the end repeat the last."""
         wanted = np.minimum(self.start + indices, self.length - 1).tolist()
-        return np.array([_fitted(frame) for frame in self.read_whole(wanted)])
+        return _read(self, tuple(wanted)).copy()
 
     def read_whole(self, indices: Sequence[int]) -> Iterable[Array]:
         """At the video's own size."""
@@ -70,11 +83,22 @@ class Excerpt:
     def _source(self) -> Source:
         place = self.video.path if isinstance(self.video, ShardClip) else self.video
         if not isinstance(place, Path):
-            return _InMemory(self.video)
+            return _converted(self._given)
         try:
             return _opened(self.video, os.getpid(), place.stat().st_mtime_ns)
         except (OSError, KeyError) as error:
             raise InputError(f"{place} is missing or corrupt ({error}).") from error
+
+
+@functools.lru_cache(maxsize=1)
+def _read(excerpt: Excerpt, indices: tuple[int, ...]) -> Frames:
+    """An input and its answer read the same frames, and a GIF can go back only to its start."""
+    return np.array([_fitted(frame) for frame in excerpt.read_whole(indices)])
+
+
+@functools.lru_cache(maxsize=1)
+def _converted(given: _Given) -> Source:
+    return _InMemory(given.video)
 
 
 def _fitted(frame: Array) -> Array:
