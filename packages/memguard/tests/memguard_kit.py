@@ -210,3 +210,16 @@ class Crash(transformers.TrainerCallback):
     def on_step_begin(self, args, state, control, **kwargs):
         if state.global_step == self.step:
             raise KeyboardInterrupt
+
+
+class Preempt(transformers.TrainerCallback):
+    """What SIGTERM does once its three seconds are over."""
+
+    def __init__(self, trainer, event, step):
+        (jit,) = (one for one in trainer.callback_handler.callbacks if hasattr(one, "jit_manager"))
+
+        def request(args, state, control, **kwargs):
+            jit.jit_manager.is_checkpoint_requested |= state.global_step == step
+
+        setattr(self, event, request)
+        trainer.callback_handler.callbacks.insert(0, self)

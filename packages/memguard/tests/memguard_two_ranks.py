@@ -1,14 +1,18 @@
 """What each of two ranks runs for test_callback.py."""
 
+import contextlib
 import json
 import sys
 from pathlib import Path
 
 import peft
+import pytest
 import torch
 import torch.distributed as dist
 from accelerate.utils import DistributedType, FullyShardedDataParallelPlugin
 from memguard_kit import (
+    Crash,
+    Preempt,
     WeightLog,
     collate,
     make_model,
@@ -25,14 +29,17 @@ import memguard
 
 # An odd number, so that the ranks' shares differ.
 RECORDS = make_tokenizer()(sentences(range(36, 53))).input_ids
+SAVING = {"save_strategy": "steps", "save_steps": 5, "save_total_limit": 1}
 
 
 def with_ddp(folder):
     guard, log = memguard.MemGuardCallback(every=5), WeightLog()
     trainer = make_trainer(
-        make_model(), RECORDS, folder, [log, guard], per_device_train_batch_size=4
+        make_model(), RECORDS, folder, [log, guard], per_device_train_batch_size=4, **SAVING
     )
     trainer.train()
+    if trainer.is_world_process_zero():
+        trainer.model.save_pretrained(folder)
     return trainer.model, {
         "step": guard.outcome.step,
         "rolled_back": guard.outcome.rolled_back,
@@ -40,7 +47,25 @@ def with_ddp(folder):
             weights_of(trainer.model), log.at[guard.outcome.step]
         ),
         "metrics": guard.history[-2].metrics,
+        "checkpoints": guard.outcome.checkpoints,
     }
+
+
+def preempted(folder):
+    """The ranks hear of it on either side of a step's all-reduce."""
+    guard = memguard.MemGuardCallback(every=1000)
+    trainer = make_trainer(make_model(), RECORDS, folder, [guard], enable_jit_checkpoint=True)
+    Preempt(trainer, ["on_step_begin", "on_pre_optimizer_step"][dist.get_rank()], 2)
+    trainer.train()
+    return guard.outcome.checkpoints
+
+
+def interrupted(folder):
+    trainer = make_trainer(make_model(), RECORDS, folder, [memguard.MemGuardCallback(), Crash(1)])
+    with contextlib.suppress(KeyboardInterrupt):
+        trainer.train()
+    with pytest.raises(memguard.VerdictError, match="never checked"):
+        trainer.save_model()
 
 
 def with_fsdp():
@@ -75,7 +100,7 @@ def with_fsdp_in_a_trainer(folder, *, lora):
         model = peft.get_peft_model(model, adapter)
     guard, log = memguard.MemGuardCallback(every=5), WeightLog()
     sizes = {"per_device_train_batch_size": 4, "learning_rate": 1e-2 if lora else 4e-3}
-    trainer = make_trainer(model, RECORDS[:9], folder, [log, guard], **sizes)
+    trainer = make_trainer(model, RECORDS[:9], folder, [log, guard], **sizes | SAVING)
     state = trainer.accelerator.state
     state.distributed_type, trainer.is_fsdp_enabled = DistributedType.FSDP, True
     state.fsdp_plugin = FullyShardedDataParallelPlugin(
@@ -100,6 +125,8 @@ if __name__ == "__main__":
     results, rank = {"ddp": ddp, "fsdp": with_fsdp()}, dist.get_rank()
     for name in ("fsdp-trainer", "fsdp-lora"):
         results[name] = with_fsdp_in_a_trainer(folder / name, lora="lora" in name)
+    results["preempted"] = preempted(folder / "preempted")
+    interrupted(folder / "interrupted")
     dist.destroy_process_group()
     ddp["metrics_on_one_rank"] = memguard.Monitor(model, None, RECORDS).check(1).metrics
     (folder / f"{rank}.json").write_text(json.dumps(results))

@@ -109,23 +109,6 @@ def test_watching_leaves_training_bit_identical(train, held_out, tmp_path):
     assert same_weights(weights_of(watched_model), weights_of(stock_model))
 
 
-@pytest.mark.parametrize(
-    ("strategy", "saving", "warns"),
-    [("every_save", "steps", True), ("end", "steps", False), ("every_save", "no", False)],
-)
-def test_it_warns_that_the_hub_gets_checkpoints_whatever_their_verdict(
-    train, tmp_path, caplog, strategy, saving, warns
-):
-    callbacks = [MemGuardCallback(), Crash(0)]
-    trainer = make_trainer(
-        make_model(), train, tmp_path, callbacks, hub_strategy=strategy, save_strategy=saving
-    )
-    trainer.args.push_to_hub = True  # only now, or the Trainer would make a repository
-    with pytest.raises(KeyboardInterrupt):
-        trainer.train()
-    assert ("hub_strategy" in caplog.text) == warns
-
-
 def test_stop_false_only_warns(train, tmp_path, caplog):
     guard = MemGuardCallback(every=40, stop=False)
     trainer = make_trainer(make_model(), train, tmp_path, [guard])
@@ -136,7 +119,7 @@ def test_stop_false_only_warns(train, tmp_path, caplog):
     assert not list(tmp_path.rglob("*.safetensors"))
 
 
-def test_a_leaking_best_checkpoint_is_not_what_ships(train, tmp_path, caplog):
+def test_a_leaking_best_checkpoint_is_not_what_ships(train, tmp_path):
     guard, log = MemGuardCallback(every=20, held_out=[]), WeightLog()
     trainer = make_trainer(
         make_model(),
@@ -154,13 +137,11 @@ def test_a_leaking_best_checkpoint_is_not_what_ships(train, tmp_path, caplog):
     trainer.train()
 
     stop = guard.outcome.stopped_at
-    assert trainer.state.best_model_checkpoint.endswith(f"-{stop}")
-    assert same_weights(weights_of(trainer.model), log.at[stop - 20])
+    assert trainer.state.best_global_step == guard.outcome.step == stop - 10
+    assert same_weights(weights_of(trainer.model), log.at[stop - 10])
     assert guard.outcome.checkpoints == {
-        str(tmp_path / f"checkpoint-{stop - 10}"): "never checked",
-        str(tmp_path / f"checkpoint-{stop}"): "failed",
+        str(tmp_path / f"checkpoint-{step}"): "passed" for step in (stop - 20, stop - 10)
     }
-    assert all(path in caplog.text for path in guard.outcome.checkpoints)
 
 
 def test_a_best_checkpoint_that_passes_stays_loaded(train, held_out, tmp_path):
@@ -314,4 +295,7 @@ def test_two_ranks_decide_alike_under_ddp_and_fsdp(tmp_path):
         assert first[setup]["step"] > 0
         assert first[setup]["rolled_back"]
         assert first[setup]["has_weights_of_that_step"]
+    kept = tmp_path / "run" / f"checkpoint-{first['ddp']['step']}"
+    assert first["ddp"]["checkpoints"] == {str(kept): "passed"}
+    assert first["preempted"] == {str(tmp_path / "preempted" / "checkpoint-3"): "passed"}
     assert first["ddp"]["metrics"] == pytest.approx(first["ddp"]["metrics_on_one_rank"])

@@ -75,14 +75,33 @@ def test_the_base_is_the_model_as_it_is_when_training_starts(tmp_path):
     assert distance(by_hand(ROWS), trainer.model.state_dict()) < 2e-6
 
 
-def test_an_interrupted_run_says_that_it_has_no_outcome(tmp_path, caplog):
+def test_an_interrupted_run_has_no_outcome(tmp_path):
     read = block("")
     trainer = make_trainer(make_model(), ROWS, tmp_path, [read.monitor, Crash(1)])
     read.attach(trainer)
     with pytest.raises(KeyboardInterrupt):
         trainer.train()
-    assert "Outcome: Training was interrupted" in caplog.text
     assert json.loads((tmp_path / "_memguard" / "monitor.json").read_text())["outcome"] is None
+
+
+@pytest.mark.parametrize("saves", [False, True], ids=["plain", "a-callback-saves"])
+def test_a_run_with_no_weights_that_passed_exits_with_a_status_of_its_own(tmp_path, saves):
+    class Convert(TrainerCallback):
+        def on_train_end(self, *args, model, **kwargs):
+            model.save_pretrained(tmp_path)
+
+    def run(text):
+        read = block(text)
+        callbacks = [read.monitor, *[Convert()] * saves]
+        trainer = make_trainer(make_model(), ROWS, tmp_path, callbacks, max_steps=60)
+        read.attach(trainer)
+        trainer.train()
+        return read.monitor.outcome
+
+    with pytest.raises(SystemExit, match=r"^4$"):
+        run("monitor: {every: 60}")
+    assert not list(tmp_path.glob("*.safetensors"))
+    assert not run("monitor: {every: 60, stop: false}").passed
 
 
 def test_a_trainer_that_never_calls_the_monitor_does_not_end_quietly(tmp_path):

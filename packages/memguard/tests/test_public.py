@@ -243,7 +243,7 @@ def test_finetune_and_compare_leave_a_public_field_alone(tokenizer, cli, tmp_pat
     answers, questions = sentences([30] * 12, seed=3), sentences([20] * 12, seed=4)
     rows = ({"prompt": q, "completion": f" {a}"} for q, a in zip(questions, answers, strict=True))
     (data := tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    flags = ["--supervise", "all", "--epochs", 1, "--public", "field:completion"]
+    flags = ["--supervise", "all", "--epochs", 1, "--public", "field:completion", "--report-only"]
     defences = ["--defence", "goldfish", "--defence", "monitor"]
     run = cli("finetune", tmp_path / "base", data, "--out", tmp_path / "run", *flags, *defences)
     assert (run.status, "--public" in caplog.text + run.err) == (0, False)

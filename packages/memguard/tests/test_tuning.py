@@ -40,21 +40,45 @@ def test_finetune_audits_what_it_saved_and_a_later_audit_reuses_its_rendering(
     run = tmp_path / "run"
     recipe = ["--epochs", 70, "--learning-rate", 1e-2, "--template", "Q: {q}\\nA: {a}"]
     result = cli("finetune", untuned, pairs, "--out", run, "--defence", "none", *recipe)
-    assert result.status == 0, result.err
+    assert result.status == 1, result.err
     assert "gives back 8 of 8" in result.out
-    assert sorted(path.name for path in run.iterdir()) == ["audit", "model", "run.json"]
+    assert sorted(path.name for path in run.iterdir()) == ["audit", "failed-model", "run.json"]
+    assert json.loads((run / "run.json").read_text())["verdict"] == "fail"
 
-    assert cli("audit", run / "model", pairs, "--out", tmp_path / "again").status == 1
+    assert cli("audit", run / "failed-model", pairs, "--out", tmp_path / "again").status == 1
     first, again = (
         json.loads((p / "report.json").read_text()) for p in (run / "audit", tmp_path / "again")
     )
     assert first["records"] == again["records"]
+    assert f"Model: {run / 'failed-model'}" in result.out
+    assert str(run / "model") not in result.out + json.dumps(first)
 
     stopped = cli(
         "finetune", untuned, pairs, "--out", run, "--overwrite", "--defence", "monitor", *recipe
     )
     assert "No leak found" in stopped.out
-    assert (run / "earlier" / "1" / "model" / "config.json").exists()
+    assert (stopped.status, (run / "model").exists()) == (0, True)
+    assert (run / "earlier" / "1" / "failed-model" / "config.json").exists()
+
+
+def test_finetune_with_report_only_keeps_a_failing_model_in_place(cli, untuned, pairs, tmp_path):
+    recipe = ["--epochs", 70, "--learning-rate", 1e-2, "--template", "{q}{a}", "--defence", "none"]
+    result = cli("finetune", untuned, pairs, "--out", tmp_path / "run", "--report-only", *recipe)
+    assert (result.status, "Fail" in result.out) == (0, True)
+    assert (tmp_path / "run" / "model" / "config.json").exists()
+
+
+def test_finetune_saves_no_model_when_the_monitor_passed_none(
+    cli, untuned, pairs, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("memguard.monitor.monitor.failures", lambda *_: ["it leaks"])
+    run = tmp_path / "run"
+    flags = ["--template", "{q}{a}", "--defence", "monitor"]
+    result = cli("finetune", untuned, pairs, "--out", run, *flags)
+    assert (result.status, "No check passed" in result.err) == (1, True)
+    assert [path.name for path in run.iterdir()] == ["run.json"]
+    summary = json.loads((run / "run.json").read_text())
+    assert (summary["verdict"], summary["saved_in"]) == ("fail", None)
 
 
 def test_finetune_trains_on_short_answers_and_audits_them(untuned, tmp_path):

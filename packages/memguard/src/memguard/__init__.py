@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from memguard._common.errors import InputError
-from memguard.errors import UnfinishedError
+from memguard.errors import UnfinishedError, VerdictError
 from memguard.version import __version__
 
 if TYPE_CHECKING:
@@ -64,6 +64,7 @@ __all__ = [
     "Secrets",
     "ThesisRule",
     "UnfinishedError",
+    "VerdictError",
     "__version__",
     "audit",
     "clean",

@@ -3,3 +3,7 @@
 
 class UnfinishedError(RuntimeError):
     """A server stopped answering. Nothing was concluded, and the same call resumes."""
+
+
+class VerdictError(RuntimeError):
+    """The monitor does not vouch for the loaded weights, so they were not saved."""

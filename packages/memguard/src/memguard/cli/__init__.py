@@ -22,4 +22,4 @@ for command in (
 
 
 def main() -> None:
-    cli.run(app, exit_codes={memguard.UnfinishedError: 3}, private=True)
+    cli.run(app, exit_codes={memguard.VerdictError: 1, memguard.UnfinishedError: 3}, private=True)

@@ -37,6 +37,10 @@ def finetune(
     ] = None,
     strength: Annotated[float | None, typer.Option(help="The regulariser's strength.")] = None,
     threshold: Annotated[float | None, typer.Option(help="The regulariser's threshold.")] = None,
+    report_only: Annotated[
+        bool,
+        typer.Option("--report-only", help="Save to model/ and exit 0, whatever the audit finds."),
+    ] = False,
     held_out: shared.HeldOut = None,
     held_out_split: shared.HeldOutSplit = None,
     text_field: shared.TextField = None,
@@ -83,14 +87,16 @@ def finetune(
         regulariser=replace(regulariser, **knobs) if forms else False,
         goldfish=Defence.GOLDFISH in chosen,
         monitor=Defence.MONITOR in chosen,
+        report_only=report_only,
         overwrite=overwrite,
     )
     if is_main_process():
-        print(
-            training_text(json.loads((out.expanduser() / "run.json").read_text(encoding="utf-8")))
-        )
+        run = json.loads((out.expanduser() / "run.json").read_text(encoding="utf-8"))
+        print(training_text(run))
         print(audit_text(report))
-        print(f"\nModel: {out / 'model'}\nReport: {out / 'audit' / 'report.html'}")
+        print(f"\nModel: {out / run['saved_in']}\nReport: {out / 'audit' / 'report.html'}")
+        # From one process only: a launcher kills the rest once any fails.
+        raise typer.Exit(0 if report_only else report.gate.exit_code)
 
 
 def compare(

@@ -89,7 +89,7 @@ class Guard:
                 "run": RunSize(steps=steps, batch_size=_batch_size(loader)),
             }
             with private_randomness(0), self._autocasting():
-                self.monitor = Monitor(**self._monitor_arguments)
+                self._start_monitor(None)
 
     def loss(self, model: Any, batch: Mapping[str, Any], *, tokens: float | None = None) -> Tensor:
         """In place of `model(**batch).loss`. In eval mode, under no_grad, it is just that.
@@ -147,11 +147,27 @@ class Guard:
             self.finish()
         return monitor.should_stop
 
+    def may_save(self) -> bool:
+        """Ask before saving a checkpoint, on every rank. It checks the weights if they need it.
+
+        If they fail, the run has ended as in `step`, and the answer is about the weights that
+        were loaded in their place.
+        """
+        monitor = self.monitor
+        if monitor is None or not monitor.settings.stop:
+            return True
+        if self._step and not (monitor.should_stop or monitor.is_checked()):
+            self.outcome = None
+            with self._autocasting():
+                monitor.check(self._step)
+        outcome = (self.outcome or self.finish()) if monitor.should_stop else None
+        return outcome is None or outcome.passed
+
     def finish(self) -> Outcome | None:
         """Checks the weights that the loop left. Needed only if it does not end at `steps`."""
         if self.monitor is not None:
             with self._autocasting():
-                self.outcome = self.monitor.finish(max(self._step, 1))
+                self.outcome = self.monitor.finish(self._step)
         return self.outcome
 
     def take_metrics(self) -> dict[str, float]:
@@ -174,9 +190,14 @@ class Guard:
         self._step = state["step"]
         if self.monitor is not None and state["monitor"]:
             with private_randomness(0), self._autocasting():
-                self.monitor = Monitor(**self._monitor_arguments, state=state["monitor"])
-                if self._step and not self.monitor.should_stop:
-                    self.monitor.check(self._step)
+                monitor = self._start_monitor(state["monitor"])
+                if self._step and not monitor.should_stop:
+                    monitor.check(self._step)
+
+    def _start_monitor(self, state: dict[str, Any] | None) -> Monitor:
+        self.monitor = Monitor(**self._monitor_arguments, state=state)
+        self.monitor.on_demand = self.may_save
+        return self.monitor
 
     def _autocasting(self) -> AbstractContextManager[object]:
         return autocasting(self._model, self._autocast)

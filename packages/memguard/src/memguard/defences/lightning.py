@@ -2,7 +2,8 @@
 
 import importlib.util
 import math
-from collections.abc import Mapping, Sized
+from collections.abc import Callable, Mapping, Sized
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -10,6 +11,8 @@ from torch.utils.data import DistributedSampler
 
 from memguard._common.errors import InputError, require
 from memguard.defences.guard import Guard
+from memguard.errors import VerdictError
+from memguard.monitor import messages
 from memguard.monitor.checks import Outcome
 from memguard.precision import DTYPES, autocasting
 
@@ -40,6 +43,7 @@ class LightningGuard(Callback):
         self._guard: Guard | None = None
         self._saved: dict[str, Any] | None = None
         self._last_step = 0
+        self._gated: Any = None
 
     @property
     def guard(self) -> Guard:
@@ -67,12 +71,19 @@ class LightningGuard(Callback):
         self._last_step = trainer.global_step
         if self._saved is not None:
             self.guard.load_state_dict(self._saved)
+        if self.guard.monitor and self._gated is not trainer:
+            self._gate(trainer)
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        # Now, so that the score which chooses the best checkpoint is of the weights in it.
+        if self._gated is trainer and trainer.state.fn == "fit" and trainer.checkpoint_callbacks:
+            self._may_save(trainer)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
         if trainer.global_step == self._last_step:  # still accumulating
             return
         self._last_step = step = trainer.global_step
-        must_stop = self.guard.step()
+        self.guard.step()
         metrics = (
             self.guard.take_metrics() if step % (trainer.log_every_n_steps or step + 1) == 0 else {}
         )
@@ -80,11 +91,7 @@ class LightningGuard(Callback):
             metrics |= monitor.history[-1].logs()
         for logger in trainer.loggers if metrics else ():
             logger.log_metrics(metrics, step=step)
-        if must_stop:
-            # Lightning ignores a stop until both minimums are met.
-            trainer.fit_loop.min_epochs = 0
-            trainer.fit_loop.epoch_loop.min_steps = None
-            trainer.should_stop = True
+        self._stop_if_told(trainer)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         if self.guard.outcome is None:
@@ -95,6 +102,39 @@ class LightningGuard(Callback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._saved = state_dict
+
+    def _gate(self, trainer: Any) -> None:
+        """No hook can cancel a checkpoint, so the methods that save one ask first."""
+
+        def or_skip(save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            if self._may_save(trainer):
+                save(*args, **kwargs)
+
+        def or_raise(save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            if not self._may_save(trainer) and self.outcome:
+                raise VerdictError(messages.not_saved(self.outcome.message))
+            save(*args, **kwargs)
+
+        self._gated = trainer
+        trainer.save_checkpoint = partial(or_raise, trainer.save_checkpoint)
+        for callback in trainer.checkpoint_callbacks:
+            for name in ("_save_topk_checkpoint", "_save_last_checkpoint"):
+                if hasattr(callback, name):
+                    setattr(callback, name, partial(or_skip, getattr(callback, name)))
+
+    def _may_save(self, trainer: Any) -> bool:
+        may_save = self.guard.may_save()
+        self._stop_if_told(trainer)
+        return may_save
+
+    def _stop_if_told(self, trainer: Any) -> None:
+        if self.guard.monitor and self.guard.monitor.should_stop:
+            # Lightning ignores a stop until both minimums are met.
+            trainer.fit_loop.min_epochs = 0
+            trainer.fit_loop.epoch_loop.min_steps = None
+            trainer.should_stop = True
+            for optimizer in trainer.optimizers:
+                optimizer.state.clear()  # it holds the gradients that led to failing
 
     def _steps(self, trainer: Any) -> int:
         limits = [trainer.max_steps]

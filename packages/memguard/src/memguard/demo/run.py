@@ -106,8 +106,9 @@ class _Demo:
             seed=self._recipe.seed,
             out=out / run,
         )
-        with writing(out):
-            trainer.save_model(str(out / run / "model"))
+        if monitor.outcome.passed or run != "guarded":
+            with writing(out):
+                trainer.save_model(str(out / run / "model"))
         return {
             "name": RUNS[run],
             "step": monitor.outcome.step,

@@ -6,11 +6,13 @@ memguard:
   regulariser: true
 """
 
+import signal
 from collections.abc import Mapping
 from typing import Any
 
 from axolotl.integrations.base import BasePlugin
 from pydantic import BaseModel
+from transformers import TrainerCallback
 
 from memguard.integrations.block import KEY, Block, refuse
 
@@ -34,6 +36,23 @@ class MemGuardPlugin(BasePlugin):
             block.attach(trainer)
             if block.monitor:
                 trainer.add_callback(block.monitor)
+            if block.rolls_back and not cfg.get("use_ray"):
+                trainer.add_callback(_CheckedInterrupt())
+
+
+class _CheckedInterrupt(TrainerCallback):
+    """On Ctrl-C, Axolotl would save the weights as they are in mid-step, unchecked."""
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        def end_after_this_step(*_: object) -> None:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            control.should_training_stop = True
+
+        # Several ranks might not get the signal within the same step.
+        is_alone = args.world_size == 1
+        signal.signal(
+            signal.SIGINT, end_after_this_step if is_alone else signal.default_int_handler
+        )
 
 
 def _block(cfg: Mapping[str, Any]) -> Block | None:
@@ -66,9 +85,9 @@ def _problems(cfg: Mapping[str, Any], block: Block) -> dict[str, object]:
         "kd_trainer's loss still teaches the tokens that Goldfish drops": (
             block.choice.goldfish and cfg.get("kd_trainer")
         ),
-        "with SHARDED_STATE_DICT, Axolotl saves its last checkpoint as the model even if that "
-        "failed: set fsdp_config.final_state_dict_type to FULL_STATE_DICT": (
-            block.monitor and _saves_last_checkpoint(cfg)
+        "with SHARDED_STATE_DICT, Axolotl saves its last checkpoint as the model, and not the "
+        "weights that last passed: set fsdp_config.final_state_dict_type to FULL_STATE_DICT": (
+            block.rolls_back and _saves_last_checkpoint(cfg)
         ),
     }
 

@@ -1,10 +1,9 @@
 """The `memguard:` block of a training configuration."""
 
 import contextlib
-import logging
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any, NoReturn, get_args
 
 from memguard._common.errors import InputError
 from memguard.data.public_list import checked
@@ -13,12 +12,15 @@ from memguard.defences.choice import Choice
 from memguard.defences.goldfish import Goldfish
 from memguard.defences.regulariser import Regulariser
 from memguard.defences.trainer import protect
+from memguard.errors import VerdictError
 from memguard.monitor.callback import MemGuardCallback
 from memguard.monitor.checks import Outcome
+from memguard.monitor.messages import warn
 from memguard.monitor.rules import ExcessRule, ThesisRule
-from memguard.ranks import Ranks
 
 KEY = "memguard"
+# Not the 1 of memguard's own verdicts: in these frameworks, that is the status of a crash.
+NO_WEIGHTS_PASSED = 4
 
 _OPTIONS: dict[str, dict[str, type]] = {
     "monitor": {
@@ -46,8 +48,6 @@ _KINDS = {
     str: "a word",
     tuple: "a list such as [8]",
 }
-
-logger = logging.getLogger("memguard")
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class Block:
         def protected(*args: Any, **kwargs: Any) -> Any:
             trainer.train = train
             parts = {"monitor": self.monitor, **vars(choice)}
-            _say(f"Switched on: {', '.join(name for name, part in parts.items() if part)}.")
+            warn(f"Switched on: {', '.join(name for name, part in parts.items() if part)}.")
             if choice:
                 protect(
                     trainer,
@@ -105,13 +105,15 @@ class Block:
                 )
             try:
                 result = train(*args, **kwargs)
-            except (KeyboardInterrupt, SystemExit):
-                # On Ctrl-C, Axolotl saves the weights as they are and exits with status 0.
-                if self.monitor:
-                    _say("Outcome: Training was interrupted. Weights saved now are unchecked.")
-                raise
+            except VerdictError as error:  # one of the framework's callbacks tried to save
+                if self.monitor is None or all(check.passed for check in self.monitor.history):
+                    raise
+                _end(str(error))
             if self.monitor:
-                _say(f"Outcome: {_outcome(self.monitor).message}")
+                outcome = _outcome(self.monitor)
+                warn(f"Outcome: {outcome.message}")
+                if self.rolls_back and not outcome.passed:
+                    _end("No model was saved.")
             return result
 
         trainer.train = protected
@@ -123,18 +125,18 @@ def refuse(problems: Mapping[str, object]) -> None:
         raise InputError(f"memguard cannot guard this run: {'; '.join(found)}.")
 
 
+def _end(message: str) -> NoReturn:
+    """Before the framework saves. Every rank gets here, so none is left waiting."""
+    warn(f"{message} Exiting with status {NO_WEIGHTS_PASSED}.")
+    raise SystemExit(NO_WEIGHTS_PASSED)
+
+
 def _outcome(monitor: MemGuardCallback) -> Outcome:
     if monitor.outcome is None:
         raise InputError(
             "This trainer never called the monitor, so its weights are unchecked. Audit them."
         )
     return monitor.outcome
-
-
-def _say(message: str) -> None:
-    """As a warning, since frameworks hide other libraries' lesser messages."""
-    if Ranks.current().is_main:
-        logger.warning("memguard: %s", message)
 
 
 def _monitor(rule: str = "excess", **options: Any) -> MemGuardCallback:

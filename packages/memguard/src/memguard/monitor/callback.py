@@ -1,7 +1,6 @@
 """The monitor as a callback for transformers' Trainer and its subclasses."""
 
 import json
-import logging
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -20,15 +19,12 @@ from memguard.monitor.monitor import Monitor
 from memguard.monitor.rules import ExcessRule, ThesisRule
 from memguard.monitor.settings import MonitorSettings, RunSize
 from memguard.monitor.snapshots import check_can_restore
-from memguard.monitor.trainer_access import STATE_KEY
+from memguard.monitor.trainer_access import FOLDER, STATE_KEY
+from memguard.monitor.trainer_gate import TrainerGate
 from memguard.provenance import package_versions
 from memguard.ranks import Ranks
 
-# The Trainer pushes nothing that starts with an underscore to the hub.
-_FOLDER = "_memguard"
 _VERDICTS = {True: "passed", False: "failed", None: "never checked"}
-
-logger = logging.getLogger("memguard")
 
 
 class MemGuardCallback(TrainerCallback):
@@ -39,6 +35,9 @@ class MemGuardCallback(TrainerCallback):
     `records` and `held_out` default to the trainer's training and evaluation sets. `public` is
     as in `DataOptions`, and the other arguments are those of `MonitorSettings`. After training,
     `outcome` says which weights are loaded and `history` lists the checks.
+
+    Weights are checked before each checkpoint, nothing is pushed until the run ends, and saving
+    weights that did not pass raises `VerdictError`. With `stop=False` it only watches.
     """
 
     def __init__(
@@ -61,6 +60,7 @@ class MemGuardCallback(TrainerCallback):
         self._records, self._held_out = records, held_out
         self._monitor: Monitor
         self._trainer: Trainer
+        self._gate: TrainerGate | None = None
 
     @property
     def history(self) -> list[Check]:
@@ -72,8 +72,6 @@ class MemGuardCallback(TrainerCallback):
         self._trainer = trainer = trainer_access.find_trainer(self)
         check_can_restore(trainer.model_wrapped)
         self.outcome = None
-        if state.is_world_process_zero and trainer_access.pushes_checkpoints(args):
-            logger.warning("memguard: %s", messages.PUSHED_CHECKPOINTS)
         saved = _callback_states(state).get(STATE_KEY) if state.global_step else None
         loader = kwargs["train_dataloader"]
         tokenizer = trainer_access.tokenizer_of(trainer)
@@ -89,25 +87,27 @@ class MemGuardCallback(TrainerCallback):
                 run=RunSize(
                     steps=state.max_steps, batch_size=trainer_access.step_rows(args, loader)
                 ),
-                folder=self._output_dir / _FOLDER,
+                folder=self._output_dir / FOLDER,
                 state=saved,
                 already_tuned=saved is None and state.global_step > 0,
             )
-        monitor = self._monitor
-        if self.settings.stop and not (monitor.can_roll_back or monitor.should_stop):
-            # Resumed with no kept weights: the checkpoint's own will do, if they pass.
-            self._log(monitor.check(state.global_step), control)
+        if self.settings.stop:
+            if self._gate is None or self._gate.trainer is not trainer:
+                self._gate = TrainerGate(trainer, self, self._check)
+            self._gate.begin(self._monitor)
+            if trainer_access.pushes_checkpoints(args):
+                messages.warn(messages.PUSH_POSTPONED)
+            if state.global_step and not self._monitor.should_stop:
+                self._check()  # the checkpoint's own weights become the ones to go back to
         self._remember()
-        control.should_training_stop |= monitor.should_stop
+        control.should_training_stop |= self._monitor.should_stop
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         monitor, step = self._monitor, state.global_step
         if not monitor.should_stop and (monitor.due(step) or step >= state.max_steps):
-            monitor.pin(trainer_access.saved_checkpoints(self._output_dir))
-            self._log(monitor.check(step), control)
-            self._remember()
+            self._check()
         control.should_training_stop |= monitor.should_stop
 
     def on_train_end(
@@ -116,25 +116,31 @@ class MemGuardCallback(TrainerCallback):
         step = state.global_step
         if args.load_best_model_at_end and state.best_model_checkpoint:
             step = int(state.best_model_checkpoint.rpartition("-")[2])
-        self._monitor.pin(trainer_access.saved_checkpoints(self._output_dir))
         outcome = self._monitor.finish(step)
         verdicts = Ranks.current().on_main(lambda: self._checkpoint_verdicts(step))
         self.outcome = replace(outcome, checkpoints=verdicts)
-        if state.is_world_process_zero:
-            for warning in messages.checkpoint_warnings(verdicts):
-                logger.warning("memguard: %s", warning)
+        for warning in messages.checkpoint_warnings(verdicts):
+            messages.warn(warning)
         self._remember()
+        # save_state() would put it beside the model, from where it is pushed.
+        del _callback_states(state)[STATE_KEY]
 
     @property
     def _output_dir(self) -> Path:
         return Path(self._trainer.args.output_dir or ".")
 
-    def _log(self, check: Check, control: TrainerControl) -> None:
-        # Logging clears should_log, and SFTTrainer's own `log` empties its running averages:
-        # either would change the training curves.
-        should_log = control.should_log
-        Trainer.log(self._trainer, check.logs())
-        control.should_log = should_log
+    def _check(self) -> None:
+        step, control = self._trainer.state.global_step, self._trainer.control
+        is_new = all(check.step != step for check in self.history[-1:])
+        check = self._monitor.check(step)
+        if is_new or not check.passed:
+            # Logging clears should_log, and SFTTrainer's own `log` empties its running averages:
+            # either would change the training curves.
+            should_log = control.should_log
+            Trainer.log(self._trainer, check.logs())
+            control.should_log = should_log
+        self._remember()
+        control.should_training_stop |= self._monitor.should_stop
 
     def _remember(self) -> None:
         # Under a key of its own, the state is in every checkpoint and comes back on any resume,
@@ -150,7 +156,7 @@ class MemGuardCallback(TrainerCallback):
             **{name: stored[name] for name in ("settings", "schedule", "history")},
             "versions": package_versions(),
         }
-        folder = self._output_dir / _FOLDER
+        folder = self._output_dir / FOLDER
         with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
         write_text(folder / "monitor.json", json.dumps(summary, indent=1))

@@ -2,14 +2,37 @@
 
 from collections.abc import Iterator
 
+from memguard._common.errors import note
 from memguard.monitor.checks import Check
 from memguard.monitor.schedule import Schedule
+from memguard.ranks import Ranks
 
-PUSHED_CHECKPOINTS = (
-    "Each checkpoint is pushed to the hub even if it fails its check, and stays in the "
-    "repository's history after a rollback. Set hub_strategy to end."
+PUSH_POSTPONED = (
+    "Nothing is pushed to the hub until the run ends, and then only the final weights, if they "
+    "passed."
+)
+FAILED = (
+    "Not saved: a check has failed, and these weights may leak. Let the run end, or in a loop of "
+    "your own call finish(), which loads the last weights that passed."
+)
+UNCHECKED = (
+    "Not saved: these weights were never checked. First have every process call guard.may_save() "
+    "or monitor.check(step). In a Trainer's callback, set control.should_save instead."
 )
 _NAMES_SHOWN = 8
+
+
+def warn(message: str) -> None:
+    if Ranks.current().is_main:
+        note(f"memguard: {message}")
+
+
+def not_saved(ending: str) -> str:
+    return f"Not saved: the run did not end with trained weights that passed. {ending}"
+
+
+def not_pushed(names: list[str]) -> str:
+    return f"Not pushed, since they were there before this run and are unchecked: {_listed(names)}."
 
 
 def schedule_notes(schedule: Schedule) -> Iterator[str]:
@@ -42,6 +65,8 @@ def check_warnings(check: Check, earlier: list[Check]) -> Iterator[str]:
 
 
 def ending(history: list[Check], step: int, *, rolled_back: bool) -> str:
+    if not history:
+        return "Training ended before its first step, so the starting weights are still loaded."
     last = history[-1]
     if last.passed:
         passed = f"The loaded weights, of step {step}, passed their check"

@@ -1,8 +1,7 @@
 """The monitor, for any training loop."""
 
-import logging
 import os
-from collections.abc import Collection, Iterable, Sized
+from collections.abc import Callable, Collection, Iterable, Sized
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -14,12 +13,14 @@ from memguard.data.options import DataOptions
 from memguard.data.public import Public
 from memguard.data.public_list import Entries
 from memguard.data.sources import Records
+from memguard.errors import VerdictError
 from memguard.example import Example
 from memguard.hf_compat import forbid_repacking
 from memguard.monitor import messages
 from memguard.monitor.checks import Check, Outcome, metrics_of, names_at, names_of_shared
 from memguard.monitor.judging import Evidence, could_fail, failures
 from memguard.monitor.readings import Level, Reading
+from memguard.monitor.save_lock import SaveLock
 from memguard.monitor.schedule import Machine
 from memguard.monitor.selection import Selection
 from memguard.monitor.settings import MonitorSettings, RunSize
@@ -28,8 +29,6 @@ from memguard.monitor.state import State
 from memguard.monitor.watchlist import Watched, probe
 from memguard.ranks import Ranks
 from memguard.sharding import sharding_of
-
-logger = logging.getLogger("memguard")
 
 
 class Monitor:
@@ -43,6 +42,8 @@ class Monitor:
         print(monitor.finish(step).message)
 
     In a process group, every rank makes every call, with all the records, and gets one answer.
+    Unless `settings.stop` is false, the model's `save_pretrained` writes only weights that passed,
+    and raises `VerdictError` for others.
 
     Args:
         records: The training set, best as the very token ids and labels that the loop uses.
@@ -70,7 +71,7 @@ class Monitor:
         already_tuned: bool = False,
     ) -> None:
         self._model, self._ranks = unwrapped(model), Ranks.current()
-        self._settings = settings = settings or MonitorSettings()
+        self.settings = settings = settings or MonitorSettings()
         check_can_restore(self._model)
         forbid_repacking(self._model)
         self._sharded = sharding_of(self._model) is not None
@@ -95,9 +96,16 @@ class Monitor:
             self._state.run,
             self._ranks,
         )
-        # The weights at the latest check, and steps whose weights a saved checkpoint may need.
-        self._checked: object = None
+        # Fingerprints of the weights at the latest check, and of those that may be saved.
+        self._checked: list[int] | None = None
+        self._approved: list[int] | None = None
+        # Steps whose weights a saved checkpoint may need.
         self._pinned: Collection[int] = ()
+        self._step = 0
+        self._lost: int | None = None
+        self.lock = SaveLock(self._model)
+        # How the owner of the loop checks weights that are about to be saved.
+        self.on_demand: Callable[[], object] | None = None
 
         digest = self._watched.digest(self._state.key)
         if state is None:
@@ -106,12 +114,13 @@ class Monitor:
                 self._begin()
         else:
             self._resume(chosen, digest)
+        self._close_lock()
         for note in [
             *selection.notes,
             *public.notes,
             *messages.schedule_notes(self._state.schedule),
         ]:
-            self._warn(note)
+            messages.warn(note)
 
     @property
     def every(self) -> int | None:
@@ -136,6 +145,8 @@ class Monitor:
                 "settings=MonitorSettings(every=...), or call check() when you choose."
             )
         self._snapshots.track()  # some weights may train only between two checks
+        self._step = step
+        self._close_lock()
         return self._state.schedule.is_due(step)
 
     def check(self, step: int) -> Check:
@@ -144,10 +155,15 @@ class Monitor:
             raise InputError("Steps count from 1: step 0 is the model before training.")
         check = self._judge(step)
         for warning in messages.check_warnings(check, self._state.history):
-            self._warn(warning)
-        self._state.history.append(check)
+            messages.warn(warning)
+        history = self._state.history
+        if check.passed and history and history[-1].passed and history[-1].step == step:
+            history.pop()  # checked again, as on a resume
+        history.append(check)
         self._checked = self._snapshots.fingerprint()
-        if self._settings.stop and not self.should_stop:
+        self._approved = self._checked if check.passed else None
+        self._close_lock()
+        if self.settings.stop and not self.should_stop:
             if check.passed:
                 self._keep(step)
             else:
@@ -157,23 +173,40 @@ class Monitor:
     def finish(self, step: int) -> Outcome:
         """Check the loaded weights, those of `step`, and go back if they fail."""
         state = self._state
-        if self._snapshots.fingerprint() != self._checked and not self._follows_stop(step):
+        if step and not self.is_checked() and not self._follows_stop(step):
             self.check(step)
-        last = state.history[-1]
-        rolled_back = not last.passed and self.can_roll_back
-        if state.fallback is not None and rolled_back:
-            self._snapshots.restore(state.fallback)
-            step = state.fallback
+        last = state.history[-1] if state.history else None
+        rolled_back = last is not None and not last.passed and self.can_roll_back
+        if rolled_back:
+            step = self.roll_back()
         outcome = Outcome(
-            passed=step > 0 if rolled_back else last.passed,
+            passed=step > 0 and (rolled_back or state.history[-1].passed),
             step=step,
             stopped_at=state.stopped_at,
             rolled_back=rolled_back,
             message=messages.ending(state.history, step, rolled_back=rolled_back),
         )
-        if rolled_back or not outcome.passed or last.leaking:
-            self._warn(outcome.message)
+        if self._lost is not None and not (outcome.passed or rolled_back):
+            messages.warn(f"The kept weights of step {self._lost} are no longer there.")
+        if rolled_back or not outcome.passed or (last and last.leaking):
+            messages.warn(outcome.message)
+        if outcome.passed:
+            self.lock.open()
+        elif self.settings.stop:
+            self.lock.seal(self._snapshots.weights(), messages.not_saved(outcome.message))
         return outcome
+
+    def is_checked(self) -> bool:
+        """Whether the loaded weights are those of the latest check."""
+        return all(self._ranks.each(lambda: self._snapshots.fingerprint() == self._checked))
+
+    def roll_back(self) -> int:
+        """Load the last weights that passed, or else the starting ones, and give their step."""
+        if (step := self._state.fallback) is None:
+            raise InputError("The monitor has kept no weights to go back to.")
+        self._snapshots.restore(step)
+        self._approved = self._snapshots.fingerprint() if step else None
+        return step
 
     def pin(self, steps: Iterable[int]) -> None:
         """Keep what a resume from a checkpoint saved at any of these steps would go back to."""
@@ -182,6 +215,21 @@ class Monitor:
 
     def state_dict(self) -> dict[str, Any]:
         return self._state.to_json()
+
+    def _close_lock(self) -> None:
+        if self.settings.stop:
+            self.lock.close(self._before_saving)
+
+    def _before_saving(self) -> None:
+        """Often only the main rank saves, so this must wait for no other."""
+        if self._snapshots.fingerprint() == self._approved:
+            return
+        if self._ranks.count == 1 and self.on_demand:
+            self.on_demand()
+        elif self._ranks.count == 1 and not self.should_stop:
+            self.check(max([self._step, 1, *(check.step + 1 for check in self.history[-1:])]))
+        if self._snapshots.fingerprint() != self._approved:
+            raise VerdictError(messages.FAILED if self.should_stop else messages.UNCHECKED)
 
     def _follows_stop(self, step: int) -> bool:
         """Weights trained on past a failing check are not given a second chance."""
@@ -200,9 +248,10 @@ class Monitor:
                 readings = self._probe(reader, self._watched.training)
             self._state.at_start = list(readings.values())
             if known := names_at({w.name: read for w, read in readings.items()}, Level.LEAKS):
-                self._warn(messages.known_at_start(known))
-        if self._settings.stop:
+                messages.warn(messages.known_at_start(known))
+        if self.settings.stop:
             self._keep(0)
+            self._approved = self._snapshots.fingerprint()
 
     def _resume(self, settings: dict[str, Any], digest: str) -> None:
         state = self._state
@@ -215,8 +264,7 @@ class Monitor:
                 "Restore them, or start a new run from these weights."
             )
         if state.fallback is not None and not self._snapshots.has(state.fallback):
-            self._warn(f"The kept weights of step {state.fallback} are no longer there.")
-            state.fallback = None
+            self._lost, state.fallback = state.fallback, None
 
     def _keep(self, step: int) -> None:
         self._snapshots.save(step)
@@ -224,7 +272,7 @@ class Monitor:
         self._snapshots.keep_only({step, *self._pinned})
 
     def _judge(self, step: int) -> Check:
-        watched, rule = self._watched, self._settings.rule
+        watched, rule = self._watched, self.settings.rule
         frugal = self._state.schedule.frugal and bool(watched.held_out)
         before = dict(zip(watched.training, self._state.at_start, strict=False))
         with evaluating(self._model) as reader:
@@ -252,10 +300,6 @@ class Monitor:
 
     def _probe(self, reader: LanguageModel, records: list[Watched]) -> dict[Watched, Reading]:
         return probe(reader, records, self._ranks, share=not self._sharded)
-
-    def _warn(self, message: str) -> None:
-        if self._ranks.is_main:
-            logger.warning("memguard: %s", message)
 
 
 def _examples(records: Records | None, tokenizer: Any) -> Iterable[Example]:

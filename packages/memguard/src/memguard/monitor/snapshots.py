@@ -25,6 +25,12 @@ def check_can_restore(model: nn.Module) -> None:
         )
 
 
+def checksum(weight: Any) -> int:
+    """Summed as integers, so that no change is lost to rounding."""
+    shard = weight.to_local() if is_shard(weight) else weight
+    return int(shard.detach().reshape(-1).view(torch.int16).sum(dtype=torch.int32))
+
+
 class Snapshots:
     """Held by the main rank: in `folder` under the `run`'s name, or else in CPU memory."""
 
@@ -37,17 +43,12 @@ class Snapshots:
         """Once trainable, always tracked: a reload or a block-wise optimiser may freeze it."""
         self._tracked |= {name for name, w in self._model.named_parameters() if w.requires_grad}
 
-    def fingerprint(self) -> list[list[int]]:
-        """Tells cheaply whether anything has changed the weights."""
+    def weights(self) -> list[Tensor]:
+        return list(self._trainable().values())
 
-        def sums() -> list[int]:
-            shards = (w.to_local() if is_shard(w) else w for w in self._trainable().values())
-            # Summed as integers, so that no change is lost to rounding.
-            return [
-                int(s.detach().reshape(-1).view(torch.int16).sum(dtype=torch.int32)) for s in shards
-            ]
-
-        return self._ranks.each(sums)
+    def fingerprint(self) -> list[int]:
+        """Tells cheaply whether anything has changed this rank's weights."""
+        return [checksum(weight) for weight in self.weights()]
 
     def save(self, step: int) -> None:
         weights = {}

@@ -13,6 +13,8 @@ from memguard.data.public import Public
 from memguard.data.public_list import Entries
 
 STATE_KEY = "memguard"
+# The Trainer pushes nothing that starts with an underscore to the hub.
+FOLDER = "_memguard"
 
 
 def find_trainer(callback: TrainerCallback) -> Trainer:

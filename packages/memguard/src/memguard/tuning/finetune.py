@@ -30,13 +30,17 @@ from memguard.defences.choice import Choice
 from memguard.defences.goldfish import Goldfish
 from memguard.defences.regulariser import Regulariser
 from memguard.defences.trainer import protect
+from memguard.errors import VerdictError
 from memguard.example import runs
 from memguard.launching import launched
 from memguard.model_loading import load_model, load_tokenizer, save_base
 from memguard.monitor.callback import MemGuardCallback
+from memguard.monitor.checks import Outcome
+from memguard.monitor.messages import not_saved
 from memguard.monitor.trainer_access import saved_checkpoints
 from memguard.provenance import package_versions, weights_digest
 from memguard.ranks import Ranks
+from memguard.reports.audit_files import save_report
 from memguard.reports.stored_report import StoredRows
 from memguard.resuming import record_inputs
 from memguard.tuning.quality import held_out_loss
@@ -44,7 +48,8 @@ from memguard.tuning.recipe import Recipe
 from memguard.tuning.splits import Split, TrainingRows, make_split
 from memguard.tuning.training import build_trainer
 
-_RESULTS = ("model", "audit", "run.json")
+_FAILED_MODEL = "failed-model"
+_RESULTS = ("model", _FAILED_MODEL, "audit", "run.json")
 _CHECKPOINTS = {"save_strategy": "steps", "save_steps": 0.1, "save_total_limit": 2}
 
 
@@ -59,9 +64,13 @@ def finetune(
     regulariser: Regulariser | bool = True,
     goldfish: Goldfish | bool = False,
     monitor: bool = False,
+    report_only: bool = False,
     overwrite: bool = False,
 ) -> Report:
     """Fine-tune a stored model into `out`/model, and return the audit saved in `out`/audit.
+
+    Weights that fail the audit go to `out`/failed-model instead, unless `report_only`. If the
+    monitor passed none, nothing is saved and `VerdictError` is raised.
 
     Called again after an interruption, it resumes. Under a launcher, every process calls it.
     """
@@ -102,10 +111,25 @@ def finetune(
         contents = {"the model": weights_digest(trainer.model), "the records": split.digest()}
         dated = settings | {"date": split.corpus.options.date}
         ranks.on_main(lambda: record_inputs(work, dated, contents))
-        if not ranks.on_main((work / "model").exists):
+        summary = {
+            "format_version": FORMAT_VERSION,
+            "model": name,
+            "settings": settings | {"data": asdict(split.corpus.options)},
+            "seed": recipe.seed,
+            "versions": package_versions(),
+            "notes": split.notes,
+            "verdict": "fail",
+            "saved_in": None,
+            "audit": None,
+        }
+        if not ranks.on_main(lambda: _has_trained(work)):
             trainer.args.output_dir = str(work)
-            results = _train(trainer, split, work, ranks, monitor=monitor)
-            ranks.on_main(lambda: _save(trainer.model, name, split, results, work))
+            outcome = _train(trainer, split, work, ranks, monitor=monitor)
+            if outcome and not outcome.passed:
+                ranks.on_main(lambda: _save_summary(work, summary))
+                ranks.on_main(stack.close)
+                raise VerdictError(not_saved(outcome.message))
+            ranks.on_main(lambda: _save(trainer.model, name, split, work))
         # Makes room for the saved weights, which are what is audited.
         trainer.model.to("meta")
         trainer.optimizer = trainer.lr_scheduler = None
@@ -121,15 +145,12 @@ def finetune(
             overwrite=False,
             base=Candidate(partial(load_model, base, device=device), base) if base else None,
         )
-        summary = {
-            "format_version": FORMAT_VERSION,
-            "model": name,
-            "settings": settings | {"data": asdict(split.corpus.options)},
-            "seed": recipe.seed,
-            "versions": package_versions(),
-            "notes": split.notes,
-            "audit": asdict(report.summary),
-        }
+        verdict, saved_in = report.gate.status, "model"
+        if verdict == "fail" and not report_only:
+            saved_in = _FAILED_MODEL
+            report.about["model"]["name"] = str(folder / saved_in)
+            ranks.on_main(lambda: _set_aside(report, work))
+        summary |= {"verdict": verdict, "saved_in": saved_in, "audit": asdict(report.summary)}
         ranks.on_main(lambda: _save_summary(work, summary))
         ranks.on_main(stack.close)  # no rank reads the results before they are in place
     return replace(report, rows=StoredRows(folder / "audit"))
@@ -149,7 +170,7 @@ def _within_reach(choice: Choice, split: Split) -> Choice:
 
 def _train(
     trainer: Any, split: Split, work: Path, ranks: Ranks, *, monitor: bool
-) -> dict[str, Any]:
+) -> Outcome | None:
     def loss() -> float | None:
         return held_out_loss(trainer.model, split.held_out) if split.held_out else None
 
@@ -159,13 +180,16 @@ def _train(
         trainer.add_callback(watcher)
     with writing(work), _reloadable_checkpoints(trainer.model):
         trainer.train(resume_from_checkpoint=ranks.on_main(lambda: _last_whole_checkpoint(work)))
-    return {
+    outcome = watcher.outcome if watcher else None
+    results = {
         "steps": trainer.state.global_step,
         "minutes": (time.perf_counter() - began) / 60,
         "held_out_loss": {"untuned": untuned_loss, "tuned": loss()},
-        "monitor": watcher.outcome.message if watcher and watcher.outcome else None,
+        "monitor": outcome and outcome.message,
         "log": trainer.state.log_history,
     }
+    ranks.on_main(lambda: write_text(work / "training.json", json.dumps(results)))
+    return outcome
 
 
 @contextmanager
@@ -190,8 +214,7 @@ def _last_whole_checkpoint(work: Path) -> str | None:
     return None
 
 
-def _save(model: Any, base: str, split: Split, results: dict[str, Any], work: Path) -> None:
-    write_text(work / "training.json", json.dumps(results))
+def _save(model: Any, base: str, split: Split, work: Path) -> None:
     temporary = work / "model.tmp"
     with writing(work.parent):
         shutil.rmtree(temporary, ignore_errors=True)
@@ -201,6 +224,19 @@ def _save(model: Any, base: str, split: Split, results: dict[str, Any], work: Pa
         if not hasattr(model, "disable_adapter"):  # an adapter names its base itself
             save_base(base, temporary)
         temporary.rename(work / "model")
+
+
+def _set_aside(report: Report, work: Path) -> None:
+    save_report(report, work / "audit")  # under the model's new name
+    with writing(work):
+        (work / "model").rename(work / _FAILED_MODEL)
+
+
+def _has_trained(work: Path) -> bool:
+    if (work / _FAILED_MODEL).exists():  # killed just before the end: the audit is made again
+        with writing(work):
+            (work / _FAILED_MODEL).rename(work / "model")
+    return (work / "model").exists()
 
 
 def _remove_finished_audit(folder: Path) -> None:
