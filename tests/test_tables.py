@@ -137,6 +137,7 @@ SAVED = {
     "lines.json": LINES,
     "array.jsonl": json.dumps(RECORDS),
     "wrapped.json": json.dumps({"version": 2, "rows": RECORDS}),
+    "shuffled columns.json": json.dumps(FRAME.to_dict() | FRAME[::-1][["label"]].to_dict()),
     "lists.json": json.dumps(FRAME.to_dict("list")),
     "nan.json": json.dumps([record | {"score": float("nan"), "id": 10**30} for record in RECORDS]),
     "index column.xlsx": by_pandas(FRAME, "xlsxwriter"),

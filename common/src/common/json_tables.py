@@ -1,8 +1,9 @@
 """JSON and JSON Lines, a record at a time, and the shapes in which one object holds a table."""
 
+import itertools
 import json
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
 from .errors import InputError, at_line
@@ -34,6 +35,10 @@ class Shape(NamedTuple):
     orient: Orient
     key: str = "data"  # of the records, where an object wraps them
     schema: Any = None  # pandas', in the orientation "table"
+
+
+# An object's shape, its records, and what else it holds.
+_Unwrapped = tuple[Shape, Iterable[Any], dict[str, Any]]
 
 
 class JsonReader:
@@ -95,19 +100,12 @@ class JsonReader:
             raise too_long
         self._outside(line, rest)
 
-    def _unwrap(self, value: dict[str, Any]) -> tuple[Shape, list[Any], dict[str, Any]] | None:
-        """The records of a file that is one object, and what else it holds."""
+    def _unwrap(self, value: dict[str, Any]) -> _Unwrapped | None:
         if _is_keyed(value, self._known):
             items = ((k, v if isinstance(v, dict) else {VALUE: v}) for k, v in value.items())
-            return Shape("index"), [{KEY: key} | item for key, item in items], {}
+            return Shape("index"), ({KEY: key} | item for key, item in items), {}
         if _is_by_column(value, self._known):
-            ids = dict.fromkeys(row for column in value.values() for row in column)
-            is_named = not all(map(str.isdecimal, ids))
-            records = [
-                ({KEY: row} if is_named else {}) | {k: cells.get(row) for k, cells in value.items()}
-                for row in ids
-            ]
-            return Shape("columns"), records, {}
+            return Shape("columns"), _by_row(value), {}
         lists = {key: item for key, item in value.items() if isinstance(item, list) and item}
         others = {key: item for key, item in value.items() if key not in lists}
         if {"columns", "data"} <= lists.keys() and isinstance(value["data"][0], list):
@@ -119,10 +117,10 @@ class JsonReader:
         has_texts = any(isinstance(item[0], str | list) for item in lists.values())
         if (not others or "text" in lists) and has_texts and len({*map(len, lists.values())}) == 1:
             rows = zip(*lists.values(), strict=True)
-            return Shape("lists"), [dict(zip(lists, row, strict=True)) for row in rows], others
+            return Shape("lists"), _zipped(lists, rows), others
         return None
 
-    def _split(self, value: dict[str, Any]) -> tuple[Shape, list[Any], dict[str, Any]]:
+    def _split(self, value: dict[str, Any]) -> _Unwrapped:
         names, rows = list(map(str, value.pop("columns"))), value.pop("data")
         if len(set(names)) < len(names):
             raise InputError(f"{self._name}: two columns have the same name. Rename one.")
@@ -132,7 +130,23 @@ class JsonReader:
                     f"{self._name}, record {number}: it needs a value for each of the "
                     f"{len(names)} columns. Export the table again."
                 )
-        return Shape("split"), [dict(zip(names, row, strict=True)) for row in rows], value
+        return Shape("split"), _zipped(names, rows), value
+
+
+def _by_row(columns: dict[str, dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    ids, *others = map(list, columns.values())
+    cells: list[Iterable[Any]] = [column.values() for column in columns.values()]
+    if any(other != ids for other in others):  # pandas' are alike, and need no slow look-ups
+        ids = list(dict.fromkeys(itertools.chain(ids, *others)))
+        cells = [map(column.get, ids) for column in columns.values()]
+    names = list(columns)
+    if not all(map(str.isdecimal, ids)):
+        names, cells = [KEY, *names], [ids, *cells]
+    return _zipped(names, zip(*cells, strict=True))
+
+
+def _zipped(names: Collection[str], rows: Iterable[Iterable[Any]]) -> Iterator[dict[str, Any]]:
+    return (dict(zip(names, row, strict=True)) for row in rows)
 
 
 def _wrapper(key: str, rest: dict[str, Any]) -> Shape:
