@@ -51,10 +51,10 @@ HELD_OUT = {
 }
 
 
-def train(job, **config):
+def train(job, expected=0, **config):
     given = {name: value for name, value in (CONFIG | config).items() if value is not None}
     status, printed = job.run(COMMAND, given)
-    assert status == 0, printed
+    assert status == expected, printed
     return printed
 
 
@@ -72,12 +72,41 @@ def test_a_leaking_run_is_stopped_and_the_last_weights_that_passed_are_saved(job
     assert ("held_out_ngram" in summary["history"][0]["metrics"]) == bool(setup)
     assert 0 < outcome["step"] == outcome["stopped_at"] - 10 < 150
     assert f"Outcome: {outcome['message']}" in printed
-    saved, passed, failed = (
-        load_file(out / folder / weights)
-        for folder in (".", f"checkpoint-{outcome['step']}", f"checkpoint-{outcome['stopped_at']}")
+    saved, passed = (
+        load_file(out / name / weights) for name in (".", f"checkpoint-{outcome['step']}")
     )
     assert all(torch.equal(saved[name], passed[name]) for name in passed)
-    assert not all(torch.equal(saved[name], failed[name]) for name in failed)
+    assert not (out / f"checkpoint-{outcome['stopped_at']}").exists()
+
+
+def test_a_run_with_no_weights_that_passed_saves_none_and_exits_with_4(job):
+    rarely = {"memguard": {"monitor": {"every": 80}}, "save_steps": 80}
+    assert "No check passed" in train(job, expected=4, **rarely)
+    out = job.folder / "out"
+    assert {path.parent.name for path in out.rglob("*.safetensors")} == {"_memguard"}
+
+
+INTERRUPTING = """
+import signal
+from axolotl.integrations.base import BasePlugin
+from transformers import TrainerCallback
+
+class CtrlC(TrainerCallback):
+    def on_pre_optimizer_step(self, args, state, control, **kwargs):
+        if state.global_step == 2:
+            signal.raise_signal(signal.SIGINT)
+
+class Plugin(BasePlugin):
+    def post_trainer_create(self, cfg, trainer):
+        trainer.add_callback(CtrlC())
+"""
+
+
+def test_ctrl_c_saves_weights_that_were_checked(job):
+    (job.folder / "interrupting.py").write_text(INTERRUPTING)
+    printed = train(job, plugins=[*CONFIG["plugins"], "interrupting.Plugin"])
+    assert "of step 3, passed their check" in printed
+    assert (job.folder / "out" / "model.safetensors").exists()
 
 
 def test_each_defence_changes_the_loss(job):

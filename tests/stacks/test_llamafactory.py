@@ -40,7 +40,7 @@ QLORA = {
 PACKED = {"neat_packing": True, "per_device_train_batch_size": 3}
 
 
-def train(job, *overrides, **config):
+def train(job, *overrides, expected=0, **config):
     entry = {"file_name": "records.json", "columns": {"prompt": "ask", "response": "reply"}}
     entries = {
         "private": entry,
@@ -49,7 +49,7 @@ def train(job, *overrides, **config):
     }
     (job.folder / "dataset_info.json").write_text(json.dumps(entries))
     status, printed = job.run(" ".join([COMMAND, *overrides]), CONFIG | config)
-    assert status == 0, printed
+    assert status == expected, printed
     return printed
 
 
@@ -72,12 +72,18 @@ def test_a_leaking_run_is_stopped_and_the_last_weights_that_passed_are_saved(job
     assert 0 < outcome["step"] == outcome["stopped_at"] - 10 < 150
     assert f"Outcome: {outcome['message']}" in printed
     assert "too short to probe" not in printed
-    saved, passed, failed = (
-        load_file(out / folder / weights)
-        for folder in (".", f"checkpoint-{outcome['step']}", f"checkpoint-{outcome['stopped_at']}")
+    saved, passed = (
+        load_file(out / name / weights) for name in (".", f"checkpoint-{outcome['step']}")
     )
     assert all(torch.equal(saved[name], passed[name]) for name in passed)
-    assert not all(torch.equal(saved[name], failed[name]) for name in failed)
+    assert not (out / f"checkpoint-{outcome['stopped_at']}").exists()
+
+
+def test_a_run_with_no_weights_that_passed_saves_none_and_exits_with_4(job):
+    rarely = {"memguard": {"monitor": {"every": 80}}, "save_steps": 80}
+    assert "No check passed" in train(job, expected=4, **rarely)
+    out = job.folder / "out"
+    assert {path.parent.name for path in out.rglob("*.safetensors")} == {"_memguard"}
 
 
 def test_an_audit_by_the_description_finds_what_an_unstopped_run_leaks(job):
