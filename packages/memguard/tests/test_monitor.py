@@ -4,12 +4,16 @@ import json
 import random
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from memguard_kit import collate, fit, make_model, same_weights, sentences, weights_of
 
 import memguard
 from memguard import Monitor, MonitorSettings, RunSize
+from memguard.attacks.windows import WindowCounts
 from memguard.monitor import pool
 from memguard.monitor.judging import Evidence, could_fail, failures
 from memguard.monitor.readings import Level, Reading
@@ -223,3 +227,17 @@ def test_a_monitor_that_could_see_nothing_is_refused():
         Monitor(make_model(), None, random_ids(8, 5))
     with pytest.raises(memguard.InputError, match="no interval"):
         Monitor(make_model(), None, random_ids(8, 40)).due(1)
+
+
+# Small numbers share their top bits, and so crowd into one slot's neighbourhood.
+HASHES = st.lists(st.integers(0, 40) | st.integers(0, 2**64 - 1) | st.just(2**64 - 1))
+
+
+@given(HASHES, st.lists(HASHES), HASHES)
+def test_window_counts_equal_a_count_by_sets(wanted, records, others):
+    counts = WindowCounts([np.array(wanted, np.uint64)])
+    for record in records:
+        counts.add(np.array(record, np.uint64))
+    asked = wanted + [other for other in others if 0 < other < 2**64 - 1]
+    expected = [sum(one in record for record in records) * (one in wanted) for one in asked]
+    assert counts[np.array(asked, np.uint64)].tolist() == expected

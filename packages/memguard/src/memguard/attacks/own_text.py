@@ -18,7 +18,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from memguard.attacks.duplicates import Sketch, clusters, sketch
-from memguard.attacks.windows import Hashes, window_hashes
+from memguard.attacks.windows import Hashes, HashTable, window_hashes
 from memguard.attacks.words import Vocabulary
 from memguard.example import Example, Ids, Mask, Source
 
@@ -140,7 +140,7 @@ def _shared_tokens(
     """Reads the distinct `records` once, and holds counts only for the tokens that are wanted."""
     if not questions:
         return []
-    table = np.unique(np.concatenate([np.zeros(1, np.uint64), *map(_windows_around, questions)]))
+    table = HashTable(map(_windows_around, questions))
     uses, holders = np.zeros((2, len(table)), np.int64)
     sizes, asking = Counter(owners.tolist()), {question.owner for question in questions}
     pending: defaultdict[int, list[Ids]] = defaultdict(list)
@@ -148,8 +148,8 @@ def _shared_tokens(
     own: dict[int, tuple[Ids, Ids]] = {}
     for ids, owner in zip(records, owners.tolist(), strict=True):
         hashes = np.concatenate([window_hashes(ids, size) for size in _SIZES])
-        slots = _slots(table, hashes)
-        pending[owner].append(slots[table[slots] == hashes])
+        slots, is_found = table.find(hashes)
+        pending[owner].append(slots[is_found])
         if len(pending[owner]) == sizes[owner]:
             slots, counts = np.unique(
                 np.concatenate([[0], *pending.pop(owner)]), return_counts=True
@@ -162,12 +162,15 @@ def _shared_tokens(
 
     def by_others(question: Question, size: int) -> tuple[Ids, Mask]:
         """For each window: how often others use it, and whether enough of them do."""
-        hashes = window_hashes(question.ids, size)
-        slots = _slots(table, hashes)
+        slots, is_found = table.find(window_hashes(question.ids, size))
         mine, counts = own.get(question.owner, np.zeros((2, 1), np.int64))
-        places = _slots(mine, slots)
+        places, order = (
+            np.empty_like(slots),
+            slots.argsort(),
+        )  # in order, a search stays in the cache
+        places[order] = mine.searchsorted(slots[order]).clip(max=len(mine) - 1)
         my_uses = np.where(mine[places] == slots, counts[places], 0)
-        is_held = (table[slots] == hashes) & (holders[slots] - (my_uses > 0) >= fewest)
+        is_held = is_found & (holders[slots] - (my_uses > 0) >= fewest)
         return uses[slots] - my_uses, is_held
 
     masks = []
@@ -184,10 +187,6 @@ def _shared_tokens(
     return masks
 
 
-def _slots(table: Hashes | Ids, values: Hashes | Ids) -> Ids:
-    return np.searchsorted(table, values).clip(max=len(table) - 1)
-
-
 def _windows_around(question: Question) -> Hashes:
     """Those that hold a wanted token, or end just before one."""
     seen = np.append(0, question.wanted.cumsum())
@@ -196,4 +195,4 @@ def _windows_around(question: Question) -> Hashes:
         hashes = window_hashes(question.ids, size)
         starts = np.arange(len(hashes))
         windows.append(hashes[seen[(starts + size + 1).clip(max=len(seen) - 1)] > seen[starts]])
-    return np.unique(np.concatenate(windows))
+    return np.concatenate(windows)

@@ -7,27 +7,19 @@ import numpy as np
 
 from memguard.attacks.own_text import LARGEST_FAMILY, NOBODY, Owners, Question
 from memguard.attacks.probes import TARGET_TOKENS
-from memguard.attacks.windows import Hashes, window_hashes
+from memguard.attacks.windows import Hashes, WindowCounts, window_hashes
 from memguard.example import Example, Ids, Mask
 from memguard.monitor.pool import Pool
-
-
-class _Counts:
-    def __init__(self, hashes: Hashes) -> None:
-        self._sorted = np.sort(hashes)
-
-    def __getitem__(self, hashes: Hashes) -> Ids:
-        return self._sorted.searchsorted(hashes, "right") - self._sorted.searchsorted(hashes)
 
 
 class Repetition:
     def __init__(self, pool: Pool, tokenizer: Any) -> None:
         self._pool, self._tokenizer = pool, tokenizer
         self._members = {example.identity() for example in pool.examples}
-        windows = [
-            np.unique(window_hashes(example.ids, TARGET_TOKENS)) for example in pool.examples
-        ]
-        self._holders = _Counts(np.concatenate(windows))
+        windows = [window_hashes(example.ids, TARGET_TOKENS) for example in pool.examples]
+        self._holders = WindowCounts(windows)
+        for hashes in windows:
+            self._holders.add(hashes)
         # Text in over a third of the records is a form too.
         self._largest_family = min(LARGEST_FAMILY, max(len(pool.examples) // 3, 1))
 
