@@ -51,7 +51,7 @@ def inspect(suffix, folder, sentences=20, words=10):
     return partial(probes.inspect, write(folder, suffix, sentences, words))
 
 
-def vectors(folder, words=200, width=50):
+def vectors(folder, words=1000, width=50):
     path = folder / "vectors.txt"
     path.write_text("".join(f"w{n}{' 0.5' * width}\n" for n in range(words)))
     return partial(read_vectors, path, set(VOCABULARY))
@@ -98,10 +98,10 @@ JOBS = {
     "inspect, brackets": (partial(inspect, "mrg"), {"sentences": 3000, "words": 1500}),
     "inspect, nested brackets": (partial(inspect, "deep.mrg", sentences=500), {"words": 39}),
     "inspect, historical": (partial(inspect, "psd"), {"sentences": 2000, "words": 1000}),
-    "inspect, CoNLL-U": (partial(inspect, "conllu"), {"sentences": 2000, "words": 500}),
+    "inspect, CoNLL-U": (partial(inspect, "conllu"), {"sentences": 2000, "words": 1500}),
     "inspect, CSV": (partial(inspect, "csv"), {"sentences": 3000, "words": 1500}),
     "inspect, JSON Lines": (partial(inspect, "jsonl"), {"sentences": 3000, "words": 1500}),
-    "word vectors": (vectors, {"words": 30_000, "width": 3000}),
+    "word vectors": (vectors, {"words": 30_000, "width": 500}),
     "ancestors": (ancestors, {"sentences": 1000, "words": 200}),
     "classify": (classify, {"sentences": 1000, "words": 200}),
     "structure": (structure, {"sentences": 300, "words": 20}),
