@@ -47,6 +47,23 @@ jobs:
       - run: pip install ${{ matrix.siblings }} '.[test]'
       - run: pytest
 
+  floors:
+    name: ${{ matrix.package }}, on the lowest versions that it declares
+    runs-on: ubuntu-24.04
+    timeout-minutes: 45
+    strategy:
+      fail-fast: false
+      matrix:
+        package: [memguard, probes, simdata, kernels, psvit, framecast]
+    env:
+      UV_TORCH_BACKEND: cpu
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - run: python tests/stacks/check.py floors ${{ matrix.package }}
+
   repository:
     name: Lint, snapshots, and tests across packages
     runs-on: ubuntu-24.04

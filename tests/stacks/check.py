@@ -3,6 +3,10 @@
     python tests/stacks/check.py oldest|axolotl|llamafactory [PYTEST OPTIONS]
 
 The stack is installed first, as a user has it. Adding memguard must change no version there.
+
+    python tests/stacks/check.py floors [PACKAGE ...]
+
+tests every package on the lowest versions that it declares: see floors.py.
 """
 
 import json
@@ -13,6 +17,8 @@ import sys
 import venv
 from pathlib import Path
 from typing import NamedTuple
+
+import floors
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
@@ -91,6 +97,11 @@ class Environment:
 
 
 def main(name: str = "", *options: str) -> int:
+    if name == "floors" and floors.CHECKS.keys() >= set(options):
+        # uv links one download of torch into all six environments.
+        tools = Environment(ROOT / ".stacks" / "floors" / "uv", ())
+        tools.install("uv")
+        return floors.check_all(options, tools.python.with_name("uv"), ROOT / ".stacks" / "floors")
     if name not in STACKS:
         print(__doc__, file=sys.stderr)
         return 2

@@ -14,11 +14,13 @@ def progress_bar(
     label: str, total: int | None, *, done: int = 0, shown: bool = True
 ) -> Iterator[Callable[[int], None]]:
     """Yield a function that advances the bar."""
+    if not (shown and sys.stderr.isatty()):
+        yield lambda _: None  # in older releases of rich, a disabled bar prints an empty line
+        return
     with Progress(
         *Progress.get_default_columns(),
         MofNCompleteColumn(),
         console=Console(stderr=True),
-        disable=not (shown and sys.stderr.isatty()),
         transient=True,
         # One step can take minutes, and an estimate needs two of them.
         speed_estimate_period=600,
