@@ -53,7 +53,7 @@ COMMANDS = {
     "psvit predict .npy": ("psvit-train clips.npy --steps 2", "clips.npy"),
     "psvit probe": ("psvit-train set --parameter rate", "set"),
     "psvit inspect": ("psvit-train set", "psvit-train"),
-    "psvit intervene": ("psvit-train set --steps 2", "set"),
+    "psvit intervene": ("psvit-train set --steps 2 --clips 2", "set"),
     "psvit export": ("psvit-train", "psvit-train"),
     "psvit demo": ("--minutes 0.02", None),
     "framecast preview": ("image-classification pictures", "pictures"),
@@ -159,7 +159,7 @@ def test_a_kill_or_a_second_run_loses_nothing(name, home, prepare):
     expected = results(place)
     assert expected
 
-    # KILL_EVERYWHERE tries each moment, which takes hours.
+    # KILL_EVERYWHERE tries each moment, which is slow.
     moments = range(1, whole.renames + 1)
     for moment in moments if os.getenv("KILL_EVERYWHERE") else {moments[len(moments) // 2]}:
         shutil.rmtree(place)
