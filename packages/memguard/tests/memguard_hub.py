@@ -12,7 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import peft
-from memguard_kit import make_model, make_tokenizer, make_trainer, sentences
+from memguard_kit import Preempt, make_model, make_tokenizer, make_trainer, sentences
 from transformers import TrainerCallback
 
 import memguard
@@ -95,22 +95,24 @@ class _Kill(TrainerCallback):
             os.kill(os.getpid(), signal.SIGKILL)
 
 
-def run(folder, *, monitor, lora=False, kill_at=None, resume=None, saves=True, **overrides):
+def run(folder, *, monitor, lora=False, kill_at=None, resume=None, saves=None, **overrides):
     """As a user's script would: train, then save and push whatever came of it."""
     callbacks = [memguard.MemGuardCallback(**monitor), _Kill(kill_at)]
     settings = {"save_strategy": "steps", "save_steps": 8, "max_steps": 64, "push_to_hub": True}
     settings["hub_always_push"] = True
     trainer = make_trainer(model_for(lora), RECORDS, folder, callbacks, **settings | overrides)
+    if trainer.args.enable_jit_checkpoint:
+        Preempt(trainer, "on_step_end", 11)
     trainer.train(resume_from_checkpoint=resume)
-    if saves:
-        trainer.save_state()
-        for save in (
-            trainer.save_model,
-            trainer.push_to_hub,
-            lambda: trainer.model.push_to_hub(f"me/{folder.name}"),
-        ):
-            with contextlib.suppress(memguard.VerdictError):
-                save()
+    trainer.save_state()
+    savers = {
+        "save_model": trainer.save_model,
+        "trainer": trainer.push_to_hub,
+        "model": lambda: trainer.model.push_to_hub(f"me/{folder.name}"),
+    }
+    for name in savers if saves is None else saves:
+        with contextlib.suppress(memguard.VerdictError):
+            savers[name]()
 
 
 def _only_this_machine(event, arguments):

@@ -159,6 +159,7 @@ def test_a_short_run_with_repeated_records_is_checked_early():
 def test_state_survives_json_and_refuses_other_inputs(tmp_path):
     records, model = random_ids(8, 40), make_model()
     first = Monitor(model, None, records, folder=tmp_path)
+    fit(model, records, steps=1)
     first.check(1)
     passed, state = weights_of(model), json.loads(json.dumps(first.state_dict()))
 

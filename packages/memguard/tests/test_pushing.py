@@ -18,7 +18,8 @@ RUNS = {
     "watched-lora": {"monitor": RARELY | {"stop": False}, "save_steps": 32, "lora": True},
     **{name: {"monitor": RARELY, "hub_strategy": name} for name in STRATEGIES},
     "lora": {"monitor": RARELY, "lora": True},
-    "train-only": {"monitor": RARELY, "saves": False},
+    "train-only": {"monitor": RARELY, "saves": []},
+    "preempted": {"monitor": RARELY, "enable_jit_checkpoint": True, "saves": ["save_model"]},
     "untuned": {"monitor": RARELY, "save_steps": 64},
     "used-folder": {"monitor": RARELY, "lora": True},
 }
@@ -93,6 +94,11 @@ def test_only_the_final_weights_are_pushed_and_no_file_gives_a_record_back(hub, 
 def test_a_run_with_no_weights_that_passed_pushes_and_saves_nothing(hub, folder):
     assert hub.files["untuned"] == []
     assert [path.split("/")[0] for path, _ in on_disk(folder / "untuned")] == ["_memguard"]
+
+
+def test_a_preempted_run_has_a_checkpoint_and_has_pushed_nothing(hub, folder):
+    assert (folder / "preempted" / "checkpoint-11" / "optimizer.pt").exists()
+    assert hub.files["preempted"] == []
 
 
 def test_an_earlier_runs_weights_are_neither_touched_nor_pushed(hub, folder):

@@ -99,7 +99,7 @@ def test_a_preempted_run_saves_only_what_passes_and_resumes(tmp_path, event):
 @pytest.mark.parametrize("lora", [False, True])
 def test_the_untuned_weights_cannot_be_saved_until_they_are_trained_again(tmp_path, lora):
     guard = MemGuardCallback(every=50)
-    trainer = trainer_of(tmp_path, [guard], lora=lora, learning_rate=1e-2)
+    trainer = trainer_of(tmp_path, [guard], lora=lora)
     trainer.train()
     model = trainer.model
     assert not guard.outcome.passed
@@ -152,6 +152,28 @@ def test_a_trainer_that_trains_twice_is_checked_and_saved_twice(tmp_path):
         assert [check.step for check in guard.history] == [2, 3]
         assert same_weights(weights_in(tmp_path / "checkpoint-3"), weights_of(trainer.model))
     assert "save_pretrained" not in vars(trainer.model)
+
+
+def test_a_warm_ups_first_step_is_no_tuned_model_to_go_back_to(tmp_path):
+    class SaveFirstStep(TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            control.should_save = state.global_step == 1
+
+    guard, warm_up = MemGuardCallback(every=50), {"lr_scheduler_type": "constant_with_warmup"}
+    trainer_of(tmp_path, [guard, SaveFirstStep()], warmup_steps=2, **warm_up).train()
+    assert [check.passed for check in guard.history] == [True, False]
+    assert (guard.outcome.passed, guard.outcome.step) == (False, 0)
+
+
+def test_a_monitor_that_was_removed_leaves_the_next_run_alone(tmp_path):
+    guard, log = MemGuardCallback(every=50), WeightLog()
+    trainer = trainer_of(tmp_path, [log, guard], max_steps=50)
+    trainer.train()
+    trainer.remove_callback(guard)
+    trainer.args.max_steps = 5
+    trainer.train()
+    trainer.save_model()
+    assert same_weights(weights_in(tmp_path), log.at[5])
 
 
 def test_a_loop_of_ones_own_cannot_save_what_fails(tmp_path):

@@ -76,8 +76,9 @@ def ending(history: list[Check], step: int, *, rolled_back: bool) -> str:
     if rolled_back and step:
         return f"Step {last.step} failed. Loaded the weights of step {step}, the last that passed."
     if rolled_back:
+        first = next(check for check in history if not check.passed)
         return (
-            f"No check passed: the first, at step {history[0].step}, failed. The starting weights "
+            f"No check passed: the first, at step {first.step}, failed. The starting weights "
             "are loaded again. Remove repeated records, or check more often with every=."
         )
     none = "" if any(check.passed for check in history) else "No check passed. "

@@ -96,7 +96,8 @@ class Monitor:
             self._state.run,
             self._ranks,
         )
-        # Fingerprints of the weights at the latest check, and of those that may be saved.
+        # Fingerprints of the weights at the start, at the latest check, and that may be saved.
+        self._untuned: list[int] | None = None
         self._checked: list[int] | None = None
         self._approved: list[int] | None = None
         # Steps whose weights a saved checkpoint may need.
@@ -164,10 +165,11 @@ class Monitor:
         self._approved = self._checked if check.passed else None
         self._close_lock()
         if self.settings.stop and not self.should_stop:
-            if check.passed:
-                self._keep(step)
-            else:
+            if not check.passed:
                 self._state.stopped_at = step
+            # A warm-up's first step changes nothing, and must not pass for a tuned model.
+            elif any(self._ranks.each(lambda: self._checked != self._untuned)):
+                self._keep(step)
         return check
 
     def finish(self, step: int) -> Outcome:
@@ -251,7 +253,7 @@ class Monitor:
                 messages.warn(messages.known_at_start(known))
         if self.settings.stop:
             self._keep(0)
-            self._approved = self._snapshots.fingerprint()
+            self._approved = self._untuned = self._snapshots.fingerprint()
 
     def _resume(self, settings: dict[str, Any], digest: str) -> None:
         state = self._state

@@ -35,7 +35,7 @@ class TrainerGate:
     def begin(self, monitor: Monitor) -> None:
         self._monitor = monitor
         self._uploads = Uploads(Path(self.trainer.args.output_dir))
-        self._owes_checkpoint = self._owes_push = self._is_saved = False
+        self._owes_checkpoint = self._owes_push = self._is_saved = self._is_preempted = False
         monitor.on_demand = self._check_or_roll_back
 
     def _maybe_log_save_evaluate(self, original: Method, *args: Any, **kwargs: Any) -> None:
@@ -58,6 +58,7 @@ class TrainerGate:
     def execute_jit_checkpoint(self, original: Any) -> None:
         """On SIGTERM. The original first makes the folder, and an empty one would stop a resume."""
         original.__self__.is_checkpoint_requested = False
+        self._is_preempted = self.trainer.state.global_step < self.trainer.state.max_steps
         if Ranks.current().count > 1:
             # Ranks may get here at different points of a step, and must check together.
             self._owes_checkpoint = True
@@ -82,7 +83,9 @@ class TrainerGate:
         self._owes_push |= self.trainer.args.hub_strategy != "end"
 
     def push_to_hub(self, original: Method, *args: Any, **kwargs: Any) -> Any:
-        self._owes_push = self._callback.outcome is None
+        # train() returns on pre-emption too, but that run is yet to be resumed.
+        is_paused = self._is_preempted and not self._monitor.should_stop
+        self._owes_push = self._callback.outcome is None or is_paused
         if self._owes_push:
             messages.warn(messages.PUSH_POSTPONED)
             return None
@@ -114,4 +117,10 @@ class TrainerGate:
     def _wrap(self, owner: Any, *names: str) -> None:
         for name in names:
             original = getattr(owner, name)
-            setattr(owner, name, update_wrapper(partial(getattr(self, name), original), original))
+            setattr(owner, name, update_wrapper(partial(self._call, name, original), original))
+
+    def _call(self, name: str, original: Method, /, *args: Any, **kwargs: Any) -> Any:
+        # A monitor that was taken off the trainer has no say in its later runs.
+        if self._callback not in self.trainer.callback_handler.callbacks:
+            return original(*args, **kwargs)
+        return getattr(self, name)(original, *args, **kwargs)
