@@ -14,11 +14,11 @@ def test_an_array_is_converted_and_hashed_no_more_often_for_being_long(monkeypat
     convert, hashed, counts = footage.as_bytes, identity.hashed, []
 
     def counted(*parts):
-        counts[-1] += any(len(part) > 100_000 for part in parts)
+        counts[-1] += any(np.size(part) > 100_000 for part in parts)
         return hashed(*parts)
 
     monkeypatch.setattr(identity, "hashed", counted)
-    monkeypatch.setattr(footage, "as_bytes", lambda x: counted(x.tobytes()) and convert(x))
+    monkeypatch.setattr(footage, "as_bytes", lambda x: counted(x.copy()) and convert(x))
     for length in (60, 600):
         counts.append(0)
         video, boxes = moving_square(length)

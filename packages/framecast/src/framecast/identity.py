@@ -49,7 +49,9 @@ class Identities:
         if isinstance(value, Mapping):  # its repr would leave out the middle of a long array
             return self.of(sorted(value.items(), key=lambda item: str(item[0])))
         if isinstance(value, PIL.Image.Image) or hasattr(value, "__array__"):
-            return hashed(str(np.shape(value)), np.asarray(value).tobytes())
+            array = np.asarray(value)
+            is_plain = array.dtype.kind in "uif" and array.flags.c_contiguous  # so needs no copy
+            return hashed(str(array.shape), array.data if is_plain else array.tobytes())
         return hashed(repr(value))
 
     def of_video(self, video: Any) -> bytes:
