@@ -125,7 +125,7 @@ SWEEPS = {
     "`evaluate`: clips": (50, evaluating),
     "`evaluate`: steps": (10, lambda f, n: evaluating(f, steps=n)),
     "`predict`: steps": (100, predicting),
-    "`probe`: clips": (200, partial(analysing, psvit.probe)),
+    "`probe`: clips": (50, partial(analysing, psvit.probe)),
 }
 
 if __name__ == "__main__":
