@@ -1,8 +1,10 @@
 """Weights that failed, or were never checked, do not reach the disk."""
 
 import copy
+import gc
 import io
 import json
+import weakref
 
 import pytest
 import torch
@@ -188,6 +190,28 @@ def test_a_loop_of_ones_own_cannot_save_what_fails(tmp_path):
     assert monitor.finish(2).passed
     model.save_pretrained(tmp_path / "final")
     assert same_weights(weights_in(tmp_path / "final"), weights_in(tmp_path / "early"))
+
+
+def test_a_model_stays_guarded_when_its_interrupted_trainer_is_gone(tmp_path):
+    trainer = trainer_of(tmp_path, [MemGuardCallback(every=1000), Crash(50)])
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    model, optimiser = trainer.model, weakref.ref(trainer.optimizer)
+    del trainer
+    gc.collect()
+    assert optimiser() is None
+    with pytest.raises(VerdictError, match="a check has failed"):
+        model.save_pretrained(tmp_path / "final")
+
+
+def test_a_monitor_that_only_watches_lifts_an_earlier_ones_refusal(tmp_path):
+    model = make_model()
+    monitor = memguard.Monitor(model, None, RECORDS)
+    fit(model, RECORDS)
+    assert not monitor.finish(1).passed
+    memguard.Monitor(model, None, RECORDS, settings=memguard.MonitorSettings(stop=False))
+    model.save_pretrained(tmp_path)
+    assert same_weights(weights_in(tmp_path), weights_of(model))
 
 
 def test_a_copy_of_a_monitored_model_saves_its_own_weights(tmp_path):

@@ -1,5 +1,6 @@
 """The defences and the monitor in a loop of your own."""
 
+import weakref
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -196,7 +197,7 @@ class Guard:
 
     def _start_monitor(self, state: dict[str, Any] | None) -> Monitor:
         self.monitor = Monitor(**self._monitor_arguments, state=state)
-        self.monitor.on_demand = self.may_save
+        self.monitor.on_demand = weakref.WeakMethod(self.may_save)
         return self.monitor
 
     def _autocasting(self) -> AbstractContextManager[object]:

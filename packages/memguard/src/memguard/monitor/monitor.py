@@ -1,6 +1,7 @@
 """The monitor, for any training loop."""
 
 import os
+import weakref
 from collections.abc import Callable, Collection, Iterable, Sized
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -105,8 +106,9 @@ class Monitor:
         self._step = 0
         self._lost: int | None = None
         self.lock = SaveLock(self._model)
-        # How the owner of the loop checks weights that are about to be saved.
-        self.on_demand: Callable[[], object] | None = None
+        # How the owner of the loop checks weights that are about to be saved. The model keeps
+        # its monitor alive, and must not keep an optimiser alive with it.
+        self.on_demand: weakref.WeakMethod[Callable[[], object]] | None = None
 
         digest = self._watched.digest(self._state.key)
         if state is None:
@@ -115,6 +117,8 @@ class Monitor:
                 self._begin()
         else:
             self._resume(chosen, digest)
+        if not settings.stop:
+            self.lock.open(whoever_closed=True)
         self._close_lock()
         for note in [
             *selection.notes,
@@ -226,8 +230,8 @@ class Monitor:
         """Often only the main rank saves, so this must wait for no other."""
         if self._snapshots.fingerprint() == self._approved:
             return
-        if self._ranks.count == 1 and self.on_demand:
-            self.on_demand()
+        if self._ranks.count == 1 and self.on_demand and (check := self.on_demand()):
+            check()
         elif self._ranks.count == 1 and not self.should_stop:
             self.check(max([self._step, 1, *(check.step + 1 for check in self.history[-1:])]))
         if self._snapshots.fingerprint() != self._approved:

@@ -1,6 +1,5 @@
 """A model's `save_pretrained`, which `push_to_hub` calls too, made to ask first."""
 
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -26,15 +25,13 @@ class SaveLock:
         if self._ask:
             self._ask()
 
-    def close(self, method: Callable[[], None]) -> None:
-        """Have `method` asked for as long as its object lives."""
-        reference = weakref.WeakMethod(method)
-
-        def ask() -> None:
-            if alive := reference():
-                alive()
-
-        self._install(ask)
+    def close(self, ask: Callable[[], None]) -> None:
+        self._ask = ask
+        for model in self._models:
+            if save := _locked_save(model):
+                save.lock = self
+            else:
+                model.save_pretrained = _LockedSave(model, self)
 
     def seal(self, weights: list[Tensor], message: str) -> None:
         """Refuse until training or loading changes `weights`. A cast does not count."""
@@ -44,12 +41,12 @@ class SaveLock:
             if all(w.dtype != dtype or checksum(w) == total for w, dtype, total in sealed):
                 raise VerdictError(message)
 
-        self._install(ask)
+        self.close(ask)
 
-    def open(self) -> None:
+    def open(self, *, whoever_closed: bool = False) -> None:
         self._ask = None
         for model in self._models:
-            if (save := _locked_save(model)) and save.lock is self:
+            if (save := _locked_save(model)) and (whoever_closed or save.lock is self):
                 save.remove()
 
     @contextmanager
@@ -59,14 +56,6 @@ class SaveLock:
             yield
         finally:
             self._ask = ask
-
-    def _install(self, ask: Callable[[], None]) -> None:
-        self._ask = ask
-        for model in self._models:
-            if save := _locked_save(model):
-                save.lock = self
-            else:
-                model.save_pretrained = _LockedSave(model, self)
 
 
 class _LockedSave:

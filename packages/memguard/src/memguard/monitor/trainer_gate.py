@@ -4,6 +4,7 @@ A callback comes too late for this: by `on_save` the Trainer has pushed the chec
 the old ones, and a checkpoint on pre-emption calls no callback at all.
 """
 
+import weakref
 from collections.abc import Callable
 from functools import partial, update_wrapper
 from pathlib import Path
@@ -36,7 +37,7 @@ class TrainerGate:
         self._monitor = monitor
         self._uploads = Uploads(Path(self.trainer.args.output_dir))
         self._owes_checkpoint = self._owes_push = self._is_saved = self._is_preempted = False
-        monitor.on_demand = self._check_or_roll_back
+        monitor.on_demand = weakref.WeakMethod(self._check_or_roll_back)
 
     def _maybe_log_save_evaluate(self, original: Method, *args: Any, **kwargs: Any) -> None:
         """Runs after each step and each epoch, once all callbacks have said what they want."""
