@@ -125,3 +125,11 @@ def test_a_column_is_found_by_its_exact_name_first():
     assert column_named(["class", "Gold Label"], ["gold_label", "class"], "a") == "Gold Label"
     with pytest.raises(InputError, match="both Label and LABEL may be label"):
         column_named(["Label", "LABEL"], ["label"], "a")
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".xlsx"])
+def test_under_an_index_a_record_that_names_a_column_is_no_header(suffix, tmp_path):
+    frame = pd.DataFrame({"body": ["It broke", "Why?", "Thanks"], "kind": ["bug", "question", "x"]})
+    path = tmp_path / f"a{suffix}"
+    (frame.to_csv if suffix == ".csv" else frame.to_excel)(path)
+    assert [row.record for row in Table(path, [["text", "question"]])] == frame.to_dict("records")

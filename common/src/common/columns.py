@@ -68,6 +68,12 @@ def filled(cells: Iterable[Any]) -> list[str]:
     return [text for cell in cells if (text := str(cell).strip(" \t\r\n\x1a"))]
 
 
+def _heads_an_index(cells: list[Any]) -> bool:
+    """pandas and R leave the header's first cell empty, and fill it in every record."""
+    names = filled(cells[1:])
+    return not filled(cells[:1]) and 1 < len(set(names)) == len(cells) - 1
+
+
 def find_header(sample: Iterable[Cells], wanted: Wanted) -> Header:
     """The row that names most of the wanted columns. Those above it are a title."""
     rows = [(line, cells) for line, cells in sample if filled(cells)]
@@ -78,12 +84,13 @@ def find_header(sample: Iterable[Cells], wanted: Wanted) -> Header:
     top = rows[: MAX_TITLE_ROWS + 1]
     texts = [filled(cells) for _, cells in top]
     names = [{loose(text) for text in row if len(text) < 200} for row in texts]
+    sizes = [len(row) + _heads_an_index(cells) for row, (_, cells) in zip(texts, top, strict=True)]
     scores = [min(len(row), sum(bool(row & group) for group in groups)) for row in names]
 
     def may_lie_below_a_title(at: int) -> bool:
         """A record is never dropped as a title, which fills fewer cells than the header does."""
         is_lone_column = width == 1 and any(loose(group[0]) in names[at] for group in wanted)
-        is_fullest = all(len(above) < len(texts[at]) for above in texts[:at])
+        is_fullest = all(above < sizes[at] for above in sizes[:at])
         return scores[at] > 1 or is_lone_column or is_fullest
 
     named = sorted((at for at, score in enumerate(scores) if score), key=lambda at: -scores[at])

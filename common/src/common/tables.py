@@ -14,7 +14,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .columns import MAX_TITLE_ROWS, Cells, Wanted, filled, find_header
+from .columns import MAX_TITLE_ROWS, Cells, Wanted, filled, find_header, loose
 from .errors import InputError, at_line, note, require
 from .json_tables import JsonReader, Outside, Shape
 from .text import (
@@ -147,9 +147,16 @@ class Table:
         if len(named) < sum(map(bool, names)):
             raise at_line(self.name, line, "two columns have the same name. Rename one.")
         needed = max(named.values(), default=0) + 1
+        spelt = [loose(name) for name in names]
+        heads = {name.casefold() for name in named} if needed > 1 else set()
         for line, cells in rows:
-            if cells == header and needed > 1:  # joined files repeat their header
-                continue
+            # Joined files repeat their header. Few rows get past the cheap test of one cell.
+            if heads and str(cells[:needed][-1]).strip().casefold() in heads:
+                if (again := [loose(cell) for cell in cells]) == spelt:
+                    continue
+                if sorted(again) == sorted(spelt):
+                    problem = "the header is repeated, with its columns in another order."
+                    raise at_line(self.name, line, f"{problem} Put them in one order.")
             if self.suffix == ".xlsx":  # a row ends at its last cell, and any cell may be used
                 cells = cells + [""] * (needed - len(cells))
             elif len(cells) < needed or filled(cells[len(names) :]):
