@@ -135,6 +135,15 @@ def test_a_sweep_does_not_keep_results_from_another_tokenizer_or_config(sst, tmp
             probes.sweep(probes.ancestors, [model], **options)
 
 
+def test_a_sweep_under_the_home_folder_is_all_there(bert, sst, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    probes.sweep(probes.ancestors, [bert], **sst._asdict() | QUICK, out="~/out")
+    assert not (tmp_path / "~").exists()
+    (run,) = json.loads((tmp_path / "home/out/sweep.json").read_text())["runs"]
+    assert probes.load_result(f"~/out/{run['folder']}").command == "ancestors"
+
+
 def test_a_sweep_says_when_its_models_skipped_different_sentences(tmp_path, run):
     for split in SPLITS:
         write(tmp_path / f"{split}.txt", f"(4 {split})\n(1 {'x' * 20}{split})\n")

@@ -91,7 +91,7 @@ def write_result(result: Result, folder: Path) -> None:
 
 def load_result(folder: PathLike) -> Result:
     """Read back what a command wrote to its --out."""
-    path = Path(folder)
+    path = Path(folder).expanduser()
     if not (path / "result.json").is_file():
         raise InputError(f"{path} has no result.json. Give the --out folder of a finished run.")
     names = [own.name for own in dataclasses.fields(Result) if own.name != "arrays"]

@@ -47,7 +47,8 @@ def sweep(
     steps = _steps(names)
     if steps:
         names.sort(key=steps.__getitem__)  # a shell lists step-1000 before step-200
-    folder, record = Path(out), Path(out) / ".sweep.json"
+    folder = Path(out).expanduser()
+    record = folder / ".sweep.json"
     job = {"study": study.__name__, "models": names} | _by_content(study, arguments)
     dtype, device = arguments.get("dtype", "auto"), arguments.get("device", "auto")
     Extraction.of({"dtype": dtype})
