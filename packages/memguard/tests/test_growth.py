@@ -59,7 +59,7 @@ def growth(sizes, job, small):
 
 
 def chat(exchanges):
-    texts = sentences([6] * 2 * exchanges)
+    texts = sentences([10] * 2 * exchanges)
     return {"messages": list(map(turn, itertools.cycle(["user", "assistant"]), texts))}
 
 
