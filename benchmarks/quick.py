@@ -23,6 +23,7 @@ SCRIPTS = {
     "psvit/growth": "",
     "framecast/growth": "",
     "probes/speed": "--data {data}",
+    "memguard/growth": "",
     "memguard/speed": "--data {data}/finetune --out {out}",
     "memguard/scan_cost": "--data {data}/finetune --out {out}",
     "memguard/step_cost": "--data {data}/finetune --out {out}",
