@@ -12,8 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from memguard.data.word_patterns import PRIVATE_USE, WORD
-from memguard.example import Ids, Mask, Span, text_of
+from memguard.example import PRIVATE_USE, WORD, Ids, Mask, Span, text_of
 
 _PROSE_WORD = re.compile(r"(?<!\S)[^\W\d_]++(?![@_\d]|\.\w)")
 _BROKEN, _LONGEST_CHARACTER = "\ufffd", 8

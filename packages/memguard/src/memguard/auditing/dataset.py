@@ -21,8 +21,7 @@ from memguard.auditing.settings import Settings
 from memguard.data.corpus import Corpus
 from memguard.data.layouts import Fields
 from memguard.data.public import Public
-from memguard.data.word_patterns import WORD
-from memguard.example import Example, Ids, Mask, Span, mask_of, text_of
+from memguard.example import WORD, Example, Ids, Mask, Span, mask_of, text_of
 from memguard.pii.finder import SecretFinder
 
 # A system prompt is nobody's own once most records, and this many owners, have it.

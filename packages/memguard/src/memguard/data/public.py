@@ -29,8 +29,7 @@ from memguard.data.public_list import Entries, checked, split_entry
 from memguard.data.sources import RecordSource
 from memguard.data.strings import TOKEN_FIELDS, strings_in, texts_in
 from memguard.data.text_index import TextIndex
-from memguard.data.word_patterns import WHOLE_WORD
-from memguard.example import Example, Ids, Mask, Span, text_of
+from memguard.example import WHOLE_WORD, Example, Ids, Mask, Span, text_of
 from memguard.pii.patterns import Match, matches
 
 # Fewer would let a heading such as "Type 2 diabetes" excuse a patient's diagnosis.
