@@ -142,8 +142,12 @@ def test_predict_saves_a_whole_colourised_video(tmp_path, monkeypatch, capsys):
     framecast.train("colourisation", scenes(), tmp_path / "run", **QUICK, frames=4)
     video = write_video(tmp_path / "a b é.mp4", moving_square(9)[0])
     assert framecast.predict(tmp_path / "run", video)[0].shape == (9, 3, 64, 64)
-    arguments = "predict", tmp_path / "run", video, "--out", tmp_path / "a.gif"
+    arguments = "predict", tmp_path / "run", video, "--out", tmp_path / "run" / "a.gif"
     assert [command(monkeypatch, capsys, *arguments)[0] for _ in range(2)] == [0, 2]
+    assert command(monkeypatch, capsys, *arguments, "--overwrite")[0] == 0
+    own = tmp_path / "run" / "config.json"
+    refusal = command(monkeypatch, capsys, *arguments[:-1], own, "--overwrite")
+    assert "is the input" in str(refusal)
 
 
 def test_a_prediction_encodes_its_input_once(joint, monkeypatch):

@@ -123,6 +123,12 @@ def test_predict_continues_the_end_of_a_video(run):
         assert sum(1 for _ in film.decode(video=0)) == 7
 
 
+def test_a_prediction_in_the_runs_folder_can_be_made_again(run):
+    for flag in ("", "--overwrite"):
+        assert run(f"predict run clips.npy --steps 1 --out run/new.npy {flag}")[0] == 0
+    assert os.path.exists("run/earlier/1/new.npy")
+
+
 def test_an_export_moves_loads_by_hub_name_and_fine_tunes_at_another_size(run, monkeypatch):
     original = psvit.load("run").state_dict()
     assert run("export run --out exported")[0] == 0

@@ -138,7 +138,7 @@ def predict(
     """Answer for sentences, pictures, recordings or videos."""
     from framecast.reports import answers
 
-    file = out and answers.target(out, [model, *inputs], overwrite=overwrite)
+    file = out and answers.target(out, model, inputs, overwrite=overwrite)
     with file or nullcontext():
         found = framecast.predict(model, *inputs, task=task, reader=reader, device=device)
         if file:

@@ -44,7 +44,8 @@ def predict(
         raise InputError(f"steps must be from 1 to {_MOST_STEPS:,}, not {steps}.")
     if out is not None and Path(out).suffix.lower() not in (*_ENCODERS, ".npy"):
         raise InputError(f"{out} must end in .gif, .mp4 or .npy.")
-    file = out and OutputFile(out, "predict", inputs=(model, video), overwrite=overwrite)
+    # No file of a model has such an ending, so `out` may lie in the model's folder.
+    file = out and OutputFile(out, "predict", inputs=[video], overwrite=overwrite)
     with file or nullcontext():
         folder = storage.model_folder(model)
         network = storage.load(folder, device=device)

@@ -12,10 +12,11 @@ from framecast._common.stored import FORMAT_VERSION, to_json
 from framecast.reports.figures import gif
 
 
-def target(out: Path, inputs: Sequence[Any], *, overwrite: bool) -> OutputFile:
+def target(out: Path, model: str, inputs: Sequence[Any], *, overwrite: bool) -> OutputFile:
     if out.suffix.lower() not in (".json", ".gif"):
         raise InputError(f"{out} must end in .json, or in .gif for frames.")
-    return OutputFile(out, "predict", inputs=inputs, overwrite=overwrite)
+    own = [Path(model, name) for name in ("config.json", "run.json", "history.json")]
+    return OutputFile(out, "predict", inputs=[*own, *inputs], overwrite=overwrite)
 
 
 def lines(answers: Sequence[Any]) -> Iterator[str]:
