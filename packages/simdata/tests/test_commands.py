@@ -32,6 +32,18 @@ def run(tmp_path, monkeypatch, capsys):
     return run
 
 
+def test_a_preview_may_go_to_a_folder_named_after_its_system(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert all(path.exists() for path in simdata.preview("moon", "moon", clips=1))
+
+
+def test_a_set_under_the_home_folder_is_read_where_it_was_written(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    assert run(f"generate moon --out ~/set {SMALL}")[0] == 0
+    assert simdata.check("~/set").ok
+    assert len(simdata.ClipDataset("~/set")) == 8
+
+
 def test_generate_check_and_preview(run):
     code, out, errors = run(f"generate moon --out '<b>[red]' {SMALL} --range mass=80:90")
     assert (code, errors) == (0, "")

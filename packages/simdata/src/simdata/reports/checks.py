@@ -16,10 +16,11 @@ def check(
     folder: str | Path, out: str | Path | None = None, *, overwrite: bool = False
 ) -> CheckReport:
     """Read every array against its checksum. `out` gets check.json and index.html."""
+    folder = Path(folder).expanduser()
     if out is None:
-        return examine(Path(folder))
+        return examine(folder)
     with OutputFolder(out, "check", _RESULTS, inputs=[folder], overwrite=overwrite) as output:
-        report = examine(Path(folder))
+        report = examine(folder)
         charts = {name: _chart(name, histogram) for name, histogram in report.histograms.items()}
         page = render("check.html", report=report, charts=charts)
         facts = to_json(stamped({"ok": report.ok, **asdict(report)}))

@@ -37,15 +37,16 @@ def preview(
     check_at_least(1, clips=clips)
     if clips > _MOST_CLIPS:
         raise InputError(f"A preview shows {_MOST_CLIPS} clips at most.")
+    inputs = [source] if not isinstance(source, Simulator) and is_data_set(source) else []
     if kind:
         sheet_path = out.with_suffix(".png")
         with OutputFile(
-            out, "preview", beside=[sheet_path.name], inputs=[source], overwrite=overwrite
+            out, "preview", beside=[sheet_path.name], inputs=inputs, overwrite=overwrite
         ) as file:
             shown, _ = _first_clips(source, split, clips)
             file.write(_ENCODERS[kind](shown), pictures.contact_sheet(shown))
         return [out, sheet_path]
-    with OutputFolder(out, "preview", _RESULTS, inputs=[source], overwrite=overwrite) as folder:
+    with OutputFolder(out, "preview", _RESULTS, inputs=inputs, overwrite=overwrite) as folder:
         shown, facts = _first_clips(source, split, clips)
         film, sheet = _ENCODERS[video](shown), pictures.contact_sheet(shown)
         gif = film if video == "gif" else pictures.gif(shown)

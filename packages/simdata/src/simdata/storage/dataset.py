@@ -31,8 +31,9 @@ class ClipDataset:
         window: int | None = None,
         stride: int = 1,
     ) -> None:
-        self.folder, self.split = Path(folder).absolute(), split
-        manifest = Manifest.read(Path(folder))
+        folder = Path(folder).expanduser()
+        self.folder, self.split = folder.absolute(), split
+        manifest = Manifest.read(folder)
         self.info = manifest.facts
         frames: int = self.info["frames"]
         self.window, self.stride = frames if window is None else window, stride
