@@ -27,7 +27,7 @@ COMMANDS = {
     "memguard plant": ("notes/notes.txt", "notes"),
     "memguard clean": ("memguard-audit notes/notes.txt", "memguard-audit"),
     "memguard diff": ("memguard-audit memguard-audit", "memguard-audit"),
-    "memguard finetune": ("gpt notes/notes.txt --epochs 2 --batch-size 4", "gpt"),
+    "memguard finetune": ("gpt notes/notes.txt --epochs 2 --batch-size 4 --report-only", "gpt"),
     "memguard compare": ("gpt notes/notes.txt --epochs 1 --seeds 1", "gpt"),
     "memguard demo": ("--model gpt", "gpt"),
     "probes ancestors": (f"bert {SST} --levels leaf --layers 3 --seeds 1", "trees"),
