@@ -12,7 +12,7 @@ from typing import Any
 
 from probes._common.errors import InputError
 from probes._common.files import PathLike
-from probes._common.output import OutputFolder
+from probes._common.output import LOCK, OutputFolder
 from probes._common.text import read_text
 from probes.features.network import Network
 from probes.features.options import Extraction
@@ -111,7 +111,8 @@ def _by_content(study: Callable[..., Result], arguments: dict[str, Any]) -> dict
 
 def _finished(place: Path, network: Network | None, keep_overlap: bool) -> Result | None:
     """An earlier result stands only if the name still means the same weights."""
-    if not (place / "index.html").exists():
+    # A run that was killed leaves its lock's file.
+    if not (place / "index.html").exists() or (place / LOCK).exists():
         return None
     result = load_result(place)
     if result.keeps_overlap != keep_overlap:
