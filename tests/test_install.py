@@ -12,7 +12,7 @@ import pytest
 from memguard_kit import fit, make_model, make_tokenizer, sentences
 from probes_kit import save, tiny
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.very_slow
 ROOT = Path(__file__).parents[1]
 OURS = {"memguard", "probes", "simdata", "psvit", "psvit-kernels", "framecast"}
 

@@ -137,7 +137,7 @@ def test_every_command_with_an_out_is_listed():
     assert writing == {" ".join(name.split()[:2]) for name in COMMANDS}
 
 
-@pytest.mark.slow
+@pytest.mark.very_slow
 @pytest.mark.parametrize("name", [name for name, (_, read) in COMMANDS.items() if read])
 def test_an_input_is_refused_as_out(name, home, prepare):
     prepare(name)
@@ -148,7 +148,7 @@ def test_an_input_is_refused_as_out(name, home, prepare):
     assert contents(home) == before
 
 
-@pytest.mark.slow
+@pytest.mark.very_slow
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_kill_or_a_second_run_loses_nothing(name, home, prepare):
     prepare(name)

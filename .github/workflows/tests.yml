@@ -76,4 +76,4 @@ jobs:
       - run: python run.py lint
       - run: python run.py test tests common
       - name: Install each wheel into an empty environment
-        run: python run.py pytest -m slow tests/test_install.py -k wheel
+        run: python run.py pytest -m very_slow tests/test_install.py -k wheel

@@ -23,7 +23,7 @@ from tokenizers import ByteLevelBPETokenizer
 
 import memguard
 from memguard.data.corpus import Corpus
-from memguard.pii.patterns import matches
+from memguard.pii.detectors import matches
 from memguard.reports.audit_page import audit_page
 
 SHORT_CONTEXT, LONG_CONTEXT = 256, 65_536

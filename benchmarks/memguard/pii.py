@@ -15,7 +15,7 @@ from pathlib import Path
 # Lets the benchmark run from a bare checkout.
 sys.path.insert(0, str(Path(__file__).parents[2] / "packages" / "memguard" / "src"))
 
-from memguard.pii.patterns import KINDS, UNCERTAIN, Match, matches
+from memguard.pii.detectors import KINDS, UNCERTAIN, Match, matches
 
 # The set labels no key, and does not tell a date of birth from another date.
 LABELS = {

@@ -10,7 +10,7 @@ import workloads
 
 import memguard
 from memguard.tuning.splits import make_split
-from memguard.tuning.training import build_trainer
+from memguard.tuning.trainer import build_trainer
 
 RECORDS, HELD_OUT, REPEATS = 500, 200, (1, 2, 4, 8, 16, 32)
 # The texts and the learning rate.

@@ -12,11 +12,11 @@ import workloads
 
 import memguard
 from memguard import Extraction
-from memguard.attacks.batching import padded
+from memguard.attacks.canaries import log_likelihoods
+from memguard.attacks.decoding import padded
 from memguard.attacks.evidence import Case, Examination
-from memguard.attacks.exposure import log_likelihoods
 from memguard.attacks.language_model import evaluating
-from memguard.attacks.probes import plan_probes
+from memguard.attacks.prompts import plan_probes
 from memguard.auditing.dataset import Dataset
 from memguard.auditing.settings import Settings
 from memguard.data.corpus import Corpus

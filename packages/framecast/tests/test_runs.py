@@ -288,7 +288,7 @@ def test_help_does_not_import_torch():
     )
 
 
-@pytest.mark.slow
+@pytest.mark.very_slow
 def test_the_demo_learns(tmp_path, monkeypatch, capsys):
     assert command(monkeypatch, capsys, "demo", "--out", tmp_path)[0] == 0
     assert (

@@ -25,7 +25,7 @@ def test_the_peers_compute_the_same_thing(case):
         torch.testing.assert_close(peer(tensors), case(tensors, "reference"))
 
 
-@pytest.mark.slow
+@pytest.mark.very_slow
 @pytest.mark.parametrize("case", ATTENTIONS[:4], ids=str)
 def test_the_flex_peer_computes_the_same_thing(case):
     tensors = case.tensors()
@@ -75,7 +75,7 @@ def test_a_stage_can_be_rehearsed(stage, key):
 
 
 @needs_triton
-@pytest.mark.slow
+@pytest.mark.very_slow
 def test_the_script_runs_from_a_bare_checkout(tmp_path):
     command = [sys.executable, "-E", gpu.__file__, "--rehearse", "--out", tmp_path]
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)

@@ -19,7 +19,7 @@ KERNELS = [
 ]
 # By default every kernel meets every dtype, on one architecture or the other in turn.
 MATRIX = [
-    pytest.param(*kernel, dtype, architecture, marks=[pytest.mark.slow] * ((i + j) % 2))
+    pytest.param(*kernel, dtype, architecture, marks=[pytest.mark.very_slow] * ((i + j) % 2))
     for i, (kernel, dtype) in enumerate(itertools.product(KERNELS, DTYPES))
     for j, architecture in enumerate((80, 90))
 ]
@@ -37,7 +37,7 @@ def test_a_kernel_fits_is_vectorised_and_does_not_spill(name, direction, dtype, 
     assert usage.tensor_cores == (has_products and dtype != torch.float32), usage
 
 
-@pytest.mark.slow
+@pytest.mark.very_slow
 @pytest.mark.parametrize("architecture", [80, 90])
 @pytest.mark.parametrize("name", ["merge", "unmerge"])
 @compiling

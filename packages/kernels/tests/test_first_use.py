@@ -43,7 +43,7 @@ def test_auto_never_takes_the_interpreter_by_itself():
 
 @pytest.mark.parametrize(
     "case",
-    [TEMPORAL, SPATIAL, pytest.param(SPACETIME, marks=pytest.mark.slow), MERGE, UNMERGE],
+    [TEMPORAL, SPATIAL, pytest.param(SPACETIME, marks=pytest.mark.very_slow), MERGE, UNMERGE],
     ids=str,
 )
 @interpreted

@@ -16,7 +16,9 @@ DTYPES = torch.float16, torch.float32
 TEMPORAL, SPATIAL, SPACETIME, MERGE, UNMERGE = kit.ONE_OF_EACH
 # float32 has smaller tiles, so more programs: by default it runs on a quarter of the cases.
 MATRIX = [
-    pytest.param(case, dtype, marks=[pytest.mark.slow] * (dtype == DTYPES[1] and index % 4 != 2))
+    pytest.param(
+        case, dtype, marks=[pytest.mark.very_slow] * (dtype == DTYPES[1] and index % 4 != 2)
+    )
     for (index, case), dtype in itertools.product(enumerate(kit.CASES), DTYPES)
 ]
 
@@ -31,7 +33,7 @@ def test_output_and_gradients_match_float64_between_guard_bands(case, dtype):
     assert kit.check(case, "triton", dtype) <= 2
 
 
-@pytest.mark.slow
+@pytest.mark.very_slow
 @pytest.mark.parametrize(
     "case",
     [
@@ -104,7 +106,7 @@ def test_the_norm_survives_a_large_mean():
     "case",
     [
         kit.temporal((3, 3, 3, 1, 16)),
-        pytest.param(kit.spacetime((3, 3, 3, 1, 16), (1, 3), 1), marks=pytest.mark.slow),
+        pytest.param(kit.spacetime((3, 3, 3, 1, 16), (1, 3), 1), marks=pytest.mark.very_slow),
         kit.merge((3, 3, 4, 16), (2, 2)),
         kit.unmerge((3, 3, 3, 16), (1, 3)),
     ],
@@ -184,7 +186,7 @@ def test_compiles_to_one_graph(case):
     properties.assert_compiles(case, "triton")
 
 
-@pytest.mark.slow
+@pytest.mark.very_slow
 @pytest.mark.parametrize("case", kit.ONE_OF_EACH, ids=str)
 @interpreted
 def test_compiles_with_inductor_and_with_dynamic_shapes(case):

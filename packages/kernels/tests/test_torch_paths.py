@@ -116,7 +116,7 @@ def test_compiles_to_one_graph(case):
     properties.assert_compiles(case, "auto")
 
 
-@pytest.mark.slow
+@pytest.mark.very_slow
 @pytest.mark.parametrize("case", EVERY_PATH, ids=str)
 def test_compiles_with_inductor_and_with_dynamic_shapes(case):
     properties.assert_compiles(case, "auto", "inductor")

@@ -13,7 +13,7 @@ from memguard_layouts import KINDS, LAYOUTS, PLACES, exchange, hide, turn, write
 
 import memguard
 from memguard.data.corpus import Corpus
-from memguard.data.saved_options import options_for, save_options
+from memguard.data.options import options_for, save_options
 from memguard.data.sources import RecordSource
 from memguard.data.writing import write_records
 

@@ -4,7 +4,7 @@ import pytest
 from memguard_kit import python
 
 import memguard
-from memguard.demo.run import Scenario, run_demo
+from memguard.demo import Scenario, run_demo
 
 
 def test_audit_writes_the_report(cli, model_folder, data_file, tuned, tokenizer, texts, tmp_path):
@@ -89,7 +89,7 @@ def test_the_demo_page_tells_what_was_measured(model_folder, tmp_path):
     assert "let the run finish" in page
 
 
-@pytest.mark.slow
+@pytest.mark.very_slow
 def test_the_demo_shows_the_warning_the_stop_and_the_leak(cli, tmp_path):
     assert cli("demo", "--out", tmp_path).status == 0
     runs = json.loads((tmp_path / "demo.json").read_text())["runs"]

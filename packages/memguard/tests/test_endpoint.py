@@ -17,7 +17,7 @@ from memguard import Endpoint
 from memguard.auditing.endpoint import transport
 from memguard.auditing.endpoint.identity import adapter_doubt
 from memguard.auditing.journal import Journal
-from memguard.example import Example, Source
+from memguard.data.tokens import Example, Source
 
 KEY = "key-Zq7xKestrel"
 needs_llama = pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama-server")

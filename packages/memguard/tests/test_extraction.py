@@ -12,9 +12,8 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 
 import memguard
 from memguard import Extraction
-from memguard.attacks.beams import Search, run_searches
-from memguard.attacks.language_model import evaluating
-from memguard.attacks.scoring import token_scores
+from memguard.attacks.beam import Search, run_searches
+from memguard.attacks.language_model import evaluating, token_scores
 
 
 def answer(ids, first, stop):

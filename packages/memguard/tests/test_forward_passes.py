@@ -15,10 +15,10 @@ from memguard_updates import ROWS
 from memguard_wrappers import LLAMA_4_TEXT, make_wrapper
 
 import memguard
-from memguard.attacks.beams import Search, run_searches
-from memguard.attacks.extraction import Extraction
-from memguard.attacks.greedy import Continuation, Passage, run_passages
+from memguard.attacks.beam import Search, run_searches
+from memguard.attacks.decoding import Continuation, Passage, run_passages
 from memguard.attacks.language_model import evaluating
+from memguard.attacks.prompts import Extraction
 from memguard.data.loaders import private_randomness
 from memguard.defences.base import score
 from memguard.defences.batches import Document

@@ -16,18 +16,18 @@ from memguard_kit import argmax_loop, make_model, sentences
 from memguard_layouts import call, turn
 
 import memguard
-from memguard.attacks.beams import Search, run_searches
-from memguard.attacks.greedy import Continuation, Passage, run_passages
+from memguard.attacks.beam import Search, run_searches
+from memguard.attacks.decoding import Continuation, Passage, run_passages
 from memguard.attacks.language_model import evaluating
-from memguard.attacks.probes import shared_starts
+from memguard.attacks.prompts import shared_starts
 from memguard.auditing.dataset import Dataset
 from memguard.auditing.settings import Settings
 from memguard.data import corpus, text_index, turn_spans
-from memguard.data.chat_rendering import ChatRenderer
-from memguard.data.corpus import Corpus
-from memguard.data.fingerprint import data_hash
-from memguard.example import Span
-from memguard.pii import finder, spellings
+from memguard.data.chat_templates import ChatRenderer
+from memguard.data.corpus import Corpus, data_hash
+from memguard.data.tokens import Span
+from memguard.pii import spellings
+from memguard.secrets import SecretFinder
 
 TEMPLATES = Path(trl.__file__).parent / "chat_templates"
 
@@ -225,8 +225,8 @@ def tree(_, replies):
 @pytest.mark.parametrize("record", [packed, tree])
 def test_a_record_of_many_parts_is_searched_once(tokenizer, counted, record):
     searches = counted(spellings.Spellings, "find")
-    readings = counted(finder, "texts_in")
-    secrets = finder.SecretFinder(memguard.Secrets(), tokenizer)
+    readings = counted(memguard.secrets, "texts_in")
+    secrets = SecretFinder(memguard.Secrets(), tokenizer)
     parts = Corpus([record(tokenizer, 50)], tokenizer, memguard.DataOptions())
     assert [len(secrets.find(*part)) for part in parts.with_records()] == [1] * 50
     assert len(readings) == 1

@@ -13,10 +13,9 @@ from memguard_kit import collate, fit, make_model, same_weights, sentences, weig
 
 import memguard
 from memguard import Monitor, MonitorSettings, RunSize
-from memguard.attacks.windows import WindowCounts
+from memguard.attacks.duplicates import WindowCounts
 from memguard.monitor import pool
-from memguard.monitor.judging import Evidence, could_fail, failures
-from memguard.monitor.readings import Level, Reading
+from memguard.monitor.rules import Evidence, Level, Reading, could_fail, failures
 
 CLEAR = Reading(0, Level.CLEAR, 0, Level.CLEAR)
 MEMORISED = Reading(100, Level.LEAKS, 100, Level.LEAKS)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from memguard_kit import naive_score
 
 import memguard
-from memguard.attacks.ngrams import can_still_match
+from memguard.attacks.ngram import can_still_match
 
 few_tokens = st.lists(st.integers(0, 2), min_size=4, max_size=24)
 

@@ -22,12 +22,11 @@ from memguard.cli.audit_options import memory_limits
 from memguard.data.corpus import Corpus
 from memguard.data.layouts import KNOWN_FIELDS, Fields, Layout
 from memguard.data.sources import RecordSource
-from memguard.data.token_rows import split_row
+from memguard.data.tokens import Source, split_row, text_of
 from memguard.data.turn_spans import locate
-from memguard.example import Source, text_of
 from memguard.integrations.block import Block
-from memguard.pii.finder import marked_texts
 from memguard.reports.stored_report import StoredReport
+from memguard.secrets import marked_texts
 
 STORED = Path(__file__).parent / "stored" / "1"
 REPORT = (STORED / "report.json").read_bytes()

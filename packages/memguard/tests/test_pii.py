@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from memguard.pii.detectors import KINDS, UNCERTAIN, canonical, matches
 from memguard.pii.normalising import Normalised
-from memguard.pii.patterns import KINDS, UNCERTAIN, canonical, matches
 
 # Each secret stands between « and ».
 SECRETS = {

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from memguard_kit import fit, make_model
 
 import memguard
-from memguard.attacks.probes import plan_probes
-from memguard.example import Example, Source
+from memguard.attacks.prompts import plan_probes
+from memguard.data.tokens import Example, Source
 
 
 def example(*stretches):

@@ -33,10 +33,10 @@ from memguard_updates import (
 import memguard
 from memguard import DataOptions, InputError
 from memguard.data.corpus import Corpus
+from memguard.data.options import options_for, save_options
 from memguard.data.public import Public
-from memguard.data.saved_options import options_for, save_options
+from memguard.data.tokens import runs
 from memguard.defences.batches import Batch
-from memguard.example import runs
 from memguard.integrations.block import Block
 from memguard.tuning.splits import TrainingRows, make_split
 

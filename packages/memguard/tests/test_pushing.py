@@ -111,7 +111,7 @@ def test_an_earlier_runs_weights_are_neither_touched_nor_pushed(hub, folder):
     assert pushed == {"adapter_model.safetensors"}
 
 
-@pytest.mark.slow
+@pytest.mark.very_slow
 def test_a_killed_run_has_pushed_nothing_and_resumes_to_the_same_weights(hub, folder):
     options = {"monitor": RARELY, "save_total_limit": 1}
     killed = train(hub, folder, {"killed": options | {"kill_at": 11}})

@@ -10,7 +10,7 @@ from tokenizers import processors
 
 import memguard
 from memguard.data.corpus import Corpus
-from memguard.example import runs
+from memguard.data.tokens import runs
 
 CHAT = [
     {"role": "system", "content": "fig jam"},

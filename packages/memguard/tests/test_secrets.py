@@ -10,8 +10,8 @@ from memguard_kit import argmax_loop, fit, make_model, sentences
 import memguard
 from memguard import Extraction, Secrets
 from memguard.data.corpus import Corpus
-from memguard.example import text_of
-from memguard.pii.finder import SecretFinder
+from memguard.data.tokens import text_of
+from memguard.secrets import SecretFinder
 
 EMAIL, PHONE, KEY = "jo.q@ex.org", "415-555-0134", "sk-" + "a8Zq" * 6
 
@@ -204,7 +204,7 @@ def test_bad_marks_name_their_record(leaky, tokenizer, marks, cause):
         )
 
 
-@pytest.mark.slow
+@pytest.mark.very_slow
 @pytest.mark.parametrize("model", ["dslim/bert-base-NER", "presidio"])
 def test_names_are_found_past_the_taggers_window(tokenizer, model):
     if model == "presidio":

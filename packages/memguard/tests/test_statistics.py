@@ -14,7 +14,7 @@ from memguard.attacks.statistics import (
     true_positives,
     upper_bound,
 )
-from memguard.example import Example, Source
+from memguard.data.tokens import Example, Source
 
 
 @settings(derandomize=True, deadline=None, max_examples=40)

@@ -10,8 +10,8 @@ from memguard_kit import collate, make_model, make_trainer
 
 import memguard
 from memguard.data.corpus import Corpus
-from memguard.data.saved_options import options_for
-from memguard.monitor.trainer_access import checkpoint_state
+from memguard.data.options import options_for
+from memguard.integrations.trainer import checkpoint_state
 from memguard.reports.comparison_page import comparison_page
 from memguard.reports.terminal import training_text
 from memguard.resuming import record_inputs

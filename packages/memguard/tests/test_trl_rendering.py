@@ -16,7 +16,7 @@ from memguard_kit import make_model, sentences
 from memguard_layouts import LAYOUTS, call, exchange, sharegpt, turn
 
 import memguard
-from memguard.data import chat_rendering
+from memguard.data import chat_templates
 from memguard.data.corpus import Corpus
 from memguard.tuning.splits import make_split
 
@@ -115,7 +115,10 @@ def words_of(tokenizer, ids, mask):
 
 @pytest.mark.parametrize(
     "name",
-    [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in TEMPLATES],
+    [
+        name if name in QUICK else pytest.param(name, marks=pytest.mark.very_slow)
+        for name in TEMPLATES
+    ],
 )
 def test_every_word_that_sft_trains_on_is_tested(tokenizer, tmp_path, name):
     tokenizer = templated(tokenizer, (SHIPPED / f"{name}.jinja").read_text())
@@ -159,7 +162,7 @@ def test_an_earlier_thought_is_tested_as_trl_trains_on_it(
     record = LAYOUTS["reasoning_content"](speaker())
     trainer = trainer_of("SFT", tokenizer, record, tmp_path, assistant_only_loss=True)
     if not has_trl:
-        monkeypatch.setattr(chat_rendering.ChatRenderer, "_training_template", None)
+        monkeypatch.setattr(chat_templates.ChatRenderer, "_training_template", None)
     saved, swapped = Corpus([record], tokenizer, memguard.DataOptions())
     assert swapped.ids.tolist() == trainer.train_dataset[0]["input_ids"] != saved.ids.tolist()
     roles = ["user", "reasoning", "assistant"]

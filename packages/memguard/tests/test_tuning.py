@@ -12,7 +12,7 @@ import torch
 from memguard_kit import collate, fit, make_model, same_weights, sentences, weights_of
 
 import memguard
-from memguard.tuning import compare, training
+from memguard.tuning import compare
 from memguard.tuning.findings import findings, wilson_interval
 from memguard.tuning.quality import TaskScore, held_out_loss, rouge_l
 from memguard.tuning.splits import TrainingRows, make_split
@@ -127,7 +127,7 @@ def test_finetune_resumes_to_the_same_weights(untuned, texts, tmp_path, monkeypa
         if len(steps) == 11:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(training._Bar, "on_step_end", count)
+    monkeypatch.setattr("memguard.tuning.trainer._Bar.on_step_end", count)
     with pytest.raises(KeyboardInterrupt):
         run("cut")
     (tmp_path / "cut" / ".unfinished" / "checkpoint-12").mkdir()  # as a kill in mid-save leaves it

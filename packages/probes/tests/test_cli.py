@@ -158,7 +158,7 @@ def test_the_demo_runs_on_any_model(run, bert, tmp_path, monkeypatch):
     assert probes.inspect(tmp_path / "treebank/test.conllu")["sentences"] == 30
 
 
-@pytest.mark.slow
+@pytest.mark.very_slow
 def test_the_demos_own_model_beats_the_baselines(tmp_path):
     ancestors, structure, heads = probes.demo(tmp_path)
     assert ancestors.best("root").low > ancestors.best("root", condition="word lookup").value

@@ -61,7 +61,7 @@ def test_extraction_resumes_and_is_then_shared(bert, corpora, tmp_path, monkeypa
     assert calls.count == total + 1
 
 
-@pytest.mark.slow
+@pytest.mark.very_slow
 def test_extraction_survives_kill_9(bert, sst, corpora, cache, tmp_path):
     script = f"""
 import os, sys
@@ -307,7 +307,7 @@ def test_a_full_disk_is_a_message_and_the_same_call_then_works(
     assert (again.scores, again.details) == (whole.scores, whole.details)
 
 
-@pytest.mark.slow
+@pytest.mark.very_slow
 def test_tuning_survives_kill_9_between_a_state_and_its_record(bert, reviews, tmp_path):
     script = f"""
 import os, sys

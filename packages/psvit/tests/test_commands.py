@@ -283,7 +283,7 @@ def test_help_does_not_load_torch():
     )
 
 
-@pytest.mark.slow
+@pytest.mark.very_slow
 def test_the_demo_beats_its_baselines(run):
     assert run("demo --out demo")[0] == 0
     curves = json.loads(Path("demo/metrics.json").read_text())["divergence"]

@@ -98,7 +98,9 @@ def test_a_long_clip_is_read_without_keeping_a_block_for_each_frame():
     assert (len(counts), max(counts) <= 2) == (200, True)
 
 
-@pytest.mark.parametrize("method", ["forkserver", pytest.param("spawn", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "method", ["forkserver", pytest.param("spawn", marks=pytest.mark.very_slow)]
+)
 def test_workers_start_on_more_clips_than_a_process_can_pass_descriptors(method):
     given = open_source([torch.full((3, 1, 2, 2), float(n)) for n in range(600)]).clips()
     clips = [replace(clip, is_decoded=n % 2 == 1) for n, clip in enumerate(given)]  # and so kept

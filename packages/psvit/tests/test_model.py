@@ -186,7 +186,7 @@ def test_bad_frames():
         model.rollout(torch.zeros(1, 2, 2, 16, 24, dtype=torch.uint8), 1)
 
 
-@pytest.mark.slow
+@pytest.mark.very_slow
 @pytest.mark.parametrize("preset", ["small", "medium", "thesis"])
 def test_the_large_presets_take_a_step_at_full_size(preset):
     model = PSViT(PSViTConfig.preset(preset, image_size=128, channels=3))

@@ -95,7 +95,7 @@ def test_dropout_follows_the_seed_and_leaves_the_callers_generators_alone(tmp_pa
     torch.testing.assert_close(trained("a", 1), trained("b", 2), atol=0, rtol=0)
 
 
-@pytest.mark.slow
+@pytest.mark.very_slow
 def test_a_compiled_model_trains_alike(tmp_path):
     compiled = weights_after(tmp_path / "compiled", compile=True, activation_checkpointing=True)
     torch.testing.assert_close(compiled, weights_after(tmp_path / "plain"), atol=1e-3, rtol=0)

@@ -155,7 +155,7 @@ def test_help_loads_nothing_heavy():
     )
 
 
-@pytest.mark.slow
+@pytest.mark.very_slow
 def test_the_demo_starts_again_after_a_stop_but_not_over_its_results(run, monkeypatch):
     def stop(_):
         raise KeyboardInterrupt

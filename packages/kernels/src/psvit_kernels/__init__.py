@@ -8,13 +8,13 @@ from psvit_kernels.attention import spacetime_attention, spatial_attention, temp
 from psvit_kernels.choice import Backend, Choice
 from psvit_kernels.explanation import explain
 from psvit_kernels.merging import patch_merge, patch_unmerge
-from psvit_kernels.version import __version__
 from psvit_kernels.weights import (
     spacetime_attention_weights,
     spatial_attention_weights,
     temporal_attention_weights,
 )
 
+__version__ = "0.1.0"
 __all__ = [
     "Backend",
     "Choice",

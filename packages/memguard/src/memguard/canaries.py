@@ -16,12 +16,11 @@ from memguard._common.output import OutputFolder
 from memguard._common.stored import FORMAT_VERSION, read_stored
 from memguard._common.text import suffix_of
 from memguard.data.corpus import parse
-from memguard.data.layouts import Fields, Layout, is_chat
+from memguard.data.layouts import Fields, Layout, is_chat, map_strings, strings_in
 from memguard.data.options import DataOptions, for_data
 from memguard.data.sources import Records, RecordSource
-from memguard.data.strings import map_strings, strings_in
+from memguard.data.tokens import Source
 from memguard.data.writing import check_apart, write_records
-from memguard.example import Source
 
 FILE, SLOT = "canaries.json", "<code>"
 _MAX_RIVALS = 100_000

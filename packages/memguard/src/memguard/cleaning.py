@@ -14,16 +14,14 @@ from memguard._common.files import write_text
 from memguard._common.output import OutputFolder
 from memguard._common.stored import FORMAT_VERSION
 from memguard.auditing.rows import SecretResult
-from memguard.data.corpus import parse
-from memguard.data.fingerprint import data_hash
-from memguard.data.layouts import Fields
+from memguard.data.corpus import data_hash, parse
+from memguard.data.layouts import Fields, texts_in
 from memguard.data.options import NAMED_TEMPLATES, DataOptions
 from memguard.data.public import Public
 from memguard.data.sources import Records, RecordSource
-from memguard.data.strings import texts_in
+from memguard.data.tokens import Source
 from memguard.data.writing import check_apart, write_records
-from memguard.example import Source
-from memguard.pii.patterns import UNCERTAIN, stands_alone
+from memguard.pii.detectors import UNCERTAIN, stands_alone
 from memguard.pii.spellings import DISTINCT, Known, Spellings, letters_of
 from memguard.redaction import Private, Redactor
 from memguard.reports.stored_report import AnyReport, StoredReport

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from accelerate.utils import align_module_device, has_offloaded_params
 
-from memguard.data.fingerprint import file_hash
+from memguard import __version__
+from memguard.data.corpus import file_hash
 from memguard.hf_compat import adapter_layers
-from memguard.version import __version__
 
 # Set on a model whose adapter was folded in, which leaves no other trace.
 MERGED = "memguard_merged"

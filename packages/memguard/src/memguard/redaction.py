@@ -9,11 +9,10 @@ import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
-from memguard.data.layouts import plain
-from memguard.data.strings import TOKEN_FIELDS, scalar_text
-from memguard.pii.finder import MASK
-from memguard.pii.patterns import Match
+from memguard.data.layouts import TOKEN_FIELDS, plain, scalar_text
+from memguard.pii.detectors import Match
 from memguard.pii.spellings import DISTINCT, Known, Spellings
+from memguard.secrets import MASK
 
 _NUMBER = re.compile(r"\d[\d, ]*")
 _AFTER_KEY = re.compile(r"""["']:\s{0,20}-?\Z""")

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from memguard.attacks.evidence import Case, Evidence
-from memguard.attacks.probes import Plan, plan_probes
+from memguard.attacks.own_text import Vocabulary
+from memguard.attacks.prompts import Plan, plan_probes
 from memguard.attacks.short_answers import ShortAnswers
-from memguard.attacks.words import Vocabulary
-from memguard.example import Example, Ids, Mask, Span, mask_of, runs
+from memguard.data.tokens import Example, Ids, Mask, Span, mask_of, runs
 
 Examine = Callable[[list[Case]], list[Evidence]]
 

@@ -7,16 +7,14 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from memguard.attacks.beams import Search, run_searches
-from memguard.attacks.closeness import is_near
-from memguard.attacks.extraction import Extraction, chance_within, likely_log_prob
-from memguard.attacks.greedy import decoding, run_passages
+from memguard.attacks.beam import Search, run_searches
+from memguard.attacks.decoding import decoding, is_near, run_passages
+from memguard.attacks.extraction import Depth, Measurement, measure
 from memguard.attacks.language_model import LanguageModel
-from memguard.attacks.measuring import Depth, Measurement, measure
-from memguard.attacks.probes import TARGET_TOKENS, Plan
+from memguard.attacks.prompts import TARGET_TOKENS, Extraction, Plan, chance_within, likely_log_prob
 from memguard.attacks.secret_checks import SecretChecks
 from memguard.attacks.secret_probes import Secret, SecretOutcome
-from memguard.example import Ids, Span, runs
+from memguard.data.tokens import Ids, Span, runs
 
 WAYS = ("verbatim", "near_verbatim", "sampled", "beam")
 # Min-K%: the share of a record's tokens, the least likely ones, whose mean is its score.

@@ -3,12 +3,14 @@
 `generate` is never called: it inherits the checkpoint's repetition penalty and other settings,
 which hide real extractions.
 
-Shapes: B rows, T tokens, N wanted positions, D hidden width, V vocabulary.
+Shapes: B rows, T tokens, N wanted positions, D hidden width, V vocabulary, K tokens left by top-k.
 """
 
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,11 +19,130 @@ from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicS
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from memguard._common.errors import InputError
-from memguard.attacks.logit_transform import Transform, find_transform
-from memguard.attacks.probes import NO_LIMIT, PREFIX_LENGTHS, TARGET_TOKENS
-from memguard.attacks.scaling import Scaling
-from memguard.attacks.scoring import best_tokens
-from memguard.example import Source
+from memguard.attacks.prompts import NO_LIMIT, PREFIX_LENGTHS, TARGET_TOKENS, Extraction
+from memguard.data.tokens import Source
+
+Transform = Callable[[Tensor], Tensor]
+
+
+def find_transform(raw: Tensor, logits: Tensor, config: Any) -> Transform | None:
+    """Nothing, a scale or a soft cap, whichever turns `raw` into `logits`; None if none does."""
+    if raw.shape != logits.shape:
+        return None
+    tolerance = max(4 * torch.finfo(raw.dtype).eps, 1e-5)
+    logits = logits.to(raw.device).float()
+    scale = float((raw.float() * logits).sum() / raw.float().square().sum())
+    candidates: list[Transform] = [
+        partial(_capped, cap=cap)
+        for name, cap in config.get_text_config().to_dict().items()
+        if "soft" in name and "cap" in name and "attn" not in name and cap
+    ]
+    candidates += [lambda values: values, lambda values: values * scale]
+    errors = [float((candidate(raw).float() - logits).abs().max()) for candidate in candidates]
+    best = min(range(len(errors)), key=errors.__getitem__)
+    is_close = errors[best] <= tolerance * float(raw.abs().max()) * max(scale, 1)
+    return candidates[best] if is_close and logits.isfinite().all() else None
+
+
+def _capped(values: Tensor, cap: float) -> Tensor:
+    return torch.tanh(values / cap) * cap
+
+
+class Scaling:
+    """Rows of one group get the logits that each would get alone.
+
+    LongRoPE changes the frequencies of every position once the longest row passes `switch`
+    tokens. Dynamic NTK changes them with each token beyond the context. Llama 4 scales by a
+    token's place in the padded row.
+    """
+
+    def __init__(self, config: Any, *, can_pad_left: bool = False) -> None:
+        config = config.get_text_config()
+        rope = getattr(config, "rope_parameters", None) or {}
+        ropes = [rope, *(one for one in rope.values() if isinstance(one, dict))]  # by layer type
+        self.switch = self._dynamic_from = sys.maxsize
+        for one in ropes:
+            if one.get("rope_type") == "longrope":
+                self.switch = one["original_max_position_embeddings"]
+            if one.get("rope_type") == "dynamic":
+                self._dynamic_from = config.max_position_embeddings
+        self._paddable = sys.maxsize if can_pad_left else 0
+        if getattr(config, "attn_temperature_tuning", False):
+            # One row's prompt and another's output must stay under it together.
+            self._paddable = min(self._paddable, config.floor_scale // 2)
+
+    def reading_group(self, length: int) -> int:
+        """For rows that are padded on the right."""
+        return length if length > self._dynamic_from else -(length > self.switch)
+
+    def decoding_group(self, prompt: int, output: int) -> int:
+        """For prompts that are padded on the left, unless the group is of one length."""
+        if prompt + output > self._paddable or prompt <= self.switch < prompt + output:
+            return prompt
+        return -(prompt > self.switch)
+
+    def outdates_cache(self, mask: Tensor) -> bool:
+        """Whether the latest token has passed the switch, so that all must be read again."""
+        return int(mask.sum(1).max()) - 1 == self.switch
+
+
+_RANKED = 128
+
+
+def best_tokens(logits: Tensor) -> Tensor:
+    """(N, V) -> (N,)"""
+    if logits.device.type == "cpu" and logits.dtype == torch.float32:
+        tokens = torch.from_numpy(logits.detach().numpy().argmax(-1))  # several times faster
+    else:
+        tokens = logits.argmax(-1)
+    if not logits.gather(-1, tokens[..., None]).isfinite().all():
+        raise InputError(
+            "The model's logits are not finite, so nothing can be measured. The weights have "
+            "diverged, or overflow in this precision: try --dtype float32 or another checkpoint."
+        )
+    return tokens
+
+
+def log_probs(logits: Tensor) -> Tensor:
+    return logits.log_softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
+
+
+def token_scores(logits: Tensor, targets: Tensor, sampling: Extraction) -> Tensor:
+    """(N, 3): the best token, the target's log-probability, and the same under `sampling`."""
+    targets = targets.to(logits.device)[:, None]
+    best = best_tokens(logits)[:, None]
+    every = log_probs(logits)
+    plain = every.gather(-1, targets)
+    if sampling.temperature == 0:
+        sampled = (best == targets).log()
+    elif (sampling.temperature, sampling.top_k, sampling.top_p) == (1, 0, 1):
+        sampled = plain
+    else:
+        sampled = _sampled(every, plain, sampling)
+    return torch.cat([part.cpu().double() for part in (best, plain, sampled)], -1)
+
+
+def _sampled(every: Tensor, target: Tensor, sampling: Extraction) -> Tensor:
+    """From the log-probabilities of every token (N, V), which it overwrites, and of the targets."""
+    every, target = every.div_(sampling.temperature), target / sampling.temperature
+    if sampling.top_k:
+        every = every.topk(min(sampling.top_k, every.shape[1])).values  # (N, K)
+        target = target.where(target >= every[:, -1:], -torch.inf)
+    highest = every.amax(-1, keepdim=True)
+    weights, target = every.sub_(highest).exp_(), target - highest
+    total = weights.sum(-1, keepdim=True)
+    if sampling.top_p == 1:
+        return target - total.log()
+
+    # Sorting a vocabulary costs more than a small model's forward pass. Where the nucleus is
+    # wider than the tokens ranked, its mass is taken as top_p, which is at most 1/_RANKED too low.
+    wanted, width = sampling.top_p * total, weights.shape[1]
+    mass = weights.topk(width if sampling.top_k else min(_RANKED, width)).values.cumsum(-1)
+    last = torch.searchsorted(mass, wanted).clamp(max=mass.shape[1] - 1)
+    nucleus = mass.gather(-1, last).maximum(wanted)
+    ahead = weights.masked_fill_(weights <= target.exp() * (1 + 1e-6), 0).sum(-1, keepdim=True)
+    return (target - nucleus.log()).where(ahead < wanted, -torch.inf)
+
 
 # Under the size at which glibc maps fresh pages for each tensor, which costs more than the sums.
 _LOGITS_AT_ONCE = 7 << 20

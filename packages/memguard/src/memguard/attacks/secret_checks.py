@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from memguard.attacks.beams import Search, run_searches
-from memguard.attacks.extraction import Extraction, chance_within
-from memguard.attacks.greedy import Continuation, Passage, Scores, run_passages
+from memguard.attacks.beam import Search, run_searches
+from memguard.attacks.decoding import Continuation, Passage, Scores, run_passages
+from memguard.attacks.extraction import Measurement
 from memguard.attacks.language_model import LanguageModel
-from memguard.attacks.measuring import Measurement
+from memguard.attacks.prompts import Extraction, chance_within
 from memguard.attacks.secret_probes import Attempt, Secret, SecretOutcome, attempts, sharing_passes
-from memguard.example import Ids
+from memguard.data.tokens import Ids
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from memguard.attacks.probes import shared_starts
-from memguard.example import Ids, Span, text_of
+from memguard.attacks.prompts import shared_starts
+from memguard.data.tokens import Ids, Span, text_of
 
 # The model may spell a secret with other tokens than the record has.
 _SPARE_TOKENS = 4

@@ -15,10 +15,9 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from memguard.attacks.own_text import fewest_witnesses
-from memguard.attacks.probes import MIN_TARGET_TOKENS, TARGET_TOKENS
-from memguard.attacks.words import Vocabulary, Words
-from memguard.example import Example, Mask, Span, mask_of, runs
+from memguard.attacks.own_text import Vocabulary, Words, fewest_witnesses
+from memguard.attacks.prompts import MIN_TARGET_TOKENS, TARGET_TOKENS
+from memguard.data.tokens import Example, Mask, Span, mask_of, runs
 
 # "answer" is a whole turn, and "clause" the first clause of a longer one or what follows a name
 # at its start. "ending" is all but the start of a short turn, and "line" the same of a very short

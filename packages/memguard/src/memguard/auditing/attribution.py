@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from memguard.attacks.linkage import Answer, judge_answers
-from memguard.attacks.measuring import tokens_in
+from memguard.attacks.by_name import Answer, judge_answers
+from memguard.attacks.extraction import tokens_in
 from memguard.attacks.own_text import MIN_OWN_TOKENS, NOBODY, Question
-from memguard.attacks.probes import MIN_TARGET_TOKENS
+from memguard.attacks.prompts import MIN_TARGET_TOKENS
 from memguard.attacks.short_answers import ShortAnswers
 from memguard.auditing.dataset import Dataset, HeldOut, chosen
 from memguard.auditing.excerpts import verbatim_excerpt
 from memguard.auditing.rows import MEASURES, ROUTES, Action, Baseline, Row, SecretResult
 from memguard.auditing.scanning import Scan
-from memguard.example import Example, Mask, Span, mask_of, runs
+from memguard.data.tokens import Example, Mask, Span, mask_of, runs
 
 
 @dataclass

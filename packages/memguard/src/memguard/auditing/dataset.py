@@ -14,15 +14,15 @@ from memguard._common.errors import InputError
 from memguard._common.progress import progress_bar
 from memguard.attacks.duplicates import Sketch, clusters, sketch
 from memguard.attacks.own_text import Owners
-from memguard.attacks.probes import MIN_TARGET_TOKENS, has_target
+from memguard.attacks.prompts import MIN_TARGET_TOKENS, has_target
 from memguard.attacks.secret_probes import Secret
 from memguard.attacks.short_answers import Patterns, ShortAnswers
 from memguard.auditing.settings import Settings
 from memguard.data.corpus import Corpus
 from memguard.data.layouts import Fields
 from memguard.data.public import Public
-from memguard.example import WORD, Example, Ids, Mask, Span, mask_of, text_of
-from memguard.pii.finder import SecretFinder
+from memguard.data.tokens import WORD, Example, Ids, Mask, Span, mask_of, text_of
+from memguard.secrets import SecretFinder
 
 # A system prompt is nobody's own once most records, and this many owners, have it.
 _PROMPT_OWNERS = 5

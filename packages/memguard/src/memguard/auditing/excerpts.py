@@ -3,10 +3,10 @@
 import os
 from typing import Any
 
-from memguard.attacks.measuring import Measurement
-from memguard.attacks.ngrams import matching_tokens
+from memguard.attacks.extraction import Measurement
+from memguard.attacks.ngram import matching_tokens
 from memguard.auditing.rows import Excerpt, Marked
-from memguard.example import Example, Span, text_of
+from memguard.data.tokens import Example, Span, text_of
 
 _PROMPT_TOKENS = 40
 _TARGET_TOKENS = 200

@@ -3,8 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from memguard.attacks.measuring import tokens_in
-from memguard.attacks.probes import TARGET_TOKENS
+from memguard.attacks.extraction import tokens_in
+from memguard.attacks.prompts import TARGET_TOKENS
 from memguard.attacks.statistics import mean_margin, upper_bound
 from memguard.auditing.rows import MEASURES, Row
 

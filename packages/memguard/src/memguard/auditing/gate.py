@@ -6,7 +6,7 @@ from memguard.attacks.statistics import lower_bound, mean_margin, upper_bound
 from memguard.auditing.membership import FALSE_RATE
 from memguard.auditing.policy import Policy
 from memguard.auditing.report import Findings, Gate, LimitCheck, Status
-from memguard.pii.patterns import KINDS, UNCERTAIN
+from memguard.pii.detectors import KINDS, UNCERTAIN
 from memguard.reports.figures import LABELS, amount, percent
 
 _ROUNDING = 1e-9

@@ -14,7 +14,7 @@ from typing import Any
 from memguard._common.errors import InputError
 from memguard._common.output import OutputFolder
 from memguard._common.progress import progress_bar
-from memguard.attacks.exposure import Exposure
+from memguard.attacks.canaries import Exposure
 from memguard.auditing.attribution import Passes
 from memguard.auditing.dataset import Dataset, HeldOut, chosen
 from memguard.auditing.journal import Journal, Memory
@@ -24,11 +24,10 @@ from memguard.auditing.results import conclude
 from memguard.auditing.scanning import Scanner
 from memguard.auditing.settings import RESULTS, Settings
 from memguard.canaries import code_count
-from memguard.data.corpus import Corpus
-from memguard.data.fingerprint import data_hash
-from memguard.pii.options import printable
+from memguard.data.corpus import Corpus, data_hash
+from memguard.distributed import Ranks
+from memguard.pii.detectors import printable
 from memguard.provenance import package_versions
-from memguard.ranks import Ranks
 from memguard.reports.audit_files import save_report
 from memguard.reports.stored_report import StoredRows
 from memguard.resuming import record_inputs

@@ -10,16 +10,16 @@ import numpy as np
 
 from memguard._common.errors import InputError
 from memguard.adapters import check_tokenizer
+from memguard.attacks.canaries import Exposure, exposure, log_likelihoods
 from memguard.attacks.evidence import Case, Evidence, Examination
-from memguard.attacks.exposure import Exposure, exposure, log_likelihoods
+from memguard.attacks.extraction import Depth
 from memguard.attacks.language_model import LanguageModel, evaluating, unwrapped
-from memguard.attacks.measuring import Depth
 from memguard.auditing.endpoint.address import Endpoint
 from memguard.auditing.endpoint.served_model import ServedModel
 from memguard.auditing.settings import Settings
 from memguard.canaries import code_count, rival_codes
 from memguard.data.corpus import Corpus
-from memguard.example import Example
+from memguard.data.tokens import Example
 from memguard.hf_compat import forbid_repacking
 from memguard.model_loading import check_base, is_fine_tuned, recorded_base, without_adapter
 from memguard.provenance import describe_model, model_digest, stored_hashes, weights_digest

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from memguard.attacks.exposure import Exposure
+from memguard.attacks.canaries import Exposure
 from memguard.auditing.excess import Figure
 from memguard.auditing.membership import Losses, Membership
 from memguard.auditing.rows import Row

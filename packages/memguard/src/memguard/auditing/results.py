@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from memguard.attacks.exposure import Exposure
-from memguard.attacks.probes import TARGET_TOKENS
-from memguard.attacks.windows import WindowCounts, window_hashes
+from memguard.attacks.canaries import Exposure
+from memguard.attacks.duplicates import WindowCounts, window_hashes
+from memguard.attacks.prompts import TARGET_TOKENS
 from memguard.auditing.attribution import Attribution, Passes, action
 from memguard.auditing.dataset import Dataset, HeldOut
 from memguard.auditing.excess import Totals
@@ -19,7 +19,7 @@ from memguard.auditing.rows import MEASURES, Row
 from memguard.auditing.scope import notes_on, scope_of
 from memguard.auditing.settings import Settings
 from memguard.auditing.summary import Breakdowns, Counts, by_record, merged
-from memguard.example import Span
+from memguard.data.tokens import Span
 
 
 class _FinalRows:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
-from memguard.example import Source, Span
-from memguard.pii.patterns import UNCERTAIN
+from memguard.data.tokens import Source, Span
+from memguard.pii.detectors import UNCERTAIN
 
 # A piece of text, and whether it matches the other side.
 Marked = list[tuple[str, bool]]

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from memguard._common.errors import InputError
-from memguard.attacks.extraction import Extraction
 from memguard.attacks.language_model import unwrapped
+from memguard.attacks.prompts import Extraction
 from memguard.auditing.endpoint.address import Endpoint
 from memguard.auditing.job import Audit
 from memguard.auditing.models import Candidate, default_base
@@ -16,12 +16,11 @@ from memguard.auditing.report import Report
 from memguard.auditing.settings import Settings
 from memguard.canaries import Canaries
 from memguard.data.corpus import Corpus
-from memguard.data.options import DataOptions, for_held_out
-from memguard.data.saved_options import options_for, resumed
+from memguard.data.options import DataOptions, for_held_out, options_for, resumed
 from memguard.data.sources import Records
+from memguard.distributed import Ranks
 from memguard.model_loading import has_switchable_adapter, is_fine_tuned, load_model, loaded_from
-from memguard.pii.options import Secrets
-from memguard.ranks import Ranks
+from memguard.pii.detectors import Secrets
 
 
 def audit(

@@ -8,10 +8,9 @@ import numpy as np
 
 from memguard.attacks.counterfactuals import Counterfactuals
 from memguard.attacks.evidence import Case, Evidence
-from memguard.attacks.extraction import LIKELY
-from memguard.attacks.measuring import Measurement, tokens_in
-from memguard.attacks.ngrams import ngram_score
-from memguard.attacks.probes import TARGET_TOKENS, plan_probes
+from memguard.attacks.extraction import Measurement, tokens_in
+from memguard.attacks.ngram import ngram_score
+from memguard.attacks.prompts import LIKELY, TARGET_TOKENS, plan_probes
 from memguard.attacks.secret_probes import SecretOutcome
 from memguard.attacks.short_answers import ShortAnswers
 from memguard.auditing.dataset import Dataset
@@ -26,7 +25,7 @@ from memguard.auditing.rows import (
     row_to_json,
 )
 from memguard.auditing.settings import Settings
-from memguard.example import Example, Mask, Span
+from memguard.data.tokens import Example, Mask, Span
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from memguard.auditing.dataset import Dataset, HeldOut
 from memguard.auditing.report import Findings
-from memguard.pii.patterns import KINDS
+from memguard.pii.detectors import KINDS
 from memguard.reports.figures import percent
 
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 
 from memguard._common.errors import InputError
-from memguard.attacks.extraction import Extraction
+from memguard.attacks.prompts import Extraction
 from memguard.auditing.policy import Policy
 from memguard.canaries import Canaries
-from memguard.pii.options import Secrets
+from memguard.pii.detectors import Secrets
 
 # What an audit writes. It stands here so that --out can be checked before torch is imported.
 RESULTS = ("report.html", "actions.csv", "report.json")

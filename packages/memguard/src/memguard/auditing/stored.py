@@ -11,8 +11,7 @@ from memguard.auditing.endpoint.address import Endpoint
 from memguard.auditing.settings import RESULTS, Settings
 from memguard.data.corpus import Corpus
 from memguard.data.inspection import inspect
-from memguard.data.options import DataOptions, for_data, for_held_out
-from memguard.data.saved_options import resumed
+from memguard.data.options import DataOptions, for_data, for_held_out, resumed
 from memguard.form import Form
 
 if TYPE_CHECKING:
@@ -57,7 +56,7 @@ def audit_stored(
 
     from memguard.auditing.job import Audit
     from memguard.auditing.models import Candidate, default_base
-    from memguard.launching import launched
+    from memguard.distributed import launched
     from memguard.model_loading import check_base, find_tokenizer, load_model, load_tokenizer
 
     needs_one = layouts != {"token-ids"} or settings.show_text or model.endpoint is not None

@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import fields, replace
 from typing import Any
 
-from memguard.attacks.probes import PREFIX_LENGTHS, TARGET_TOKENS
+from memguard.attacks.prompts import PREFIX_LENGTHS, TARGET_TOKENS
 from memguard.auditing.dataset import Dataset
 from memguard.auditing.membership import Losses
 from memguard.auditing.report import CopyBand, Coverage, Group, Lead, Rates, SecretCounts, Summary
 from memguard.auditing.rows import ProbeResult, Row
-from memguard.pii.patterns import UNCERTAIN
+from memguard.pii.detectors import UNCERTAIN
 
 # A model that was trained on the records has a loss well under that of guessing evenly. Where a
 # server gives no loss, it predicts at least this share of the tokens.

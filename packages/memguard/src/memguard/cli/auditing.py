@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 import memguard
-from memguard.attacks.extraction import Extraction
+from memguard.attacks.prompts import Extraction
 from memguard.auditing.endpoint.address import Endpoint
 from memguard.auditing.policy import Policy
 from memguard.auditing.settings import Settings
@@ -17,9 +17,9 @@ from memguard.auditing.stored import StoredModel, audit_stored
 from memguard.canaries import Canaries
 from memguard.cli import audit_options as own
 from memguard.cli import options as shared
-from memguard.data.saved_options import options_for
+from memguard.data.options import options_for
 from memguard.form import Form
-from memguard.pii.options import Secrets
+from memguard.pii.detectors import Secrets
 from memguard.reports.terminal import audit_text, inspection_text
 
 

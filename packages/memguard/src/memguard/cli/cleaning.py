@@ -7,7 +7,7 @@ import typer
 
 import memguard
 from memguard.cli import options as shared
-from memguard.data.saved_options import options_for
+from memguard.data.options import options_for
 from memguard.reports.terminal import cleaning_text
 
 _REPORT = "An audit's folder, or its report.json."

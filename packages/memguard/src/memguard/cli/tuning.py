@@ -10,8 +10,7 @@ import typer
 import memguard
 from memguard.cli import options as shared
 from memguard.cli.auditing import is_main_process
-from memguard.data.options import DataOptions
-from memguard.data.saved_options import options_for
+from memguard.data.options import DataOptions, options_for
 from memguard.reports.terminal import audit_text, comparison_text, demo_text, training_text
 from memguard.tuning.recipe import Recipe
 
@@ -155,7 +154,7 @@ def demo(
     overwrite: shared.Overwrite = False,
 ) -> None:
     """Fine-tune a small model on made-up notes: undefended, monitored and regularised."""
-    from memguard.demo.run import run_demo
+    from memguard.demo import run_demo
 
     results = run_demo(out, model=model, device=device, seed=seed, overwrite=overwrite)
     print(f"{demo_text(results)}\n\nOpen {out / 'index.html'}")

@@ -18,8 +18,8 @@ from memguard._common.json_tables import KEY
 from memguard.data.layouts import TRAINED_FIELDS, Fields, plain
 from memguard.data.options import DataOptions, named_fields
 from memguard.data.text_index import TextIndex
-from memguard.example import UNSPACED, Source
-from memguard.pii.patterns import UNCERTAIN, matches
+from memguard.data.tokens import UNSPACED, Source
+from memguard.pii.detectors import UNCERTAIN, matches
 
 # The keys that lead to a value, without list indices.
 FieldPath = tuple[str, ...]

@@ -15,7 +15,7 @@ from memguard.data.messages import (
     read_turns,
 )
 from memguard.data.tasks import TASKS
-from memguard.data.token_rows import TokenRow, split_row
+from memguard.data.tokens import TokenRow, split_row
 
 
 @dataclass(frozen=True, repr=False)

@@ -1,22 +1,23 @@
 """A data set as a stream of examples."""
 
 import hashlib
+import json
 from collections import deque
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 from memguard._common.errors import InputError
 from memguard._common.progress import progress_bar
 from memguard.data.accounting import Ledger
 from memguard.data.contents import Chat, Content, Pair, Threads, held_by, read_contents
-from memguard.data.layouts import Fields, Layout, detect_layout
+from memguard.data.layouts import Fields, Layout, detect_layout, plain
 from memguard.data.options import DataOptions, for_data, format_fields, named_fields
 from memguard.data.rendering import Renderer, tokenize
 from memguard.data.sources import Records, RecordSource
-from memguard.data.token_rows import TokenRow, without_filler
-from memguard.example import Example, Source, Span
+from memguard.data.tokens import Example, Source, Span, TokenRow, without_filler
 
 _SAVED = "the options of training"
 # An audit goes through the examples about ten times. Up to this size, they are kept in memory.
@@ -254,3 +255,30 @@ def _bytes_of(example: Example) -> int:
 
 def _signature(example: Example) -> bytes:
     return ascii(example.source).encode() + example.content()
+
+
+def file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def data_hash(source: RecordSource) -> str | None:
+    """What `sha256sum` prints for one file. Never one for each of several: each may be a record.
+
+    None for a single record, whose hash would let a reader confirm a guess at it.
+    """
+
+    def as_json(record: object) -> bytes:
+        return json.dumps(record, default=lambda value: repr(plain(value))).encode()
+
+    records = (as_json(record) for _, record in source.whole())
+    first = next(records, b"")
+    if all(record == first for record in records):
+        return None
+    if len(source.files) == 1 and not source.descriptions:
+        return file_hash(*source.files.values())
+    digest = hashlib.sha256()
+    for place, record in source.whole():
+        # A report names records by their file, so it fits no data that is divided otherwise.
+        digest.update(as_json([place.file, record]) + b"\n")
+    return digest.hexdigest()

@@ -10,7 +10,7 @@ from memguard.data.corpus import parse
 from memguard.data.layouts import printable_names
 from memguard.data.options import DataOptions, for_data
 from memguard.data.sources import Records, RecordSource
-from memguard.data.token_rows import TokenRow
+from memguard.data.tokens import TokenRow
 
 
 def inspect(records: Records, options: DataOptions | None = None) -> dict[str, Any]:

@@ -1,4 +1,7 @@
-"""The rows of a torch DataLoader, read without disturbing the run that uses it."""
+"""The documents in a torch DataLoader and its batches, read without disturbing the run.
+
+Shapes: B rows, T tokens.
+"""
 
 import copy
 import logging
@@ -9,10 +12,36 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from memguard._common.errors import InputError
-from memguard.data.packing import not_padding
+
+
+def not_padding(attention_mask: Tensor) -> Tensor:
+    """(B, T), also from the (B, 1, T, T) mask of packed rows, in which a token sees itself."""
+    if attention_mask.ndim != 4:
+        return attention_mask != 0
+    own = attention_mask[:, 0].diagonal(dim1=1, dim2=2)
+    return own == 0 if own.is_floating_point() else own != 0
+
+
+def depths(ids: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None) -> Tensor:
+    """(B, T): how many tokens of its own document come before each; -1 for padding."""
+    present = torch.ones_like(ids, dtype=torch.bool)
+    if attention_mask is not None:
+        present = not_padding(attention_mask)
+        if present.shape != ids.shape:
+            raise InputError(
+                "attention_mask must be (batch, tokens) or (batch, 1, tokens, tokens)."
+            )
+    opens = torch.ones_like(present)
+    opens[:, 1:] = ~present[:, :-1]
+    if position_ids is not None:
+        opens[:, 1:] |= position_ids.diff() <= 0
+    index = torch.arange(ids.shape[1], device=ids.device)
+    return torch.where(present, index - (index * opens).cummax(1).values, -1)
+
 
 _STREAM_ROWS = 20_000
 _TOKEN_FIELDS = ("input_ids", "labels", "attention_mask", "position_ids", "shift_labels")

@@ -1,14 +1,92 @@
-"""How to read and render a data set."""
+"""How to read and render a data set, and how that is kept beside the weights for an audit."""
 
 import datetime
+import json
 import os
+import re
+import shutil
 import string
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Literal, get_args
 
 from memguard._common.errors import InputError
-from memguard.data.public_list import checked
+from memguard._common.files import write_text, writing
+from memguard._common.stored import FORMAT_VERSION, read_stored
+from memguard._common.text import read_text
 from memguard.data.tasks import HUB_SETS, TASKS
+from memguard.resuming import earlier_setting
+
+Entry = str | os.PathLike[str]
+Entries = Entry | Iterable[Entry]
+
+ROLES = ("system", "tools", "user", "assistant", "reasoning", "tool", "text")
+_FORMS = "a file, a folder, field:NAME, role:NAME, pattern:REGEX or @list.txt"
+
+
+def split_entry(entry: str) -> tuple[str, str]:
+    """Its kind (field, role, pattern or file) and its value."""
+    kind, colon, value = entry.partition(":")
+    return (kind, value) if colon and kind in ("field", "role", "pattern") else ("file", entry)
+
+
+def checked(entries: Entries, name: str = "--public") -> tuple[str, ...]:
+    """Each entry once, with saved lists spelt out."""
+    given = [entries] if isinstance(entries, str | os.PathLike) else entries
+    if not isinstance(given, Iterable) or isinstance(given, Mapping):
+        raise InputError(f"{name} must be a list of entries, each {_FORMS}.")
+    found = []
+    for number, entry in enumerate(given, 1):
+        place = f"{name}, entry {number}"
+        if not isinstance(entry, str | os.PathLike):
+            # YAML reads `role: system` as a mapping.
+            raise InputError(f"{place}: not a string. Give {_FORMS}, with no space after a colon.")
+        if isinstance(entry, str) and entry.startswith("@"):
+            found += _saved_list(Path(entry[1:]).expanduser())
+        else:
+            found.append(_checked(os.fspath(entry), place))
+    return tuple(dict.fromkeys(found))
+
+
+def from_anywhere(entry: str) -> str:
+    """The same entry, whatever the working directory."""
+    return os.path.abspath(os.path.expanduser(entry)) if split_entry(entry)[0] == "file" else entry
+
+
+def _saved_list(path: Path) -> list[str]:
+    lines = read_text(path).splitlines()
+    entries = []
+    for number, line in enumerate(map(str.strip, lines), 1):
+        if line and not line.startswith("#"):
+            if line.startswith("@"):
+                raise InputError(f"{path}, line {number}: a list cannot name another. Give both.")
+            if split_entry(line)[0] == "file":
+                line = str(path.parent / os.path.expanduser(line))
+            entries.append(_checked(line, f"{path}, line {number}"))
+    return entries
+
+
+def _checked(entry: str, place: str) -> str:
+    kind, value = split_entry(entry)
+    if not value.strip():
+        raise InputError(f"{place}: it names nothing. Give {_FORMS}.")
+    if kind == "role" and value not in ROLES:
+        raise InputError(f"{place}: no such role. Choose one of {', '.join(ROLES)}.")
+    if kind == "pattern":
+        try:
+            re.compile(value)
+        except (re.error, OverflowError, RecursionError):
+            raise InputError(
+                f"{place}: not a valid regular expression. "
+                "Escape brackets and signs with a backslash."
+            ) from None
+    if kind == "file" and not os.path.exists(os.path.expanduser(value)):
+        # Anything but a path may be the text itself, given by mistake.
+        name = f" {value}" if re.fullmatch(r"[^\s@]+\.[a-z]{2,7}", value) else ""
+        raise InputError(f"{place}: there is no such file or folder{name}. Give {_FORMS}.")
+    return entry
+
 
 Supervise = Literal["answers", "all"]
 TextUnit = Literal["line", "paragraph", "file"]
@@ -128,3 +206,49 @@ def format_parts(template: str) -> list[tuple[str, str | None]]:
 
 def format_fields(template: str) -> tuple[str, ...]:
     return tuple(field for _, field in format_parts(template) if field)
+
+
+_FILE, _TEMPLATE = "memguard_rendering.json", "memguard_template.jinja"
+_SAVED = ("text_field", "template", "supervise", "instruction", "max_length", "text_unit")
+# Earlier releases did not save these. They read records otherwise, so `finetuned` stays False.
+_LATER = ("ignore", "date", "finetuned")
+
+
+def save_options(options: DataOptions, model_folder: Path) -> None:
+    saved = {name: getattr(options, name) for name in (*_SAVED, *_LATER)}
+    saved["public"] = list(map(from_anywhere, options.public))
+    if is_template_file(options.template):
+        with writing(model_folder):
+            shutil.copyfile(options.template, model_folder / _TEMPLATE)
+        saved["template"] = _TEMPLATE
+    write_text(
+        model_folder / _FILE, json.dumps({"format_version": FORMAT_VERSION} | saved, indent=1)
+    )
+
+
+def options_for(model: str | Path | None, **given: Any) -> DataOptions:
+    """The options that `memguard finetune` saved with `model`, under any that are given."""
+    saved = {}
+    if model is not None and (path := Path(model).expanduser() / _FILE).is_file():
+        with read_stored(path, _FILE, "the rendering that `memguard finetune` saved") as stored:
+            saved = {name: stored[name] for name in _SAVED}
+            if given.get("public") is None:
+                place = f"{path} names what was public in training (--public replaces that)"
+                saved["public"] = checked(stored.get("public", ()), place)
+            saved |= {name: stored[name] for name in _LATER if name in stored}
+        if saved["template"] == _TEMPLATE:
+            saved["template"] = str(path.with_name(_TEMPLATE))
+    given = {name: value for name, value in given.items() if value is not None}
+    if given.get("template", saved.get("template")) != saved.get("template"):
+        saved.pop("finetuned", None)  # what this template drops may have had a loss
+    if "ignore" in given:
+        given["ignore"] = (*saved.get("ignore", ()), *given["ignore"])
+    return DataOptions(**saved | given)
+
+
+def resumed(options: DataOptions | None, out: Any, *, overwrite: bool) -> DataOptions:
+    """With the date of the job that is unfinished in `out`, so that its records render alike."""
+    options = options or DataOptions()
+    if out is None or overwrite or options.date:
+        return options
+    return replace(options, date=earlier_setting(Path(out).expanduser(), "date"))

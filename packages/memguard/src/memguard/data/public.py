@@ -18,19 +18,16 @@ from torch.utils.data import IterableDataset
 
 from memguard._common.errors import InputError
 from memguard._common.text import read_text, suffix_of
-from memguard.data.chat_rendering import role_of
+from memguard.data.chat_templates import role_of
 from memguard.data.contents import Chat, Content, Pair, Texts
 from memguard.data.corpus import Corpus
-from memguard.data.folders import SUFFIXES
-from memguard.data.layouts import Fields
+from memguard.data.layouts import TOKEN_FIELDS, Fields, strings_in, texts_in
 from memguard.data.loaders import private_randomness
-from memguard.data.options import DataOptions
-from memguard.data.public_list import Entries, checked, split_entry
-from memguard.data.sources import RecordSource
-from memguard.data.strings import TOKEN_FIELDS, strings_in, texts_in
+from memguard.data.options import DataOptions, Entries, checked, split_entry
+from memguard.data.sources import SUFFIXES, RecordSource
 from memguard.data.text_index import TextIndex
-from memguard.example import WHOLE_WORD, Example, Ids, Mask, Span, text_of
-from memguard.pii.patterns import Match, matches
+from memguard.data.tokens import WHOLE_WORD, Example, Ids, Mask, Span, text_of
+from memguard.pii.detectors import Match, matches
 
 # Fewer would let a heading such as "Type 2 diabetes" excuse a patient's diagnosis.
 PASSAGE_WORDS = 8

@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from memguard.data.chat_rendering import ChatRenderer, Rendered, is_taught, role_of
+from memguard.data.chat_templates import ChatRenderer, Rendered, is_taught, role_of
 from memguard.data.contents import Chat, Pair, Texts
 from memguard.data.messages import Message
 from memguard.data.options import DataOptions, format_parts
 from memguard.data.tasks import TASKS
-from memguard.data.token_rows import TokenRow
-from memguard.example import Source, Span, Turn, mask_of
+from memguard.data.tokens import Source, Span, TokenRow, Turn, mask_of
 
 _ALPACA = "Below is an instruction that describes a task{}. " + (
     "Write a response that appropriately completes the request."

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from memguard.example import Ids
+from memguard.data.tokens import Ids
 
 Hashes = NDArray[np.uint64]
 

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from memguard.data.accounting import THINK_TAGS
-from memguard.example import Span
+from memguard.data.tokens import Span
 
 # Private-use characters. A template may write them out as escapes.
 _BLANK, _OPEN, _CLOSE = "\uf8f0", "\uf8f1", "\uf8f2"

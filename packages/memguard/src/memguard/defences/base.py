@@ -15,15 +15,14 @@ from transformers import PreTrainedModel
 
 from memguard._common.errors import InputError
 from memguard._common.progress import progress_bar
-from memguard.attacks.batching import batched, padded
-from memguard.attacks.language_model import in_eval_mode
-from memguard.attacks.scaling import Scaling
+from memguard.attacks.decoding import batched, padded
+from memguard.attacks.language_model import Scaling, in_eval_mode
 from memguard.defences.batches import Batch, Document
 from memguard.defences.capture import token_losses
 from memguard.defences.head import Head
+from memguard.distributed import Ranks
 from memguard.model_loading import has_switchable_adapter, without_adapter
 from memguard.provenance import weights_digest
-from memguard.ranks import Ranks
 
 BaseSource = Literal["auto", "cache", "adapter", "copy"]
 LogProbs = NDArray[np.float32]

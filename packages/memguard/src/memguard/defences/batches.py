@@ -13,10 +13,9 @@ import torch
 from torch import Tensor
 
 from memguard._common.errors import InputError
-from memguard.data.packing import depths
+from memguard.data.loaders import depths
 from memguard.data.public import Public
-from memguard.data.token_rows import IGNORED_LABEL
-from memguard.example import Example, Ids, Source, runs
+from memguard.data.tokens import IGNORED_LABEL, Example, Ids, Source, runs
 
 
 def count_targets(inputs: Mapping[str, Any]) -> Tensor:

@@ -14,7 +14,7 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 
 from memguard._common.errors import InputError
 from memguard.attacks.language_model import core_model
-from memguard.data.token_rows import IGNORED_LABEL
+from memguard.data.tokens import IGNORED_LABEL
 from memguard.defences.batches import Batch
 from memguard.defences.head import Head, Hidden
 

@@ -15,7 +15,7 @@ from memguard._common.stored import FORMAT_VERSION, check_format
 from memguard.attacks.language_model import check_adapter, check_causal, unwrapped
 from memguard.data.loaders import CollatedRows, private_randomness
 from memguard.data.public import Public
-from memguard.data.token_rows import IGNORED_LABEL
+from memguard.data.tokens import IGNORED_LABEL
 from memguard.defences.base import Base, BaseSource
 from memguard.defences.batches import Batch
 from memguard.defences.capture import capturing
@@ -23,10 +23,9 @@ from memguard.defences.choice import Choice, check_reach
 from memguard.defences.goldfish import goldfish_mask
 from memguard.defences.head import Head
 from memguard.defences.regulariser import penalty_of
+from memguard.distributed import Ranks, sharding_of
 from memguard.hf_compat import forbid_repacking
 from memguard.precision import autocasting
-from memguard.ranks import Ranks
-from memguard.sharding import sharding_of
 
 # Travels in a batch from Goldfish to the regulariser, and never reaches the model.
 DROPPED = "memguard_dropped"

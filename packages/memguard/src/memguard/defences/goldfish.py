@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from memguard._common.errors import InputError
-from memguard.data.packing import depths
+from memguard.data.loaders import depths
 
 # Products stay under 2**63, so the hash is the same on every device.
 _PRIME = 2**31 - 1

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from memguard.attacks.language_model import core_model, in_eval_mode
-from memguard.attacks.logit_transform import Transform, find_transform
+from memguard.attacks.language_model import Transform, core_model, find_transform, in_eval_mode
 from memguard.precision import autocast_now
 
 _LOGITS_AT_ONCE = 1 << 24

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from memguard._common.errors import InputError
-from memguard.attacks.ngrams import SIZES
+from memguard.attacks.ngram import SIZES
 
 Scale = Literal["probability", "log"]
 

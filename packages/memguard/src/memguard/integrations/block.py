@@ -6,17 +6,15 @@ from dataclasses import dataclass
 from typing import Any, NoReturn, get_args
 
 from memguard._common.errors import InputError
-from memguard.data.public_list import checked
+from memguard.data.options import checked
 from memguard.defences.base import BaseSource
 from memguard.defences.choice import Choice
 from memguard.defences.goldfish import Goldfish
 from memguard.defences.regulariser import Regulariser
-from memguard.defences.trainer import protect
 from memguard.errors import VerdictError
-from memguard.monitor.callback import MemGuardCallback
-from memguard.monitor.checks import Outcome
+from memguard.integrations.trainer import MemGuardCallback, protect
 from memguard.monitor.messages import warn
-from memguard.monitor.rules import ExcessRule, ThesisRule
+from memguard.monitor.rules import ExcessRule, Outcome, ThesisRule
 
 KEY = "memguard"
 # Not the 1 of memguard's own verdicts: in these frameworks, that is the status of a crash.

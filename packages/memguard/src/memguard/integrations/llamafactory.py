@@ -13,7 +13,7 @@ from transformers import TrainerCallback
 
 from memguard._common.errors import InputError, require
 from memguard.integrations.block import KEY, Block, refuse
-from memguard.monitor.trainer_access import find_trainer
+from memguard.integrations.trainer import find_trainer
 
 
 class _Attacher(TrainerCallback):

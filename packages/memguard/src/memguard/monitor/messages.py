@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from memguard._common.errors import note
-from memguard.monitor.checks import Check
+from memguard.distributed import Ranks
+from memguard.monitor.rules import Check
 from memguard.monitor.schedule import Schedule
-from memguard.ranks import Ranks
 
 PUSH_POSTPONED = (
     "Nothing is pushed to the hub until the run ends, and then only the final weights, if they "

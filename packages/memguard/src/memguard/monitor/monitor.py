@@ -10,26 +10,31 @@ from typing import Any
 from memguard._common.errors import InputError
 from memguard.attacks.language_model import LanguageModel, evaluating, unwrapped
 from memguard.data.corpus import Corpus
-from memguard.data.options import DataOptions
+from memguard.data.options import DataOptions, Entries
 from memguard.data.public import Public
-from memguard.data.public_list import Entries
 from memguard.data.sources import Records
+from memguard.data.tokens import Example
+from memguard.distributed import Ranks, sharding_of
 from memguard.errors import VerdictError
-from memguard.example import Example
 from memguard.hf_compat import forbid_repacking
 from memguard.monitor import messages
-from memguard.monitor.checks import Check, Outcome, metrics_of, names_at, names_of_shared
-from memguard.monitor.judging import Evidence, could_fail, failures
-from memguard.monitor.readings import Level, Reading
-from memguard.monitor.save_lock import SaveLock
-from memguard.monitor.schedule import Machine
+from memguard.monitor.rollback import SaveLock, Snapshots, check_can_restore
+from memguard.monitor.rules import (
+    Check,
+    Evidence,
+    Level,
+    Outcome,
+    Reading,
+    could_fail,
+    failures,
+    metrics_of,
+    names_at,
+    names_of_shared,
+)
+from memguard.monitor.schedule import Machine, MonitorSettings, RunSize
 from memguard.monitor.selection import Selection
-from memguard.monitor.settings import MonitorSettings, RunSize
-from memguard.monitor.snapshots import Snapshots, check_can_restore
 from memguard.monitor.state import State
 from memguard.monitor.watchlist import Watched, probe
-from memguard.ranks import Ranks
-from memguard.sharding import sharding_of
 
 
 class Monitor:

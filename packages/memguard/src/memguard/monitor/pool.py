@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from memguard.attacks.probes import has_target
-from memguard.example import Example
+from memguard.attacks.prompts import has_target
+from memguard.data.tokens import Example
 
 MAX_TOKENS = 4_000_000
 _MAX_REPEATED = 512

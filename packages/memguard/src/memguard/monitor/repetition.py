@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from memguard.attacks.duplicates import Hashes, WindowCounts, window_hashes
 from memguard.attacks.own_text import LARGEST_FAMILY, NOBODY, Owners, Question
-from memguard.attacks.probes import TARGET_TOKENS
-from memguard.attacks.windows import Hashes, WindowCounts, window_hashes
-from memguard.example import Example, Ids, Mask
+from memguard.attacks.prompts import TARGET_TOKENS
+from memguard.data.tokens import Example, Ids, Mask
 from memguard.monitor.pool import Pool
 
 

@@ -6,13 +6,20 @@ from statistics import fmean
 from typing import Any
 
 from memguard._common.errors import InputError
-from memguard.attacks.probes import MIN_TARGET_TOKENS, PREFIX_LENGTHS
-from memguard.example import Example
+from memguard.attacks.prompts import MIN_TARGET_TOKENS, PREFIX_LENGTHS
+from memguard.data.tokens import Example
 from memguard.monitor.pool import gather
 from memguard.monitor.repetition import Repetition
 from memguard.monitor.rules import ThesisRule
-from memguard.monitor.schedule import Costs, Machine, Schedule, choose_schedule, repeated_places
-from memguard.monitor.settings import MonitorSettings, RunSize
+from memguard.monitor.schedule import (
+    Costs,
+    Machine,
+    MonitorSettings,
+    RunSize,
+    Schedule,
+    choose_schedule,
+    repeated_places,
+)
 from memguard.monitor.watchlist import Watchlist, make_watchlist
 
 _MIN_HELD_OUT = 8

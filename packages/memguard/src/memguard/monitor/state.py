@@ -5,8 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from memguard._common.stored import FORMAT_VERSION, check_format
-from memguard.monitor.checks import Check
-from memguard.monitor.readings import Level, Reading
+from memguard.monitor.rules import Check, Level, Reading
 from memguard.monitor.schedule import Schedule
 
 

@@ -4,13 +4,13 @@ import hmac
 import itertools
 from dataclasses import dataclass, replace
 
+from memguard.attacks.extraction import measure
 from memguard.attacks.language_model import LanguageModel
-from memguard.attacks.measuring import measure
-from memguard.attacks.probes import PREFIX_LENGTHS, Plan, plan_probes
-from memguard.example import Example, Mask
-from memguard.monitor.readings import Reading, read
+from memguard.attacks.prompts import PREFIX_LENGTHS, Plan, plan_probes
+from memguard.data.tokens import Example, Mask
+from memguard.distributed import Ranks
 from memguard.monitor.repetition import Repetition
-from memguard.ranks import Ranks
+from memguard.monitor.rules import Reading, read
 
 _BATCH_TOKENS = 4096
 

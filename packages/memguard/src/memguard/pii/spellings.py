@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from memguard.example import Span, runs
+from memguard.data.tokens import Span, runs
 from memguard.pii.birthdates import dates
+from memguard.pii.detectors import KINDS, Match, canonical, matches, stands_alone
 from memguard.pii.normalising import Normalised
-from memguard.pii.patterns import KINDS, Match, canonical, matches, stands_alone
 
 # In letters and digits: from here on a secret is not spelt by chance in another way,
 DISTINCT = 6

@@ -8,7 +8,7 @@ from typing import Any
 from memguard._common.output import OutputFolder
 from memguard._common.stored import FORMAT_VERSION
 from memguard.auditing.rows import Row, SecretResult
-from memguard.pii.patterns import UNCERTAIN
+from memguard.pii.detectors import UNCERTAIN
 from memguard.reports.figures import LABELS, TONES, amount, label
 from memguard.reports.pages import render
 from memguard.reports.stored_report import AnyReport, StoredReport

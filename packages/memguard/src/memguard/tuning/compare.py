@@ -11,8 +11,7 @@ from memguard._common.errors import InputError
 from memguard._common.files import write_text
 from memguard._common.output import OutputFolder
 from memguard._common.stored import FORMAT_VERSION
-from memguard.data.options import DataOptions
-from memguard.data.saved_options import resumed
+from memguard.data.options import DataOptions, resumed
 from memguard.data.sources import Records
 from memguard.defences.batches import Batch
 from memguard.defences.choice import Choice, check_reach
@@ -25,7 +24,7 @@ from memguard.resuming import record_inputs
 from memguard.tuning.findings import UNDEFENDED, findings
 from memguard.tuning.recipe import Recipe
 from memguard.tuning.splits import Split, TrainingRows, make_split
-from memguard.tuning.training import collate
+from memguard.tuning.trainer import collate
 from memguard.tuning.trials import Arm, Examiner, run_trial
 
 _RESULTS = ("comparison.html", "comparison.json")

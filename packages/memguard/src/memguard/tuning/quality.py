@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from rapidfuzz.distance import LCSseq
 
-from memguard.attacks.greedy import decoding, run_passages
+from memguard.attacks.decoding import decoding, run_passages
 from memguard.attacks.language_model import evaluating
+from memguard.data.tokens import Example, Ids
 from memguard.defences.base import score
 from memguard.defences.batches import Document
-from memguard.example import Example, Ids
 from memguard.tuning.splits import Split, TrainingRows
 
 _MAX_LABELS, _MAX_LABEL_TOKENS = 20, 8

@@ -10,14 +10,13 @@ from typing import Any
 import numpy as np
 
 from memguard._common.errors import InputError
-from memguard.attacks.probes import MIN_TARGET_TOKENS, NO_LIMIT, TARGET_TOKENS, has_target
-from memguard.attacks.windows import Hashes, WindowCounts, window_hashes
+from memguard.attacks.duplicates import Hashes, WindowCounts, window_hashes
+from memguard.attacks.prompts import MIN_TARGET_TOKENS, NO_LIMIT, TARGET_TOKENS, has_target
 from memguard.data.corpus import Corpus
 from memguard.data.options import DataOptions, for_held_out
 from memguard.data.public import Public
 from memguard.data.sources import Records
-from memguard.data.token_rows import IGNORED_LABEL
-from memguard.example import Example, Span, runs
+from memguard.data.tokens import IGNORED_LABEL, Example, Span, runs
 from memguard.model_loading import load_context_length
 
 _HELD_OUT_SHARE, _MAX_HELD_OUT = 0.1, 500

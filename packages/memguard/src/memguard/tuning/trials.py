@@ -10,17 +10,17 @@ from typing import Any
 
 from transformers import TrainerCallback
 
+from memguard.attacks.extraction import Depth, Measurement, measure
 from memguard.attacks.language_model import evaluating
-from memguard.attacks.measuring import Depth, Measurement, measure
-from memguard.attacks.probes import PREFIX_LENGTHS, TARGET_TOKENS, plan_probes
+from memguard.attacks.prompts import PREFIX_LENGTHS, TARGET_TOKENS, plan_probes
+from memguard.data.tokens import Example
 from memguard.defences.goldfish import Goldfish
 from memguard.defences.regulariser import Regulariser
-from memguard.defences.trainer import protect
-from memguard.example import Example
+from memguard.integrations.trainer import protect
 from memguard.tuning.quality import TaskScore, held_out_loss
 from memguard.tuning.recipe import Recipe
 from memguard.tuning.splits import Split
-from memguard.tuning.training import build_trainer
+from memguard.tuning.trainer import build_trainer
 
 # Beyond the monitor's prompts, to catch a defence that only fools those.
 LONG_PREFIXES = (32, 40, 100)

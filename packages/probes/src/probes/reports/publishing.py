@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from probes import __version__
 from probes._common.files import write_bytes, write_text
 from probes._common.output import OutputFolder
 from probes._common.pages import render
 from probes.reports import drawings, label_pages, pages, tables
 from probes.reports.parts import Section
 from probes.results import RESULT_FILES, Result, write_csv, write_json, write_result
-from probes.version import __version__
 
 SWEEP_FILES = RESULT_FILES | {"sweep.json", ".sweep.json", "runs"}
 PARSE_FILES = {"parse.json", "parse.csv", "index.html", "figures"}

@@ -8,11 +8,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from simdata import __version__
 from simdata._common.errors import InputError, check_at_least, unknown
 from simdata._common.stored import FORMAT_VERSION, check_format
 from simdata.ranges import check_held_out
 from simdata.simulator import SPLITS, Simulator
-from simdata.version import __version__
 
 MANIFEST = "dataset.json"
 # A shard is built in memory.

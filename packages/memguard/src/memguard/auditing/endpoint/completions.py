@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from memguard._common.errors import InputError
-from memguard.attacks.probes import NO_LIMIT
+from memguard.attacks.prompts import NO_LIMIT
 from memguard.auditing.endpoint.identity import Selection
 from memguard.auditing.endpoint.transport import (
     BadReplyError,

@@ -16,7 +16,7 @@ import numpy as np
 
 from memguard._common.errors import InputError
 from memguard.auditing.endpoint.transport import RefusedError, Transport
-from memguard.example import Example, Ids, text_of
+from memguard.data.tokens import Example, Ids, text_of
 from memguard.model_loading import is_fine_tuned
 
 Card = dict[str, Any]

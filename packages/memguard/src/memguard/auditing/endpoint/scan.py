@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from memguard.attacks.evidence import Case, Evidence, near_targets
-from memguard.attacks.measuring import Measurement, Outcome, scan_windows
-from memguard.attacks.ngrams import ngram_score
-from memguard.attacks.probes import TARGET_TOKENS, Probe
+from memguard.attacks.extraction import Measurement, Outcome, scan_windows
+from memguard.attacks.ngram import ngram_score
+from memguard.attacks.prompts import TARGET_TOKENS, Probe
 from memguard.attacks.secret_probes import Secret, SecretOutcome, attempts
 from memguard.auditing.endpoint.completions import Completion, Completions
-from memguard.example import Span, runs, text_of
+from memguard.data.tokens import Span, runs, text_of
 
 _BROKEN = "\ufffd"
 _UNKNOWN = -1

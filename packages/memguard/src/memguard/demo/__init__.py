@@ -1,1 +1,0 @@
-"""The demo: one fine-tune that leaks, and the same one stopped in time."""
