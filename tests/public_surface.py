@@ -15,19 +15,14 @@ from pathlib import Path
 import typer.main
 
 SNAPSHOTS = Path(__file__).parent / "snapshots"
-PROGRAMS = {
-    "memguard": "memguard.cli",
-    "probes": "probes.cli.app",
-    "simdata": "simdata.cli",
-    "psvit": "psvit.cli",
-    "framecast": "framecast.cli",
-}
+PROGRAMS = ("memguard", "probes", "simdata", "psvit", "framecast")
 PACKAGES = (*PROGRAMS, "psvit_kernels")
 _DUNDERS = {"__init__", "__call__", "__len__", "__getitem__", "__iter__", "__enter__", "__exit__"}
 
 
 def program(name):
-    return importlib.import_module(PROGRAMS[name])
+    module = importlib.import_module(f"{name}.cli")
+    return module if hasattr(module, "main") else importlib.import_module(f"{name}.cli.app")
 
 
 def commands(name):

@@ -68,6 +68,16 @@ def test_a_users_file_with_a_results_name_is_never_moved(tmp_path, name):
     assert files(tmp_path) == {name: "{}"}
 
 
+def test_another_packages_results_of_the_same_name_are_never_moved(tmp_path):
+    theirs = '{"format_version": 1, "versions": {\n "psvit": "1", "simdata": "1"}}'
+    (tmp_path / "fit.json").write_text(theirs)
+    with pytest.raises(InputError, match="is in the way"):
+        finish(tmp_path, overwrite=True)
+    (tmp_path / "fit.json").write_text(theirs.replace('"psvit": "1", ', ""))
+    finish(tmp_path, overwrite=True)
+    assert "earlier/1/fit.json" in files(tmp_path)
+
+
 def test_unfinished_work_resumes_or_moves_aside_and_is_never_deleted(tmp_path):
     stop(tmp_path)
     with pytest.raises(InputError, match="unfinished `simdata fit`"):

@@ -2,6 +2,7 @@ import base64
 import gzip
 import random
 import string
+import zipfile
 
 import pytest
 
@@ -59,3 +60,10 @@ def test_a_large_file_streams_and_must_be_unicode(pack, tmp_path, monkeypatch):
     assert next(found) == lines[0]
     with pytest.raises(InputError, match=r"a\.txt: its encoding is not UTF-8, as that of a file"):
         list(found)
+
+
+def test_a_zip_archive_is_called_one(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.csv.zip", "w") as archive:
+        archive.writestr("a.csv", "text\nfine")
+    with pytest.raises(InputError, match="is a zip archive"):
+        read_text(tmp_path / "a.csv.zip")

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -263,11 +264,14 @@ def _is_ours(record: Path) -> bool:
     if not record.is_file():
         return False
     with writing(record.parent), record.open("rb") as file:
-        return b'"format_version"' in file.read(4096)
+        head = file.read(4096).decode(errors="replace")
+    # Our packages share names such as run.json. Where versions are listed, the writer's is first.
+    writer = re.search(r'"versions": \{\s*"(\w+)"', head)
+    return '"format_version"' in head and (writer is None or writer[1] == PACKAGE)
 
 
 def _in_the_way(path: Path, command: str) -> InputError:
     return InputError(
-        f"{path} is in the way, and is no result of `{PACKAGE} {command}`. "
+        f"{path} is in the way, and nothing shows that `{PACKAGE} {command}` wrote it. "
         "Move it, or choose another --out."
     )

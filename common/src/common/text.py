@@ -102,6 +102,8 @@ def _decoded(path: Path, note: Note) -> Iterator[TextIO]:
 
 
 def _encoding(path: Path, data: bytes, unicode: str, note: Note) -> str:
+    if data.startswith(b"PK\x03\x04"):
+        raise InputError(f"{path} is a zip archive, or a workbook. Unpack it, or name it .xlsx.")
     # This comes first: offered both, charset_normalizer often takes UTF-8 for Windows-1252.
     with suppress(UnicodeError):
         data.decode(unicode)
