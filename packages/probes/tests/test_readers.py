@@ -211,6 +211,17 @@ def test_labels_that_look_alike_get_a_note(tmp_path):
     assert note.startswith("1.csv, line 3: the label 'Pos.' looks like 'pos'")
 
 
+def test_a_missing_label_of_r_is_never_a_class_in_silence(tmp_path):
+    for labels in (("1", "0"), ("TRUE", "FALSE")):
+        file = write(tmp_path / "r.csv", "text,label\na,{}\nb,NA\nc,{}\n".format(*labels))
+        with pytest.raises(probes.InputError, match=r"r.csv, line 3: the label is NA, a missing"):
+            read_corpus(file)
+    texts = "a,EU\nb,NA\nc,NA", "d,EU", "e,NA\nf,EU"
+    files = Splits(*(write(tmp_path / f"{n}.csv", f"text,label\n{t}") for n, t in enumerate(texts)))
+    (note,) = read_splits(files)[1]
+    assert note.startswith("0.csv, line 3: the label NA is counted as a class")
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

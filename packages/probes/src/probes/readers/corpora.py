@@ -14,7 +14,7 @@ from probes.corpus import Corpus, Splits
 from probes.readers.brackets import COMMENTS, OPENERS, read_brackets
 from probes.readers.dependencies import is_plus, read_conllu
 from probes.readers.overlap import hold_out
-from probes.readers.tables import read_table
+from probes.readers.tables import MISSING, read_table
 
 _CONLLU_ROW = re.compile(r"\s*(1(-\d+)?|0\.1)([ \t]+[^ \t]+){5}")
 _JSON = re.compile(r"\{|\[\s*([{\[]|$)")
@@ -75,10 +75,10 @@ def check_splits(
             "negative and 2 is neutral. If yours mean something else, write them as words."
         )
     held_out, on_overlap = hold_out(corpora, keep=keep_overlap)
-    return held_out, [*notes, *on_overlap, *_lookalike_labels(corpora.values())]
+    return held_out, [*notes, *on_overlap, *_doubtful_labels(corpora.values())]
 
 
-def _lookalike_labels(corpora: Iterable[Corpus]) -> Iterator[str]:
+def _doubtful_labels(corpora: Iterable[Corpus]) -> Iterator[str]:
     """Pos and pos stay two classes, since only their author knows if they are one."""
     first: dict[str, str] = {}
     seen = set()
@@ -90,6 +90,11 @@ def _lookalike_labels(corpora: Iterable[Corpus]) -> Iterator[str]:
                 yield (
                     f"{corpus.path.name}, line {sentence.line}: the label {label!r} looks like "
                     f"{first[plain]!r}, but is counted as another class."
+                )
+            if label not in seen and label == MISSING:
+                yield (
+                    f"{corpus.path.name}, line {sentence.line}: the label {MISSING} is counted "
+                    "as a class. If it marks a missing value, as in R, remove those rows."
                 )
             seen.add(label)
 

@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from probes._common.columns import LABEL_NAMES, TEXT_NAMES, column_named, text_column
-from probes._common.errors import InputError
+from probes._common.errors import InputError, at_line
 from probes._common.tables import Table
-from probes.corpus import Corpus, split_text
+from probes.corpus import Corpus, Sentence, split_text
+
+MISSING = "NA"  # as R writes a missing value
 
 
 def read_table(path: Path, suffix: str, label: str | None, text: str | None) -> Corpus:
@@ -33,7 +35,17 @@ def read_table(path: Path, suffix: str, label: str | None, text: str | None) -> 
         name = re.sub(r"^(-?\d+)\.0+$", r"\1", name)  # a data frame saves 1 as 1.0
         name = name.lower() if name.lower() in ("true", "false") else name
         sentences.append(split_text(words, line or number, name))
+    _refuse_missing_numbers(path, sentences)
     return Corpus(path, "table", tuple(sentences))
+
+
+def _refuse_missing_numbers(path: Path, sentences: list[Sentence]) -> None:
+    """Among numbers, R's NA is a missing value. Among words it may be a class, and gets a note."""
+    others = {str(sentence.label) for sentence in sentences} - {MISSING}
+    missing = [sentence.line for sentence in sentences if sentence.label == MISSING]
+    if missing and all(re.fullmatch(r"-?[\d.]+|true|false", label) for label in others):
+        problem = f"the label is {MISSING}, a missing value ({len(missing):,} such rows in all)."
+        raise at_line(path, missing[0], f"{problem} Fill it in, or remove the record.")
 
 
 def _column(names: tuple[str, ...], choices: tuple[str, ...], place: str, flag: str) -> str:
