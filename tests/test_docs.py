@@ -18,23 +18,28 @@ def broken_links(page):
     for target in re.findall(r"\]\((?!https?:)([^)\s]+)\)", prose(page)):
         file, _, anchor = target.partition("#")
         path = page.parent / file if file else page
-        if not path.exists() or (anchor and anchor not in anchors(path)):
+        if not path.exists() or (anchor and anchor not in sections(path)):
             broken.append(target)
     return broken
 
 
 def stale_figures(page):
-    """A link's text that quotes figures must take them from the page that it leads to."""
+    """A link's text that quotes figures must take them from the section that it leads to."""
     stale = []
-    for text, file in re.findall(r"\[([^]]*)\]\(([^)#]*(?:results|findings)\.md)", prose(page)):
-        source = _NUMBER.findall((page.parent / file).read_text(encoding="utf-8"))
+    links = re.findall(r"\[([^]]*)\]\(([^)#]*(?:results|findings)\.md)#?([^)]*)", prose(page))
+    for text, file, anchor in links:
+        source = _NUMBER.findall(sections(page.parent / file).get(anchor, ""))
         stale += [number for number in _NUMBER.findall(text) if number not in source]
     return stale
 
 
-def anchors(page):
-    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings}
+def sections(page):
+    """The prose under each heading, up to the next one of any level, by its anchor."""
+    _, *parts = re.split(r"^#+ (.*)", prose(page), flags=re.MULTILINE)
+    return {
+        re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-"): heading + text
+        for heading, text in zip(parts[::2], parts[1::2], strict=True)
+    }
 
 
 def unknown_flags(words):
@@ -59,9 +64,9 @@ def unknown_names(code):
 def test_the_checks_catch_what_they_should(tmp_path):
     (tmp_path / "a.md").write_text("# A `b`, c\n[x](#a-b-c) [y](a.md#d) [z](b.md)")
     assert broken_links(tmp_path / "a.md") == ["a.md#d", "b.md"]
-    (tmp_path / "results.md").write_text("5,500 in 1.25.")
-    (tmp_path / "b.md").write_text("[5,500 in 1.2](results.md#speed)")
-    assert stale_figures(tmp_path / "b.md") == ["1.2"]
+    (tmp_path / "results.md").write_text("# Speed\n5,500 in 1.25.\n## Size\n1.2 MB")
+    (tmp_path / "b.md").write_text("[5,500 in 1.2](results.md#speed) [1.25](results.md)")
+    assert stale_figures(tmp_path / "b.md") == ["1.2", "1.25"]
     assert unknown_flags(["simdata", "check", "x", "--out=y", "--fast"]) == ["--fast"]
     assert unknown_names("from probes import cli\nsimdata.check(simdata.files)") == ["cli", "files"]
 
