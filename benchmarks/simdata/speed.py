@@ -17,8 +17,7 @@ import h5py
 import numpy as np
 
 from simdata import ClipDataset, Simulator
-from simdata.storage.manifest import Shard
-from simdata.storage.shards import write_shard
+from simdata.storage import Shard, write_shard
 
 CLIPS = {"pendulum": 5000, "moon": 5000, "roller": 5000, "balls2d": 1000, "moving-mnist": 500}
 CLIPS |= {"balls3d": 200, "wave": 200, "fluid": 40, "gray-scott": 40}
@@ -44,16 +43,16 @@ def whole_command(name, out, digits):
 
 def one_core(simulator, out, count):
     """Seconds a clip: everything, and compressing and writing alone."""
-    shard, clips = Shard("one.h5", "train", 0, count), []
+    shard, clips = Shard(out / "one.h5", "train", 0, count, ""), []
 
     def remembered():
         for clip in itertools.islice(simulator.stream(), count):
             clips.extend([clip] * (len(clips) < 8))
             yield clip
 
-    everything = timed(lambda: write_shard(out, shard, "", remembered()))
+    everything = timed(lambda: write_shard(shard, remembered()))
     again = itertools.islice(itertools.cycle(clips), count)
-    return everything / count, timed(lambda: write_shard(out, shard, "", again)) / count
+    return everything / count, timed(lambda: write_shard(shard, again)) / count
 
 
 def usual_way(simulator, out, count):

@@ -6,8 +6,7 @@ from sklearn.ensemble import ExtraTreesRegressor
 from sklearn.metrics import r2_score
 
 from simdata import Simulator, Trial
-from simdata.clip import Film
-from simdata.dynamics.navier_stokes import flow
+from simdata.clip import VideoFormat
 
 TIGHT = {"method": "DOP853", "rtol": 1e-12, "atol": 1e-12}
 TRACK = np.polynomial.Polynomial([3, 0, -7 / 6, 0, 1 / 6])
@@ -145,8 +144,8 @@ def collision_errors(name, clips):
 def taylor_green_error(viscosity=0.004):
     start = np.zeros((2, 48, 48))
     start[0, 2, 2], start[1, 0, 0] = 5.0, 1.0
-    timing = {"frames": 40, "frame_interval": 0.05, "substeps": None}
-    series, _ = flow(start, viscosity=viscosity, diffusivity=0, **timing)
+    system = Simulator("fluid", settings={"diffusivity": 0}).system
+    series = system.evolve(start, Trial({"viscosity": viscosity}, 40, "train", None)).state
     decay = np.exp(-8 * np.pi**2 * viscosity * 0.05 * np.arange(40))
     return np.abs(series[:, 0] - decay[:, None, None] * start[0]).max() / 5
 
@@ -232,8 +231,8 @@ def standing_wave_error(m=2, n=3, speed=0.4):
     """The frequency fitted to the rendered field of one mode, against c π √(m² + n²)."""
     system, start = Simulator("wave").system, np.zeros((48, 48))
     start[n, m] = 1
-    moved = system.release(start, Trial({"speed": speed}, 100, "train", None))
-    height = system.scene({}, moved).render(Film(100, 32, 2, 0.04, True)).frames[:, 0, 5, 7]
+    moved = system.evolve(start, Trial({"speed": speed}, 100, "train", None))
+    height = system.scene({}, moved).render(VideoFormat(100, 32, 2, 0.04, True)).frames[:, 0, 5, 7]
     height = height.astype(float)
     cosine = (height[2:] + height[:-2]) @ height[1:-1] / (2 * height[1:-1] @ height[1:-1])
     return abs(np.arccos(cosine) / 0.04 / (speed * np.pi * np.hypot(m, n)) - 1)

@@ -1,5 +1,6 @@
-"""The command line."""
+"""The command line: it parses, calls and prints."""
 
+import dataclasses
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -9,32 +10,32 @@ import typer
 import simdata
 from simdata._common import cli
 from simdata._common.errors import InputError
-from simdata.demo import run_demo
-from simdata.ranges import Interval
-from simdata.reports import terminal
-from simdata.reports.previews import is_data_set
-from simdata.systems.catalogue import find_system
+from simdata.api import is_dataset, run_demo
+from simdata.system import Interval
+from simdata.systems import find_system
 
 app = cli.program("Physics videos with exact ground truth.", simdata.__version__)
 
+_BARS = " ▁▂▃▄▅▆▇█"
+_MOST_LISTED = 10
 _SYSTEM_HELP = f"{', '.join(simdata.SYSTEMS)}, or your own FILE.py."
 Out = Annotated[Path, typer.Option(help="The folder to write to.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Move earlier results aside.")]
-Seed = Annotated[int | None, typer.Option(help="Decides every clip.", show_default="0")]
-Frames = Annotated[int | None, typer.Option(help="Frames a clip.", show_default="100")]
+Seed = Annotated[int | None, typer.Option(help="The random seed.", show_default="0")]
+Frames = Annotated[int | None, typer.Option(help="Frames in each clip.", show_default="100")]
 Size = Annotated[str | None, typer.Option(help="PX or HxW.", show_default="128; moving-mnist 64")]
-Colour = Annotated[bool, typer.Option("--colour", "--color", help="RGB instead of grey.")]
+Colour = Annotated[bool, typer.Option("--colour", "--color", help="Draw in RGB, not grey.")]
 Fields = Annotated[bool, typer.Option("--fields", help="A PDE's float fields, not pictures.")]
-Labels = Annotated[bool, typer.Option("--labels", help="balls2d with labels and questions.")]
+Labels = Annotated[bool, typer.Option("--labels", help="Add labels and questions to balls2d.")]
 Digits = Annotated[Path | None, typer.Option(help="MNIST's idx file of images, for moving-mnist.")]
 Ranges = Annotated[
-    list[str] | None, typer.Option("--range", help="NAME=LOW:HIGH, or NAME=VALUE. Repeatable.")
+    list[str] | None, typer.Option("--range", help="A parameter: NAME=LOW:HIGH or NAME=VALUE.")
 ]
 OodRanges = Annotated[
-    list[str] | None, typer.Option("--ood-range", help="NAME=LOW:HIGH for the ood split.")
+    list[str] | None, typer.Option("--ood-range", help="A held-out range: NAME=LOW:HIGH.")
 ]
 Settings = Annotated[
-    list[str] | None, typer.Option("--set", help="NAME=VALUE. `simdata systems` lists them.")
+    list[str] | None, typer.Option("--set", help="A setting: NAME=VALUE. See `simdata systems`.")
 ]
 Device = Annotated[Literal["auto", "cpu"], typer.Option(help="simdata runs on the CPU.")]
 
@@ -44,9 +45,9 @@ def generate(
     context: typer.Context,
     system: Annotated[str, typer.Argument(help=_SYSTEM_HELP)],
     out: Out,
-    clips: Annotated[int, typer.Option(help="Split 80/10/10.")] = 1000,
+    clips: Annotated[int, typer.Option(help="Clips, split 80/10/10 for train/val/test.")] = 1000,
     ood_clips: Annotated[
-        int | None, typer.Option(help="Out-of-range clips, on top.", show_default="a tenth")
+        int | None, typer.Option(help="Extra clips from held-out ranges.", show_default="a tenth")
     ] = None,
     frames: Frames = None,
     size: Size = None,
@@ -59,10 +60,10 @@ def generate(
     ood_ranges: OodRanges = None,
     settings: Settings = None,
     workers: Annotated[
-        int | None, typer.Option(help="Processes.", show_default="all cores")
+        int | None, typer.Option(help="Worker processes.", show_default="all cores")
     ] = None,
     shard: Annotated[str | None, typer.Option(help="I/N: be job I of N, from 0.")] = None,
-    shard_clips: Annotated[int | None, typer.Option(help="Clips a file.")] = None,
+    shard_clips: Annotated[int | None, typer.Option(help="Clips in each file.")] = None,
     overwrite: Overwrite = False,
     device: Device = "auto",
 ) -> None:
@@ -77,7 +78,11 @@ def generate(
         shard_clips=shard_clips,
         overwrite=overwrite,
     )
-    print(*terminal.generated_lines(made), sep="\n")
+    for name in made.repaired:
+        print(f"{name} was damaged, and has been made again.")
+    kept = f", and kept {made.kept:,} from before" if made.kept else ""
+    print(f"Wrote {made.written:,} clips in {made.seconds:.1f} s{kept}.")
+    print(f"{made.folder}: {_counted(made.splits)}.")
 
 
 @app.command()
@@ -85,7 +90,7 @@ def preview(
     context: typer.Context,
     source: Annotated[str, typer.Argument(help=f"A data set's folder, or {_SYSTEM_HELP}")],
     out: Annotated[Path, typer.Option(help="A folder, or a .gif or .mp4 file.")],
-    clips: Annotated[int, typer.Option(help="How many to show.")] = 4,
+    clips: Annotated[int, typer.Option(help="How many clips to show.")] = 4,
     split: Annotated[str, typer.Option(help="train, val, test or ood.")] = "train",
     video: Annotated[
         Literal["gif", "mp4"], typer.Option(help="The format, where --out is a folder.")
@@ -105,9 +110,9 @@ def preview(
 ) -> None:
     """Make an animation, and a contact sheet with the true positions marked."""
     options = _simulator_options(context.params)
-    if is_data_set(source) and options:
+    if is_dataset(source) and options:
         raise InputError(f"{source} is shown as it is stored: drop {', '.join(options)}.")
-    shown = source if is_data_set(source) else simdata.Simulator(source, **options)
+    shown = source if is_dataset(source) else simdata.Simulator(source, **options)
     paths = simdata.preview(shown, out, clips=clips, split=split, video=video, overwrite=overwrite)
     print(*(f"Open {path}" if path.suffix == ".html" else path for path in paths), sep="\n")
 
@@ -118,21 +123,38 @@ def check(
     out: Annotated[Path | None, typer.Option(help="A folder for JSON and a page.")] = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Read a data set through. Exits 1 for a fault in its clips, and 2 for a broken shard."""
+    """Verify a data set. Exits 1 for a fault in its clips, and 2 for a broken shard."""
     report = simdata.check(folder, out, overwrite=overwrite)
-    print(*terminal.check_lines(report), sep="\n")
+    info = report.dataset
+    print(f"{info['system']}: {info['frames']} frames of {info['height']}x{info['width']}")
+    print(f"Shards: {report.shards - len(report.broken):,} of {report.shards:,} intact")
+    print(f"Clips: {_counted(report.clips)}")
+    for law, error in report.errors.items():
+        print(f"Error in {law}: median {error['median']:.1e}, worst {error['worst']:.1e}")
+    print(f"Clips shared between splits: {sum(report.overlaps.values()):,}")
+    for name, histogram in report.histograms.items():
+        counts = [sum(column) for column in zip(*histogram.counts.values(), strict=True)]
+        bars = "".join(_BARS[-(-8 * count // max(counts))] for count in counts)
+        print(f"  {name:<14} {histogram.edges[0]:>8.3g} {bars} {histogram.edges[-1]:.3g}")
+    print(*report.findings, "OK" if report.ok else "FAILED", sep="\n")
     if out:
         print(f"Open {out / 'index.html'}")
     if report.broken:
-        raise InputError(terminal.broken_message(report))
+        listed, more = report.broken[:_MOST_LISTED], len(report.broken) - _MOST_LISTED
+        raise InputError("\n".join(listed + [f"And {more:,} more."] * (more > 0)))
     raise typer.Exit(0 if report.ok else 1)
 
 
 @app.command()
 def systems(system: Annotated[str | None, typer.Argument(help="Only this one.")] = None) -> None:
     """List each system's parameter ranges and settings."""
-    for name in [system] if system else simdata.SYSTEMS:
-        print(*terminal.system_lines(find_system(name)), sep="\n")
+    for found in map(find_system, [system] if system else simdata.SYSTEMS):
+        print(found.name)
+        for name, span in found.ranges.items():
+            ood = f"  (held out {span.ood[0]:g}:{span.ood[1]:g})" if span.ood else ""
+            print(f"  --range {name}={span.low:g}:{span.high:g}{ood}")
+        for name, value in dataclasses.asdict(found).items():
+            print(f"  --set {name}={'...' if value is None else str(value).lower()}")
 
 
 @app.command()
@@ -183,6 +205,10 @@ def _interval(flag: str, name: str, text: str) -> Interval:
         return float(low), float(high if colon else low)
     except ValueError:
         raise InputError(f"{flag} takes {name}=LOW:HIGH or {name}=VALUE, not {text!r}.") from None
+
+
+def _counted(splits: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} {split}" for split, count in splits.items())
 
 
 def main() -> None:

@@ -1,13 +1,17 @@
-"""One clip: its frames and its ground truth."""
+"""One clip: its frames and its ground truth.
+
+Shapes are written with N clips, T frames, K bodies, C channels, H x W pixels and D dimensions.
+"""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any, Protocol, Self
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
-from simdata.arrays import Array
-
+Array = NDArray[Any]
+SPLITS = ("train", "val", "test", "ood")
 ABSENT_ATTRIBUTE = -1
 GROUPS = ("attributes", "parameters", "errors")
 # For each array over frames and bodies: its further axes, its type, and an absent body's value.
@@ -23,59 +27,40 @@ TRACKS: Mapping[str, tuple[tuple[int, ...], type, float]] = {
 
 @dataclass(frozen=True, eq=False)
 class Clip:
-    """Lengths are in pixels, and the top-left pixel's centre is (0.5, 0.5)."""
+    """T frames, and the ground truth of K bodies in pixels, with y down.
 
-    frames: Array  # (T, C, H, W) uint8, or float32 for fields
-    positions: Array  # (T, K, 2) x, y
-    radii: Array  # (T, K)
-    velocities: Array  # (T, K, 2) a frame
-    boxes: Array  # (T, K, 4) x, y, w, h
-    visible: Array  # (T, K) the share that shows
-    collisions: Array  # (T, K) since the frame before
-    static: Array  # (K,)
-    attributes: Mapping[str, Array] = field(default_factory=dict)  # (K,)
+    Attributes:
+        frames: (T, C, H, W) uint8, or float32 for fields.
+        positions: (T, K, 2) centres, NaN if absent. The top-left pixel's centre is (0.5, 0.5).
+        radii: (T, K) as drawn.
+        velocities: (T, K, 2) in pixels a frame.
+        boxes: (T, K, 4) bounding boxes: x, y, width, height.
+        visible: (T, K) the share of the body that shows.
+        collisions: (T, K) whether it hit something since the frame before.
+        static: (K,) whether it is fixed in place.
+        attributes: (K,) codes by name, such as `colour`. An absent body has -1.
+        parameters: The values drawn for this clip, by name.
+        errors: The relative error of each conservation law.
+        state: (T, ...) in the system's own units, if it has `state_names`.
+        labels: What the system's `describe` returned.
+    """
+
+    frames: Array
+    positions: Array
+    radii: Array
+    velocities: Array
+    boxes: Array
+    visible: Array
+    collisions: Array
+    static: Array
+    attributes: Mapping[str, Array] = field(default_factory=dict)
     parameters: Mapping[str, float] = field(default_factory=dict)
     errors: Mapping[str, float] = field(default_factory=dict)
-    state: Array | None = None  # (T, ...) in the system's own units
+    state: Array | None = None
     labels: dict[str, Any] | None = None
 
-    @classmethod
-    def empty(cls, frames: Array, bodies: int = 0) -> Self:
-        """A clip whose bodies are all absent, to be filled in."""
-        tracks: dict[str, Any] = {
-            name: np.full((len(frames), bodies, *axes), absent, dtype)
-            for name, (axes, dtype, absent) in TRACKS.items()
-        }
-        return cls(frames, **tracks, static=np.zeros(bodies, bool))
-
-    def with_room_for(self, bodies: int) -> Self:
-        present = len(self.static)
-        padded = self.empty(self.frames, bodies)
-        for name in TRACKS:
-            getattr(padded, name)[:, :present] = getattr(self, name)
-        padded.static[:present] = self.static
-        attributes = {
-            name: np.pad(codes, (0, bodies - present), constant_values=ABSENT_ATTRIBUTE)
-            for name, codes in self.attributes.items()
-        }
-        return replace(padded, attributes=attributes)
-
-    def centred_in(self, height: int, width: int) -> Self:
-        """Add margins of zeros."""
-        rows, columns = height - self.frames.shape[2], width - self.frames.shape[3]
-        if not (rows or columns):
-            return self
-        top, left = rows // 2, columns // 2
-        margins = ((0, 0), (0, 0), (top, rows - top), (left, columns - left))
-        return replace(
-            self,
-            frames=np.pad(self.frames, margins),
-            positions=self.positions + np.array([left, top], np.float32),
-            boxes=self.boxes + np.array([left, top, 0, 0], np.float32),
-        )
-
     def arrays(self) -> dict[str, Array]:
-        """Every array, under its name in a shard."""
+        """Return every array, under its name in a shard."""
         arrays = {name: getattr(self, name) for name in ("frames", *TRACKS, "static")}
         if self.state is not None:
             arrays["state"] = self.state
@@ -85,8 +70,17 @@ class Clip:
         return arrays
 
 
+def empty_clip(frames: Array, bodies: int = 0) -> Clip:
+    """A clip whose bodies are all absent, to be filled in."""
+    tracks: dict[str, Any] = {
+        name: np.full((len(frames), bodies, *axes), absent, dtype)
+        for name, (axes, dtype, absent) in TRACKS.items()
+    }
+    return Clip(frames, **tracks, static=np.zeros(bodies, bool))
+
+
 @dataclass(frozen=True)
-class Film:
+class VideoFormat:
     """What a scene is rendered to: a square of `size` pixels."""
 
     frames: int
@@ -97,4 +91,4 @@ class Film:
 
 
 class Renderable(Protocol):
-    def render(self, film: Film) -> Clip: ...
+    def render(self, video: VideoFormat) -> Clip: ...

@@ -1,1 +1,1 @@
-"""Previews and pages."""
+"""Pictures, and the templates of the pages that hold them."""

@@ -1,4 +1,4 @@
-"""Clips as animations and contact sheets."""
+"""Clips as animations and contact sheets, and their parameters as histograms."""
 
 import io
 from collections.abc import Iterator, Sequence
@@ -6,17 +6,97 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from simdata.arrays import Array
-from simdata.clip import Clip
+from simdata._common.pages import AMBER, BLUE, GREEN, GREY, new_chart, svg
+from simdata.checking import Histogram
+from simdata.clip import Array, Clip
 
-FPS = 25
+_FPS = 25
 _SHORTEST_SIDE = 256
 _COLUMNS = 8
 _GAP, _CAPTION = 4, 30
 _MARK = (0, 255, 170)
+_SPLIT_COLOURS = {"train": BLUE, "val": GREEN, "test": GREY, "ood": AMBER}
 
 
-def viewable(clip: Clip) -> Array:
+def gif(clips: Sequence[Clip]) -> bytes:
+    videos = [_rgb(clip) for clip in clips]
+    # One palette for all frames: a palette for each would flicker.
+    some = _side_by_side([video[:: max(1, len(video) // 6)] for video in videos])
+    sample = np.vstack([np.asarray(page) for page in some])
+    palette = Image.fromarray(sample).quantize(255, Image.Quantize.MAXCOVERAGE)
+    # Made one at a time: in full colour, a long clip's pages would take gigabytes.
+    pages = (x.quantize(palette=palette, dither=Image.Dither.NONE) for x in _side_by_side(videos))
+    file = io.BytesIO()
+    next(pages).save(
+        file,
+        "GIF",
+        save_all=True,
+        append_images=pages,
+        duration=1000 // _FPS,
+        loop=0,
+        optimize=False,
+    )
+    return file.getvalue()
+
+
+def mp4(clips: Sequence[Clip]) -> bytes:
+    import av
+
+    file = io.BytesIO()
+    with av.open(file, "w", format="mp4") as container:
+        stream = container.add_stream("libx264", rate=_FPS, options={"crf": "16"})
+        stream.pix_fmt = "yuv420p"
+        for number, page in enumerate(_side_by_side([_rgb(clip) for clip in clips])):
+            even = ((0, page.height % 2), (0, page.width % 2), (0, 0))
+            pixels = np.pad(np.asarray(page), even, mode="edge")
+            if number == 0:
+                stream.height, stream.width = pixels.shape[:2]
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
+        container.mux(stream.encode())
+    return file.getvalue()
+
+
+def contact_sheet(clips: Sequence[Clip]) -> bytes:
+    """A row a clip. A cross marks each true position, and a line the path since the last column."""
+    videos = [_rgb(clip) for clip in clips]
+    zoom, length = _zoom(videos[0]), len(videos[0])
+    height, width = (zoom * side for side in videos[0].shape[1:3])
+    columns = min(length, max(2, _COLUMNS * height // width))
+    times = np.linspace(0, length - 1, columns).round().astype(int).tolist()
+    size = (columns * (width + _GAP) - _GAP, len(clips) * (height + _CAPTION + _GAP))
+    sheet, font = Image.new("RGB", size, "white"), ImageFont.load_default(18)
+    draw = ImageDraw.Draw(sheet)
+    for row, (clip, video) in enumerate(zip(clips, videos, strict=True)):
+        top = row * (height + _CAPTION + _GAP)
+        caption = "    ".join(f"{name} {value:.3g}" for name, value in clip.parameters.items())
+        draw.text((2, top + 6), caption, fill="black", font=font)
+        for column, (before, now) in enumerate(zip([0, *times], times, strict=False)):
+            cell = _enlarged(video[now], zoom)
+            _mark(cell, clip.positions[before : now + 1] * zoom)
+            label = f"t = {now}"
+            ImageDraw.Draw(cell).text((6, 4), label, "white", font, stroke_width=1, stroke_fill=0)
+            sheet.paste(cell, (column * (width + _GAP), top + _CAPTION))
+    file = io.BytesIO()
+    sheet.save(file, "PNG")
+    return file.getvalue()
+
+
+def histogram_chart(name: str, histogram: Histogram) -> bytes:
+    axes = new_chart(name, (4, 2.6), ylabel="clips")
+    below = [0] * (len(histogram.edges) - 1)
+    for split, counts in histogram.counts.items():
+        above = [base + count for base, count in zip(below, counts, strict=True)]
+        colour = _SPLIT_COLOURS[split]
+        axes.stairs(above, histogram.edges, baseline=below, fill=True, color=colour, label=split)
+        below = above
+    if histogram.edges[0] % 1 == 0.5:  # a bin for each whole number
+        axes.locator_params("x", integer=True, min_n_ticks=1)
+    axes.set_ylim(0, 1.25 * max(below))
+    axes.legend(ncols=4, frameon=False, fontsize=9, loc="upper center", columnspacing=1)
+    return svg(axes.figure)
+
+
+def _rgb(clip: Clip) -> Array:
     """(T, H, W, 3) uint8. Fields stand side by side, each from its least to its greatest value."""
     frames = clip.frames
     if frames.dtype == np.uint8:
@@ -35,80 +115,17 @@ def _enlarged(frame: Array, zoom: int) -> Image.Image:
     return Image.fromarray(frame.repeat(zoom, axis=0).repeat(zoom, axis=1))
 
 
-def _side_by_side(films: Sequence[Array]) -> Iterator[Image.Image]:
-    zoom = _zoom(films[0])
-    height, width = (zoom * side + _GAP for side in films[0].shape[1:3])
-    columns = min(len(films), max(1, 1100 // width))
-    size = (columns * width - _GAP, -(-len(films) // columns) * height - _GAP)
-    for frames in zip(*films, strict=True):
+def _side_by_side(videos: Sequence[Array]) -> Iterator[Image.Image]:
+    zoom = _zoom(videos[0])
+    height, width = (zoom * side + _GAP for side in videos[0].shape[1:3])
+    columns = min(len(videos), max(1, 1100 // width))
+    size = (columns * width - _GAP, -(-len(videos) // columns) * height - _GAP)
+    for frames in zip(*videos, strict=True):
         page = Image.new("RGB", size, "white")
         for number, frame in enumerate(frames):
             row, column = divmod(number, columns)
             page.paste(_enlarged(frame, zoom), (column * width, row * height))
         yield page
-
-
-def gif(clips: Sequence[Clip]) -> bytes:
-    films = [viewable(clip) for clip in clips]
-    # One palette for all frames: a palette for each would flicker.
-    some = _side_by_side([film[:: max(1, len(film) // 6)] for film in films])
-    sample = np.vstack([np.asarray(page) for page in some])
-    palette = Image.fromarray(sample).quantize(255, Image.Quantize.MAXCOVERAGE)
-    # Made one at a time: in full colour, a long clip's pages would take gigabytes.
-    pages = (x.quantize(palette=palette, dither=Image.Dither.NONE) for x in _side_by_side(films))
-    file = io.BytesIO()
-    next(pages).save(
-        file,
-        "GIF",
-        save_all=True,
-        append_images=pages,
-        duration=1000 // FPS,
-        loop=0,
-        optimize=False,
-    )
-    return file.getvalue()
-
-
-def mp4(clips: Sequence[Clip]) -> bytes:
-    import av
-
-    file = io.BytesIO()
-    with av.open(file, "w", format="mp4") as container:
-        stream = container.add_stream("libx264", rate=FPS, options={"crf": "16"})
-        stream.pix_fmt = "yuv420p"
-        for number, page in enumerate(_side_by_side([viewable(clip) for clip in clips])):
-            even = ((0, page.height % 2), (0, page.width % 2), (0, 0))
-            pixels = np.pad(np.asarray(page), even, mode="edge")
-            if number == 0:
-                stream.height, stream.width = pixels.shape[:2]
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
-        container.mux(stream.encode())
-    return file.getvalue()
-
-
-def contact_sheet(clips: Sequence[Clip]) -> bytes:
-    """A row a clip. A cross marks each true position, and a line the path since the last column."""
-    films = [viewable(clip) for clip in clips]
-    zoom, length = _zoom(films[0]), len(films[0])
-    height, width = (zoom * side for side in films[0].shape[1:3])
-    columns = min(length, max(2, _COLUMNS * height // width))
-    times = np.linspace(0, length - 1, columns).round().astype(int).tolist()
-    size = (columns * (width + _GAP) - _GAP, len(clips) * (height + _CAPTION + _GAP))
-    sheet, font = Image.new("RGB", size, "white"), ImageFont.load_default(18)
-    draw = ImageDraw.Draw(sheet)
-    for row, (clip, film) in enumerate(zip(clips, films, strict=True)):
-        top = row * (height + _CAPTION + _GAP)
-        caption = "    ".join(f"{name} {value:.3g}" for name, value in clip.parameters.items())
-        draw.text((2, top + 6), caption, fill="black", font=font)
-        for column, (before, now) in enumerate(zip([0, *times], times, strict=False)):
-            cell = _enlarged(film[now], zoom)
-            _mark(cell, clip.positions[before : now + 1] * zoom)
-            label = f"t = {now}"
-            ImageDraw.Draw(cell).text((6, 4), label, "white", font, stroke_width=1, stroke_fill=0)
-            sheet.paste(cell, (column * (width + _GAP), top + _CAPTION))
-    file = io.BytesIO()
-    sheet.save(file, "PNG")
-    return file.getvalue()
 
 
 def _mark(cell: Image.Image, paths: Array) -> None:

@@ -1,21 +1,22 @@
-"""Digits that bounce off the frame's edges and pass through each other."""
+"""Digits from MNIST's idx files, which bounce off the frame's edges and pass through each other."""
 
+import functools
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from simdata._common.errors import InputError
-from simdata.arrays import Array, pairs
-from simdata.dynamics.hard_spheres import fly
-from simdata.idx import read_idx
-from simdata.ranges import NOT_NEGATIVE, Range
-from simdata.rendering.flat import Scene
-from simdata.rendering.painting import PALETTE, Body
-from simdata.rendering.shapes import Sprite
-from simdata.system import Motion, Parameters, System, Trial
+from simdata._common.text import read_bytes
+from simdata.clip import Array
+from simdata.scene import PALETTE, Body, Scene
+from simdata.shapes import Sprite, pairs
+from simdata.system import NOT_NEGATIVE, Motion, Parameters, Range, System, Trial
+from simdata.systems.balls import fly
 
+_UNSIGNED_BYTES = b"\0\0\x08"
 _SIDE, _DIGIT = 64, 28
 # The last digit of an image's index decides its split, so that no handwriting is in two.
 _ENDINGS = {"train": range(8), "val": (8,), "test": (9,), "ood": (9,)}
@@ -63,9 +64,8 @@ class MovingMnist(System):
         velocities = pairs(np.exp(2j * np.pi * rng.random(count))) * trial.parameters["speed"]
         times = np.arange(trial.frames) * self.frame_interval
         flight = fly(starts, velocities / _SIDE, radii, times, collide=False)
-        state = _SIDE * np.concatenate([flight.positions, flight.velocities], axis=2)
         extras = {"image": chosen, "colour": rng.integers(len(PALETTE), size=count)}
-        return Motion(state, flight.errors, flight.wall_hits, extras)
+        return replace(flight, state=_SIDE * flight.state, extras=extras)
 
     def scene(self, parameters: Parameters, motion: Motion) -> Scene:
         bodies = []
@@ -95,3 +95,37 @@ class MovingMnist(System):
 def _labels_beside(images: Path) -> Path | None:
     labels = images.with_name(images.name.replace("images", "labels").replace("idx3", "idx1"))
     return labels if labels != images and labels.is_file() else None
+
+
+def read_idx(path: Path, dimensions: int) -> Array:
+    try:
+        return _parse_idx(path, dimensions, path.stat().st_mtime_ns)
+    except OSError as error:
+        raise InputError(
+            f"{path}: cannot read it ({error.strerror}). Give an MNIST idx file."
+        ) from error
+
+
+@functools.lru_cache(maxsize=4)
+def _parse_idx(path: Path, dimensions: int, modified: int) -> Array:
+    data = read_bytes(path)
+    start = 4 + 4 * dimensions
+    if data[:4] != _UNSIGNED_BYTES + bytes([dimensions]) or len(data) < start:
+        kind = "images" if dimensions == 3 else "labels"
+        raise InputError(
+            f"{path} is not an idx file of {kind}, such as train-{kind}-idx{dimensions}-ubyte.gz."
+        )
+    shape = np.frombuffer(data[4:start], ">u4").tolist()
+    if 0 in shape:
+        raise InputError(f"{path} holds nothing. Download it again.")
+    if len(data) - start != math.prod(shape):
+        raise InputError(
+            f"{path} should hold {math.prod(shape):,} values, but holds {len(data) - start:,}. "
+            "Download it again."
+        )
+    return np.frombuffer(data, np.uint8, offset=start).reshape(shape)
+
+
+def write_idx(path: Path, array: Array) -> None:
+    header = _UNSIGNED_BYTES + bytes([array.ndim]) + np.array(array.shape, ">u4").tobytes()
+    path.write_bytes(header + array.astype(np.uint8).tobytes())

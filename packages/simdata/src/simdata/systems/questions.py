@@ -1,8 +1,7 @@
 """Labels and questions for a scene, from its true state.
 
-The words of a question must say nothing of its answer. Colours, shapes, counts and directions are
-uniform in the scenes themselves; a yes-or-no question is asked only with a twin that has the other
-answer.
+A question's words must say nothing of its answer. Colours, shapes, counts and directions are
+uniform in the scenes. Yes-or-no questions come in pairs, with one of each answer.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +10,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from simdata.scene import PALETTE
+
 Item = TypeVar("Item")
+Question = tuple[str, str, str]  # its type, its text and its answer
+COLOURS, SHAPES = tuple(PALETTE), ("circle", "square", "triangle")
 # A direction is asked only where one component of the velocity is this many times the other.
 _CLEAR_DIRECTION = 1.5
 
@@ -46,12 +49,7 @@ _YES_OR_NO: Sequence[tuple[str, str, Callable[[SceneObject], bool]]] = (
 )
 
 
-def describe_scene(
-    objects: Sequence[SceneObject],
-    colours: Sequence[str],
-    shapes: Sequence[str],
-    rng: np.random.Generator,
-) -> dict[str, Any]:
+def describe_scene(objects: Sequence[SceneObject], rng: np.random.Generator) -> dict[str, Any]:
     labels = {thing.direction for thing in objects}
     labels |= {"bounce" for thing in objects if thing.hits_wall}
     labels |= {"collision" for thing in objects if thing.hits_object}
@@ -64,21 +62,16 @@ def describe_scene(
         "labels": sorted(labels),
         "questions": [
             {"type": kind, "question": question, "answer": answer}
-            for kind, question, answer in _questions(objects, colours, shapes, rng)
+            for kind, question, answer in _questions(objects, rng)
         ],
     }
 
 
-def _questions(
-    objects: Sequence[SceneObject],
-    colours: Sequence[str],
-    shapes: Sequence[str],
-    rng: np.random.Generator,
-) -> Iterator[tuple[str, str, str]]:
+def _questions(objects: Sequence[SceneObject], rng: np.random.Generator) -> Iterator[Question]:
     def one(items: Sequence[Item]) -> list[Item]:
         return [items[int(rng.integers(len(items)))]] if items else []
 
-    def twins(kind: str, text: str, yes: list[str], no: list[str]) -> list[tuple[str, str, str]]:
+    def balanced(kind: str, text: str, yes: list[str], no: list[str]) -> list[Question]:
         asked = [(kind, text.format(word), "yes") for word in one(yes)]
         asked += [(kind, text.format(word), "no") for word in one(no)]
         return [asked[i] for i in rng.permutation(2)] if len(asked) == 2 else []
@@ -93,9 +86,9 @@ def _questions(
     for thing in one([thing for thing in by_colour if thing.has_clear_direction]):
         yield "direction", f"which way does the {thing.colour} object go at first?", thing.direction
     present = [f"{thing.colour} {thing.shape}" for thing in objects]
-    absent = [f"{c} {s}" for c in colours for s in shapes if f"{c} {s}" not in present]
-    yield from twins("exists", "is there a {}?", present, absent)
+    absent = [f"{c} {s}" for c in COLOURS for s in SHAPES if f"{c} {s}" not in present]
+    yield from balanced("exists", "is there a {}?", present, absent)
     for kind, text, holds in _YES_OR_NO:
         yes = [thing.colour for thing in by_colour if holds(thing)]
         no = [thing.colour for thing in by_colour if not holds(thing)]
-        yield from twins(kind, text, yes, no)
+        yield from balanced(kind, text, yes, no)

@@ -1,1 +1,0 @@
-"""Scenes to pixels, with the ground truth of what was drawn."""

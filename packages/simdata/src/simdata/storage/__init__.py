@@ -1,1 +1,0 @@
-"""Data sets on disk: writing, reading and checking them."""
