@@ -78,6 +78,7 @@ def test_an_endless_line_is_refused_without_being_read(suffix, start, piece, tmp
 
 @pytest.mark.usefixtures("small_limits")
 @pytest.mark.parametrize("name", [name for name in WRITERS if name != "a.xlsx"])
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_rows(name, tmp_path):
     peaks = []
     for count in (2500, 10_000):
@@ -133,3 +134,18 @@ def test_under_an_index_a_record_that_names_a_column_is_no_header(suffix, tmp_pa
     path = tmp_path / f"a{suffix}"
     (frame.to_csv if suffix == ".csv" else frame.to_excel)(path)
     assert [row.record for row in Table(path, [["text", "question"]])] == frame.to_dict("records")
+
+
+@pytest.mark.parametrize(
+    ("saved", "rows"),
+    [
+        ('text,label\n"a b", "pos"\nc, neg\n', [("a b", "pos"), ("c", "neg")]),
+        ('label,text\npos, "a, b"\n', [("a, b", "pos")]),
+        ('text,label\n"a, ""b""", x\n', [('a, "b"', " x")]),
+        ('"","text","label"\n"1","a,b",NA\n"2","NA","NA"\n', [("a,b", ""), ("NA", "NA")]),
+        ('"x, y",text,label\n1,a,NA\n', [("a", "NA")]),
+    ],
+)
+def test_spaces_after_commas_and_rs_missing_values(saved, rows, tmp_path):
+    (tmp_path / "a.csv").write_text(saved)
+    assert [(row["text"], row["label"]) for row in records(tmp_path / "a.csv")] == rows

@@ -189,27 +189,40 @@ class Table:
         self.delimiter = max(headers, key=lambda each: headers[each][:3])
         start = headers[self.delimiter].line
         self.is_quoted = self.delimiter != "\t" or self._quotes_fields(start)
-        # A space after every separator of the header is the file's style, not part of its fields.
-        later_names = "".join(head[start - 1 : start]).split(self.delimiter)[1:]
+        bare_names = _QUOTED.sub('""', "".join(head[start - 1 : start])).split(self.delimiter)
         title = self._cells(head[: start - 1], 1, delimiter=self.delimiter)
         body = self._cells(
             itertools.chain(head[start - 1 :], lines),
             start,
             delimiter=self.delimiter,
             quoting=csv.QUOTE_MINIMAL if self.is_quoted else csv.QUOTE_NONE,
-            skipinitialspace=bool(later_names) and all(name[:1] == " " for name in later_names),
+            skipinitialspace=self._spaces_fields(sample[start - 1 :]),
+            quotes_strings=self.is_quoted and {name.strip() for name in bare_names} == {'""'},
             strict=True,
         )
         yield from self._records(itertools.chain(title, body), start, outside)
 
-    def _cells(self, lines: Iterable[str], start: int, **dialect: Any) -> Iterator[Cells]:
-        line, size = start, 0
+    def _spaces_fields(self, lines: list[str]) -> bool:
+        """Whether a space after a separator is the file's style, and no part of the field."""
+        later_names = "".join(lines[:1]).split(self.delimiter)[1:]
+        if later_names and all(name[:1] == " " for name in later_names):
+            return True
+        mark, bare = re.escape(self.delimiter), _QUOTED.sub('""', "".join(lines))
+        is_found = re.search(rf'{mark} +""({mark}|\r|$)', bare, re.MULTILINE)
+        return self.delimiter != "\t" and bool(is_found)
+
+    def _cells(
+        self, lines: Iterable[str], start: int, *, quotes_strings: bool = False, **dialect: Any
+    ) -> Iterator[Cells]:
+        """Where all strings are quoted, as R writes them, a bare NA is a missing value."""
+        line, size, raw = start, 0, []
 
         def measured() -> Iterator[str]:
             nonlocal size
             for text in lines:
                 if (size := size + len(text)) > MAX_RECORD_CHARS + len("\r\n"):
                     raise TooLongError(f"{self.name}, line {line}")
+                raw.append(text)
                 yield text
 
         reader = csv.reader(measured(), **dialect)
@@ -221,8 +234,14 @@ class Table:
                         f"{self.name}: quotes join several lines into one record. "
                         "Check that they are meant to."
                     )
+                if quotes_strings and "NA" in cells:
+                    bare = _QUOTED.sub('""', "".join(raw)).split(self.delimiter)
+                    if len(bare) == len(cells):
+                        pairs = zip(cells, bare, strict=True)
+                        cells = ["" if own.strip() == "NA" else cell for cell, own in pairs]
                 yield line, cells
                 line, size = start + reader.line_num, 0
+                raw.clear()
         except csv.Error as error:
             problem = (
                 f"the row that starts here cannot be read ({error}). "
