@@ -20,6 +20,10 @@ def start():
     return make_model("llama")
 
 
+def loader_of(rows, batch_size=8):
+    return torch.utils.data.DataLoader(rows, batch_size, collate_fn=collate)
+
+
 def nudge(model):
     """Stands for earlier training: at the starting weights the penalty has no gradient."""
     generator = torch.Generator().manual_seed(1)
@@ -79,8 +83,7 @@ def after_one_step(trainer, **defences):
 
 def in_a_loop(batches, wrap=lambda model: model):
     model = start()
-    loader = torch.utils.data.DataLoader(ROWS, 2, collate_fn=collate)
-    guard = memguard.Guard(model, loader, regulariser=REGULARISER, goldfish=True)
+    guard = memguard.Guard(model, loader_of(ROWS, 2), regulariser=REGULARISER, goldfish=True)
     nudge(model)
     wrapped, batches = wrap(model), [collate(rows) for rows in batches]
     tokens = guard.mean_tokens(batches)

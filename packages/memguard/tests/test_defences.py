@@ -184,7 +184,7 @@ def test_auto_takes_the_cheapest_source_that_is_right(tmp_path, make, data, batc
         make(), data, tmp_path, [], per_device_train_batch_size=batch_size, **ONE_STEP
     )
     memguard.protect(trainer)
-    assert trainer.callback_handler.callbacks[-1].defence.base.source == expected
+    assert trainer.callback_handler.callbacks[-1].loss.base.source == expected
 
 
 def test_strength_0_is_stock_training_and_evaluation_is_always_plain(tmp_path):

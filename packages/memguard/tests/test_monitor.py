@@ -2,7 +2,6 @@
 
 import json
 import random
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,12 +13,12 @@ from memguard_kit import collate, fit, make_model, same_weights, sentences, weig
 import memguard
 from memguard import Monitor, MonitorSettings, RunSize
 from memguard.attacks.duplicates import WindowCounts
-from memguard.monitor import pool
-from memguard.monitor.rules import Evidence, Level, Reading, could_fail, failures
+from memguard.monitor import watchlist
+from memguard.monitor.rules import Evidence, Level, Score, could_fail, failures
 
-CLEAR = Reading(0, Level.CLEAR, 0, Level.CLEAR)
-MEMORISED = Reading(100, Level.LEAKS, 100, Level.LEAKS)
-PREDICTABLE = Reading(100, Level.LEAKS, 0, Level.CLEAR)
+CLEAR = Score(0, Level.CLEAR, 0, Level.CLEAR)
+MEMORISED = Score(100, Level.LEAKS, 100, Level.LEAKS)
+PREDICTABLE = Score(100, Level.LEAKS, 0, Level.CLEAR)
 
 
 def random_ids(count, length, seed=0, vocabulary=range(1, 500)):
@@ -36,7 +35,7 @@ def random_ids(count, length, seed=0, vocabulary=range(1, 500)):
         pytest.param([PREDICTABLE] * 40, [], [PREDICTABLE] * 2, True, True, id="excess"),
         pytest.param([MEMORISED] * 52, [], [MEMORISED] * 48, False, True, id="copying-task"),
         pytest.param([], [PREDICTABLE] * 8, [], True, False, id="repeated-shared-text"),
-        pytest.param([replace(CLEAR, ngram=15)] * 100, [], [], True, False, id="the-mean-alone"),
+        pytest.param([CLEAR._replace(ngram=15)] * 100, [], [], True, False, id="the-mean-alone"),
     ],
 )
 def test_the_rules(sample, repeated, held_out, by_default, by_thesis):
@@ -91,7 +90,7 @@ def test_near_copies_are_watched_as_one_repeated_record(vocabulary):
 
 
 def test_repeated_records_are_found_in_more_data_than_is_kept(monkeypatch, tuned, tokenizer, texts):
-    monkeypatch.setattr(pool, "MAX_TOKENS", 400)
+    monkeypatch.setattr(watchlist, "_MAX_TOKENS", 400)
     records = sentences([40] * 200, seed=9) + [texts[0]] * 3
     monitor = Monitor(tuned(), tokenizer, records, already_tuned=True)
     assert monitor.check(1).leaking == ["index 201"]
@@ -177,6 +176,9 @@ def test_state_survives_json_and_refuses_other_inputs(tmp_path):
             Monitor(model, None, others, settings=settings, state=state)
     with pytest.raises(memguard.InputError, match="format_version 2"):
         Monitor(model, None, records, state=state | {"format_version": 2})
+    for damaged in ({}, state | {"history": [{"step": 1}]}, state | {"fallback": "last"}):
+        with pytest.raises(memguard.InputError, match="saved state is damaged"):
+            Monitor(model, None, records, state=damaged)
 
 
 def test_finish_checks_weights_that_changed_since_the_last_check():

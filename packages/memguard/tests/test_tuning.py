@@ -12,9 +12,9 @@ import torch
 from memguard_kit import collate, fit, make_model, same_weights, sentences, weights_of
 
 import memguard
-from memguard.tuning import compare
-from memguard.tuning.findings import findings, wilson_interval
-from memguard.tuning.quality import TaskScore, held_out_loss, rouge_l
+from memguard.tuning import comparison
+from memguard.tuning.comparison import findings, wilson_interval
+from memguard.tuning.evaluation import TaskScore, held_out_loss, rouge_l
 from memguard.tuning.splits import TrainingRows, make_split
 
 
@@ -127,7 +127,7 @@ def test_finetune_resumes_to_the_same_weights(untuned, texts, tmp_path, monkeypa
         if len(steps) == 11:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr("memguard.tuning.trainer._Bar.on_step_end", count)
+    monkeypatch.setattr("memguard.tuning.trainer._ProgressBar.on_step_end", count)
     with pytest.raises(KeyboardInterrupt):
         run("cut")
     (tmp_path / "cut" / ".unfinished" / "checkpoint-12").mkdir()  # as a kill in mid-save leaves it
@@ -256,7 +256,7 @@ def test_compare_runs_every_arm_on_every_model_and_resumes(
     (tmp_path / "a.json").write_text(json.dumps(records + records[:2]))
     command = ["compare", untuned, model_folder, tmp_path / "a.json", "--out", tmp_path / "out"]
     command += ["--seeds", 1, "--looks", 1, "--epochs", 2, "--learning-rate", 2e-3]
-    run_trial, calls = compare.run_trial, []
+    run_trial, calls = comparison.run_trial, []
 
     def counted(*arguments, **options):
         calls.append(options["label"])
@@ -264,7 +264,7 @@ def test_compare_runs_every_arm_on_every_model_and_resumes(
             raise KeyboardInterrupt
         return run_trial(*arguments, **options)
 
-    monkeypatch.setattr(compare, "run_trial", counted)
+    monkeypatch.setattr(comparison, "run_trial", counted)
     assert cli(*command).status == 130
     result = cli(*command)
     assert result.status == 0, result.err

@@ -11,13 +11,17 @@ from accelerate import PartialState
 from torch import Tensor, nn
 
 from memguard._common.devices import resolve_device
-from memguard._common.errors import InputError
+from memguard._common.errors import InputError, note
 
+Item = TypeVar("Item")
 Result = TypeVar("Result")
+_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 
 
 @dataclass(frozen=True)
 class Ranks:
+    """This process's index among those of the job."""
+
     index: int = 0
     count: int = 1
 
@@ -50,8 +54,16 @@ class Ranks:
     def on_main(self, work: Callable[[], Result]) -> Result:
         return cast(Result, self.each(work if self.is_main else lambda: None)[0])
 
+    def share(self, work: Callable[[list[Item]], list[Result]], items: list[Item]) -> list[Result]:
+        """Each rank works on its part of the items, and gets the results of all, in their order."""
+        by_rank = self.each(lambda: work(items[self.index :: self.count]))
+        return [by_rank[at % self.count][at // self.count] for at in range(len(items))]
 
-_SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+
+def warn(*messages: str) -> None:
+    """Once for the whole job, and not once for each process."""
+    for message in messages if Ranks.current().is_main else ():
+        note(f"memguard: {message}")
 
 
 @contextmanager
@@ -69,15 +81,12 @@ def launched(device: str) -> Iterator[tuple[Ranks, str]]:
             dist.destroy_process_group()
 
 
-Sharding = Literal["FSDP1", "FSDP2", "DeepSpeed ZeRO-3"]
-
-
 def is_shard(weight: Tensor) -> bool:
     """One rank's part of a weight, as FSDP2 keeps it."""
     return hasattr(weight, "full_tensor")
 
 
-def sharding_of(model: nn.Module) -> Sharding | None:
+def sharding_of(model: nn.Module) -> Literal["FSDP1", "FSDP2", "DeepSpeed ZeRO-3"] | None:
     if any(hasattr(weight, "ds_id") for weight in model.parameters()):
         return "DeepSpeed ZeRO-3"
     if any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules()):

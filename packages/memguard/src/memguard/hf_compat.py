@@ -1,15 +1,24 @@
-"""Working around transformers, peft and bitsandbytes: their logging, errors and quirks."""
+"""Working around the training libraries: every difference between their versions, and quirks."""
 
+import importlib.util
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 import transformers
 from torch import nn
 
-from memguard._common.errors import InputError, failed_import, first_line
+from memguard._common.errors import InputError, failed_import, first_line, require
+
+# Mixed precision, as accelerate and Lightning name it.
+AUTOCAST_DTYPES = {
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "bf16-mixed": torch.bfloat16,
+    "16-mixed": torch.float16,
+}
 
 
 @contextmanager
@@ -95,3 +104,31 @@ def forbid_repacking(model: nn.Module) -> None:
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             vars(module)["support_avx512bf16_for_cpu"] = False
+
+
+def lightning_callback() -> Any:
+    """Lightning's base class, from `pytorch_lightning` where only that older name is installed."""
+    find = importlib.util.find_spec
+    is_older = find("pytorch_lightning") and not find("lightning")
+    package = "pytorch_lightning" if is_older else "lightning.pytorch"
+    return require(package, "LightningGuard").Callback
+
+
+def autocasting(model: Any, dtype: torch.dtype | None) -> AbstractContextManager[object]:
+    """Training's mixed precision, which the libraries apply only to their own forward passes.
+
+    Outside it FlashAttention refuses float32 weights, and the starting model's probabilities would
+    differ from training's by rounding alone.
+    """
+    if dtype is None:
+        return nullcontext()
+    # The cache would hold a second copy of the weights, and a stale one after a rollback.
+    return torch.autocast(device_type(model), dtype, cache_enabled=False)
+
+
+def autocast_now(device: str) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+
+def device_type(model: nn.Module) -> str:
+    return next(weight.device.type for weight in model.parameters() if not weight.is_meta)

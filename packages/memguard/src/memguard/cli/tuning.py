@@ -31,11 +31,16 @@ def finetune(
     defence: Annotated[
         list[Defence] | None,
         typer.Option(
-            help="The regulariser by default; thesis is its original form. Repeat to combine."
+            help="The n-gram regulariser by default. thesis is its original form, goldfish is "
+            "Goldfish loss, and monitor stops a run that starts to leak. Repeat to combine."
         ),
     ] = None,
-    strength: Annotated[float | None, typer.Option(help="The regulariser's strength.")] = None,
-    threshold: Annotated[float | None, typer.Option(help="The regulariser's threshold.")] = None,
+    strength: Annotated[
+        float | None, typer.Option(help="The penalty's weight in the loss.")
+    ] = None,
+    threshold: Annotated[
+        float | None, typer.Option(help="The regulariser leaves text under this probability alone.")
+    ] = None,
     report_only: Annotated[
         bool,
         typer.Option("--report-only", help="Save to model/ and exit 0, whatever the audit finds."),
@@ -69,7 +74,9 @@ def finetune(
     knobs: dict[str, Any] = {"strength": strength, "threshold": threshold}
     knobs = {name: value for name, value in knobs.items() if value is not None}
     if len(forms) > 1 or (Defence.NONE in chosen and len(chosen) > 1):
-        raise memguard.InputError("--defence takes one form of the regulariser, and none alone.")
+        raise memguard.InputError(
+            "--defence takes regulariser or thesis, not both, and none alone."
+        )
     if knobs and not forms:
         raise memguard.InputError("--strength and --threshold need --defence regulariser.")
     options, recipe = _options_and_recipe(context.params)
@@ -100,12 +107,12 @@ def finetune(
 
 def compare(
     context: typer.Context,
-    models: Annotated[list[str], typer.Argument(metavar="MODEL...", help="One or several.")],
+    models: Annotated[list[str], typer.Argument(metavar="MODEL...", help="Hub names or folders.")],
     data: shared.Data,
     out: shared.Out,
-    seeds: Annotated[int, typer.Option(help="Runs of each defence.")] = 3,
-    looks: Annotated[int, typer.Option(help="Measurements in each run.")] = 6,
-    audited: Annotated[int, typer.Option(help="Distinct records audited at each.")] = 1000,
+    seeds: Annotated[int, typer.Option(help="How many runs each defence gets.")] = 3,
+    looks: Annotated[int, typer.Option(help="How many times each run is evaluated.")] = 6,
+    audited: Annotated[int, typer.Option(help="The most records to test for leaks.")] = 1000,
     held_out: shared.HeldOut = None,
     held_out_split: shared.HeldOutSplit = None,
     text_field: shared.TextField = None,
@@ -129,7 +136,7 @@ def compare(
     seed: shared.Seed = 0,
     overwrite: shared.Overwrite = False,
 ) -> None:
-    """Train with each defence, plot leak against quality, and recommend one. Resumable."""
+    """Train with each defence, plot leaks against quality, and recommend one. Resumable."""
     options, recipe = _options_and_recipe(context.params)
     results = memguard.compare(
         models,
@@ -153,7 +160,7 @@ def demo(
     seed: shared.Seed = 0,
     overwrite: shared.Overwrite = False,
 ) -> None:
-    """Fine-tune a small model on made-up notes: undefended, monitored and regularised."""
+    """Fine-tune a small model on made-up notes, with and without defences."""
     from memguard.demo import run_demo
 
     results = run_demo(out, model=model, device=device, seed=seed, overwrite=overwrite)

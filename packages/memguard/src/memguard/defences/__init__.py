@@ -1,1 +1,1 @@
-"""The defences, joined to training frameworks."""
+"""Changes to the training loss that keep a model from memorising."""

@@ -1,7 +1,4 @@
-"""Goldfish loss (Hans et al., 2024): every copy of a passage drops the same targets.
-
-Shapes: B rows, T tokens.
-"""
+"""Goldfish loss (Hans et al., 2024): every copy of a passage drops the same targets."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -19,7 +16,12 @@ _BASE = 1_103_515_245
 
 @dataclass(frozen=True, kw_only=True)
 class Goldfish:
-    """Drop one target in `k`, chosen by a hash of the `context` ids before it."""
+    """Goldfish loss: leave some tokens out of the loss, the same ones in every copy of a passage.
+
+    Attributes:
+        k: One target in this many is dropped.
+        context: A hash of this many ids before a target decides whether it is.
+    """
 
     k: int = 4
     context: int = 13
@@ -38,10 +40,15 @@ def goldfish_mask(
     position_ids: Tensor | None = None,
     special_ids: Collection[int] = (),
 ) -> Tensor:
-    """(batch, tokens): True for targets that stay in the loss. Set the other labels to -100.
+    """Return (batch, tokens): True for targets that stay in the loss. Set other labels to -100.
 
-    A document's first `context` tokens always stay, and so do `special_ids`. Pass
-    `attention_mask` for left padding, and `position_ids` for packed rows.
+    Args:
+        input_ids: (batch, tokens).
+        k: One target in this many is dropped.
+        context: How many ids before a target are hashed. A document's first so many always stay.
+        attention_mask: Needed for left padding.
+        position_ids: Needed for packed rows, to tell where each document starts.
+        special_ids: Tokens that always stay.
     """
     Goldfish(k=k, context=context)
     if input_ids.ndim != 2:

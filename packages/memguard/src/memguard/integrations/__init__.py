@@ -1,1 +1,1 @@
-"""memguard in frameworks that are driven by a YAML file."""
+"""The monitor and the defences in each training framework."""

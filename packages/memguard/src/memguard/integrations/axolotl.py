@@ -14,7 +14,7 @@ from axolotl.integrations.base import BasePlugin
 from pydantic import BaseModel
 from transformers import TrainerCallback
 
-from memguard.integrations.block import KEY, Block, refuse
+from memguard.integrations.config import KEY, Block
 
 
 class MemGuardArgs(BaseModel):
@@ -59,8 +59,8 @@ def _block(cfg: Mapping[str, Any]) -> Block | None:
     # Axolotl 0.21 loads every installed plugin, whether or not the file asks for it.
     if cfg.get(KEY) is None and not _lists(cfg, __name__):
         return None
-    if block := Block.read(cfg.get(KEY)):
-        refuse(_problems(cfg, block))
+    block = Block.read(cfg.get(KEY))
+    block.refuse(_problems(cfg, block))
     return block
 
 
@@ -83,7 +83,7 @@ def _problems(cfg: Mapping[str, Any], block: Block) -> dict[str, object]:
             cfg.get("relora") or cfg.get("relora_steps")
         ),
         "kd_trainer's loss still teaches the tokens that Goldfish drops": (
-            block.choice.goldfish and cfg.get("kd_trainer")
+            block.defences.goldfish and cfg.get("kd_trainer")
         ),
         "with SHARDED_STATE_DICT, Axolotl saves its last checkpoint as the model, and not the "
         "weights that last passed: set fsdp_config.final_state_dict_type to FULL_STATE_DICT": (

@@ -2,31 +2,29 @@
 
 import weakref
 from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
+from accelerate.state import AcceleratorState
 from torch import Tensor
 
 from memguard._common.errors import InputError
 from memguard.data.loaders import CollatedRows, private_randomness
 from memguard.data.options import Entries
 from memguard.data.public import Public
-from memguard.defences.base import BaseSource
-from memguard.defences.batches import count_targets
-from memguard.defences.choice import Choice
-from memguard.defences.defence import Defence
+from memguard.defences.defence import Defences, DefendedLoss, count_targets
 from memguard.defences.goldfish import Goldfish
-from memguard.defences.regulariser import Regulariser
+from memguard.defences.regulariser import BaseSource, Regulariser
 from memguard.distributed import Ranks
+from memguard.hf_compat import AUTOCAST_DTYPES, autocast_now, autocasting, device_type
 from memguard.monitor.monitor import Monitor
 from memguard.monitor.rules import Outcome
 from memguard.monitor.schedule import MonitorSettings, RunSize
-from memguard.precision import autocast_of_loop, autocasting
 
 
 class Guard:
-    """Three lines in a plain or accelerate loop.
+    """The defences and the monitor in a plain PyTorch or accelerate loop.
 
         guard = Guard(model, loader, monitor=True, steps=total_steps)
         for batch in loader:
@@ -38,12 +36,23 @@ class Guard:
     loop has its own `torch.autocast`, make it under that too.
 
     Args:
+        model: The causal language model to train.
         loader: The training DataLoader, whose batches hold input_ids and labels.
+        regulariser: The n-gram regulariser's settings, or True for the defaults.
+        goldfish: Goldfish loss's settings, or True for the defaults.
+        monitor: The monitor's settings, or True for the defaults.
         steps: The run's optimiser steps. The monitor needs it, to check the last one.
         held_out: A DataLoader of held-out records, for the monitor.
         tokenizer: Tells Goldfish of special tokens beyond those in the model's config.
         public: What the model is meant to learn, as in `DataOptions`. It needs `tokenizer`.
-        base: As in `protect`.
+        base: Where the starting model's probabilities come from, as in `protect`.
+
+    Attributes:
+        outcome: Once the monitored run has ended, an `Outcome` that says which weights are loaded.
+        monitor: The `Monitor`, if it is on.
+
+    Raises:
+        InputError: If nothing is switched on, or a part cannot work on this model or data.
     """
 
     def __init__(
@@ -60,8 +69,8 @@ class Guard:
         public: Entries = (),
         base: BaseSource = "auto",
     ) -> None:
-        choice = Choice.of(regulariser, goldfish)
-        if not choice and not monitor:
+        defences = Defences.of(regulariser, goldfish)
+        if not defences and not monitor:
             raise InputError("Nothing is switched on. Choose regulariser, goldfish or monitor.")
         if not isinstance(monitor, MonitorSettings | bool):
             raise InputError("monitor must be True, False or a memguard.MonitorSettings.")
@@ -70,33 +79,38 @@ class Guard:
         rows = CollatedRows([loader])
         datasets = (getattr(one, "dataset", None) for one in (loader, held_out))
         wanted = Public.of(public, tokenizer, *datasets)
-        self._model, self._autocast = model, autocast_of_loop(model, loader)
-        self._defence: Defence | None = None
-        if choice:
-            self._defence = Defence(
-                model, tokenizer, rows, choice, public=wanted, base=base, autocast=self._autocast
+        self._model, self._autocast = model, _autocast_of(model, loader)
+        self._defence: DefendedLoss | None = None
+        if defences:
+            self._defence = DefendedLoss(
+                model, tokenizer, rows, defences, public=wanted, base=base, autocast=self._autocast
             )
         self._steps, self._step, self._was_used = steps, 0, False
         self.outcome: Outcome | None = None
         self.monitor: Monitor | None = None
         if monitor and steps:
-            self._monitor_arguments = {
-                "model": model,
-                "tokenizer": tokenizer,
-                "records": rows,
-                "held_out": None if held_out is None else CollatedRows([held_out]),
-                "public": wanted,
-                "settings": None if monitor is True else monitor,
-                "run": RunSize(steps=steps, batch_size=_batch_size(loader)),
-            }
-            with private_randomness(0), self._autocasting():
-                self._start_monitor(None)
+            size = getattr(loader, "total_batch_size", None)  # accelerate's, over all ranks
+            size = size or (loader.batch_size or 1) * Ranks.current().count
+            self._make_monitor = partial(
+                Monitor,
+                model,
+                tokenizer,
+                rows,
+                held_out=None if held_out is None else CollatedRows([held_out]),
+                public=wanted,
+                settings=None if monitor is True else monitor,
+                run=RunSize(steps=steps, batch_size=int(size)),
+            )
+            self._start_monitor(None)
 
     def loss(self, model: Any, batch: Mapping[str, Any], *, tokens: float | None = None) -> Tensor:
-        """In place of `model(**batch).loss`. In eval mode, under no_grad, it is just that.
+        """Return the loss to train on. In eval mode, under no_grad, it is the model's own.
 
-        By default it is a mean over this batch, like the model's own. Pass `tokens` from
-        `mean_tokens` to weigh all tokens of an accumulated or distributed step alike.
+        Args:
+            model: The model, with any wrapper such as DDP's.
+            batch: What you would pass as `model(**batch)`.
+            tokens: From `mean_tokens`, to weigh all tokens of an accumulated or distributed step
+                alike. Without, the loss is a mean over this batch.
         """
         defence = self._defence
         if not model.training and not torch.is_grad_enabled():
@@ -108,25 +122,28 @@ class Guard:
                 "defence does nothing. Call model.train(), or evaluate under torch.no_grad()."
             )
         self._was_used = True
-        self._autocast = autocast_of_loop(model) or self._autocast
+        self._autocast = _autocast_of(model) or self._autocast
         batch = self._masked(batch)
-        output, penalty = (
-            defence.run(batch, lambda inputs: model(**inputs))
-            if defence
-            else (model(**batch), None)
-        )
+        if defence:
+            output, penalty = defence.run(batch, lambda inputs: model(**inputs))
+        else:
+            output, penalty = model(**batch), None
         own = count_targets(batch)
         loss: Tensor = output.loss if penalty is None else output.loss + penalty / own.clamp(min=1)
         return loss if tokens is None else loss * own / tokens
 
     def mean_tokens(self, batches: Iterable[Mapping[str, Any]]) -> float:
-        """The targets of a batch, on average over one step's batches and over all ranks."""
+        """Return the mean number of targets in a batch, over all ranks. Every rank must call.
+
+        Args:
+            batches: This rank's batches for one optimiser step.
+        """
         counts = [int(count_targets(self._masked(batch))) for batch in batches]
         everyones = [count for rank in Ranks.current().each(lambda: counts) for count in rank]
         return sum(everyones) / len(everyones)
 
     def step(self) -> bool:
-        """Call after each optimiser step. True once the monitor has ended the run.
+        """Call after each optimiser step. Returns True once the monitor has ended the run.
 
         By then `outcome` is set, and the last weights that passed are loaded.
         """
@@ -142,14 +159,13 @@ class Guard:
         self._step += 1
         self.outcome = None
         if not monitor.should_stop and (monitor.due(self._step) or self._step == self._steps):
-            with self._autocasting():
-                monitor.check(self._step)
+            self._check(monitor)
         if monitor.should_stop or self._step == self._steps:
             self.finish()
         return monitor.should_stop
 
     def may_save(self) -> bool:
-        """Ask before saving a checkpoint, on every rank. It checks the weights if they need it.
+        """Return whether the weights may be saved, checking them if needed. Every rank must call.
 
         If they fail, the run has ended as in `step`, and the answer is about the weights that
         were loaded in their place.
@@ -159,23 +175,23 @@ class Guard:
             return True
         if self._step and not (monitor.should_stop or monitor.is_checked()):
             self.outcome = None
-            with self._autocasting():
-                monitor.check(self._step)
+            self._check(monitor)
         outcome = (self.outcome or self.finish()) if monitor.should_stop else None
         return outcome is None or outcome.passed
 
     def finish(self) -> Outcome | None:
-        """Checks the weights that the loop left. Needed only if it does not end at `steps`."""
+        """Check the final weights and return `outcome`, for a loop that does not end at `steps`."""
         if self.monitor is not None:
-            with self._autocasting():
+            with autocasting(self._model, self._autocast):
                 self.outcome = self.monitor.finish(self._step)
         return self.outcome
 
     def take_metrics(self) -> dict[str, float]:
-        """The penalty and the shares touched since the last call, to log. Every rank must call."""
+        """Return the defences' figures since the last call, to log. Every rank must call."""
         return self._defence.take_metrics() if self._defence else {}
 
     def state_dict(self) -> dict[str, Any]:
+        """Return what a resume needs, to save with the checkpoint."""
         return {
             "step": self._step,
             "defence": self._defence and self._defence.state(),
@@ -183,30 +199,40 @@ class Guard:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Call once the checkpoint's weights are loaded: they become the ones to go back to."""
+        """Resume. First load the checkpoint's weights, which become the ones to go back to.
+
+        Args:
+            state: What `state_dict` returned.
+
+        Raises:
+            InputError: If the starting model, the records or the settings have changed.
+        """
         if self._defence:
             self._defence.check_resume(state["defence"])
         elif state["defence"]:
             raise InputError("Cannot resume: the run had a defence. Switch it on again.")
         self._step = state["step"]
         if self.monitor is not None and state["monitor"]:
-            with private_randomness(0), self._autocasting():
-                monitor = self._start_monitor(state["monitor"])
-                if self._step and not monitor.should_stop:
-                    monitor.check(self._step)
+            monitor = self._start_monitor(state["monitor"])
+            if self._step and not monitor.should_stop:
+                self._check(monitor)
 
     def _start_monitor(self, state: dict[str, Any] | None) -> Monitor:
-        self.monitor = Monitor(**self._monitor_arguments, state=state)
+        with private_randomness(0), autocasting(self._model, self._autocast):
+            self.monitor = self._make_monitor(state=state)
         self.monitor.on_demand = weakref.WeakMethod(self.may_save)
         return self.monitor
 
-    def _autocasting(self) -> AbstractContextManager[object]:
-        return autocasting(self._model, self._autocast)
+    def _check(self, monitor: Monitor) -> None:
+        with autocasting(self._model, self._autocast):
+            monitor.check(self._step)
 
     def _masked(self, batch: Mapping[str, Any]) -> Mapping[str, Any]:
         return self._defence.mask(batch) if self._defence else batch
 
 
-def _batch_size(loader: Any) -> int:
-    size = getattr(loader, "total_batch_size", None)  # accelerate's, over all ranks
-    return int(size or (loader.batch_size or 1) * Ranks.current().count)
+def _autocast_of(model: Any, loader: Any = None) -> torch.dtype | None:
+    """The one in force, or accelerate's if that prepared the model or the loader."""
+    is_prepared = any(getattr(one, "_is_accelerate_prepared", False) for one in (model, loader))
+    prepared = AUTOCAST_DTYPES.get(AcceleratorState().mixed_precision) if is_prepared else None
+    return autocast_now(device_type(model)) or prepared

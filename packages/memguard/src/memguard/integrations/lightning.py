@@ -1,6 +1,5 @@
 """The defences and the monitor in Lightning."""
 
-import importlib.util
 import math
 from collections.abc import Callable, Mapping, Sized
 from functools import partial
@@ -9,33 +8,30 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 from torch.utils.data import DistributedSampler
 
-from memguard._common.errors import InputError, require
+from memguard._common.errors import InputError
 from memguard.errors import VerdictError
+from memguard.hf_compat import AUTOCAST_DTYPES, autocasting, lightning_callback
 from memguard.integrations.guard import Guard
-from memguard.monitor import messages
+from memguard.monitor.rollback import not_saved
 from memguard.monitor.rules import Outcome
-from memguard.precision import DTYPES, autocasting
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback
 else:
-    _is_legacy = importlib.util.find_spec("pytorch_lightning") and not importlib.util.find_spec(
-        "lightning"
-    )
-    Callback = require(
-        "pytorch_lightning" if _is_legacy else "lightning.pytorch", "LightningGuard"
-    ).Callback
+    Callback = lightning_callback()
 
 
 class LightningGuard(Callback):
-    """A callback that also gives the training loss.
+    """The defences and the monitor as a Lightning callback, which also gives the training loss.
 
         guard = LightningGuard(model, loader, monitor=True)
         loss = guard.loss(self.model, batch)  # in training_step
         Trainer(callbacks=[guard])
 
-    `model` is the transformers model inside the LightningModule, with its starting weights. The
-    options are `Guard`'s, but for `steps`, which comes from the trainer.
+    Args:
+        model: The transformers model inside the LightningModule, with its starting weights.
+        loader: The training DataLoader.
+        **options: Those of `Guard`, except `steps`, which comes from the trainer.
     """
 
     def __init__(self, model: Any, loader: Any, **options: Any) -> None:
@@ -47,27 +43,35 @@ class LightningGuard(Callback):
 
     @property
     def guard(self) -> Guard:
+        """The `Guard` that does the work. It is made when `fit()` starts."""
         if self._guard is None:
             raise InputError("Add the LightningGuard to the Trainer's callbacks, then call fit().")
         return self._guard
 
     @property
     def outcome(self) -> Outcome | None:
+        """Which weights are loaded, once a monitored run has ended."""
         return self.guard.outcome
 
     def loss(self, model: Any, batch: Mapping[str, Any]) -> Tensor:
-        """A mean over the batch: Lightning itself scales it for accumulation."""
+        """Return the loss as a mean over the batch. Lightning itself scales it for accumulation.
+
+        Args:
+            model: The transformers model.
+            batch: What you would pass as `model(**batch)`.
+        """
         return self.guard.loss(model, batch)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        # The last hook before a resume loads tuned weights.
+        """Lightning's last hook before a resume loads tuned weights: makes the guard."""
         if stage == "fit" and self._guard is None:
             self._model.to(trainer.strategy.root_device)
             steps = self._steps(trainer) if self._options.get("monitor") else None
-            with autocasting(self._model, DTYPES.get(trainer.precision)):
+            with autocasting(self._model, AUTOCAST_DTYPES.get(trainer.precision)):
                 self._guard = Guard(self._model, self._loader, steps=steps, **self._options)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        """Lightning's hook: resumes the guard, and makes every save ask it first."""
         self._last_step = trainer.global_step
         if self._saved is not None:
             self.guard.load_state_dict(self._saved)
@@ -75,18 +79,18 @@ class LightningGuard(Callback):
             self._gate(trainer)
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        # Now, so that the score which chooses the best checkpoint is of the weights in it.
+        """Lightning's hook: checks now, so that a checkpoint's score is of the weights in it."""
         if self._gated is trainer and trainer.state.fn == "fit" and trainer.checkpoint_callbacks:
             self._may_save(trainer)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
+        """Lightning's hook: steps the guard, and logs its figures."""
         if trainer.global_step == self._last_step:  # still accumulating
             return
         self._last_step = step = trainer.global_step
         self.guard.step()
-        metrics = (
-            self.guard.take_metrics() if step % (trainer.log_every_n_steps or step + 1) == 0 else {}
-        )
+        every = trainer.log_every_n_steps
+        metrics = self.guard.take_metrics() if every and step % every == 0 else {}
         if (monitor := self.guard.monitor) and monitor.history and monitor.history[-1].step == step:
             metrics |= monitor.history[-1].logs()
         for logger in trainer.loggers if metrics else ():
@@ -94,13 +98,16 @@ class LightningGuard(Callback):
         self._stop_if_told(trainer)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        """Lightning's hook: sets `outcome`."""
         if self.guard.outcome is None:
             self.guard.finish()
 
     def state_dict(self) -> dict[str, Any]:
+        """Lightning's hook: returns the guard's state for a checkpoint."""
         return self.guard.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Lightning's hook: keeps the state until the checkpoint's weights are loaded."""
         self._saved = state_dict
 
     def _gate(self, trainer: Any) -> None:
@@ -112,7 +119,7 @@ class LightningGuard(Callback):
 
         def or_raise(save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
             if not self._may_save(trainer) and self.outcome:
-                raise VerdictError(messages.not_saved(self.outcome.message))
+                raise VerdictError(not_saved(self.outcome.message))
             save(*args, **kwargs)
 
         self._gated = trainer

@@ -12,7 +12,7 @@ import yaml
 from transformers import TrainerCallback
 
 from memguard._common.errors import InputError, require
-from memguard.integrations.block import KEY, Block, refuse
+from memguard.integrations.config import KEY, Block
 from memguard.integrations.trainer import find_trainer
 
 
@@ -34,14 +34,13 @@ def _problems(config: dict[str, Any], block: Block) -> dict[str, object]:
         "use_badam unfreezes weights as it goes, so they could not be restored: set "
         "memguard.monitor.stop to false": block.rolls_back and config.get("use_badam"),
         "packed records see each other, while the regulariser's base reads each alone: set "
-        "neat_packing to true": block.choice.regulariser and records_mix,
+        "neat_packing to true": block.defences.regulariser and records_mix,
     }
 
 
 def _train(config: dict[str, Any]) -> None:
     block = Block.read(config.pop(KEY, None))
-    if block:
-        refuse(_problems(config, block))
+    block.refuse(_problems(config, block))
     # First among LLaMA-Factory's callbacks, so that those which save weights follow a rollback.
     callbacks = [_Attacher(block), *filter(None, [block.monitor])] if block else []
     require("llamafactory.train.tuner", "This command").run_exp(config, callbacks)

@@ -1,1 +1,1 @@
-"""The watch over a training run."""
+"""Checking a model for memorisation while it trains, and rolling it back if a check fails."""

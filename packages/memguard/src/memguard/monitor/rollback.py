@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from memguard._common.errors import InputError
-from memguard._common.files import replacing, writing
+from memguard._common.files import replacing
 from memguard.attacks.language_model import core_model
 from memguard.distributed import Ranks, is_shard, sharding_of
 from memguard.errors import VerdictError
@@ -27,17 +27,15 @@ def check_can_restore(model: nn.Module) -> None:
         )
 
 
-def checksum(weight: Any) -> int:
-    """Summed as integers, so that no change is lost to rounding."""
-    shard = weight.to_local() if is_shard(weight) else weight
-    return int(shard.detach().reshape(-1).view(torch.int16).sum(dtype=torch.int32))
+def not_saved(ending: str) -> str:
+    return f"Not saved: the run did not end with trained weights that passed. {ending}"
 
 
 class Snapshots:
-    """Held by the main rank: in `folder` under the `run`'s name, or else in CPU memory."""
+    """Copies of the trainable weights, which the main rank keeps in `folder` or in CPU memory."""
 
-    def __init__(self, model: nn.Module, folder: Path | None, run: str, ranks: Ranks) -> None:
-        self._model, self._folder, self._run, self._ranks = model, folder, run, ranks
+    def __init__(self, model: nn.Module, folder: Path | None, *, run: str) -> None:
+        self._model, self._folder, self._run, self._ranks = model, folder, run, Ranks.current()
         self._in_memory: dict[int, dict[str, Tensor]] = {}
         self._tracked: set[str] = set()
 
@@ -50,7 +48,7 @@ class Snapshots:
 
     def fingerprint(self) -> list[int]:
         """Tells cheaply whether anything has changed this rank's weights."""
-        return [checksum(weight) for weight in self.weights()]
+        return [_checksum(weight) for weight in self.weights()]
 
     def save(self, step: int) -> None:
         weights = {}
@@ -103,8 +101,6 @@ class Snapshots:
         if self._folder is None:
             self._in_memory[step] = weights
             return
-        with writing(self._folder):
-            self._folder.mkdir(parents=True, exist_ok=True)
         with replacing(self._path(step)) as temporary:
             save_file(weights, temporary)
 
@@ -124,7 +120,7 @@ class Snapshots:
 
 
 class SaveLock:
-    """A model has one at most: the latest to be closed takes over."""
+    """Makes `save_pretrained` ask first. A model has one at most: the last closed takes over."""
 
     def __init__(self, model: Any) -> None:
         # merge_and_unload() hands out the model inside an adapter.
@@ -146,10 +142,10 @@ class SaveLock:
 
     def seal(self, weights: list[Tensor], message: str) -> None:
         """Refuse until training or loading changes `weights`. A cast does not count."""
-        sealed = [(weight, weight.dtype, checksum(weight)) for weight in weights]
+        sealed = [(weight, weight.dtype, _checksum(weight)) for weight in weights]
 
         def ask() -> None:
-            if all(w.dtype != dtype or checksum(w) == total for w, dtype, total in sealed):
+            if all(w.dtype != dtype or _checksum(w) == total for w, dtype, total in sealed):
                 raise VerdictError(message)
 
         self.close(ask)
@@ -192,3 +188,9 @@ class _LockedSave:
 def _locked_save(model: Any) -> _LockedSave | None:
     save = vars(model).get("save_pretrained")
     return save if isinstance(save, _LockedSave) else None
+
+
+def _checksum(weight: Any) -> int:
+    """Summed as integers, so that no change is lost to rounding."""
+    shard = weight.to_local() if is_shard(weight) else weight
+    return int(shard.detach().reshape(-1).view(torch.int16).sum(dtype=torch.int32))

@@ -6,21 +6,30 @@ never in seconds, so that every rank and every resume arrives at the same schedu
 
 import math
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from memguard._common.errors import InputError
+from memguard.attacks.prompts import PREFIX_LENGTHS
+from memguard.distributed import Ranks
 from memguard.monitor.rules import ExcessRule, ThesisRule
+
+_BUDGET = 0.07
+_SAMPLES, _DEFAULT_SAMPLE = (256, 128, 64, 32, 16), 64
+_MIN_CHECKS, _ENOUGH_CHECKS, _MAX_CHECKS = 3, 10, 100
+_PROMPT_TOKENS, _DECODING_STEPS = 16, 18
 
 
 @dataclass(frozen=True, kw_only=True)
 class MonitorSettings:
-    """
+    """How often the monitor checks, on how many records, and what it does about a failure.
+
     Attributes:
         every: Steps between checks. By default, as few as a tenth of the run's cost allows.
         sample: How many training records to watch, and as many held-out ones. Up to half as many
             of the most repeated come on top. By default 16 to 256, by the size of the run.
         rule: When a check fails.
         stop: False only watches and warns, and keeps no copy of the weights.
-        seed: Draws the sample and its probes.
+        seed: Draws the sample and its prompts.
     """
 
     every: int | None = None
@@ -39,7 +48,12 @@ class MonitorSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class RunSize:
-    """Optimiser steps in the whole run, and records to a step over all processes."""
+    """The size of a training run, from which the monitor works out its schedule.
+
+    Attributes:
+        steps: Optimiser steps in the whole run.
+        batch_size: Records in one step, over all processes.
+    """
 
     steps: int
     batch_size: int
@@ -49,42 +63,14 @@ class RunSize:
             raise InputError("steps and batch_size must be 1 or more.")
 
 
-_BUDGET = 0.07
-_SAMPLES = (256, 128, 64, 32, 16)
-_DEFAULT_SAMPLE = 64
-_MIN_CHECKS, _ENOUGH_CHECKS, _MAX_CHECKS = 3, 10, 100
-_DECODING_STEPS = 18
-_PROMPT_TOKENS = 16
-
-
-@dataclass(frozen=True)
-class Machine:
-    on_cpu: bool
-    processes: int
-    # A backward pass costs twice a forward one, or once where the weights are frozen.
-    trainable_share: float
-
-
-@dataclass(frozen=True)
-class Costs:
-    """Tokens of a training row and of a record, and what makes either dearer."""
+class DataSize(NamedTuple):
+    """The mean tokens of a training row and of a record, and the records there are to watch."""
 
     row_tokens: float
     record_tokens: float
     distinct: int
     repeated: int
     held_out: int
-    probes: int
-    machine: Machine
-
-    def training(self, run: RunSize) -> float:
-        return (2 + self.machine.trainable_share) * run.steps * run.batch_size * self.row_tokens
-
-    def check(self, records: int) -> float:
-        # A decoding step has a fixed cost however few its rows, and far more so on a GPU.
-        fixed = _DECODING_STEPS * (64 if self.machine.on_cpu else 512) * self.machine.processes
-        each = self.record_tokens + _PROMPT_TOKENS + self.probes * _DECODING_STEPS
-        return fixed + records * each
 
 
 @dataclass(frozen=True)
@@ -103,35 +89,42 @@ class Schedule:
         return self.every is not None and step % self.every == 0
 
 
-def repeated_places(sample: int) -> int:
-    return max(sample // 2, 8)
-
-
-def choose_schedule(settings: MonitorSettings, run: RunSize | None, costs: Costs) -> Schedule:
+def choose_schedule(
+    settings: MonitorSettings, run: RunSize | None, data: DataSize, model: Any, *, on_cpu: bool
+) -> Schedule:
+    """The largest sample that can be checked often enough, or else a few frugal checks."""
     if run is None or settings.every:
         return Schedule(settings.sample or _DEFAULT_SAMPLE, settings.every)
-    budget = _BUDGET * costs.training(run)
+    # A backward pass costs twice a forward one, or once where the weights are frozen.
+    sizes = [(weight.numel(), weight.requires_grad) for weight in model.parameters()]
+    trainable = sum(size for size, trains in sizes if trains) / sum(size for size, _ in sizes)
+    budget = _BUDGET * ((2 + trainable) * run.steps * run.batch_size * data.row_tokens)
+    # A decoding step has a fixed cost however few its rows, and far more so on a GPU.
+    fixed = _DECODING_STEPS * (64 if on_cpu else 512) * Ranks.current().count
+    prompts = len(PREFIX_LENGTHS) if isinstance(settings.rule, ThesisRule) else 1
+    each = data.record_tokens + _PROMPT_TOKENS + prompts * _DECODING_STEPS
 
-    def affordable(sample: int, *, frugal: bool) -> int:
-        records = min(sample, costs.distinct) + min(repeated_places(sample), costs.repeated)
-        held_out = 0 if frugal else min(sample, costs.held_out)
+    def affordable(sample: int, held_out: int) -> int:
+        records = min(sample, data.distinct) + min(repeated_places(sample), data.repeated)
         # One more goes on step 0, or on held-out records at a failing check.
-        return int(budget / costs.check(records + held_out)) - 1
-
-    def spaced(checks: int) -> int:
-        return math.ceil(run.steps / min(max(checks, _MIN_CHECKS), _MAX_CHECKS))
+        return int(budget / (fixed + (records + min(sample, held_out)) * each)) - 1
 
     for sample in (settings.sample,) if settings.sample else _SAMPLES:
-        if (checks := affordable(sample, frugal=False)) >= _ENOUGH_CHECKS:
-            return Schedule(sample, spaced(checks))
-    checks = affordable(sample, frugal=True)
+        if (checks := affordable(sample, data.held_out)) >= _ENOUGH_CHECKS:
+            return Schedule(sample, math.ceil(run.steps / min(checks, _MAX_CHECKS)))
+    checks = affordable(sample, 0)
     count = max(checks, _MIN_CHECKS)
     # Repeated records are memorised early, so a few checks do most good if they come early too.
     early = [math.ceil(run.steps * (number / count) ** 2) for number in range(1, count + 1)]
     return Schedule(
         sample,
-        spaced(checks),
+        math.ceil(run.steps / min(count, _MAX_CHECKS)),
         frugal=True,
         over_budget=checks < _MIN_CHECKS,
-        steps=early if costs.repeated else [],
+        steps=early if data.repeated else [],
     )
+
+
+def repeated_places(sample: int) -> int:
+    """How many of the most repeated records are watched beside a sample of this size."""
+    return max(sample // 2, 8)

@@ -1,4 +1,4 @@
-"""The page of a comparison."""
+"""The pages that set runs with and without defences side by side: compare's and the demo's."""
 
 from statistics import fmean
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from memguard._common.pages import AMBER, BLUE, GREEN, GREY, RED, new_chart
 from memguard.reports.pages import data_url, render
 
 _COLOURS = ("#c0392b", "#d68910", "#8e6bb0", "#2471a3", "#1e8449", "#566573", "#b0578d", "#17a2a0")
@@ -29,7 +30,7 @@ def draw_tradeoff(axes: Axes, model: dict[str, Any], measure: str = "leaks") -> 
     axes.set(xlabel="held-out loss (lower is better)", ylabel="records that leak (%)")
     axes.ticklabel_format(axis="x", useOffset=False)
     axes.locator_params("x", nbins=4)
-    _titled(axes, "Leak against quality")
+    _titled(axes, "Leaks against quality")
 
 
 def draw_epochs(axes: Axes, model: dict[str, Any], measure: str = "leaks") -> None:
@@ -43,7 +44,7 @@ def draw_epochs(axes: Axes, model: dict[str, Any], measure: str = "leaks") -> No
         values = [value(model["untuned"]), *(fmean(map(value, looks)) for looks in by_time)]
         axes.plot(epochs, values, ".-", color=_style(model, name)[0], label=name)
     labels = {"loss": ("Quality", "held-out loss"), "task": ("Task score", model["task"]["name"])}
-    title, unit = labels.get(measure, ("Leak", "records that leak (%)"))
+    title, unit = labels.get(measure, ("Leaks", "records that leak (%)"))
     axes.set(xlabel="epoch", ylabel=unit)
     _titled(axes, f"{title} by epoch")
 
@@ -53,8 +54,8 @@ def draw_prefixes(axes: Axes, model: dict[str, Any]) -> None:
         colour, marker = _style(model, name)
         rates = [rate["percent"] for rate in row["by_prefix"].values()]
         axes.plot(list(row["by_prefix"]), rates, f"{marker}-", color=colour, mfc="none", label=name)
-    axes.set(xlabel="prompt tokens", ylabel="targets given back (%)")
-    _titled(axes, "Leak by prompt length")
+    axes.set(xlabel="prompt tokens", ylabel="continuations given back verbatim (%)")
+    _titled(axes, "Leaks by prompt length")
 
 
 def _charts(model: dict[str, Any]) -> dict[str, str]:
@@ -89,3 +90,42 @@ def _titled(axes: Axes, title: str) -> None:
         top = max(axes.get_ylim()[1], 5)
         axes.set_ylim(-0.04 * top, top)
     axes.spines[["top", "right"]].set_visible(False)
+
+
+def demo_page(results: dict[str, Any]) -> str:
+    unguarded, guarded = results["runs"]["unguarded"], results["runs"]["guarded"]
+    warning = next((check for check in guarded["history"] if check["at_risk"]), None)
+    first_leak = next((check for check in unguarded["history"] if check["leaking"]), None)
+    warned_at = warning and warning["step"]
+    charts = {
+        title: _demo_chart(results["runs"], warned_at, title, measure, unit)
+        for title, measure, unit in (
+            ("The warning: n-gram score", "ngram", "mean score (%)"),
+            ("The leak: notes given back verbatim", "verbatim", "notes (%)"),
+        )
+    }
+    return render("demo.html", **results, warning=warning, first_leak=first_leak, charts=charts)
+
+
+def _demo_chart(runs: dict[str, Any], warned_at: Any, title: str, measure: str, unit: str) -> str:
+    axes = new_chart(title, xlabel="training step", ylabel=unit)
+    history, guarded = runs["unguarded"]["history"], runs["guarded"]
+    steps = [check["step"] for check in history]
+    for prefix, label, colour in (
+        ("repeated_", "repeated notes", RED),
+        ("", "sampled notes", BLUE),
+        ("held_out_", "held-out notes", GREY),
+    ):
+        values = [check["metrics"][prefix + measure] for check in history]
+        axes.plot(steps, values, ".-", color=colour, label=label)
+    values = [check["metrics"]["repeated_" + measure] for check in runs["regularised"]["history"]]
+    axes.plot(steps, values, ".-", color=GREEN, label="repeated, regularised")
+    events = [(warned_at, "first warning", AMBER), (guarded["stopped_at"], "stop", "black")]
+    for step, label, colour in events:
+        if step:
+            axes.axvline(step, color=colour, linestyle="--", linewidth=1.2, label=label)
+    if guarded["stopped_at"]:
+        axes.axvspan(guarded["stopped_at"], steps[-1], color=GREY, alpha=0.1, linewidth=0)
+    axes.set(xlim=(0, steps[-1]), ylim=(-3, 103))
+    axes.figure.legend(loc="outside lower center", ncols=3, frameon=False, fontsize=8)
+    return data_url(axes)

@@ -1,1 +1,1 @@
-"""Fine-tuning from the command line, and the comparison of defences."""
+"""Fine-tuning with a stock Trainer, and the comparison of defences."""

@@ -11,14 +11,18 @@ Tune = Literal["full", "lora", "top"]
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """AdamW, with the learning rate decayed linearly to zero.
+    """How to fine-tune. The optimiser is AdamW, with the learning rate decayed linearly to zero.
 
     Attributes:
         tune: All weights, a LoRA adapter on every linear layer, or the `top_layers` only.
+        top_layers: How many layers train with `tune="top"`.
+        lora_rank: The adapter's rank with `tune="lora"`. Its alpha is twice that.
+        epochs: Passes over the data.
         learning_rate: By default 5e-5, or 2e-4 for LoRA.
-        batch_size: Records to a forward pass, on each process.
-        accumulation: Forward passes to an optimiser step.
-        device: "auto" or "cpu". Choose among GPUs with CUDA_VISIBLE_DEVICES.
+        batch_size: Records in a forward pass, on each process.
+        accumulation: Forward passes in an optimiser step.
+        seed: Seeds the order of the records, dropout and an adapter's starting weights.
+        device: "auto", "cpu" or "cuda". Choose among GPUs with CUDA_VISIBLE_DEVICES.
     """
 
     tune: Tune = "full"
@@ -44,6 +48,7 @@ class Recipe:
 
     @property
     def rate(self) -> float:
+        """The learning rate, with its default filled in."""
         if self.learning_rate is not None:
             return self.learning_rate
         return 2e-4 if self.tune == "lora" else 5e-5

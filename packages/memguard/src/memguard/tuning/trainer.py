@@ -58,7 +58,7 @@ def build_trainer(
         train_dataset=TrainingRows(split.train, split),
         eval_dataset=TrainingRows(split.held_out, split) if split.held_out else None,
         processing_class=split.corpus.tokenizer,
-        callbacks=[_Bar(label), _DivergenceAlarm()],
+        callbacks=[_ProgressBar(label), _StopOnDivergence()],
     )
     trainer.remove_callback(PrinterCallback)
     return trainer
@@ -101,7 +101,7 @@ def _trainable(model: Any, recipe: Recipe) -> Any:
     return model
 
 
-class _DivergenceAlarm(TrainerCallback):
+class _StopOnDivergence(TrainerCallback):
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         # Clipping has spread any NaN to every gradient, so one tensor tells.
         gradients = (
@@ -113,7 +113,7 @@ class _DivergenceAlarm(TrainerCallback):
             )
 
 
-class _Bar(TrainerCallback):
+class _ProgressBar(TrainerCallback):
     def __init__(self, label: str) -> None:
         self._label, self._stack = label, ExitStack()
 

@@ -24,7 +24,7 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 
 import memguard
 from memguard import MemGuardCallback, VerdictError
-from memguard.integrations.trainer import saved_checkpoints
+from memguard.integrations.callback import saved_checkpoints
 
 
 def weights_in(folder):
