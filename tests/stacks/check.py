@@ -112,6 +112,8 @@ def main(name: str = "", *options: str) -> int:
     print("Installing memguard changed no version.", flush=True)
     environment.add("pytest", *stack.extras)
     pytest = [environment.python, "-m", "pytest", "-c", MEMGUARD / "pyproject.toml"]
+    # Saving, resuming and pushing are slow to test, and are what differs most between versions.
+    pytest += ["-m", "not very_slow and not real_data"]
     # Nothing was compiled at install, and each test imports the whole stack anew.
     variables = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
     return subprocess.call([*pytest, *stack.tests, *options], cwd=ROOT, env=variables)

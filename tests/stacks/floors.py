@@ -110,6 +110,8 @@ def check(package: str, uv: Path, folder: Path) -> None:
         "-p",
         "no:cacheprovider",
         "--disable-warnings",
+        "-m",
+        "not very_slow and not real_data",
     ]
     run(*pytest, *shlex.split(tests), cwd=PACKAGES / package / "tests")
 

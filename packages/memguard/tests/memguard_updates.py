@@ -4,6 +4,7 @@ import copy
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from memguard_kit import collate, make_model, make_tokenizer, make_trainer, sentences, weights_of
 
@@ -14,6 +15,12 @@ REGULARISER = memguard.Regulariser(sizes=(3, 5), threshold=1e-4, strength=30, tw
 TEXTS = sentences([18, 40, 25, 33, 21, 47, 30, 16], seed=4)
 ROWS = make_tokenizer()(TEXTS).input_ids
 ONE_STEP = {"optim": "sgd", "learning_rate": 0.1, "max_steps": 1, "max_grad_norm": 0}
+
+
+def slow(*cases):
+    """Cases of a parametrised test that the default suite leaves out."""
+    rows = (case if isinstance(case, tuple) else (case,) for case in cases)
+    return [pytest.param(*row, marks=pytest.mark.slow) for row in rows]
 
 
 def start():

@@ -19,6 +19,7 @@ from memguard_kit import (
     sentences,
     weights_of,
 )
+from memguard_updates import slow
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import memguard
@@ -64,6 +65,7 @@ def test_it_warns_stops_logs_and_loads_the_last_weights_that_passed(
     assert len(list((tmp_path / "_memguard").glob("*.safetensors"))) == 1
 
 
+@pytest.mark.slow
 def test_it_says_so_when_no_check_passed(train, tmp_path, caplog):
     guard, log = MemGuardCallback(every=1000), WeightLog()
     trainer = make_trainer(make_model(), train, tmp_path, [log, guard])
@@ -109,6 +111,7 @@ def test_watching_leaves_training_bit_identical(train, held_out, tmp_path):
     assert same_weights(weights_of(watched_model), weights_of(stock_model))
 
 
+@pytest.mark.slow
 def test_stop_false_only_warns(train, tmp_path, caplog):
     guard = MemGuardCallback(every=40, stop=False)
     trainer = make_trainer(make_model(), train, tmp_path, [guard])
@@ -119,6 +122,7 @@ def test_stop_false_only_warns(train, tmp_path, caplog):
     assert not list(tmp_path.rglob("*.safetensors"))
 
 
+@pytest.mark.slow
 def test_a_leaking_best_checkpoint_is_not_what_ships(train, tmp_path):
     guard, log = MemGuardCallback(every=20, held_out=[]), WeightLog()
     trainer = make_trainer(
@@ -144,6 +148,7 @@ def test_a_leaking_best_checkpoint_is_not_what_ships(train, tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_a_best_checkpoint_that_passes_stays_loaded(train, held_out, tmp_path):
     guard, log = MemGuardCallback(every=20), WeightLog()
     saving = {"eval_strategy": "steps", "save_strategy": "steps", "eval_steps": 5, "save_steps": 5}
@@ -157,6 +162,7 @@ def test_a_best_checkpoint_that_passes_stays_loaded(train, held_out, tmp_path):
     assert same_weights(weights_of(trainer.model), log.at[best])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("restoring", [False, True])
 def test_a_resumed_run_ends_as_a_whole_one_does(train, tmp_path, restoring):
     def trainer(folder, *callbacks):
@@ -184,6 +190,7 @@ def test_a_resumed_run_ends_as_a_whole_one_does(train, tmp_path, restoring):
     assert same_weights(weights_of(resumed.model), weights_of(whole.model))
 
 
+@pytest.mark.slow
 def test_resuming_a_stopped_run_stops_again(train, tmp_path):
     outcomes, weights = [], []
     for resume in (None, True):
@@ -211,6 +218,7 @@ def test_resuming_into_another_folder_can_still_roll_back(train, tmp_path):
     assert same_weights(weights_of(trainer.model), log.at[10])
 
 
+@pytest.mark.slow
 def test_joining_a_resumed_run_does_not_excuse_what_it_has_memorised(train, tmp_path):
     make_trainer(make_model(), train, tmp_path, [], save_strategy="steps").train()
     guard = MemGuardCallback(every=2)
@@ -218,6 +226,7 @@ def test_joining_a_resumed_run_does_not_excuse_what_it_has_memorised(train, tmp_
     assert (guard.outcome.passed, guard.outcome.stopped_at) == (False, 120)
 
 
+@pytest.mark.slow
 def test_a_stream_is_sampled_and_not_used_up(train, tmp_path):
     guard = MemGuardCallback(every=10)
     stream = datasets.Dataset.from_dict({"input_ids": train}).to_iterable_dataset()
@@ -264,7 +273,9 @@ def sft_trainer(model, folder, callbacks, *, lora=False, pairs=False, **override
     )
 
 
-@pytest.mark.parametrize("setup", [{"pairs": True}, {"lora": True}, {"packing": True}], ids=str)
+@pytest.mark.parametrize(
+    "setup", [{"pairs": True}, *slow({"lora": True}, {"packing": True})], ids=str
+)
 def test_sft_trainer(tmp_path, setup):
     model = make_model("llama", initializer_range=0.1)
     guard, log = MemGuardCallback(every=5), WeightLog()
@@ -277,6 +288,7 @@ def test_sft_trainer(tmp_path, setup):
     assert any(", part " in name for name in last.at_risk + last.leaking) == ("packing" in setup)
 
 
+@pytest.mark.slow
 def test_sft_trainers_own_curves_are_untouched(tmp_path):
     def curves(callbacks):
         trainer = sft_trainer(make_model("llama"), tmp_path, callbacks, max_steps=6)
@@ -286,6 +298,7 @@ def test_sft_trainers_own_curves_are_untouched(tmp_path):
     assert curves([MemGuardCallback(every=1)]) == curves([])
 
 
+@pytest.mark.slow
 def test_two_ranks_decide_alike_under_ddp_and_fsdp(tmp_path):
     result = launch_two_ranks("-m", "memguard_two_ranks", tmp_path)
     assert result.returncode == 0, result.stderr

@@ -5,7 +5,7 @@ import json
 import pytest
 import yaml
 from memguard_kit import Crash, make_model, make_trainer
-from memguard_updates import ONE_STEP, ROWS, by_hand, counting_targets, distance, nudge, start
+from memguard_updates import ONE_STEP, ROWS, by_hand, counting_targets, distance, nudge, slow, start
 from transformers import TrainerCallback
 
 import memguard
@@ -71,6 +71,7 @@ def test_the_base_is_the_model_as_it_is_when_training_starts(tmp_path):
     assert distance(by_hand(ROWS), trainer.model.state_dict()) < 2e-6
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_has_no_outcome(tmp_path):
     read = block("")
     trainer = make_trainer(make_model(), ROWS, tmp_path, [read.monitor, Crash(1)])
@@ -80,7 +81,7 @@ def test_an_interrupted_run_has_no_outcome(tmp_path):
     assert json.loads((tmp_path / "_memguard" / "monitor.json").read_text())["outcome"] is None
 
 
-@pytest.mark.parametrize("saves", [False, True], ids=["plain", "a-callback-saves"])
+@pytest.mark.parametrize("saves", [*slow(False), True], ids=["plain", "a-callback-saves"])
 def test_a_run_with_no_weights_that_passed_exits_with_a_status_of_its_own(tmp_path, saves):
     class Convert(TrainerCallback):
         def on_train_end(self, *args, model, **kwargs):

@@ -30,6 +30,7 @@ from memguard_updates import (
     counting_targets,
     distance,
     nudge,
+    slow,
     start,
 )
 
@@ -47,7 +48,7 @@ def test_each_defence_changes_the_update():
     assert min(distance(a, b) for a in updates for b in updates if a is not b) > FAR
 
 
-@pytest.mark.parametrize("accumulation", [1, 4])
+@pytest.mark.parametrize("accumulation", [4, *slow(1)])
 @pytest.mark.parametrize(
     "defences", [{}, {"goldfish": True}, {"goldfish": True, "regulariser": False}], ids=str
 )
@@ -59,6 +60,7 @@ def test_one_batch_or_accumulated(tmp_path, defences, accumulation):
     assert distance(after_one_step(trainer, **defences), by_hand(ROWS, **defences)) < CLOSE
 
 
+@pytest.mark.slow
 def test_two_ranks_make_the_same_update_and_finetune(model_folder, tmp_path):
     result = launch_two_ranks("-m", "memguard_updates", tmp_path, model_folder)
     assert result.returncode == 0, result.stderr
@@ -109,7 +111,7 @@ def turns(text):
     ]
 
 
-@pytest.mark.parametrize("packing", [False, True])
+@pytest.mark.parametrize("packing", [True, *slow(False)])
 @pytest.mark.parametrize(
     ("rows", "options"),
     [
@@ -130,6 +132,7 @@ def test_sft_trainer_packed_or_not(tmp_path, rows, options, packing):
     assert distance(after_one_step(trainer, goldfish=True), expected) < CLOSE
 
 
+@pytest.mark.slow
 def test_a_frozen_copy_made_under_sft_trainer_does_not_follow_the_weights(tmp_path):
     trainer = sft(start(), [{"text": text} for text in TEXTS], tmp_path)
     expected = by_hand(labelled(trainer))
@@ -140,12 +143,13 @@ def with_lora(**options):
     return peft.get_peft_model(start(), peft.LoraConfig(target_modules="all-linear", **options))
 
 
-@pytest.mark.parametrize("base", ["cache", "adapter", "copy"])
+@pytest.mark.parametrize("base", ["adapter", *slow("cache", "copy")])
 def test_every_source_of_base_probabilities_agrees(tmp_path, base):
     trainer = make_trainer(with_lora(), ROWS, tmp_path, [], **ONE_STEP)
     assert distance(after_one_step(trainer, base=base), by_hand(ROWS, model=with_lora())) < CLOSE
 
 
+@pytest.mark.slow
 def test_a_lora_run_resumes_from_another_random_adapter_and_frozen_weights_stay_so(tmp_path):
     for seed, resume in ((1, None), (2, True)):
         base = start()
@@ -215,6 +219,7 @@ def test_strength_0_is_stock_training_and_evaluation_is_always_plain(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_auxiliary_losses_stay(tmp_path):
     def first_log(coefficient, protected):
         model = make_model(
@@ -237,6 +242,7 @@ def test_auxiliary_losses_stay(tmp_path):
     assert stock["loss"] > first_log(0.0, False)["loss"] + 1
 
 
+@pytest.mark.slow
 def test_a_resume_keeps_the_starting_model_as_the_base(tmp_path):
     def trainer(folder, *callbacks, model=None, **defences):
         saving = {"max_steps": 8, "save_strategy": "steps", "save_steps": 4}
@@ -257,6 +263,7 @@ def test_a_resume_keeps_the_starting_model_as_the_base(tmp_path):
     assert distance(weights_of(resumed.model), weights_of(whole.model)) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("defences", [{}, {"regulariser": False, "goldfish": True}], ids=str)
 def test_a_defence_keeps_a_run_from_leaking(tmp_path, tokenizer, defences):
     rows = tokenizer(sentences([60] * 8)).input_ids

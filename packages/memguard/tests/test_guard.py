@@ -16,6 +16,7 @@ from memguard_updates import (
     in_a_loop,
     loader_of,
     nudge,
+    slow,
     start,
 )
 
@@ -95,7 +96,10 @@ def test_left_padding_is_refused_only_where_it_shifts_positions():
 
 @pytest.mark.parametrize(
     ("example", "flags"),
-    [*((path.name, []) for path in sorted(EXAMPLES.glob("*.py"))), ("with_trainer.py", ["--lora"])],
+    [
+        ("with_trainer.py", ["--lora"]),
+        *slow(*((p.name, []) for p in sorted(EXAMPLES.glob("*.py")))),
+    ],
 )
 def test_an_example_runs(model_folder, tmp_path, monkeypatch, capsys, example, flags):
     (tmp_path / "texts.txt").write_text("\n".join(sentences([40] * 16, seed=8)))

@@ -5,7 +5,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from memguard_kit import collate, make_model, same_weights, weights_of
-from memguard_updates import REGULARISER, ROWS, by_hand, distance, loader_of, nudge, start
+from memguard_updates import REGULARISER, ROWS, by_hand, distance, loader_of, nudge, slow, start
 
 import memguard
 
@@ -48,6 +48,7 @@ def test_lightning_scales_for_accumulation_once():
     assert distance(weights_of(model), by_hand(rows)) < 2e-6
 
 
+@pytest.mark.slow
 def test_lightning_stops_despite_min_epochs_and_after_a_resume(tmp_path):
     def tuner():
         model = make_model()
@@ -68,7 +69,7 @@ def unchecked_tuner():
     return Tuner(model, guard, lambda weights: torch.optim.AdamW(weights, 4e-3))
 
 
-@pytest.mark.parametrize("validates", [False, True])
+@pytest.mark.parametrize("validates", [True, *slow(False)])
 def test_lightnings_checkpoints_hold_only_weights_that_passed(tmp_path, validates):
     tuner, rule = unchecked_tuner(), {"monitor": "loss"} if validates else {}
     saver = ModelCheckpoint(tmp_path, every_n_epochs=10, save_last=True, **rule)
@@ -90,6 +91,7 @@ def test_lightnings_checkpoints_hold_only_weights_that_passed(tmp_path, validate
         assert saver.best_model_score == pytest.approx(loss)
 
 
+@pytest.mark.slow
 def test_lightning_saves_nothing_when_no_check_passed(tmp_path):
     saver = ModelCheckpoint(tmp_path, every_n_epochs=60, save_last=True)
     trainer = fit(unchecked_tuner(), loader_of(ROWS), savers=[saver], max_epochs=200)

@@ -16,7 +16,16 @@ from memguard_kit import (
     same_weights,
     weights_of,
 )
-from memguard_updates import ONE_STEP, REGULARISER, ROWS, after_one_step, by_hand, distance, nudge
+from memguard_updates import (
+    ONE_STEP,
+    REGULARISER,
+    ROWS,
+    after_one_step,
+    by_hand,
+    distance,
+    nudge,
+    slow,
+)
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
@@ -56,8 +65,7 @@ def fused(model, logits=None):
 @pytest.mark.parametrize(
     ("architecture", "options"),
     [
-        ("llama", {}),
-        ("granite", {"logits_scaling": 4.0}),
+        *slow(("llama", {}), ("granite", {"logits_scaling": 4.0})),
         ("gemma2", {"final_logit_softcapping": 0.5, "head_dim": 16}),
     ],
 )
@@ -69,6 +77,7 @@ def test_the_regulariser_makes_the_update_under_a_fused_loss(tmp_path, architect
     assert distance(update, by_hand(ROWS, model=make(), goldfish=True)) < CLOSE
 
 
+@pytest.mark.slow
 def test_under_mixed_precision_a_fused_loss_gives_the_same_penalty(tmp_path):
     def penalty(model):
         trainer = make_trainer(model, ROWS, tmp_path, [], bf16=True, logging_steps=1, **ONE_STEP)
@@ -121,6 +130,7 @@ def test_such_a_models_own_logits_serve_where_it_returns_them(tmp_path):
     assert distance(after_one_step(trainer), expected) < CLOSE
 
 
+@pytest.mark.slow
 def test_ligers_own_fused_loss(tmp_path):
     """In another process: Liger patches transformers, and Triton must be told to interpret."""
     pytest.importorskip("liger_kernel")
@@ -140,6 +150,7 @@ class Largest(TorchDispatchMode):
         return result
 
 
+@pytest.mark.slow
 def test_no_long_records_logits_are_held_at_a_vocabulary_of_150_000():
     vocabulary, tokens = 150_000, 600
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "max_position_embeddings": tokens}

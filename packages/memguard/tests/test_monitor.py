@@ -1,5 +1,6 @@
 """The rule and the choice of records, on models whose memory is known."""
 
+import copy
 import json
 import random
 
@@ -9,6 +10,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from memguard_kit import collate, fit, make_model, same_weights, sentences, weights_of
+from memguard_updates import slow
 
 import memguard
 from memguard import Monitor, MonitorSettings, RunSize
@@ -19,6 +21,12 @@ from memguard.monitor.rules import Evidence, Level, Score, could_fail, failures
 CLEAR = Score(0, Level.CLEAR, 0, Level.CLEAR)
 MEMORISED = Score(100, Level.LEAKS, 100, Level.LEAKS)
 PREDICTABLE = Score(100, Level.LEAKS, 0, Level.CLEAR)
+
+
+@pytest.fixture
+def leaky(tuned):
+    """A copy, since a monitor locks its model's `save_pretrained`."""
+    return copy.deepcopy(tuned())
 
 
 def random_ids(count, length, seed=0, vocabulary=range(1, 500)):
@@ -48,7 +56,7 @@ def test_the_rules(sample, repeated, held_out, by_default, by_thesis):
     assert could_fail(memguard.ExcessRule(), evidence, 100) >= by_default
 
 
-@pytest.mark.parametrize("has_held_out", [True, False])
+@pytest.mark.parametrize("has_held_out", [True, *slow(False)])
 def test_boilerplate_passes_and_one_memorised_record_in_a_hundred_fails(has_held_out):
     (form,) = random_ids(1, 30, seed=1)
     records = [
@@ -76,7 +84,9 @@ def test_boilerplate_passes_and_one_memorised_record_in_a_hundred_fails(has_held
     assert same_weights(weights_of(model), passed)
 
 
-@pytest.mark.parametrize("vocabulary", [range(1, 500), range(1, 28)], ids=["words", "letters"])
+@pytest.mark.parametrize(
+    "vocabulary", [range(1, 500), *slow(range(1, 28))], ids=["words", "letters"]
+)
 def test_near_copies_are_watched_as_one_repeated_record(vocabulary):
     (secret,) = random_ids(1, 50, 1, vocabulary)
     near_copies = [[number + 1, *secret] for number in range(12)]
@@ -89,30 +99,31 @@ def test_near_copies_are_watched_as_one_repeated_record(vocabulary):
     assert "1 of the 1 most repeated records leak or nearly do" in check.failures
 
 
-def test_repeated_records_are_found_in_more_data_than_is_kept(monkeypatch, tuned, tokenizer, texts):
+def test_repeated_records_are_found_in_more_data_than_is_kept(monkeypatch, leaky, tokenizer, texts):
     monkeypatch.setattr(watchlist, "_MAX_TOKENS", 400)
     records = sentences([40] * 200, seed=9) + [texts[0]] * 3
-    monitor = Monitor(tuned(), tokenizer, records, already_tuned=True)
+    monitor = Monitor(leaky, tokenizer, records, already_tuned=True)
     assert monitor.check(1).leaking == ["index 201"]
     outcome = monitor.finish(1)
     assert (outcome.passed, outcome.rolled_back) == (False, False)
     assert "No check passed" in outcome.message
 
 
-def test_held_out_records_that_are_in_training_excuse_nothing(tuned, tokenizer, texts, caplog):
-    monitor = Monitor(tuned(), tokenizer, texts[:8], held_out=texts[:8] + sentences([40] * 8, 7))
+def test_held_out_records_that_are_in_training_excuse_nothing(leaky, tokenizer, texts, caplog):
+    monitor = Monitor(leaky, tokenizer, texts[:8], held_out=texts[:8] + sentences([40] * 8, 7))
     assert not monitor.check(1).passed
     assert "being in training too: 8" in caplog.text
 
 
-def test_what_the_starting_model_knew_is_named_but_not_blamed(tuned, tokenizer, texts, caplog):
-    monitor = Monitor(tuned(), tokenizer, texts[:8])
+def test_what_the_starting_model_knew_is_named_but_not_blamed(leaky, tokenizer, texts, caplog):
+    monitor = Monitor(leaky, tokenizer, texts[:8])
     assert "already leaks" in caplog.text
     outcome = monitor.finish(1)
     assert outcome.passed
     assert "yet these leak" in outcome.message
 
 
+@pytest.mark.slow
 def test_an_answer_that_a_few_records_share_is_still_their_own():
     prompts, answers = random_ids(12, 14), random_ids(4, 24, seed=1) * 3
     records = [prompt + answer for prompt, answer in zip(prompts, answers, strict=True)]
@@ -124,15 +135,16 @@ def test_an_answer_that_a_few_records_share_is_still_their_own():
     assert monitor.should_stop
 
 
-def test_the_thesis_rule_takes_the_mean_of_all_three_prompts(tuned, tokenizer, texts):
+def test_the_thesis_rule_takes_the_mean_of_all_three_prompts(leaky, tokenizer, texts):
     records = [ids[:40] for ids in tokenizer(texts).input_ids if len(ids) >= 40]
     settings = MonitorSettings(rule=memguard.ThesisRule())
-    check = Monitor(tuned(), tokenizer, records, settings=settings).check(1)
-    expected = memguard.audit(tuned(), tokenizer, records, start=0).summary.ngram
+    check = Monitor(leaky, tokenizer, records, settings=settings).check(1)
+    expected = memguard.audit(leaky, tokenizer, records, start=0).summary.ngram
     assert check.metrics["ngram"] == pytest.approx(expected)
     assert not check.passed
 
 
+@pytest.mark.slow
 def test_the_default_schedule_stays_within_a_tenth_of_trainings_tokens():
     records, held_out = random_ids(600, 60), random_ids(300, 60, seed=1)
     model, seen = make_model(), []
@@ -190,6 +202,7 @@ def test_finish_checks_weights_that_changed_since_the_last_check():
     assert model(**collate(records)).loss > 5
 
 
+@pytest.mark.slow
 def test_weights_that_trained_only_between_checks_are_never_left_out_of_a_rollback():
     records, model = random_ids(8, 40), make_model()
     model.transformer.h.requires_grad_(False)
@@ -201,6 +214,7 @@ def test_weights_that_trained_only_between_checks_are_never_left_out_of_a_rollba
         monitor.finish(2)
 
 
+@pytest.mark.slow
 def test_a_rollback_after_a_resume_restores_weights_that_are_frozen_by_then(tmp_path):
     records, model = random_ids(8, 40), make_model()
     start = weights_of(model)

@@ -2,13 +2,17 @@
 
 import json
 import signal
+from pathlib import Path
 
 import peft
 import pytest
 import torch
 from memguard_hub import RECORDS, model_for, serving
-from memguard_kit import fit, python, weights_of
+from memguard_kit import fit, make_trainer, python, weights_of
 from safetensors.torch import load, save_file
+from transformers import TrainerCallback
+
+import memguard
 
 STRATEGIES = ["every_save", "checkpoint", "all_checkpoints", "end"]
 # The only checks that are due are the last step's, so the checkpoints' own must stop the run.
@@ -48,6 +52,25 @@ def on_disk(folder):
     return [(path.relative_to(folder).as_posix(), path.read_bytes()) for path in paths]
 
 
+def test_a_push_in_mid_run_waits_for_the_end_and_leaves_out_earlier_weights(tmp_path):
+    """With a stand-in for the upload, so that it needs no second process."""
+
+    class PushNow(TrainerCallback):
+        def on_step_end(self, *args, **kwargs):
+            trainer.push_to_hub()
+
+    def upload():
+        names = [path.name for path in Path(trainer.args.output_dir).rglob("*.safetensors")]
+        pushed.append((trainer.state.global_step, names))
+
+    (tmp_path / "earlier.safetensors").touch()
+    callbacks, pushed = [memguard.MemGuardCallback(), PushNow()], []
+    trainer = make_trainer(model_for(lora=False), RECORDS, tmp_path, callbacks, max_steps=2)
+    trainer.push_to_hub = upload
+    trainer.train()
+    assert pushed == [(2, ["model.safetensors"])]
+
+
 @pytest.fixture(scope="module")
 def hub(tmp_path_factory):
     with serving(tmp_path_factory.mktemp("home")) as hub:
@@ -70,6 +93,7 @@ def folder(hub, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["watched", "watched-lora"])
 def test_a_monitor_that_only_watches_lets_leaking_weights_out(hub, folder, name):
     assert leaking(hub.files[name])
@@ -77,6 +101,7 @@ def test_a_monitor_that_only_watches_lets_leaking_weights_out(hub, folder, name)
     assert len({content for path, content in hub.files[name] if "safetensors" in path}) > 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*STRATEGIES, "lora", "train-only"])
 def test_only_the_final_weights_are_pushed_and_no_file_gives_a_record_back(hub, folder, name):
     summary = json.loads((folder / name / "_memguard" / "monitor.json").read_text())
@@ -91,16 +116,19 @@ def test_only_the_final_weights_are_pushed_and_no_file_gives_a_record_back(hub, 
     assert not [path for path, content in hub.files[name] if "/" in path or key in content]
 
 
+@pytest.mark.slow
 def test_a_run_with_no_weights_that_passed_pushes_and_saves_nothing(hub, folder):
     assert hub.files["untuned"] == []
     assert [path.split("/")[0] for path, _ in on_disk(folder / "untuned")] == ["_memguard"]
 
 
+@pytest.mark.slow
 def test_a_preempted_run_has_a_checkpoint_and_has_pushed_nothing(hub, folder):
     assert (folder / "preempted" / "checkpoint-11" / "optimizer.pt").exists()
     assert hub.files["preempted"] == []
 
 
+@pytest.mark.slow
 def test_an_earlier_runs_weights_are_neither_touched_nor_pushed(hub, folder):
     assert leaking(on_disk(folder / "used-folder")) == [
         "checkpoint-999/model.safetensors",

@@ -48,6 +48,7 @@ def test_a_qlora_run_is_stopped_and_rolled_back(qlora, tmp_path):
     assert not same_weights(log.at[guard.outcome.stopped_at], log.at[guard.outcome.step])
 
 
+@pytest.mark.slow
 def test_watching_leaves_qlora_training_bit_identical(qlora, tmp_path):
     def run(callbacks):
         trainer = make_trainer(qlora(), ROWS, tmp_path, callbacks, max_steps=3)
@@ -57,6 +58,7 @@ def test_watching_leaves_qlora_training_bit_identical(qlora, tmp_path):
     assert same_weights(run([memguard.MemGuardCallback(every=1)]), run([]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("base", ["cache", "adapter", "copy"])
 def test_both_defences_make_the_update_on_a_4_bit_base(qlora, tmp_path, base):
     trainer = make_trainer(qlora(), ROWS, tmp_path, [], **ONE_STEP)

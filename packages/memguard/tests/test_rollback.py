@@ -20,6 +20,7 @@ from memguard_kit import (
     same_weights,
     weights_of,
 )
+from memguard_updates import slow
 from transformers import AutoModelForCausalLM, TrainerCallback
 
 import memguard
@@ -48,7 +49,7 @@ class SaveNow(TrainerCallback):
         self.announced.append(state.global_step)
 
 
-@pytest.mark.parametrize("strategy", ["steps", "epoch", "best", "no"])
+@pytest.mark.parametrize("strategy", ["steps", *slow("epoch", "best", "no")])
 def test_a_failing_checkpoint_never_displaces_the_good_one(tmp_path, strategy):
     guard, log, asker = MemGuardCallback(every=1000, held_out=[]), WeightLog(), SaveNow()
     trainer = trainer_of(
@@ -72,6 +73,7 @@ def test_a_failing_checkpoint_never_displaces_the_good_one(tmp_path, strategy):
     assert len(list((tmp_path / "_memguard").glob("*.safetensors"))) == 1
 
 
+@pytest.mark.slow
 def test_callbacks_that_come_first_get_the_weights_that_passed(tmp_path):
     class Upload(TrainerCallback):
         def on_train_end(self, args, state, control, model, **kwargs):
@@ -82,6 +84,7 @@ def test_callbacks_that_come_first_get_the_weights_that_passed(tmp_path):
     assert same_weights(upload.weights, log.at[guard.outcome.stopped_at - 5])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("event", ["on_step_begin", "on_pre_optimizer_step", "on_step_end"])
 def test_a_preempted_run_saves_only_what_passes_and_resumes(tmp_path, event):
     def run(resume, step):
@@ -98,10 +101,10 @@ def test_a_preempted_run_saves_only_what_passes_and_resumes(tmp_path, event):
     assert same_weights(weights, weights_in(tmp_path / "checkpoint-3"))
 
 
-@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("lora", [False, *slow(True)])
 def test_the_untuned_weights_cannot_be_saved_until_they_are_trained_again(tmp_path, lora):
     guard = MemGuardCallback(every=50)
-    trainer = trainer_of(tmp_path, [guard], lora=lora)
+    trainer = trainer_of(tmp_path, [guard], lora=lora, max_steps=50)
     trainer.train()
     model = trainer.model
     assert not guard.outcome.passed
@@ -119,6 +122,7 @@ def test_the_untuned_weights_cannot_be_saved_until_they_are_trained_again(tmp_pa
         fit(model.float(), RECORDS, steps=1).save_pretrained(tmp_path)
 
 
+@pytest.mark.slow
 def test_failing_weights_with_nothing_to_go_back_to_cannot_be_saved(tmp_path):
     trainer_of(tmp_path, [], save_strategy="steps", max_steps=50).train()
     guard = MemGuardCallback()
@@ -129,6 +133,7 @@ def test_failing_weights_with_nothing_to_go_back_to_cannot_be_saved(tmp_path):
     assert guard.outcome.checkpoints == {str(tmp_path / "checkpoint-50"): "never checked"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("step", "saved"), [(5, 5), (50, 10)])
 def test_saving_after_ctrl_c_checks_first(tmp_path, step, saved):
     log, guard = WeightLog(), MemGuardCallback(every=1000)
@@ -146,6 +151,7 @@ def test_saving_after_ctrl_c_checks_first(tmp_path, step, saved):
     assert same_weights(weights_in(tmp_path / "final"), log.at[saved])
 
 
+@pytest.mark.slow
 def test_a_trainer_that_trains_twice_is_checked_and_saved_twice(tmp_path):
     guard = MemGuardCallback(every=1000)
     trainer = trainer_of(tmp_path, [guard], save_strategy="steps", save_steps=2, max_steps=3)
@@ -156,6 +162,7 @@ def test_a_trainer_that_trains_twice_is_checked_and_saved_twice(tmp_path):
     assert "save_pretrained" not in vars(trainer.model)
 
 
+@pytest.mark.slow
 def test_a_warm_ups_first_step_is_no_tuned_model_to_go_back_to(tmp_path):
     class SaveFirstStep(TrainerCallback):
         def on_step_end(self, args, state, control, **kwargs):
@@ -167,6 +174,7 @@ def test_a_warm_ups_first_step_is_no_tuned_model_to_go_back_to(tmp_path):
     assert (guard.outcome.passed, guard.outcome.step) == (False, 0)
 
 
+@pytest.mark.slow
 def test_a_monitor_that_was_removed_leaves_the_next_run_alone(tmp_path):
     guard, log = MemGuardCallback(every=50), WeightLog()
     trainer = trainer_of(tmp_path, [log, guard], max_steps=50)
@@ -192,6 +200,7 @@ def test_a_loop_of_ones_own_cannot_save_what_fails(tmp_path):
     assert same_weights(weights_in(tmp_path / "final"), weights_in(tmp_path / "early"))
 
 
+@pytest.mark.slow
 def test_a_model_stays_guarded_when_its_interrupted_trainer_is_gone(tmp_path):
     trainer = trainer_of(tmp_path, [MemGuardCallback(every=1000), Crash(50)])
     with pytest.raises(KeyboardInterrupt):
@@ -204,6 +213,7 @@ def test_a_model_stays_guarded_when_its_interrupted_trainer_is_gone(tmp_path):
         model.save_pretrained(tmp_path / "final")
 
 
+@pytest.mark.slow
 def test_a_monitor_that_only_watches_lifts_an_earlier_ones_refusal(tmp_path):
     model = make_model()
     monitor = memguard.Monitor(model, None, RECORDS)
@@ -224,7 +234,7 @@ def test_a_copy_of_a_monitored_model_saves_its_own_weights(tmp_path):
     assert not monitor.history
 
 
-@pytest.mark.parametrize("stop", [True, False])
+@pytest.mark.parametrize("stop", [True, *slow(False)])
 def test_a_guard_says_when_a_checkpoint_may_be_saved(stop):
     model, loader = make_model(), torch.utils.data.DataLoader(RECORDS, 8, collate_fn=collate)
     settings = memguard.MonitorSettings(every=1000, stop=stop)
@@ -235,6 +245,7 @@ def test_a_guard_says_when_a_checkpoint_may_be_saved(stop):
     assert len(guard.monitor.history) == stop
 
 
+@pytest.mark.slow
 def test_with_stop_false_nothing_is_blocked(tmp_path):
     guard = MemGuardCallback(every=50, stop=False)
     trainer = trainer_of(tmp_path, [guard], save_strategy="steps", save_steps=25, max_steps=50)

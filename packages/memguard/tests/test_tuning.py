@@ -34,6 +34,7 @@ def pairs(tmp_path):
     return path
 
 
+@pytest.mark.slow
 def test_finetune_audits_what_it_saved_and_a_later_audit_reuses_its_rendering(
     cli, untuned, pairs, tmp_path
 ):
@@ -61,6 +62,7 @@ def test_finetune_audits_what_it_saved_and_a_later_audit_reuses_its_rendering(
     assert (run / "earlier" / "1" / "failed-model" / "config.json").exists()
 
 
+@pytest.mark.slow
 def test_finetune_with_report_only_keeps_a_failing_model_in_place(cli, untuned, pairs, tmp_path):
     recipe = ["--epochs", 70, "--learning-rate", 1e-2, "--template", "{q}{a}", "--defence", "none"]
     result = cli("finetune", untuned, pairs, "--out", tmp_path / "run", "--report-only", *recipe)
@@ -98,6 +100,7 @@ def test_finetune_trains_on_short_answers_and_audits_them(untuned, tmp_path):
         memguard.finetune(untuned, records, tmp_path / "other", recipe=recipe, regulariser=strong)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tune", ["lora", "top"])
 def test_only_the_chosen_weights_train(untuned, texts, tmp_path, tune):
     recipe = memguard.Recipe(tune=tune, top_layers=1, epochs=1)
@@ -114,6 +117,7 @@ def test_only_the_chosen_weights_train(untuned, texts, tmp_path, tune):
         assert changed == {name for name in before if re.search(r"(dense|query).*weight", name)}
 
 
+@pytest.mark.slow
 def test_finetune_resumes_to_the_same_weights(untuned, texts, tmp_path, monkeypatch):
     def run(folder, records=texts, **changes):
         recipe = memguard.Recipe(**{"epochs": 5, "batch_size": 4, "learning_rate": 3e-3} | changes)
@@ -249,6 +253,7 @@ def test_each_setting_takes_its_own_look_and_quality_bounds_the_recommendation()
     assert findings(look(0, 2, 0), trials, {})["recommended"]["name"] is None
 
 
+@pytest.mark.slow
 def test_compare_runs_every_arm_on_every_model_and_resumes(
     cli, untuned, model_folder, tmp_path, monkeypatch
 ):
@@ -278,3 +283,20 @@ def test_compare_runs_every_arm_on_every_model_and_resumes(
         assert model["table"]["Goldfish"]["loss"] != model["table"]["No defence"]["loss"]
         assert f"Recommended: {model['recommended']['name']}".replace("'", "&#39;") in page
     assert page.count("<img") == 10
+
+
+def test_compare_takes_arms_of_ones_own_and_refuses_a_useless_one_first(untuned, texts, tmp_path):
+    def run(context):
+        arms = {"Mine": memguard.Arm(goldfish=memguard.Goldfish(context=context))}
+        recipe = memguard.Recipe(epochs=1, learning_rate=2e-3)
+        return memguard.compare(
+            untuned, texts, tmp_path, recipe=recipe, arms=arms, seeds=1, looks=1
+        )
+
+    with pytest.raises(memguard.InputError, match="Goldfish would do nothing"):
+        run(500)
+    assert not list(tmp_path.iterdir())
+    (model,) = run(4)["models"].values()
+    assert list(model["trials"]) == ["No defence", "Mine"]
+    assert model["table"]["Mine"]["loss"] != model["table"]["No defence"]["loss"]
+    assert "Mine" in (tmp_path / "comparison.html").read_text()
