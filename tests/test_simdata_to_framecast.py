@@ -24,7 +24,7 @@ def test_each_task_trains_and_its_true_frames_read_back(scenes, tmp_path, task, 
     framecast.train(task, scenes, tmp_path, **QUICK, frames=4)
     metrics = framecast.evaluate(tmp_path, scenes)
     assert metrics["ceiling"][metrics["main"]] >= least
-    assert metrics["overlap"] == {"left_out": 0, "sharing_a_group": 0}
+    assert metrics["overlap"] == {"left_out": 0, "sharing_a_group": 0, "can_be_checked": True}
 
 
 def test_questions_and_boxes_belong_to_their_clip(scenes):

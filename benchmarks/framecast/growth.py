@@ -14,8 +14,8 @@ import numpy as np
 from PIL import Image
 
 import framecast
-from framecast.preparing import prepared
-from framecast.readers.options import Options
+from framecast.dataset import load_data
+from framecast.readers import ReadOptions
 
 sys.path.append(str(Path(__file__).parents[1]))
 import sweeping
@@ -29,7 +29,7 @@ RNG = np.random.default_rng(0)
 
 def preparing(task, data):
     """All that `train` does before its first step: read, split, check and hash."""
-    return lambda: prepared(framecast.TASKS[task], data, Options(), 0).contents()
+    return lambda: load_data(framecast.TASKS[task], data, ReadOptions(), 0).full_digest()
 
 
 def sentence(words):

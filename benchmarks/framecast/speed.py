@@ -10,18 +10,15 @@ import time
 import numpy as np
 import torch
 
-import framecast.clips
 import psvit
-from framecast import TASKS, answering, runs
+from framecast import TASKS, dataset, generate
 from framecast._common.cli import keep_freed_memory
-from framecast.clips import Clips
-from framecast.identity import Identities
-from framecast.lessons import Lessons
-from framecast.preparing import prepared, spread
-from framecast.presets import settings_for
-from framecast.readers.finding import read_examples
-from framecast.readers.options import Options
-from framecast.tasks.task import fitted
+from framecast.checkpoint import Checkpoint
+from framecast.dataset import ClipDataset, Sampler, load_data, subsample
+from framecast.readers import ReadOptions, read_examples
+from framecast.splits import Hasher
+from framecast.tasks import fitted, with_reader
+from framecast.training import resolve_settings
 from psvit.training.batches import batches
 from psvit.training.engine import Engine
 from psvit.training.processes import Processes
@@ -35,16 +32,16 @@ def timed(work, *arguments):
 
 def rendering(task, examples):
     """Median CPU times, with the tiny preset, on a sample of the examples."""
-    chosen = settings_for("tiny", [task], {}, is_new=True)
-    recipe, sample = chosen.recipe, spread(examples, 20 * chosen.recipe.batch_size)
+    chosen = resolve_settings("tiny", [task], {}, is_new=True)
+    recipe, sample = chosen.recipe, subsample(examples, 20 * chosen.recipe.batch_size)
     task = fitted(task, sample)
     shape = {"image_size": 64, "context": task.most_frames - 1} | chosen.model
     engine = Engine(
         psvit.PSViT(psvit.PSViTConfig.preset("tiny", **shape)), recipe, Processes("cpu")
     )
-    lessons = Lessons([Clips(task, sample, Identities())], recipe.batch_size, 0, whole_loss=False)
+    sampler = Sampler([ClipDataset(task, sample, Hasher())], recipe.batch_size, 0, whole_loss=False)
     orders = ((0, engine.examples_of(step)) for step in itertools.count())
-    source, times = batches([lessons], orders, 0, torch.device("cpu")), []
+    source, times = batches([sampler], orders, 0, torch.device("cpu")), []
     for _ in range(20):
         loading, batch = timed(next, source)
         times.append([loading, timed(lambda b: engine.step(b, 0, 0.0, self_fed=False), batch)[0]])
@@ -54,12 +51,12 @@ def rendering(task, examples):
 
 
 def reading(model, clips):
-    task, picks = clips.task, spread(range(len(clips)), 300)
+    task, picks = clips.task, subsample(range(len(clips)), 300)
     frames = np.concatenate(
-        [answering.generated(model, task.answer, clips.prompt(i)[None]) for i in picks]
+        [generate.generate_frames(model, task.answer, clips.prompt(i)[None]) for i in picks]
     )
     truth = np.array([clips.examples[i].fields[task.answer.field] for i in picks])
-    templates, tesseract = (runs.with_reader(task, n).answer for n in ("templates", "tesseract"))
+    templates, tesseract = (with_reader(task, n).answer for n in ("templates", "tesseract"))
     contenders = {
         "templates": lambda: templates.decode_all(frames),
         "Tesseract, one process": lambda: tesseract.decode_all(frames),
@@ -81,13 +78,13 @@ def main():
     parser.add_argument("--no-file", action="store_true", help="decode media again at each step")
     arguments = parser.parse_args()
     if arguments.no_file:
-        framecast.clips.MOST_KEPT_BYTES = 0
+        dataset.MOST_CACHED_BYTES = 0
     for name, data in (pair.split("=") for pair in arguments.pairs):
         if arguments.run:
-            ready = prepared(runs.Trained.read(arguments.run).task(name), data, Options(), 0)
-            reading(psvit.load(arguments.run), ready.clips["test"])
+            ready = load_data(Checkpoint(arguments.run).task(name), data, ReadOptions(), 0)
+            reading(psvit.load(arguments.run), ready.splits["test"])
         else:
-            rendering(TASKS[name], read_examples(TASKS[name], data, Options()))
+            rendering(TASKS[name], read_examples(TASKS[name], data, ReadOptions()))
 
 
 if __name__ == "__main__":

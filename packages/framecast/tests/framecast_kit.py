@@ -11,11 +11,11 @@ from PIL import Image
 
 import framecast
 from framecast.cli import main
-from framecast.readers.finding import read_examples
-from framecast.readers.options import Options
+from framecast.readers import ReadOptions, read_examples
 
 SMALL = {"width": 16, "heads": 1, "head_dim": 16, "ffn_dim": 16, "global_layers": 1, "merges": 0}
 QUICK = SMALL | {"patch_size": 32, "batch_size": 4, "steps": 2, "precision": "fp32"}
+TEXT, IMAGE, AUDIO = (f"{kind}-classification" for kind in ("text", "image", "audio"))
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
@@ -100,7 +100,7 @@ def write_jsonl(path, rows):
 
 
 def read(task, data, **options):
-    return read_examples(framecast.TASKS[task], data, Options(**options))
+    return read_examples(framecast.TASKS[task], data, ReadOptions(**options))
 
 
 def command(monkeypatch, capsys, *arguments):
@@ -115,3 +115,12 @@ def command(monkeypatch, capsys, *arguments):
 
 def flags(settings):
     return [part for name, value in settings.items() for part in ("--set", f"{name}={value}")]
+
+
+def scenes(count=12):
+    rows = []
+    for n in range(count):
+        video, boxes = moving_square(4, row=n)
+        answers = {"labels": ["a", "b"][: 1 + n % 2], "question": "how high?", "answer": n % 2}
+        rows.append({"video": video, "boxes": boxes, **answers})
+    return rows

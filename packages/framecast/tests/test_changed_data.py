@@ -8,9 +8,9 @@ import pytest
 from framecast_kit import QUICK, chirp, moving_square, read, write_video, write_wav
 
 import framecast
-from framecast import identity
-from framecast.clips import Clips
-from framecast.identity import Identities
+from framecast import splits
+from framecast.dataset import ClipDataset
+from framecast.splits import Hasher
 
 
 def film(number, is_changed):
@@ -44,7 +44,7 @@ def shards(folder, is_changed):
 
 @pytest.mark.parametrize("write", [recordings, folders_of_frames, shards])
 def test_a_run_does_not_resume_on_it(tmp_path, monkeypatch, write):
-    monkeypatch.setattr(identity, "_PIECE", 32)  # so that small files count as large
+    monkeypatch.setattr(splits, "_PIECE", 32)  # so that small files count as large
     settings = QUICK | {"steps": 1} | ({} if write is recordings else {"frames": 2})
     for name in ("first", "copy"):
         task = write(tmp_path / name, False)
@@ -58,7 +58,7 @@ def test_a_run_does_not_resume_on_it(tmp_path, monkeypatch, write):
 
 def test_videos_that_agree_in_their_samples_keep_their_own_frames(tmp_path):
     paths = [write_video(tmp_path / str(n), film(0, n)) for n in range(2)]
-    examples, identities = read("colorization", [{"video": path} for path in paths]), Identities()
-    assert identities.of(paths[0]) == identities.of(paths[1])
-    clips = Clips(framecast.TASKS["colorization"], examples, identities)
+    examples, hasher = read("colorization", [{"video": path} for path in paths]), Hasher()
+    assert hasher.of(paths[0]) == hasher.of(paths[1])
+    clips = ClipDataset(framecast.TASKS["colorization"], examples, hasher)
     assert [clips.answer(n)[1, 0, 0, 0] > 128 for n in range(2)] == [False, True]

@@ -10,12 +10,11 @@ from hypothesis import strategies as st
 from PIL import Image as Picture
 
 from framecast import Audio, Image, InputError, Label, Labels, Text, Video
-from framecast.codecs import boxes, glyphs
-from framecast.codecs.footage import Excerpt
-from framecast.codecs.labels import label_of
-from framecast.codecs.text import words_of
-from framecast.codecs.video import Colours
-from framecast.tasks.metrics import iou
+from framecast.codecs.boxes import Boxes
+from framecast.codecs.labels import parse_label
+from framecast.codecs.text import LONGEST_WORD, draw_word, tokenize
+from framecast.codecs.video import Colours, Segment
+from framecast.metrics import iou
 
 WORDS = ["cat", "car", "cart", "0", "8", "Cat", "vehicle_turning_left", "vehicle_turning_right"]
 
@@ -32,12 +31,12 @@ def test_every_label_reads_back(labels):
 
 
 def test_the_longest_label_fits_and_a_longer_one_is_refused():
-    ink = glyphs.drawn("W" * glyphs.LONGEST_WORD)
+    ink = draw_word("W" * LONGEST_WORD)
     assert ink.any()
     assert not ink[:, [0, -1]].any()
     with pytest.raises(InputError, match="too long to draw"):
-        label_of("W" * (glyphs.LONGEST_WORD + 1))
-    assert {label_of(x) for x in (1, 1.0, " 1", "1.0", np.int64(1))} == {"1"}
+        parse_label("W" * (LONGEST_WORD + 1))
+    assert {parse_label(x) for x in (1, 1.0, " 1", "1.0", np.int64(1))} == {"1"}
 
 
 def test_a_blend_reads_as_its_heaviest_word_where_the_nearest_is_another():
@@ -88,7 +87,7 @@ def test_more_labels_than_any_in_training_are_counted_and_still_true():
 def test_text_keeps_its_end_and_reads_back():
     text, codec = "It's a well-made film, truly.", Text("text", words=6)
     words = ["It", "'", "s", "a", "well", "-", "made", "film", ",", "truly", "."]
-    assert words_of(text) == words
+    assert tokenize(text) == words
     assert Label("").fitted(words).decode_all(floats(codec.encode(text))[:, None]) == words[-6:]
     assert list(codec.changes(text)) == ["text truncated to its last 6 words"]
     padded = replace(codec, pad=True).encode("two words")
@@ -141,7 +140,7 @@ def test_a_tones_pitch_reads_back_from_its_row(hertz):
 @pytest.mark.parametrize("name", ["a.mp4", "a.gif", "frames"])
 def test_video_reads_back(tmp_path, name):
     video, _ = moving_square(13, (64, 64))
-    value, wanted = Excerpt(write_video(tmp_path / name, video)), video.transpose(0, 3, 1, 2)
+    value, wanted = Segment(write_video(tmp_path / name, video)), video.transpose(0, 3, 1, 2)
     assert np.abs(Video("video", 4).encode(value) - wanted[::4].astype(int)).mean() < 0.5
     run = Colours("video", 5)
     assert [piece.start for piece in run.pieces(value)] == [0, 5]
@@ -155,7 +154,7 @@ def test_video_reads_back(tmp_path, name):
 def test_a_box_reads_back_even_on_a_red_scene(x, y, w, h):
     video = np.random.default_rng(0).integers(0, 256, (1, 64, 64, 3), np.uint8)
     video[:, 10:40, 10:40] = 255, 0, 0
-    codec = boxes.Boxes("video", frames=1)
+    codec = Boxes("video", frames=1)
     value = codec.parse([video, [[x, y, w, h]]], None)
     assert codec.decode(floats(codec.encode(value))).tolist() == [
         [x, y, min(w, 64 - x), min(h, 64 - y)]
@@ -164,7 +163,7 @@ def test_a_box_reads_back_even_on_a_red_scene(x, y, w, h):
 
 def test_training_shows_a_box_near_the_true_one_and_no_trace_of_that():
     video, truth = moving_square(20, (64, 64))
-    codec = boxes.Boxes("video")
+    codec = Boxes("video")
     value, rng = codec.parse([video, truth], None), np.random.default_rng(0)
     prompt, answer = replace(codec, first_only=True).encode(value), codec.encode(value)
     shown = codec.shown(value, prompt, answer, rng)
@@ -176,7 +175,7 @@ def test_training_shows_a_box_near_the_true_one_and_no_trace_of_that():
 
 @pytest.mark.parametrize("feed_colour", [False, True])
 def test_a_colouriser_is_shown_in_training_what_it_is_fed_later(feed_colour):
-    value, codec = Excerpt(moving_square(10)[0]), Colours("video", feed_colour=feed_colour)
+    value, codec = Segment(moving_square(10)[0]), Colours("video", feed_colour=feed_colour)
     prompt, answer = replace(codec, grey=True).encode(value), codec.encode(value)
     shown = codec.shown(value, prompt, answer, np.random.default_rng(0))
     assert np.array_equal(floats(shown), codec.fed_back(floats(answer)))
@@ -185,7 +184,7 @@ def test_a_colouriser_is_shown_in_training_what_it_is_fed_later(feed_colour):
 
 def test_boxes_scale_with_the_video_and_are_followed_through_a_long_one():
     video, truth = moving_square(11)
-    codec = boxes.Boxes("video", frames=4)
+    codec = Boxes("video", frames=4)
     whole = codec.parse([video, truth], None)
     first = replace(codec, first_only=True).encode(whole)
     assert np.isfinite(codec.decode(floats(first))[:, 0]).tolist() == [True, False, False, False]
@@ -199,7 +198,7 @@ def test_boxes_scale_with_the_video_and_are_followed_through_a_long_one():
 
 
 def test_labels_that_a_reader_could_confuse(caplog):
-    assert {label_of(x) for x in ("\ufefftrue", "true\u200b", True, np.True_)} == {"true"}
+    assert {parse_label(x) for x in ("\ufefftrue", "true\u200b", True, np.True_)} == {"true"}
     with pytest.raises(InputError, match="is invisible"):
         Label("label").fitted(["a", "\ufeff"])
     assert not caplog.text

@@ -5,9 +5,7 @@ from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 from sklearn.metrics import accuracy_score, f1_score
 from sklearn.preprocessing import MultiLabelBinarizer
 
-from framecast import Example
-from framecast.tasks import metrics
-from framecast.tasks.baselines import QuestionAlone
+from framecast import metrics
 
 rng = np.random.default_rng(0)
 
@@ -35,8 +33,8 @@ def test_multi_label_f1_matches_scikit_learn():
 def test_iou_leaves_out_the_given_frame_and_absent_objects():
     truth = np.array([[0, 0, 4, 4], [0, 0, 4, 4], [np.nan] * 4, [0, 0, 4, 4]])
     answer = np.array([[0, 0, 4, 4], [2, 2, 4, 4], [0, 0, 4, 4], [np.nan] * 4])
-    assert scores(metrics.Overlap(), [answer], [truth]) == {"iou": pytest.approx(4 / 28 / 2)}
-    assert scores(metrics.Overlap(), [None, truth], [truth, truth]) == {"iou": 0.5}
+    assert scores(metrics.MeanIoU(), [answer], [truth]) == {"iou": pytest.approx(4 / 28 / 2)}
+    assert scores(metrics.MeanIoU(), [None, truth], [truth, truth]) == {"iou": 0.5}
 
 
 def test_colour_scores():
@@ -46,7 +44,7 @@ def test_colour_scores():
         + rng.integers(0, 11, truth.shape, np.uint8)
         * np.arange(5, dtype=np.uint8)[:, None, None, None]
     )
-    found = scores(metrics.Colour(), [answer], [truth])
+    found = scores(metrics.ColourScores(), [answer], [truth])
     assert found["psnr"] == pytest.approx(peak_signal_noise_ratio(truth, answer), abs=1e-3)
     options = {"channel_axis": 0, "gaussian_weights": True, "use_sample_covariance": False}
     ssims = [structural_similarity(*pair, **options) for pair in zip(truth, answer, strict=True)]
@@ -71,17 +69,3 @@ def test_colourfulness_of_half_red_and_half_black():
     frame[0, 0, 0] = 200
     # Red minus green has mean and deviation 100; yellow minus blue, 50.
     assert metrics.colourfulness(frame) == pytest.approx(1.3 * np.hypot(100, 50))
-
-
-def test_the_guess_from_the_question_backs_off_to_its_opening():
-    asked = (
-        [("how many cats?", "2")] * 5 + [("how many dogs?", "3")] * 6 + [("is it red?", "no")] * 12
-    )
-    baseline = QuestionAlone()
-    learnt = baseline.learn([Example({"question": q}) for q, _ in asked], [a for _, a in asked])
-    questions = ["How many cats?", "how many cows?", "why?"]
-    assert [baseline.guess(learnt, Example({"question": q}), None) for q in questions] == [
-        "2",
-        "3",
-        "no",
-    ]

@@ -15,12 +15,13 @@ from framecast_kit import read, write_jsonl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from framecast import InputError, Labels, arguments, phrases
+from framecast import InputError, Labels, cli
 from framecast._common.text import read_text
 from framecast.codecs.boxes import Boxes
-from framecast.codecs.labels import label_of
-from framecast.codecs.text import words_of
-from framecast.readers.places import natural
+from framecast.codecs.labels import parse_label
+from framecast.codecs.text import tokenize
+from framecast.readers.files import natural
+from framecast.splits import sentence_of_each
 
 TEXT, IMAGE = "text-classification", "image-classification"
 seeded = settings(max_examples=50, deadline=None, derandomize=True, database=None)
@@ -180,23 +181,23 @@ def test_a_set_of_labels_reads_back_however_it_is_listed(labels, separator):
 @given(st.text(max_size=12) | json_values)
 def test_a_label_is_refused_or_is_its_own_clean_form(cell):
     try:
-        label = label_of(cell)
+        label = parse_label(cell)
     except InputError:
         return
-    assert label_of(label) == label == label.strip() != ""
+    assert parse_label(label) == label == label.strip() != ""
 
 
 @seeded
 @given(st.text(max_size=30))
 def test_words_hold_every_visible_character_in_order(text):
     visible = unicodedata.normalize("NFC", text).replace("\ufeff", "").replace("\u200b", "")
-    assert "".join(words_of(text)) == "".join(visible.split())
+    assert "".join(tokenize(text)) == "".join(visible.split())
 
 
 @seeded
 @given(st.booleans() | st.integers() | st.floats(allow_nan=False) | st.sampled_from(["GS+T", "l1"]))
 def test_a_setting_keeps_its_value_and_type(value):
-    (found,) = arguments.settings([f" Some-Name = {value}"]).items()
+    (found,) = cli._settings([f" Some-Name = {value}"]).items()
     assert (*found, type(found[1])) == ("some_name", value, type(value))
 
 
@@ -213,4 +214,4 @@ def test_a_phrase_belongs_to_the_one_sentence_that_holds_it(sentences):
     rows = sorted({" ".join(s[start:]) for s in sentences for start in range(len(s))})
     whole = [row for row in rows if sum(row in other for other in rows) == 1]
     holders = [[rows.index(other) for other in whole if row in other] for row in rows]
-    assert phrases.owners(rows) == [x[0] if len(x) == 1 else phrases.SHARED for x in holders]
+    assert sentence_of_each(rows) == [x[0] if len(x) == 1 else None for x in holders]

@@ -19,8 +19,8 @@ from framecast_kit import (
 
 import framecast
 from framecast import InputError
-from framecast.clips import Clips
-from framecast.identity import Identities
+from framecast.dataset import ClipDataset
+from framecast.splits import Hasher
 
 TEXT = "text-classification"
 ROWS = [("Très bon, vraiment", "yes"), ('"Bad" film; dull', "no")]
@@ -245,10 +245,10 @@ def test_short_videos_are_scored_without_their_padding_and_unused_frames_are_cou
     video, boxes = moving_square(39)
     for task in ("tracking", "colorization"):
         examples = read(task, [{"video": video[:5], "boxes": boxes[:5]}])
-        assert len(Clips(framecast.TASKS[task], examples, Identities()).truth(0)) == 5
+        assert len(ClipDataset(framecast.TASKS[task], examples, Hasher()).truth(0)) == 5
     read("tracking", [{"video": video, "boxes": boxes}])
-    assert "19 frames lie in no run" in caplog.text
-    with pytest.raises(InputError, match="shares of the frame"):
+    assert "19 frames are in no segment" in caplog.text
+    with pytest.raises(InputError, match="fractions of the frame"):
         read("tracking", [{"video": video, "boxes": np.array(boxes) / 48}])
 
 

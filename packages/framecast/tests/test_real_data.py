@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import framecast
-from framecast.codecs.labels import label_of
+from framecast.codecs.labels import parse_label
 
 pytestmark = pytest.mark.real_data
 MEDIA = Path(os.environ.get("REAL_DATA", "")) / "media"
@@ -39,7 +39,7 @@ def test_the_labels_of_tgif_qa_and_tinyvirat():
         [row.split("\t")[2] for row in rows],
         [x for tube in tubes for x in tube["label"]],
     ):
-        codec = framecast.Label("label").fitted(list(map(label_of, labels)))
+        codec = framecast.Label("label").fitted(list(map(parse_label, labels)))
         frames = np.array([codec.encode(word) for word in codec.vocabulary]) / np.float32(255)
         assert codec.decode_all(frames) == list(codec.vocabulary)
 

@@ -2,17 +2,46 @@
 
 import logging
 import tempfile
-from contextlib import nullcontext
+import tomllib
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-import typer
+from typer import Argument, Option
 
 import framecast
-from framecast import arguments as given
 from framecast._common import cli
 from framecast._common.errors import InputError
-from framecast.reports import words
+from framecast.reports import text
+
+_TASK = Argument(
+    help="text-classification, image-classification, audio-classification, video-classification, "
+    "video-qa, tracking, colorization, or a FILE.py that defines your own."
+)
+_DATA = Argument(help="A folder with a subfolder for each class, a table, or a known data set.")
+_NOT_SETTINGS = {"task", "data", "out", "preset", "init", "columns", "group_by", "media", "device"}
+
+Model = Annotated[str, Argument(metavar="RUN", help="A run, an export or a name on the hub.")]
+Inputs = Annotated[
+    list[str], Argument(help="Texts or files. After a video, its question or first box: x,y,w,h.")
+]
+Out = Annotated[Path, Option(help="The folder to write to.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Move earlier results aside.")]
+Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:1, ...")]
+Preset = Annotated[Literal["tiny", "thesis"], Option(help="The model's size. tiny suits a CPU.")]
+Reader = Annotated[Literal["templates", "tesseract"], Option(help="How to read words in frames.")]
+WhichTask = Annotated[str | None, Option(help="One of the model's tasks, or your task's FILE.py.")]
+Columns = Annotated[
+    list[str] | None, Option("--column", help="Name a column, as in text=review. Repeatable.")
+]
+GroupBy = Annotated[str | None, Option(help="A column, or speaker. Each value stays in one split.")]
+Media = Annotated[Path | None, Option(help="The folder that a table's paths start from.")]
+Settings = Annotated[
+    list[str] | None,
+    Option("--set", help="Change a setting, as in words=40. Repeatable."),
+]
+Seed = Annotated[int, Option(help="Decides the split and every other random choice.")]
+UnusedSeed = Annotated[int, Option("--seed", help="No effect: answering is deterministic.")]
 
 app = cli.program(
     "Text, image, audio and video tasks as next-frame prediction.", framecast.__version__
@@ -21,20 +50,20 @@ app = cli.program(
 
 @app.command()
 def preview(
-    task: Annotated[str, typer.Argument(help=given.TASK_HELP)],
-    data: Annotated[str, typer.Argument(help=given.DATA_HELP)],
-    out: Annotated[Path | None, typer.Option(show_default="a temporary folder")] = None,
-    preset: given.Preset = "tiny",
-    reader: given.Reader = "templates",
-    columns: given.Columns = None,
-    group_by: given.GroupBy = None,
-    media: given.Media = None,
-    assignments: given.Assignments = None,
-    seed: int = 0,
-    device: Annotated[str, typer.Option(help="A preview runs no model.")] = "auto",
-    overwrite: given.Overwrite = False,
+    task: Annotated[str, _TASK],
+    data: Annotated[str, _DATA],
+    out: Annotated[Path | None, Option(help="The folder to write to, or a temporary one.")] = None,
+    preset: Preset = "tiny",
+    reader: Reader = "templates",
+    columns: Columns = None,
+    group_by: GroupBy = None,
+    media: Media = None,
+    assignments: Settings = None,
+    seed: Seed = 0,
+    device: Annotated[str, Option(help="No effect: a preview runs no model.")] = "auto",
+    overwrite: Overwrite = False,
 ) -> None:
-    """Show what the model will see, what is truncated, and the most that it could score."""
+    """Check the data, and show what the model will see and the best that it could score."""
     out = out or Path(tempfile.mkdtemp(prefix="framecast-"))
     results = framecast.preview(
         task,
@@ -42,72 +71,73 @@ def preview(
         out,
         preset=preset,
         reader=reader,
-        columns=given.named("--column", columns),
+        columns=_pairs("--column", columns),
         group_by=group_by,
         media=media,
         overwrite=overwrite,
-        **given.settings(assignments, seed=seed),
+        **_settings(assignments, seed=seed),
     )
-    print(*words.preview_lines(results), f"Open {out / 'index.html'}", sep="\n")
+    print(*text.preview_lines(results), f"Open {out / 'index.html'}", sep="\n")
 
 
 @app.command()
 def train(
-    out: given.Out,
-    task: Annotated[str | None, typer.Argument(help=given.TASK_HELP)] = None,
-    data: Annotated[str | None, typer.Argument(help=given.DATA_HELP)] = None,
-    more: Annotated[
-        list[str] | None, typer.Option("--task", help="NAME=DATA. Repeat it for several tasks.")
-    ] = None,
-    preset: given.Preset = "tiny",
-    steps: Annotated[int | None, typer.Option(help="The budget in steps, for all tasks.")] = None,
-    minutes: Annotated[float | None, typer.Option(help="The budget in minutes.")] = None,
-    init: Annotated[str | None, typer.Option(help="Start from a psvit or framecast model.")] = None,
-    columns: given.Columns = None,
-    group_by: given.GroupBy = None,
-    media: given.Media = None,
-    assignments: given.Assignments = None,
-    seed: int = 0,
-    device: given.Device = "auto",
-    overwrite: given.Overwrite = False,
+    out: Out,
+    task: Annotated[str | None, _TASK] = None,
+    data: Annotated[str | None, _DATA] = None,
+    more: Annotated[list[str] | None, Option("--task", help="TASK=DATA, once a task.")] = None,
+    preset: Preset = "tiny",
+    steps: Annotated[int | None, Option(help="Train for this many steps, over all tasks.")] = None,
+    minutes: Annotated[float | None, Option(help="Train for this many minutes.")] = None,
+    init: Annotated[str | None, Option(help="Start from this psvit or framecast model.")] = None,
+    columns: Columns = None,
+    group_by: GroupBy = None,
+    media: Media = None,
+    assignments: Settings = None,
+    seed: Seed = 0,
+    device: Device = "auto",
+    overwrite: Overwrite = False,
 ) -> None:
-    """Train a model. Run the same command again to resume it."""
+    """Train a model on one task or several. Run the same command again to resume it."""
     if (task is None) != (data is None) or not (task or more):
-        raise InputError("Give TASK and DATA, or --task NAME=DATA.")
-    pairs = [*([(task, data)] if task else []), *given.named("--task", more).items()]
+        raise InputError("Give TASK and DATA, or --task TASK=DATA.")
+    pairs = [*([(task, data)] if task else []), *_pairs("--task", more).items()]
     run = framecast.train(
         [name for name, _ in pairs],
         [source for _, source in pairs],
         out,
         preset=preset,
         init=init,
-        columns=given.named("--column", columns),
+        columns=_pairs("--column", columns),
         group_by=group_by,
         media=media,
         device=device,
         overwrite=overwrite,
-        **given.settings(assignments, steps=steps, minutes=minutes, seed=seed),
+        **_settings(assignments, steps=steps, minutes=minutes, seed=seed),
     )
     if cli.is_main_process():
-        print(*words.training_lines(run), sep="\n")
+        print(*text.training_lines(run), sep="\n")
 
 
 @app.command()
 def evaluate(
-    model: given.Model,
-    data: Annotated[str, typer.Argument(help=given.DATA_HELP)],
-    out: given.Out,
-    task: given.WhichTask = None,
-    split: Literal["test", "val", "all"] = "test",
-    examples: Annotated[int | None, typer.Option(help="At most this many.")] = None,
-    reader: given.Reader = "templates",
-    columns: given.Columns = None,
-    media: given.Media = None,
-    seed: given.UnusedSeed = 0,
-    device: given.Device = "auto",
-    overwrite: given.Overwrite = False,
+    model: Model,
+    data: Annotated[str, _DATA],
+    out: Out,
+    task: WhichTask = None,
+    split: Annotated[
+        Literal["test", "val", "all"],
+        Option(help="Which examples to score. all is every one that the model has not seen."),
+    ] = "test",
+    examples: Annotated[int | None, Option(help="Score at most this many examples.")] = None,
+    reader: Reader = "templates",
+    columns: Columns = None,
+    media: Media = None,
+    seed: UnusedSeed = 0,
+    device: Device = "auto",
+    overwrite: Overwrite = False,
 ) -> None:
-    """Score held-out examples by free generation, beside the baseline."""
+    """Score a model on held-out examples, beside the baseline."""
     metrics = framecast.evaluate(
         model,
         data,
@@ -116,71 +146,93 @@ def evaluate(
         split=split,
         examples=examples,
         reader=reader,
-        columns=given.named("--column", columns),
+        columns=_pairs("--column", columns),
         media=media,
         device=device,
         overwrite=overwrite,
     )
-    print(*words.evaluation_lines(metrics), f"Open {out / 'index.html'}", sep="\n")
+    print(*text.evaluation_lines(metrics), f"Open {out / 'index.html'}", sep="\n")
 
 
 @app.command()
 def predict(
-    model: given.Model,
-    inputs: given.Inputs,
-    out: Annotated[Path | None, typer.Option(help="A .json file, or a .gif for frames.")] = None,
-    task: given.WhichTask = None,
-    reader: given.Reader = "templates",
-    seed: given.UnusedSeed = 0,
-    device: given.Device = "auto",
-    overwrite: given.Overwrite = False,
+    model: Model,
+    inputs: Inputs,
+    out: Annotated[Path | None, Option(help="Save to a .json file, or a .gif for frames.")] = None,
+    task: WhichTask = None,
+    reader: Reader = "templates",
+    seed: UnusedSeed = 0,
+    device: Device = "auto",
+    overwrite: Overwrite = False,
 ) -> None:
-    """Answer for sentences, pictures, recordings or videos."""
-    from framecast.reports import answers
-
-    file = out and answers.target(out, model, inputs, overwrite=overwrite)
-    with file or nullcontext():
-        found = framecast.predict(model, *inputs, task=task, reader=reader, device=device)
-        if file:
-            answers.save(found, file)
-    print(*([out] if out else answers.lines(found)), sep="\n")
+    """Answer for your own texts, images, recordings or videos."""
+    answers = framecast.predict(
+        model, *inputs, out=out, task=task, reader=reader, device=device, overwrite=overwrite
+    )
+    print(*([out] if out else text.answer_lines(answers)), sep="\n")
 
 
 @app.command()
 def attention(
-    model: given.Model,
-    inputs: given.Inputs,
-    out: given.Out,
-    task: given.WhichTask = None,
-    seed: given.UnusedSeed = 0,
-    device: given.Device = "auto",
-    overwrite: given.Overwrite = False,
+    model: Model,
+    inputs: Inputs,
+    out: Out,
+    task: WhichTask = None,
+    seed: UnusedSeed = 0,
+    device: Device = "auto",
+    overwrite: Overwrite = False,
 ) -> None:
-    """Overlay spatial attention on the input, and chart temporal attention."""
+    """Draw attention maps: the patches and the frames that the model attends to."""
     framecast.attention(model, *inputs, out=out, task=task, device=device, overwrite=overwrite)
     print(f"Open {out / 'index.html'}")
 
 
 @app.command()
-def export(model: given.Model, out: given.Out, overwrite: given.Overwrite = False) -> None:
-    """Write the best model, with its tasks and vocabularies, to a folder that can be moved."""
+def export(model: Model, out: Out, overwrite: Overwrite = False) -> None:
+    """Write a model to share, with its tasks and labels but no record of its training data."""
     print(framecast.export(model, out, overwrite=overwrite))
 
 
 @app.command()
 def demo(
-    out: given.Out,
-    minutes: Annotated[float, typer.Option(help="Of training.")] = 1.5,
-    seed: int = 0,
-    device: given.Device = "auto",
-    overwrite: given.Overwrite = False,
+    out: Out,
+    minutes: Annotated[float, Option(help="Train for this many minutes.")] = 1.5,
+    seed: Seed = 0,
+    device: Device = "auto",
+    overwrite: Overwrite = False,
 ) -> None:
-    """Train one model on made-up sentences, pictures and sounds."""
+    """Train one model on made-up sentences, images and sounds."""
     from framecast.demo import run_demo
 
     for metrics in run_demo(out, minutes=minutes, seed=seed, device=device, overwrite=overwrite):
-        print(*words.evaluation_lines(metrics), "", sep="\n")
+        print(*text.evaluation_lines(metrics), "", sep="\n")
     print(f"Open {out / 'index.html'}")
+
+
+def _pairs(flag: str, items: Iterable[str] | None) -> dict[str, str]:
+    found = {}
+    for item in items or ():
+        name, equals, value = (part.strip() for part in item.partition("="))
+        if not (equals and name and value):
+            raise InputError(f"{flag} takes NAME=VALUE, not {item!r}.")
+        if name in found:
+            raise InputError(f"{flag} names {name} twice.")
+        found[name] = value
+    return found
+
+
+def _settings(assignments: Iterable[str] | None, **flags: Any) -> dict[str, Any]:
+    """`--set`, with those flags that the user gave."""
+    found = {name: value for name, value in flags.items() if value is not None}
+    for key, value in _pairs("--set", assignments).items():
+        name = key.lower().replace("-", "_")
+        if name in (*_NOT_SETTINGS, "reader", "overwrite"):
+            raise InputError(f"{name} is not a setting. See --help for its own option.")
+        try:
+            found[name] = tomllib.loads(f"value = {value.lower()}")["value"]
+        except (tomllib.TOMLDecodeError, RecursionError):
+            found[name] = value
+    return found
 
 
 def main() -> None:

@@ -1,10 +1,9 @@
-"""A recording, as one frame: its log-mel spectrogram."""
+"""A recording as one frame: its log-mel spectrogram."""
 
 import functools
 import io
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -14,20 +13,24 @@ import numpy as np
 import PIL.Image
 
 from framecast._common.errors import InputError
-from framecast.codecs.base import SIDE, Array, Codec, Frames, as_rgb, stretched
+from framecast.codecs import SIDE, Array, Codec, Frames, as_rgb, random_stretch
 
 _WINDOW_SECONDS, _HOP_SECONDS, _LOWEST_HZ = 0.032, 0.008, 60
 _SHOWN_DB, _SILENT_DB = 60, 35  # below the loudest
-LONGEST_SECONDS = 600
+_LONGEST_SECONDS = 600
 _SAMPLED_FILES, _BLOCK_HOPS = 25, 1000
 
 
 @dataclass(frozen=True)
 class Audio(Codec):
-    """Takes a path, a file's bytes, or (samples, rate).
+    """A recording as a log-mel spectrogram. It takes a path, a file's bytes, or (samples, rate).
 
-    Silence is trimmed from both ends, and the rest is stretched over the frame. Training lowers
-    `rate` to that of its files, so that a finer recording shows the model nothing new.
+    Silence is trimmed from both ends, and the rest is stretched over one frame.
+
+    Attributes:
+        rate: The sample rate in Hz. Training lowers it to that of its files, so that a finer
+            recording shows the model nothing new.
+        augment: Whether training stretches and masks the spectrogram at random (SpecAugment).
     """
 
     is_slow = True
@@ -43,7 +46,7 @@ class Audio(Codec):
         rates = []
         for value in values[:: math.ceil(len(values) / _SAMPLED_FILES)]:
             try:
-                rates.append(_samples(value)[1])
+                rates.append(_load(value)[1])
             except InputError:
                 continue  # `encode` reports it, with its record
         return replace(self, rate=min(self.rate, int(np.median(rates or [self.rate]))))
@@ -51,7 +54,7 @@ class Audio(Codec):
     def encode(self, value: Any) -> Frames:
         from scipy.signal import resample_poly
 
-        samples, rate = _samples(value)
+        samples, rate = _load(value)
         samples = resample_poly(samples - samples.mean(), self.rate, rate)
         window, hop = (max(2, round(s * self.rate)) for s in (_WINDOW_SECONDS, _HOP_SECONDS))
         pieces = np.lib.stride_tricks.sliding_window_view(np.pad(samples, window // 2 + 1), window)
@@ -68,7 +71,8 @@ class Audio(Codec):
     def varied(self, frames: Frames, rng: np.random.Generator) -> Frames:
         if not self.augment:
             return frames
-        grey = frames[:, 0].take(stretched(rng, 0.04, 1.5), 1).take(stretched(rng, 0.2, 6), 2)
+        bands, times = random_stretch(rng, 0.04, 1.5), random_stretch(rng, 0.2, 6)
+        grey = frames[:, 0].take(bands, axis=1).take(times, axis=2)
         (row, column), (height, width) = rng.integers(SIDE, size=2), rng.integers(9, size=2)
         grey[:, row : row + height] = grey[:, :, column : column + width] = 0
         return as_rgb(grey)
@@ -83,25 +87,29 @@ def _mel_filters(rate: int, length: int) -> Array:
     return np.array([np.interp(hertz, edges[i : i + 3], [0, 1, 0]) for i in range(SIDE)]).T
 
 
-def _samples(value: Any) -> tuple[Array, int]:
+def _load(value: Any) -> tuple[Array, int]:
     """Mono, at the recording's own rate."""
     name = value if isinstance(value, Path) else "the recording"
-    with _reading(name):
+    try:
         if isinstance(value, Path | bytes | memoryview):
-            samples, rate = _decoded(value)
+            samples, rate = _decode_file(value)
         else:
             samples, rate = np.asarray(value[0], float), int(value[1])
-            samples = (
-                samples.mean(axis=int(np.argmin(samples.shape))) if samples.ndim == 2 else samples
-            )
+            if samples.ndim == 2:
+                samples = samples.mean(axis=int(np.argmin(samples.shape)))
         if samples.ndim != 1 or not len(samples) or not np.isfinite(samples).all() or rate < 200:
             raise ValueError("it has no samples that can be used")
-    if len(samples) > LONGEST_SECONDS * rate:
-        raise InputError(f"{name} is over {LONGEST_SECONDS} seconds long. Cut it into pieces.")
+    except (av.FFmpegError, OSError, ValueError, TypeError, LookupError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(
+            f"{name} is corrupt or is not audio ({cause}). Replace it or take it out."
+        ) from error
+    if len(samples) > _LONGEST_SECONDS * rate:
+        raise InputError(f"{name} is over {_LONGEST_SECONDS} seconds long. Cut it into pieces.")
     return samples, rate
 
 
-def _decoded(value: Path | bytes | memoryview) -> tuple[Array, int]:
+def _decode_file(value: Path | bytes | memoryview) -> tuple[Array, int]:
     # As a file, so that a name is never taken for a URL.
     source = f"file:{value.absolute()}" if isinstance(value, Path) else io.BytesIO(value)
     with av.open(source, "r", metadata_errors="ignore") as container:
@@ -109,17 +117,6 @@ def _decoded(value: Path | bytes | memoryview) -> tuple[Array, int]:
         blocks, count = [np.zeros(0)], 0
         for frame in container.decode(stream):
             blocks += [part.to_ndarray().mean(axis=0) for part in planar.resample(frame)]
-            if (count := count + frame.samples) > LONGEST_SECONDS * stream.rate:
+            if (count := count + frame.samples) > _LONGEST_SECONDS * stream.rate:
                 break
         return np.concatenate(blocks), stream.rate
-
-
-@contextmanager
-def _reading(name: object) -> Iterator[None]:
-    try:
-        yield
-    except (av.FFmpegError, OSError, ValueError, TypeError, LookupError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise InputError(
-            f"{name} is corrupt or is not audio ({cause}). Replace it or take it out."
-        ) from error

@@ -1,0 +1,246 @@
+"""From a task and its data to checked clips, split three ways, and the sampler that orders them."""
+
+import hashlib
+import itertools
+import math
+import os
+import random
+import shutil
+import tempfile
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, TypeVar
+
+import numpy as np
+import torch
+
+from framecast._common.errors import InputError
+from framecast._common.progress import progress_bar
+from framecast.codecs import SIDE, Array, Codec, Frames, as_rgb
+from framecast.codecs.text import draw_word
+from framecast.codecs.video import Segment, ShardClip
+from framecast.readers import BadRecords, Data, ReadOptions, data_name, read_examples
+from framecast.splits import FullHasher, Hasher, SplitRecord, hash_examples, split_for_training
+from framecast.tasks import Example, Task, fitted
+
+MOST_CACHED_BYTES = 4 * 2**30
+_FRAME = (3, SIDE, SIDE)
+# ClipDataset of like length share a batch, within a pool of this many, so that little is padding.
+_POOL_BATCHES = 64
+# Lengths this far apart still mix: a batch of one exact length may hold one kind of question only.
+_LENGTH_SLACK = 1.3
+_Item = TypeVar("_Item")
+
+
+@dataclass(frozen=True)
+class TaskData:
+    task: Task  # with its vocabulary
+    name: str  # of the data
+    options: ReadOptions
+    splits: dict[str, "ClipDataset"]
+    record: SplitRecord
+    digest: str  # of the examples that train and validate, with large media only sampled
+
+    def full_digest(self) -> str:
+        """Of every byte of those examples."""
+        hasher, digest = FullHasher(), hashlib.sha256()
+        examples = [*self.splits["train"].examples, *self.splits["val"].examples]
+        with progress_bar("Hashing", len(examples)) as advance:
+            for example in examples:
+                digest.update(hasher.of([example.fields[c.field] for c in self.task.codecs]))
+                advance(1)
+        return digest.hexdigest()
+
+    def sizes(self) -> dict[str, int]:
+        return {name: len(clips) for name, clips in self.splits.items()}
+
+    def changes(self) -> dict[str, dict[str, int]]:
+        """For each kind of change, such as truncation, how many examples of each split have it."""
+        kinds = sum((clips.changes for clips in self.splits.values()), Counter[str]())
+        return {kind: {name: c.changes[kind] for name, c in self.splits.items()} for kind in kinds}
+
+
+def load_data(task: Task, data: Data, options: ReadOptions, seed: int) -> TaskData:
+    """Read, split and check the data, and fit the task's codecs to it."""
+    hasher, bad = Hasher(), BadRecords()
+    items = hash_examples(task, read_examples(task, data, options), hasher)
+    parts, record = split_for_training(task, items, seed)
+    examples = {name: [item.example for item in part] for name, part in parts.items()}
+    answers = {tuple(task.answer.classes(e.fields[task.answer.field])) for e in examples["train"]}
+    if len(answers) == 1 and (only := answers.pop()):
+        raise InputError(
+            f"Every training example in {data_name(data)} has the label {', '.join(only)!r}. Give "
+            "a folder with a subfolder for each class, or the table that holds the labels."
+        )
+    task, digest = fitted(task, examples["train"]), hashlib.sha256()
+    splits = {name: ClipDataset(task, part, hasher, bad) for name, part in examples.items()}
+    bad.raise_any()
+    for name in ("train", "val"):
+        for item in parts[name]:
+            answer = hasher.of(item.example.fields[task.answer.field])
+            digest.update(name.encode() + item.key + answer)
+    return TaskData(task, data_name(data), options, splits, record, digest.hexdigest())
+
+
+class ClipDataset:
+    """Examples as clips, rendered on demand. Slow codecs' frames are cached in a temporary file.
+
+    Making it checks every example. The errors go to `bad` if it is given, and else are raised.
+    """
+
+    def __init__(
+        self, task: Task, examples: Sequence[Example], hasher: Hasher, bad: BadRecords | None = None
+    ) -> None:
+        self.task, self.examples = task, examples
+        self.changes: Counter[str] = Counter()
+        self.lengths = np.ones((len(examples), 2), int)  # of the prompt, and of the answer
+        self.is_slow = False  # some frames did not fit the file
+        self._file: IO[bytes] | None = None
+        self._offsets = np.full((len(examples), len(task.codecs), 2), -1)  # offset and frames
+        known: dict[object, tuple[int, int, list[str]]] = {}
+        errors = bad or BadRecords()
+        with progress_bar("Checking", len(examples)) as advance:
+            for index, example in enumerate(examples):
+                with errors.at(example.place):
+                    changes = set()
+                    for number, codec in enumerate(task.codecs):
+                        value = example.fields[codec.field]
+                        key = number, _cache_key(value, hasher) if codec.is_slow else None
+                        if key not in known or not codec.is_slow:
+                            known[key] = self._check(codec, value)
+                        self._offsets[index, number] = known[key][:2]
+                        changes.update(known[key][2])
+                    self.changes.update(changes)
+                advance(1)
+        if bad is None:
+            errors.raise_any()
+        self.lengths[:, 0] += self._offsets[:, :-1, 1].sum(axis=1)
+        self.lengths[:, 1] = self._offsets[:, -1, 1]
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_file": None}
+
+    def prompt(self, index: int) -> Frames:
+        return clip_of([self._frames(index, number) for number in range(len(self.task.inputs))])
+
+    def answer(self, index: int) -> Frames:
+        return self._frames(index, -1)
+
+    def truth(self, index: int) -> Any:
+        codec = self.task.answer
+        return codec.truth(self.examples[index].fields[codec.field], self.answer(index))
+
+    def training_clip(self, index: int, rng: np.random.Generator) -> dict[str, Frames]:
+        """The augmented clip, and what the model is `shown` in its place, if that differs."""
+        inputs, codec, answer = enumerate(self.task.inputs), self.task.answer, self.answer(index)
+        varied = [one.varied(self._frames(index, number), rng) for number, one in inputs]
+        frames = clip_of(varied, answer)
+        prompt = frames[: -len(answer)]
+        shown = codec.shown(self.examples[index].fields[codec.field], prompt, answer, rng)
+        changed = {} if shown is answer else {"shown": _joined(prompt, shown)}
+        return {"frames": frames, **changed}
+
+    def _frames(self, index: int, number: int) -> Frames:
+        offset, count = self._offsets[index, number].tolist()
+        if offset < 0 or self._file is None:
+            codec = self.task.codecs[number]
+            return codec.encode(self.examples[index].fields[codec.field])
+        size = count * 3 * SIDE * SIDE
+        if hasattr(os, "pread"):  # forked workers share one position in the file
+            stored = os.pread(self._file.fileno(), size, offset)
+        else:
+            self._file.seek(offset)
+            stored = self._file.read(size)
+        return np.frombuffer(stored, np.uint8).reshape(count, *_FRAME)
+
+    def _check(self, codec: Codec, value: Any) -> tuple[int, int, list[str]]:
+        frames = checked_encode(codec, value)
+        offset = self._cache(frames) if codec.is_slow and not self.is_slow else -1
+        return offset, len(frames), list(codec.changes(value))
+
+    def _cache(self, frames: Frames) -> int:
+        """Their offset, or -1 past the limit, where frames are rendered again each time."""
+        try:
+            self._file = self._file or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+            offset = self._file.seek(0, os.SEEK_END)
+            # At most half of what was free, since the run may need the same disk.
+            limit = min(MOST_CACHED_BYTES, shutil.disk_usage(tempfile.gettempdir()).free)
+            if offset < limit and self._file.write(frames.tobytes()) == frames.size:
+                return offset
+        except OSError:
+            pass
+        self.is_slow = True
+        return -1
+
+
+class Sampler:
+    """Training example n, which depends on the seed and n alone. Tasks take turns, a batch each."""
+
+    def __init__(
+        self, sets: Sequence[ClipDataset], batch_size: int, seed: int, *, whole_loss: bool
+    ) -> None:
+        self._sets, self._batch_size, self._seed = sets, batch_size, seed
+        self._whole_loss = whole_loss
+        self._epochs: dict[int, tuple[int, Array]] = {}
+
+    def __call__(self, number: int) -> dict[str, torch.Tensor]:
+        step, row = divmod(number, self._batch_size)
+        turn, task = divmod(step, len(self._sets))
+        clips = self._sets[task]
+        epoch, batch = divmod(turn, math.ceil(len(clips) / self._batch_size))
+        index = int(self._batches(task, epoch)[batch, row])
+        clip = clips.training_clip(index, np.random.default_rng([self._seed, number]))
+        mask = np.zeros(len(clip["frames"]), np.float32)
+        mask[1 if self._whole_loss else clips.lengths[index, 0] :] = 1
+        return {name: torch.from_numpy(x) for name, x in {**clip, "loss_mask": mask}.items()}
+
+    def _batches(self, task: int, epoch: int) -> Array:
+        if task not in self._epochs or self._epochs[task][0] != epoch:
+            rng, size = np.random.default_rng([self._seed, task, epoch]), self._batch_size
+            lengths = self._sets[task].lengths[:, 0]
+            order = np.resize(rng.permutation(len(lengths)), size * math.ceil(len(lengths) / size))
+            pools = np.arange(len(order)) // (size * _POOL_BATCHES)
+            jittered = lengths[order] * rng.uniform(1, _LENGTH_SLACK, len(order))
+            order = order[np.lexsort((jittered, pools))]
+            self._epochs[task] = epoch, rng.permutation(order.reshape(-1, size))
+        return self._epochs[task][1]
+
+
+def checked_encode(codec: Codec, value: Any) -> Frames:
+    frames = codec.encode(value)
+    is_valid = frames.dtype == np.uint8 and frames.shape[1:] == _FRAME
+    if not (is_valid and 0 < len(frames) <= codec.most_frames):
+        raise InputError(
+            f"{type(codec).__name__} must give uint8 of shape (1 to most_frames, 3, {SIDE}, "
+            f"{SIDE}); got {frames.dtype} of shape {frames.shape}."
+        )
+    return frames
+
+
+def clip_of(inputs: Sequence[Frames], *answer: Frames) -> Frames:
+    """Without an answer it is a prompt: all that the model is given."""
+    return _joined(*inputs, as_rgb(draw_word("|")[None]), *answer)
+
+
+def _joined(*parts: Frames) -> Frames:
+    # Left to choose, NumPy puts a grey frame's repeated channels innermost, and copies slowly.
+    return np.concatenate(parts, out=np.empty((sum(map(len, parts)), *_FRAME), np.uint8))
+
+
+def _cache_key(value: Any, hasher: Hasher) -> object:
+    """With its path: a hash is of samples, in which different media may agree."""
+    place = value.video if isinstance(value, Segment) else value
+    return hasher.of(value), place if isinstance(place, Path | ShardClip) else None
+
+
+def subsample(items: Sequence[_Item], count: int) -> list[_Item]:
+    """One from each of `count` even stretches. A fixed stride could meet one label alone."""
+    if count >= len(items):
+        return list(items)
+    rng, edges = random.Random(0), (i * len(items) // count for i in range(count + 1))
+    return [items[a + int(rng.random() * (b - a))] for a, b in itertools.pairwise(edges)]

@@ -1,0 +1,112 @@
+"""Results in words, for the terminal and the pages."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+_NAMES = {
+    "accuracy": "Accuracy, %",
+    "macro_f1": "Macro F1, %",
+    "iou": "IoU",
+    "psnr": "PSNR, dB",
+    "ssim": "SSIM",
+    "colourfulness": "Colourfulness",
+    "cdc": "CDC",
+}
+
+
+def figure(value: float) -> str:
+    return f"{value:.1f}" if abs(value) > 1 else f"{value:.3f}" if value else "0"
+
+
+def with_unit(name: str, value: float) -> str:
+    unit = _NAMES.get(name, "").partition(", ")[2]
+    return f"{figure(value)}{unit if unit == '%' else f' {unit}'}".strip()
+
+
+def scored(name: str, value: float) -> str:
+    return f"{_NAMES.get(name, name).partition(', ')[0]} {with_unit(name, value)}"
+
+
+def examples(count: int) -> str:
+    return f"{count:,} example{'s' * (count != 1)}"
+
+
+def score_rows(metrics: Mapping[str, Any]) -> list[list[str]]:
+    baseline = metrics["baseline"]
+    scorers = metrics, baseline, metrics["ceiling"]
+    rows = [[_NAMES.get(n, n), *(figure(s[n]) for s in scorers)] for n in metrics["ceiling"]]
+    return [["", "Model", "Baseline", "Ceiling"], *rows]
+
+
+def remarks(metrics: Mapping[str, Any]) -> Iterator[str]:
+    overlap, training = metrics["overlap"], metrics["training"]
+    yield f"The baseline is {metrics['baseline']['name']}."
+    yield f"Unreadable answers: {metrics['unreadable']:.1%} of {examples(metrics['examples'])}."
+    for kind, count in metrics["changes"].items():
+        yield f"With {kind}: {examples(count)}."
+    if overlap["left_out"]:
+        yield f"Left out, as seen in training or validation: {examples(overlap['left_out'])}."
+    if overlap["sharing_a_group"]:
+        yield f"From a video or a group seen in training: {examples(overlap['sharing_a_group'])}."
+    if training["steps"]:
+        yield (
+            f"{training['parameters']:,} parameters, trained for {training['steps']:,} steps in "
+            f"{training['minutes']:.1f} minutes."
+        )
+
+
+def caveats(metrics: Mapping[str, Any]) -> Iterator[str]:
+    if not metrics["overlap"]["can_be_checked"]:
+        yield (
+            "MeanIoU with the training data could not be checked, so these scores may be too high. "
+            "The model, or one that it started from, came without a record of its examples, as "
+            "every export does."
+        )
+
+
+def evaluation_lines(metrics: Mapping[str, Any]) -> Iterator[str]:
+    yield f"{metrics['task']} on {metrics['settings']['data']}"
+    for name, *cells in score_rows(metrics):
+        yield f"{name:<16}" + "".join(f"{cell:>13}" for cell in cells)
+    yield from remarks(metrics)
+    yield from caveats(metrics)
+
+
+def preview_lines(results: Mapping[str, Any]) -> Iterator[str]:
+    sizes, frames, words = results["examples"], results["frames"], results["vocabulary"]
+    yield "Examples: " + ", ".join(f"{count:,} {name}" for name, count in sizes.items()) + "."
+    yield f"Most frames in a clip: {frames['input']} given, and {frames['answer']} to draw."
+    if words:
+        yield f"{len(words):,} answers: {', '.join(words[:20])}{', ...' if words[20:] else '.'}"
+    for kind, counts in results["changes"].items():
+        shares = [f"{n:,} {name} ({n / sizes[name]:.0%})" for name, n in counts.items()]
+        yield f"With {kind}: {', '.join(shares)}."
+    if not results["changes"]:
+        yield "Nothing is truncated."
+    scores = (scored(name, value) for name, value in results["ceiling"].items())
+    yield f"Ceiling (the test score for drawing perfectly): {'; '.join(scores)}."
+
+
+def training_lines(run: Any) -> Iterator[str]:
+    budget = f"{run.steps:,} steps in {run.minutes:.1f} minutes"
+    yield f"Trained {run.parameters:,} parameters for {budget}."
+    yield f"{run.folder} keeps step {run.best_step:,}, the best on validation:"
+    best = next(row for row in run.history if row["step"] == run.best_step)
+    for key, value in best.items():
+        task, _, name = key.rpartition("/")
+        if task:
+            yield f"  {task}: {scored(name, value)}"
+
+
+def answer_lines(answers: Sequence[Any]) -> Iterator[str]:
+    import numpy as np  # --help does without it
+
+    for answer in answers:
+        if isinstance(answer, np.ndarray) and answer.ndim == 4:
+            yield f"{len(answer)} frames. --out FILE.gif saves them."
+        elif isinstance(answer, np.ndarray):
+            yield from (",".join(f"{x:.1f}" for x in row) for row in np.atleast_2d(answer))
+        elif isinstance(answer, tuple):
+            yield ", ".join(map(str, answer)) or "(no label)"
+        else:
+            yield "(unreadable)" if answer is None else str(answer)

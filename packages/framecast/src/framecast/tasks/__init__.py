@@ -1,1 +1,0 @@
-"""Tasks, their metrics and their baselines."""
