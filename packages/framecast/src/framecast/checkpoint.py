@@ -132,5 +132,6 @@ class Checkpoint:
             is_plain = name in self.built_in and not TASKS[name].baseline.remembers_examples
             private = _PRIVATE - {"baseline"} if is_plain else _PRIVATE
             shared = record.model_dump(exclude=private, exclude_unset=True)
-            records[name] = TaskRecord(**shared | {"splits_speakers": record.splits_speakers})
+            shared["splits_speakers"] = record.splits_speakers
+            records[name] = TaskRecord(**shared)
         return records

@@ -311,8 +311,11 @@ def _own_settings(codec: Codec, settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def with_codec_fields(task: Task, values: Sequence[Mapping[str, Any]]) -> Task:
     """`values` has the dataclass fields of each codec, as JSON holds them."""
-    tupled = ({k: tuple(x) if isinstance(x, list) else x for k, x in v.items()} for v in values)
-    return _with_codecs(task, [replace(c, **v) for c, v in zip(task.codecs, tupled, strict=True)])
+    codecs = []
+    for codec, own in zip(task.codecs, values, strict=True):
+        tupled: dict[str, Any] = {k: tuple(x) if isinstance(x, list) else x for k, x in own.items()}
+        codecs.append(replace(codec, **tupled))
+    return _with_codecs(task, codecs)
 
 
 def fitted(task: Task, examples: Sequence[Example]) -> Task:
