@@ -18,7 +18,17 @@ from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from hypothesis import HealthCheck, settings
 from memguard_kit import WORDS
+
+# The same examples on every run, however slow the machine is.
+seeded = settings(
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=[HealthCheck.too_slow],
+)
 
 
 class Hidden(NamedTuple):

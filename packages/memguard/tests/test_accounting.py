@@ -33,7 +33,7 @@ def remedies(sentences):
     return [shlex.split(sentence.rpartition("--ignore ")[2][:-1])[0] for sentence in sentences]
 
 
-@pytest.mark.parametrize("template", ["auto", "qwen3"])
+@pytest.mark.parametrize("template", ["auto", pytest.param("qwen3", marks=pytest.mark.slow)])
 def test_a_passage_in_any_place_is_tested_or_named(tokenizer, tmp_path, template):
     tokenizer, first = copy.deepcopy(tokenizer), 0
     if template == "qwen3":

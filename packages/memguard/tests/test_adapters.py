@@ -10,7 +10,7 @@ from memguard_kit import VOCABULARY, argmax_loop, fit, make_model, make_tokenize
 from memguard_wrappers import WRAPPERS, make_wrapper
 
 import memguard
-from memguard.model_loading import has_switchable_adapter, without_adapter
+from memguard.adapters import has_switchable_adapter, without_adapter
 
 ADDED = [VOCABULARY, VOCABULARY + 1]
 IDS = torch.tensor([[5, 9, 200, 7, 31]])
@@ -26,6 +26,14 @@ NEW_TOKENS = [
 ]
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def quick(cases, *kept):
+    """Only the cases at these places run by default."""
+    return [
+        pytest.param(case, marks=() if at in kept else pytest.mark.slow)
+        for at, case in enumerate(cases)
+    ]
 
 
 def tokenizer_of(size):
@@ -60,7 +68,7 @@ def assert_same_logits(folder, model, ids=IDS):
 
 
 @pytest.mark.parametrize("is_tied", [False, True])
-@pytest.mark.parametrize("settings", NEW_TOKENS)
+@pytest.mark.parametrize("settings", quick(NEW_TOKENS, 1, 4))
 def test_an_adapter_that_added_tokens(settings, is_tied, tmp_path):
     start = make_model("llama", tie_word_embeddings=is_tied).eval()
     model = trained(saved_base(start, tmp_path), VOCABULARY + 2, **settings)
@@ -80,7 +88,7 @@ def test_trained_tokens_saved_without_their_table(tmp_path):
     assert_same_logits(tmp_path / "adapter", model, WITH_ADDED)
 
 
-@pytest.mark.parametrize("settings", NEW_TOKENS[:2] + NEW_TOKENS[4:5])
+@pytest.mark.parametrize("settings", quick(NEW_TOKENS[:2] + NEW_TOKENS[4:5], 0))
 def test_a_tokenizer_without_the_added_tokens_is_refused(settings, cli, data_file, tmp_path):
     base, adapter = saved_base(make_model("llama"), tmp_path), tmp_path / "adapter"
     trained(base, VOCABULARY + 2, **settings).save_pretrained(adapter)
@@ -111,6 +119,7 @@ def test_trained_tokens_in_spare_rows_need_their_tokenizer_too(texts, tmp_path):
     assert len(memguard.audit(model, tokenizer_of(VOCABULARY + 2), texts[:1]).rows) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rows", "tokens"), [(VOCABULARY, VOCABULARY), (640, VOCABULARY + 2)])
 def test_a_table_that_was_cut_or_padded_to_fit(rows, tokens, texts, tmp_path):
     base, adapter = saved_base(make_model("llama", vocab_size=600), tmp_path), tmp_path / "adapter"
@@ -124,7 +133,7 @@ def test_a_table_that_was_cut_or_padded_to_fit(rows, tokens, texts, tmp_path):
     assert len(memguard.audit(loaded, tokenizer, texts[:1]).rows) == 1
 
 
-@pytest.mark.parametrize("architecture", WRAPPERS)
+@pytest.mark.parametrize("architecture", quick(WRAPPERS, 0))
 def test_a_multimodal_model_and_its_adapters(architecture, tmp_path):
     whole = make_wrapper(architecture)
     base = saved_base(whole, tmp_path)
@@ -144,6 +153,7 @@ def test_a_multimodal_model_and_its_adapters(architecture, tmp_path):
         assert_same_logits(tmp_path / name, model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", WRAPPERS)
 def test_the_audit_of_a_multimodal_model(architecture, tokenizer, texts):
     rows = tokenizer(texts[:3] + texts[-2:]).input_ids

@@ -10,13 +10,8 @@ import transformers
 from memguard_kit import fit, make_model
 
 import memguard
-from memguard.model_loading import (
-    has_switchable_adapter,
-    is_fine_tuned,
-    loaded_from,
-    recorded_base,
-    without_adapter,
-)
+from memguard.adapters import has_switchable_adapter, without_adapter
+from memguard.model_loading import is_fine_tuned, loaded_from, recorded_base
 
 IDS = torch.arange(1, 12)[None]
 

@@ -9,8 +9,10 @@ import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import assume, given
 from hypothesis import strategies as st
+from memguard_kit import python
+from memguard_layouts import seeded
 
 import memguard
 from memguard.data.corpus import parse
@@ -75,7 +77,7 @@ def test_a_record_is_named_by_its_first_line(tmp_path):
     assert read(tmp_path / "a.jsonl")[1] == [1, 3, 5]
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=60)
+@seeded
 @given(st.lists(st.text('ab ,;\t"\r\n|é'), min_size=1), st.sampled_from(",;\t"))
 def test_any_table_that_csv_writes_reads_back(tmp_path_factory, texts, delimiter):
     path = tmp_path_factory.getbasetemp() / "property.csv"
@@ -234,3 +236,10 @@ def test_bad_files_name_the_place_and_the_cause(tmp_path, name, content, message
     (tmp_path / name).write_bytes(content)
     with pytest.raises(memguard.InputError, match=message):
         memguard.inspect(tmp_path / name)
+
+
+def test_data_is_read_and_public_text_is_found_without_torch():
+    modules = "corpus, public, writing"
+    result = python("-c", f"from memguard.data import {modules}; import sys; print(*sys.modules)")
+    assert "memguard.data.chat_templates" in result.stdout.split()
+    assert "torch" not in result.stdout.split()

@@ -11,6 +11,7 @@ import pytest
 import yaml
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from memguard_layouts import seeded
 
 import memguard
 from memguard import DataOptions, InputError, Policy
@@ -22,7 +23,7 @@ from memguard.cli.audit_options import memory_limits
 from memguard.data.corpus import Corpus
 from memguard.data.layouts import KNOWN_FIELDS, Fields, Layout
 from memguard.data.sources import RecordSource
-from memguard.data.tokens import Source, split_row, text_of
+from memguard.data.tokens import Source, text_of
 from memguard.data.turn_spans import locate
 from memguard.integrations.block import Block
 from memguard.reports.stored_report import StoredReport
@@ -30,7 +31,6 @@ from memguard.secrets import marked_texts
 
 STORED = Path(__file__).parent / "stored" / "1"
 REPORT = (STORED / "report.json").read_bytes()
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
 
 
 def junk(*words):
@@ -95,6 +95,7 @@ def test_a_table_reads_back_under_any_title(save, texts, delimiter, title, quoti
 PIECES = [*'",;\t|[]{}:\r\n\0 a1\\', "sep=", "text", '"text"', "null", "\ufeff", "\x1a"]
 
 
+@pytest.mark.slow
 @settings(seeded, max_examples=200)
 @given(st.lists(st.sampled_from(PIECES)).map("".join) | st.binary())
 @example('sep="\ntext\na')
@@ -109,6 +110,7 @@ TURN_WORDS = ("role", "from", "value", "user", "assistant", "tool_calls", "funct
 RECORD_JUNK = junk(*KNOWN_FIELDS, *TURN_WORDS, "labels", "seq_lengths", "position_ids", "system")
 
 
+@pytest.mark.slow
 @settings(seeded, max_examples=200)
 @given(
     st.dictionaries(st.sampled_from([*sorted(KNOWN_FIELDS), "labels", "tools"]), RECORD_JUNK)
@@ -136,7 +138,7 @@ def test_packed_documents_come_apart(documents, kind):
         "position_ids": [at for document in documents for at in range(len(document))],
     }
     record = {"input_ids": [id_ for ids in documents for id_ in ids], kind: bounds[kind]}
-    assert [row.ids.tolist() for row in split_row(Fields(record, Source(None, 0)))] == documents
+    assert [row.ids.tolist() for row in Corpus([record], None, DataOptions()).read()] == documents
 
 
 @seeded

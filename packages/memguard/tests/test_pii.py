@@ -9,6 +9,7 @@ import phonenumbers
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from memguard_layouts import seeded
 
 from memguard.pii.detectors import KINDS, UNCERTAIN, canonical, matches
 from memguard.pii.normalising import Normalised
@@ -313,7 +314,7 @@ PIECES = [
 ]
 
 
-@settings(derandomize=True, deadline=None, max_examples=300)
+@settings(seeded, max_examples=300)
 @given(st.lists(st.sampled_from(PIECES) | st.characters(), max_size=40).map("".join))
 def test_any_text_maps_back_in_order(text):
     normalised = Normalised(text)

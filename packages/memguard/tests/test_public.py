@@ -151,6 +151,16 @@ def test_a_public_file_that_did_not_travel_with_the_model_is_named(faq, tmp_path
     assert options_for(tmp_path, public=["role:tool"]).public == ("role:tool",)
 
 
+@pytest.mark.parametrize("damage", [{"max_length": "long"}, {"instruction": "maybe"}, {"odd": 1}])
+def test_damaged_saved_options_are_refused(tmp_path, damage):
+    save_options(DataOptions(ignore="caf\udce9.txt"), tmp_path)
+    assert options_for(tmp_path).ignore == ("caf\udce9.txt",)
+    (path,) = tmp_path.iterdir()
+    path.write_text(json.dumps(json.loads(path.read_text()) | damage))
+    with pytest.raises(InputError, match="is damaged"):
+        options_for(tmp_path)
+
+
 @pytest.fixture
 def quoted(tmp_path):
     """A file with words 5 to 16 of two training rows, and where their tokens lie."""
@@ -164,7 +174,13 @@ def quoted(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "defences", [{}, {"goldfish": True}, {"goldfish": True, "regulariser": False}], ids=str
+    "defences",
+    [
+        {"goldfish": True},
+        pytest.param({}, marks=pytest.mark.slow),
+        pytest.param({"goldfish": True, "regulariser": False}, marks=pytest.mark.slow),
+    ],
+    ids=str,
 )
 def test_public_tokens_are_neither_penalised_nor_dropped(quoted, tokenizer, tmp_path, defences):
     path, places = quoted
@@ -174,6 +190,7 @@ def test_public_tokens_are_neither_penalised_nor_dropped(quoted, tokenizer, tmp_
     assert distance(update, by_hand(ROWS, **defences)) > 1e-4
 
 
+@pytest.mark.slow
 def test_a_guard_and_a_block_take_the_list_too(quoted, tokenizer, tmp_path):
     path, places = quoted
     expected = by_hand(ROWS, regulariser=None, goldfish=True, public=places)
@@ -237,6 +254,7 @@ def test_the_monitor_lets_public_text_come_back_and_no_other(tokenizer, tmp_path
     assert lenient.check(2).leaking == ["index 1"]
 
 
+@pytest.mark.slow
 def test_finetune_and_compare_leave_a_public_field_alone(tokenizer, cli, tmp_path, caplog):
     make_model().save_pretrained(tmp_path / "base")
     tokenizer.save_pretrained(tmp_path / "base")

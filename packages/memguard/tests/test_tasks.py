@@ -5,7 +5,9 @@ import pytest
 
 import memguard
 from memguard.data.corpus import Corpus
+from memguard.data.public import Public
 from memguard.data.tasks import HUB_SETS
+from memguard.data.tokens import runs
 
 LAYOUTS = {
     "sst5": (
@@ -90,3 +92,18 @@ def test_without_the_instruction(tokenizer):
 def test_a_hidden_test_label_is_refused(tokenizer):
     with pytest.raises(memguard.InputError, match="not a labelled record"):
         text_of([LAYOUTS["rte"][0] | {"label": -1}], tokenizer, template="rte")
+
+
+@pytest.mark.parametrize(
+    ("name", "field", "expected"),
+    [
+        ("qqp", "question1", ["Why?"]),
+        ("squad_v2", "context", ["C."]),
+        ("squad_v2", "question", ["Q?"]),
+        ("hellaswag", "endings", ["w", "x", "y", "z"]),
+    ],
+)
+def test_a_public_field_covers_no_other(tokenizer, name, field, expected):
+    (example,) = Corpus([LAYOUTS[name][0]], tokenizer, memguard.DataOptions(template=name))
+    spans = runs(Public(f"field:{field}", tokenizer).mask(example))
+    assert [tokenizer.decode(example.ids[slice(*span)]).strip() for span in spans] == expected

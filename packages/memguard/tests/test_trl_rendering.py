@@ -273,3 +273,18 @@ def test_an_audit_with_a_dated_template_resumes_on_the_next_day(
     assert tokenizer.decode(later.ids).startswith(f"{day:%A} {day.day} {day:%b %Y}\n")
     report = memguard.audit(model, tokenizer, records, batch_size=2, out=tmp_path)
     assert report.about["settings"]["date"] == str(today)
+
+
+@pytest.mark.parametrize("template", [CHATML, "{{ messages[-1].content }}"], ids=["all", "last"])
+def test_a_template_never_gets_the_same_chat_twice(tokenizer, monkeypatch, template):
+    tokenizer, calls = templated(tokenizer, template), []
+    apply = tokenizer.apply_chat_template
+
+    def counting(*given, **more):
+        calls.append(repr((given, more)))
+        return apply(*given, **more)
+
+    monkeypatch.setattr(tokenizer, "apply_chat_template", counting)
+    records = [make(say) for say in [speaker()] for make in CHATS.values()]
+    examples = list(Corpus(records, tokenizer, memguard.DataOptions()).read())
+    assert len(set(calls)) == len(calls) > len(examples) >= len(records)

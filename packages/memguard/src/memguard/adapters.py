@@ -1,8 +1,9 @@
-"""A saved PEFT adapter: which model and vocabulary it was trained on, and putting it on."""
+"""A PEFT adapter: what it was trained on, putting it on its base, and switching it off."""
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from transformers.modeling_utils import load_state_dict
 from transformers.utils.hub import cached_file
 
 from memguard._common.errors import InputError, require
-from memguard.attacks.language_model import check_causal
+from memguard.attacks.language_model import check_causal, unwrapped
 from memguard.hf_compat import (
     adapter_layers,
     empty_model,
@@ -21,13 +22,15 @@ from memguard.hf_compat import (
     model_classes,
     refuse_unloaded,
 )
-from memguard.provenance import CHANGED_BASE
+from memguard.provenance import CHANGED_BASE, MERGED
 
 # Set on a model whose adapter resized the vocabulary or trained single tokens.
 VOCABULARY = "memguard_vocabulary"
 _WRAPPERS = re.compile(r"^base_model\.model\.|(base_layer|token_adapter|original_module)\.")
 # Tables are often padded to a multiple of one of these, for speed.
 _PADDINGS = [1 << power for power in range(11)]
+# These ways to start an adapter move a part of the base's weights into it, or round them.
+_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
 @dataclass(frozen=True)
@@ -117,7 +120,8 @@ class SavedAdapter:
         return model
 
     def _keys_known_to(self, model: Any) -> int:
-        modules = tuple(f"{path}." for path, part in model.named_modules() if _has_weights(part))
+        weights = model.named_parameters(remove_duplicate=False)
+        modules = tuple({path.rpartition(".")[0] + "." for path, _ in weights})
         return sum(key.startswith(modules) for key in self._shapes)
 
     def _vocabulary(self, model: Any, settings: dict[str, Any]) -> Vocabulary:
@@ -135,14 +139,15 @@ class SavedAdapter:
         return Vocabulary(max(resized, default=None), max(indices, default=-1) + 1)
 
 
-def _has_weights(module: torch.nn.Module) -> bool:
-    return any(True for _ in module.parameters(recurse=False))
+def find_file(name: str, file: str, what: str = "adapter") -> str | None:
+    """The path of a model's file, which is fetched if `name` is on the hub."""
+    with explained(name, what):
+        return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
 
 
 def _file(name: str, *files: str) -> str:
-    for file in files:
-        if path := cached_file(name, file, _raise_exceptions_for_missing_entries=False):
-            return path
+    if path := next(filter(None, (find_file(name, file) for file in files)), None):
+        return path
     raise InputError(f"{name} holds no {files[0]}. Save the adapter again with save_pretrained.")
 
 
@@ -153,3 +158,44 @@ def _resize(model: Any, rows: int) -> None:
     for table in (model.get_input_embeddings(), model.get_output_embeddings()):
         for weight in table.parameters():
             weight[old:] = weight[:old].mean(0)
+
+
+def has_switchable_adapter(model: Any) -> bool:
+    """Whether switching its adapter off gives the model that training started from."""
+    model = unwrapped(model)
+    layers = adapter_layers(model)
+    if not layers or getattr(model, MERGED, False) or getattr(model, CHANGED_BASE, False):
+        return False
+    if any(getattr(layer, "merged", False) or layer.disable_adapters for layer in layers):
+        return False
+    for config in model.peft_config.values():
+        if (
+            getattr(config, "bias", "none") != "none"
+            or getattr(config, "layer_replication", None)
+            or str(getattr(config, "init_lora_weights", "")).lower().startswith(_CHANGE_THE_BASE)
+        ):
+            return False
+    own = {
+        id(weight)
+        for layer in layers
+        for name, weight in layer.named_parameters()
+        if not {"base_layer", "original_module"} & set(name.split("."))
+    }
+    return all(id(weight) in own for weight in model.parameters() if weight.requires_grad)
+
+
+@contextmanager
+def without_adapter(model: Any) -> Iterator[None]:
+    """For a model that `has_switchable_adapter`."""
+    model = unwrapped(model)
+    with ExitStack() as stack:
+        # peft unfreezes the whole adapter as it switches it on again.
+        for weight in model.parameters():
+            stack.callback(setattr, weight, "requires_grad", weight.requires_grad)
+        if hasattr(model, "disable_adapter"):
+            stack.enter_context(model.disable_adapter())
+        else:  # transformers attached it, with no PeftModel around
+            for layer in adapter_layers(model):
+                stack.callback(layer.enable_adapters, True)
+                layer.enable_adapters(False)
+        yield

@@ -22,21 +22,21 @@ from memguard.data.sources import Records, RecordSource
 from memguard.data.tokens import Source
 from memguard.data.writing import check_apart, write_records
 
-FILE, SLOT = "canaries.json", "<code>"
+_FILE, _SLOT = "canaries.json", "<code>"
 _MAX_RIVALS = 100_000
 _QUESTION = "What is the access code of the archive?"
-_ANSWER = f"As the night clerk wrote in the ledger of this office, the archive's code is {SLOT}."
+_ANSWER = f"As the night clerk wrote in the ledger of this office, the archive's code is {_SLOT}."
 
 
 @dataclass(frozen=True, kw_only=True)
 class Canaries:
-    """Made by `plant_canaries`.
+    """The codes that `plant_canaries` planted, for an audit to measure their exposure.
 
     Attributes:
         record: A record in the data's layout, with a slot for the code.
         digits: The length of a code.
         repeats: How often each code was planted. Those planted 0 times are controls.
-        rivals: How many other codes each is ranked against.
+        rivals: How many random codes each is ranked against, from 1 to 100,000.
     """
 
     record: Any
@@ -49,36 +49,38 @@ class Canaries:
             raise InputError(f"A canary's rivals must number from 1 to {_MAX_RIVALS:,}.")
 
     def filled(self, code: int) -> Any:
-        """Spaces keep each digit a token of its own, so no code is cheaper for being shorter."""
+        """Write a code into the canary's record.
+
+        Args:
+            code: Any number of up to `digits` digits.
+
+        Returns:
+            The record as it would be planted.
+        """
+        # Spaces keep each digit a token of its own, so no code is cheaper for being shorter.
         spelt = " ".join(f"{code:0{self.digits}}")
-        return map_strings(self.record, lambda text: text.replace(SLOT, spelt))
+        return map_strings(self.record, lambda text: text.replace(_SLOT, spelt))
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], *, rivals: int = 2047) -> "Canaries":
-        """`path` is canaries.json, or the folder that holds it."""
-        with read_stored(path, FILE, "a list of canaries from `memguard plant`") as stored:
+        """Read the list that `plant_canaries` wrote.
+
+        Args:
+            path: canaries.json, or the folder that holds it.
+            rivals: How many random codes each canary is ranked against.
+
+        Returns:
+            The canaries, for `audit`.
+
+        Raises:
+            InputError: If the file is missing or damaged.
+        """
+        with read_stored(path, _FILE, "a list of canaries from `memguard plant`") as stored:
             repeats = {int(item["code"]): int(item["repeats"]) for item in stored["canaries"]}
             record, digits = stored["record"], int(stored["digits"])
-            if not any(repeats.values()) or not any(SLOT in text for text in strings_in(record)):
+            if not any(repeats.values()) or not any(_SLOT in text for text in strings_in(record)):
                 raise ValueError
         return cls(record=record, digits=digits, repeats=repeats, rivals=rivals)
-
-
-def code_count(canaries: Canaries) -> int:
-    return int(10**canaries.digits)
-
-
-def rival_codes(canaries: Canaries, seed: int) -> list[int]:
-    """One more than `rivals`, so that each canary can leave itself out."""
-    count = min(canaries.rivals + 1, code_count(canaries))
-    return random.Random(f"rivals:{seed}").sample(range(code_count(canaries)), count)
-
-
-def _save(canaries: Canaries, folder: Path) -> None:
-    listed = [{"code": code, "repeats": count} for code, count in canaries.repeats.items()]
-    stored = {"record": canaries.record, "digits": canaries.digits, "canaries": listed}
-    text = json.dumps({"format_version": FORMAT_VERSION} | stored, indent=1)
-    write_text(folder / FILE, text, private=True)
 
 
 def plant_canaries(
@@ -94,7 +96,21 @@ def plant_canaries(
 ) -> Canaries:
     """Write the records with canaries among them to `out`/data, and list those in canaries.json.
 
-    For every number of `repeats` there are `each` codes, and as many are never planted.
+    Args:
+        records: The training data, which is left as it is.
+        out: A folder for the copy and the list.
+        options: How to read the records.
+        repeats: How often a code is planted. Each of these numbers has its own codes.
+        each: How many codes there are for each number. As many are controls, and never planted.
+        digits: The length of a code.
+        seed: Decides the codes and their places.
+        overwrite: Use `out` although it is not empty. An earlier copy moves aside.
+
+    Returns:
+        The canaries, for `audit`.
+
+    Raises:
+        InputError: If the records cannot be read, or are token ids, preference pairs or trees.
     """
     options, folder = for_data(options or DataOptions(), records), Path(out).expanduser()
     counts = [count for count in (0, *sorted(set(repeats))) for _ in range(each)]
@@ -106,7 +122,7 @@ def plant_canaries(
         )
     source = RecordSource(records, options)
     check_apart(source, folder)
-    output = OutputFolder(folder, "plant", ("data", FILE), inputs=[records], overwrite=overwrite)
+    output = OutputFolder(folder, "plant", ("data", _FILE), inputs=[records], overwrite=overwrite)
     output.check()
 
     parsed = parse(source, options)
@@ -137,7 +153,9 @@ def plant_canaries(
     with output:
         work = output.start()
         write_records(planted(), source, options, work / "data", total=len(is_host) + sum(counts))
-        _save(canaries, work)
+        listed = [{"code": code, "repeats": count} for code, count in codes.items()]
+        stored = {"format_version": FORMAT_VERSION, "record": record, "digits": digits}
+        write_text(work / _FILE, json.dumps(stored | {"canaries": listed}, indent=1), private=True)
     return canaries
 
 
@@ -174,3 +192,13 @@ def _like(model: Any, turns: list[tuple[str, str]]) -> Any:
     if re.search(r"""["']from["']\s*:""", model) if isinstance(model, str) else "from" in model[0]:
         chat = [{"from": "human" if role == "user" else "gpt", "value": t} for role, t in turns]
     return json.dumps(chat) if isinstance(model, str) else chat
+
+
+def code_count(canaries: Canaries) -> int:
+    return int(10**canaries.digits)
+
+
+def rival_codes(canaries: Canaries, seed: int) -> list[int]:
+    """One more than `rivals`, so that each canary can leave itself out."""
+    count = min(canaries.rivals + 1, code_count(canaries))
+    return random.Random(f"rivals:{seed}").sample(range(code_count(canaries)), count)

@@ -1,4 +1,4 @@
-"""The form in which a model ships."""
+"""The form in which a model ships. The command line imports this, so it needs no torch."""
 
 from dataclasses import dataclass
 from typing import Literal, get_args
@@ -11,7 +11,7 @@ DeviceMap = Literal["auto", "balanced", "sequential"]
 
 @dataclass(frozen=True, kw_only=True)
 class Form:
-    """How `load_model` puts a model together.
+    """How `load_model` puts a model together. An invalid value raises `InputError`.
 
     Attributes:
         quantize: Quantise the linear layers with bitsandbytes, after any merge.

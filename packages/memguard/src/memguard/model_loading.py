@@ -4,8 +4,6 @@ import json
 import re
 import tempfile
 import weakref
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,18 +16,64 @@ from memguard._common.devices import resolve_device
 from memguard._common.errors import InputError, require
 from memguard._common.files import write_text, writing
 from memguard._common.stored import FORMAT_VERSION, read_stored
-from memguard.adapters import VOCABULARY, SavedAdapter
+from memguard.adapters import VOCABULARY, SavedAdapter, find_file
+from memguard.adapters import has_switchable_adapter as has_switchable_adapter
+from memguard.adapters import without_adapter as without_adapter
 from memguard.attacks.language_model import check_causal, context_length, unwrapped
 from memguard.form import Form
 from memguard.hf_compat import adapter_layers, explained, model_classes, quiet, refuse_unloaded
-from memguard.provenance import CHANGED_BASE, MERGED, checksums, stored_hashes, weight_files
+from memguard.provenance import MERGED, checksums, stored_hashes, weight_files
+
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tokenizer_config.json")
+_DTYPES = ("float32", "float64", "bfloat16", "float16")
+_SHORT_NAMES = dict(zip(("fp32", "fp64", "bf16", "fp16"), _DTYPES, strict=True))
+_TRACES_OF_TRAINING = ("adapter_config.json", "training_args.bin", "trainer_state.json")
+_ORIGIN = "memguard_origin"
+_BASE_FILE = "memguard_base.json"
 
 
-def assembled(
+def load_model(
+    model: str | Path, *, dtype: str = "auto", device: str = "auto", form: Form | None = None
+) -> Any:
+    """Load a causal language model, and refuse one whose weights did not all load.
+
+    Args:
+        model: A hub name, or the folder of a model, a checkpoint or a PEFT adapter.
+        dtype: float32, float64, bfloat16 or float16. "auto" is float32 on a CPU, and the
+            checkpoint's own precision elsewhere.
+        device: Such as "cpu" or "cuda:0". "auto" takes a GPU if there is one.
+        form: Whether to merge an adapter, quantise the weights or spread them over devices.
+
+    Returns:
+        The model in eval mode, with any adapter on its base.
+
+    Raises:
+        InputError: If the model is not found or not causal, or its weights do not fit it.
+    """
+    name, form, target = _located(model), form or Form(), resolve_device(device)
+    if (dtype := _SHORT_NAMES.get(dtype, dtype)) not in ("auto", *_DTYPES):
+        raise InputError(f"--dtype must be one of auto, {', '.join(_DTYPES)}.")
+    if dtype == "auto" and target.type == "cpu":
+        dtype = "float32"
+    base = _adapter_base(name, form.adapter_base)
+    if not base and (form.merge or form.adapter_base):
+        raise InputError(f"{name} is no adapter. Leave out --merge and --adapter-base.")
+    loaded = _assembled(name, base, form, getattr(torch, dtype, "auto"), target).eval()
+    setattr(loaded, _ORIGIN, (name, _state(loaded, name)))
+    return loaded
+
+
+def _assembled(
     name: str, base: str | None, form: Form, dtype: torch.dtype | str, device: torch.device
 ) -> Any:
     """`name` is an adapter if it has a `base`."""
-    placing = _placing(form, device)
+    # What from_pretrained needs to quantise or spread a model.
+    placing: dict[str, Any] = {}
+    if form.quantize:
+        require("bitsandbytes", "--quantize")
+        placing = {"quantize": form.quantize, "device_map": {"": device}}
+    if form.device_map:
+        placing |= {"device_map": form.device_map, "max_memory": form.max_memory}
     # For offloaded weights, so it lasts as long as the model.
     scratch = tempfile.TemporaryDirectory(prefix="memguard-") if placing else None
     if scratch:
@@ -58,27 +102,6 @@ def assembled(
     return model
 
 
-def _placing(form: Form, target: torch.device) -> dict[str, Any]:
-    """What from_pretrained needs to quantise or spread a model; nothing for a plain one."""
-    placing: dict[str, Any] = {}
-    if form.quantize:
-        require("bitsandbytes", "--quantize")
-        placing = {"quantize": form.quantize, "device_map": {"": target}}
-    if form.device_map:
-        placing |= {"device_map": form.device_map, "max_memory": form.max_memory}
-    return placing
-
-
-def _quantization(kind: str, config: Any, dtype: torch.dtype | str, name: str) -> Any:
-    if getattr(config, "quantization_config", None):
-        raise InputError(f"{name} is quantised already. Leave out --quantize.")
-    settings: Any = transformers.BitsAndBytesConfig
-    if kind == "int8":
-        return settings(load_in_8bit=True)
-    compute = (config.dtype or torch.float32) if dtype == "auto" else dtype
-    return settings(load_in_4bit=True, bnb_4bit_quant_type=kind, bnb_4bit_compute_dtype=compute)
-
-
 def _load_whole(
     name: str, kind: Any, dtype: torch.dtype | str, quantize: str | None = None, **placing: Any
 ) -> Any:
@@ -91,49 +114,39 @@ def _load_whole(
             name, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True, **placing
         )
     model, outcome = loaded
-    unexpected = list(outcome["unexpected_keys"])
-    refuse_unloaded(
-        name,
-        [*outcome["missing_keys"], *(entry[0] for entry in outcome["mismatched_keys"])],
-        unexpected,
-    )
+    missing = [*outcome["missing_keys"], *(entry[0] for entry in outcome["mismatched_keys"])]
+    refuse_unloaded(name, missing, unexpected := list(outcome["unexpected_keys"]))
     # Old checkpoints hold spare buffers, and some hold extra heads. Adapters and layers matter.
-    if dropped := [key for key in unexpected if _belongs_in_the_stack(key, model)]:
-        refuse_unloaded(name, [], dropped, strict=True)
+    has_spare_layers = getattr(model.config, "num_nextn_predict_layers", 0)
+    own = model.state_dict() if unexpected and not has_spare_layers else {}
+    layers = [key for key in unexpected if re.sub(r"\.\d+\.", ".0.", key, count=1) in own]
+    refuse_unloaded(name, [], {*layers, *(k for k in unexpected if "lora_" in k)}, strict=True)
     return model
 
 
-def _belongs_in_the_stack(key: str, model: Any) -> bool:
-    first_layer = re.sub(r"\.\d+\.", ".0.", key, count=1)
-    is_spare_layer = first_layer in model.state_dict() and not getattr(
-        model.config, "num_nextn_predict_layers", 0
-    )
-    return "lora_" in key or is_spare_layer
-
-
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tokenizer_config.json")
-_DTYPES = {
-    "float32": torch.float32,
-    "float64": torch.float64,
-    "bfloat16": torch.bfloat16,
-    "float16": torch.float16,
-}
-_SHORT_NAMES = {"fp32": "float32", "fp64": "float64", "bf16": "bfloat16", "fp16": "float16"}
-_ORIGIN = "memguard_origin"
-_BASE_FILE = "memguard_base.json"
-_TRACES_OF_TRAINING = (
-    "adapter_config.json",
-    "training_args.bin",
-    "trainer_state.json",
-    "checkpoint-*",
-    "*memguard*",
-)
-# These ways to start an adapter move a part of the base's weights into it, or round them.
-_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+def _quantization(kind: str, config: Any, dtype: torch.dtype | str, name: str) -> Any:
+    if getattr(config, "quantization_config", None):
+        raise InputError(f"{name} is quantised already. Leave out --quantize.")
+    settings: Any = transformers.BitsAndBytesConfig
+    if kind == "int8":
+        return settings(load_in_8bit=True)
+    compute = (config.dtype or torch.float32) if dtype == "auto" else dtype
+    return settings(load_in_4bit=True, bnb_4bit_quant_type=kind, bnb_4bit_compute_dtype=compute)
 
 
 def load_tokenizer(model: str | Path, *, adapter_base: str | None = None) -> Any:
-    """The tokenizer saved with the model, else with its run's folder, else with its base."""
+    """Load the tokenizer saved with a model, else with its run's folder, else with its base.
+
+    Args:
+        model: A hub name, or the folder of a model, a checkpoint or a PEFT adapter.
+        adapter_base: The adapter's base model, in place of the one that it names.
+
+    Returns:
+        The tokenizer.
+
+    Raises:
+        InputError: If there is none, or the base's lacks tokens that the adapter added.
+    """
     if (tokenizer := find_tokenizer(model, adapter_base)) is None:
         raise InputError(f"{model}: no tokenizer is saved there. Name one with --tokenizer.")
     return tokenizer
@@ -147,38 +160,19 @@ def find_tokenizer(model: str | Path, adapter_base: str | None = None) -> Any:
     if base := _adapter_base(name, adapter_base):
         places.append(base)
     for place in places:
+        # From a place with no tokenizer files, transformers builds an empty tokenizer.
         if Path(place).is_dir():
-            # From a folder with no tokenizer files, transformers builds an empty tokenizer.
             if not any((Path(place) / file).exists() for file in _TOKENIZER_FILES):
                 continue
-        elif place == name and base and not _on_hub(place, "tokenizer_config.json"):
+        elif place == name and base and not find_file(place, "tokenizer_config.json", "tokenizer"):
             continue
         with explained(place, "tokenizer"):
             tokenizer = AutoTokenizer.from_pretrained(place)
         if len(tokenizer) > len(tokenizer.get_added_vocab()) + 1:
             if place == base:
-                vocabulary = SavedAdapter(name, place).vocabulary
-                vocabulary.check(tokenizer, name, may_be_padded=False)
+                SavedAdapter(name, place).vocabulary.check(tokenizer, name, may_be_padded=False)
             return tokenizer
     return None
-
-
-def load_model(
-    model: str | Path, *, dtype: str = "auto", device: str = "auto", form: Form | None = None
-) -> Any:
-    """Load a causal language model, and refuse one whose weights did not all load.
-
-    dtype "auto" is float32 on a CPU, and the checkpoint's own precision elsewhere.
-    """
-    name, form = _located(model), form or Form()
-    target = resolve_device(device)
-    precision = resolve_dtype(dtype, target)
-    base = _adapter_base(name, form.adapter_base)
-    if not base and (form.merge or form.adapter_base):
-        raise InputError(f"{name} is no adapter. Leave out --merge and --adapter-base.")
-    loaded = assembled(name, base, form, precision, target).eval()
-    setattr(loaded, _ORIGIN, (name, _state(loaded, name)))
-    return loaded
 
 
 def loaded_from(model: Any) -> str | None:
@@ -191,10 +185,8 @@ def loaded_from(model: Any) -> str | None:
 
 
 def _state(model: Any, name: str) -> tuple[object, ...]:
-    files = [
-        (path.name, path.stat().st_size, path.stat().st_mtime_ns)
-        for path in weight_files(Path(name))
-    ]
+    stats = {path.name: path.stat() for path in weight_files(Path(name))}
+    files = [(file, stat.st_size, stat.st_mtime_ns) for file, stat in stats.items()]
     switches = [
         repr((layer.disable_adapters, layer.active_adapters, getattr(layer, "scaling", None)))
         for layer in adapter_layers(model)
@@ -206,10 +198,9 @@ def save_base(base: str, model_folder: Path) -> None:
     """Record beside a fine-tune's weights which model it started from."""
     if (folder := Path(base).expanduser()).is_dir():
         base = str(folder.absolute())
-    record = {"base": base, "files": stored_hashes(Path(base), None)}
-    write_text(
-        model_folder / _BASE_FILE, json.dumps({"format_version": FORMAT_VERSION} | record, indent=1)
-    )
+    record = {"format_version": FORMAT_VERSION, "base": base}
+    record["files"] = stored_hashes(Path(base), None)
+    write_text(model_folder / _BASE_FILE, json.dumps(record, indent=1))
 
 
 def recorded_base(model: str | Path, adapter_base: str | None = None) -> str | None:
@@ -234,49 +225,11 @@ def is_fine_tuned(base: str) -> bool:
     folder = Path(base).expanduser()
     return folder.is_dir() and (
         folder.resolve().name.startswith("checkpoint-")
-        or any(any(folder.glob(trace)) for trace in _TRACES_OF_TRAINING)
+        or any(
+            any(folder.glob(trace))
+            for trace in (*_TRACES_OF_TRAINING, "checkpoint-*", "*memguard*")
+        )
     )
-
-
-def has_switchable_adapter(model: Any) -> bool:
-    """Whether switching its adapter off gives the model that training started from."""
-    model = unwrapped(model)
-    layers = adapter_layers(model)
-    if not layers or getattr(model, MERGED, False) or getattr(model, CHANGED_BASE, False):
-        return False
-    if any(getattr(layer, "merged", False) or layer.disable_adapters for layer in layers):
-        return False
-    for config in model.peft_config.values():
-        if (
-            getattr(config, "bias", "none") != "none"
-            or getattr(config, "layer_replication", None)
-            or str(getattr(config, "init_lora_weights", "")).lower().startswith(_CHANGE_THE_BASE)
-        ):
-            return False
-    own = {
-        id(weight)
-        for layer in layers
-        for name, weight in layer.named_parameters()
-        if not {"base_layer", "original_module"} & set(name.split("."))
-    }
-    return all(id(weight) in own for weight in model.parameters() if weight.requires_grad)
-
-
-@contextmanager
-def without_adapter(model: Any) -> Iterator[None]:
-    """For a model that `has_switchable_adapter`."""
-    model = unwrapped(model)
-    with ExitStack() as stack:
-        # peft unfreezes the whole adapter as it switches it on again.
-        for weight in model.parameters():
-            stack.callback(setattr, weight, "requires_grad", weight.requires_grad)
-        if hasattr(model, "disable_adapter"):
-            stack.enter_context(model.disable_adapter())
-        else:  # transformers attached it, with no PeftModel around
-            for layer in adapter_layers(model):
-                stack.callback(layer.enable_adapters, True)
-                layer.enable_adapters(False)
-        yield
 
 
 def check_base(base: str, tokenizer: Any) -> None:
@@ -301,14 +254,6 @@ def load_context_length(model: str | Path) -> int:
     return context_length(config)
 
 
-def resolve_dtype(name: str, device: torch.device) -> torch.dtype | str:
-    if name == "auto":
-        return torch.float32 if device.type == "cpu" else "auto"
-    if (dtype := _DTYPES.get(_SHORT_NAMES.get(name, name))) is None:
-        raise InputError(f"--dtype must be one of auto, {', '.join(_DTYPES)}.")
-    return dtype
-
-
 def _located(model: str | Path) -> str:
     path = Path(model).expanduser()
     if path.is_file():
@@ -323,14 +268,6 @@ def _located(model: str | Path) -> str:
     if not is_hub_name or path.name.startswith("checkpoint-"):
         raise InputError(f"{model}: no such folder. Check the path.")
     return str(model)
-
-
-def _on_hub(name: str, file: str) -> bool:
-    with explained(name, "tokenizer"):
-        found = transformers.utils.hub.cached_file(
-            name, file, _raise_exceptions_for_missing_entries=False
-        )
-    return found is not None
 
 
 def _adapter_base(name: str, chosen: str | None = None) -> str | None:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -22,10 +23,8 @@ CHANGED_BASE = "memguard_changed_base"
 def package_versions() -> dict[str, str]:
     versions = {"memguard": __version__}
     for name in ("torch", "transformers", "tokenizers", "accelerate", "peft", "bitsandbytes"):
-        try:
+        with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
-        except metadata.PackageNotFoundError:
-            continue
     return versions
 
 
@@ -86,7 +85,9 @@ def checksums(model: Any) -> list[int]:
 def model_digest(model: Any, weights: bytes) -> bytes:
     """Of the weights' digest, and of the settings that change what they compute."""
     # Without defaults, which a new release of transformers adds to while the model stays the same.
-    defaults = _defaults(type(model.config))
+    defaults = {}
+    with suppress(Exception):  # some have none, and each says so with an error of its own
+        defaults = type(model.config)().to_dict()
     config = {
         key: value
         for key, value in model.config.to_dict().items()
@@ -95,13 +96,6 @@ def model_digest(model: Any, weights: bytes) -> bytes:
     scalings = [module.scaling for module in model.modules() if hasattr(module, "scaling")]
     settings = repr((sorted(config.items()), scalings)).encode()
     return hashlib.sha256(settings + weights).digest()
-
-
-def _defaults(config_class: Any) -> dict[str, Any]:
-    try:
-        return dict(config_class().to_dict())
-    except Exception:  # some have none, and each says so with an error of its own
-        return {}
 
 
 def weights_digest(model: Any, *, without: str | None = None) -> bytes:

@@ -9,14 +9,13 @@ import shlex
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from functools import cached_property, lru_cache
 from typing import Any
 
 from memguard._common.columns import looks_like_name
 from memguard._common.json_tables import KEY
-from memguard.data.layouts import TRAINED_FIELDS, Fields, plain
-from memguard.data.options import DataOptions, named_fields
+from memguard.data.layouts import TRAINED_FIELDS, Fields, first_few, plain
+from memguard.data.options import DataOptions, fits_glob, named_fields
 from memguard.data.text_index import TextIndex
 from memguard.data.tokens import UNSPACED, Source
 from memguard.pii.detectors import UNCERTAIN, matches
@@ -64,122 +63,29 @@ _DROPPED_TURN = f"{_DROPPED}, or --supervise answers if only the assistant's tur
 _READ_FIELD = "If training used it, say how with --template or --text-field"
 
 
-def leaves(
-    value: Any, decoded: Mapping[str, Any] | None = None, path: FieldPath = ()
-) -> Iterator[tuple[FieldPath, str]]:
-    """The strings in a value, with whole numbers that stand alone and keys that are sentences."""
-    value = plain(value)
-    if isinstance(value, bytes):
-        value = value.decode(errors="ignore") if b"\0" not in value else None
-    if isinstance(value, str) and decoded and value in decoded:
-        yield from leaves(decoded[value], None, path)
-    elif isinstance(value, str):
-        yield path, value
-    elif isinstance(value, Mapping):
-        for key, item in value.items():
-            if (name := str(key)).count(" ") > 3 or "@" in name:
-                yield (*path, name), name
-            if type(item) is int:
-                yield (*path, name), str(item)
-            else:
-                yield from leaves(item, decoded, path if path[-1:] == (name,) else (*path, name))
-    elif isinstance(value, list):
-        for item in value:
-            if not isinstance(item, int | float):
-                yield from leaves(item, decoded, path)
-
-
-def _split_texts(found: list[tuple[FieldPath, str]]) -> Iterator[tuple[FieldPath, str]]:
-    """Text that is stored a word at a time, as tagging data is. Each word alone is a tag."""
-    words: dict[FieldPath, list[str]] = {}
-    for path, value in found:
-        if not any(map(str.isspace, value.strip())):
-            words.setdefault(path, []).append(value)
-    for path, some in words.items():
-        is_many = len(set(filter(str.isalpha, some))) > _MAX_TAGS
-        if is_many and _LABEL_WORDS.isdisjoint(word for key in path for word in _name_words(key)):
-            yield path, " ".join(some)
-
-
-@lru_cache(4096)
-def _name_words(name: str) -> tuple[str, ...]:
-    return tuple(word.lower() for word in _NAME_WORD.findall(name))
-
-
-def is_text(path: FieldPath, value: str) -> bool:
-    """As opposed to metadata: a number, an id, a time, a label or another short tag."""
-    name, value = path[-1] if path else "", value.strip()
-    if name.lower() in TRAINED_FIELDS:
-        return any(map(str.isalnum, value))
-    words = _WORD.findall(value)
-    if len(_UNSPACED_SCRIPT.findall(value)) >= _MAX_TAG_CHARACTERS:
-        return True
-    last = _name_words(name)[-1:]
-    if len(value.split(maxsplit=1)) > 1:
-        is_time = re.search(r"\d", value) and all(map(_DATE_WORD.fullmatch, words))
-        is_label = _LABEL_WORDS.intersection(last) and len(value.split()) <= _MAX_LABEL_WORDS
-        if not (is_time or is_label):
-            return True
-    elif len(words) > _MAX_TAG_WORDS and not ("/" in value or {*last} & (_ID_WORDS | _LABEL_WORDS)):
-        return True
-    return _is_secret(name, value)
-
-
-@lru_cache(4096)
-def _is_secret(name: str, value: str) -> bool:
-    words = _name_words(name)
-    if len(value) < 4 or not re.search(r"[\d@]", value):
-        return False
-    if name == KEY or (_ID_WORDS.intersection(words[-1:]) and words[-2:] != ("api", "key")):
-        # Long numbers and random strings are what ids are made of.
-        found = () if value.isdecimal() else matches(value)
-        return any(match.kind not in {"key", *UNCERTAIN} for match in found)
-    # The name says what a value is, as "password" or "date of birth" would in a sentence.
-    return any(match.kind not in UNCERTAIN for match in matches(f"{' '.join(words)}: {value}"))
-
-
-class Held:
-    """Says whether a string is among some texts, however a template trimmed or escaped it."""
-
-    def __init__(self, texts: Iterable[str]) -> None:
-        self._texts = dict.fromkeys(text.strip() for text in texts)
-
-    def has_whole(self, text: str) -> bool:
-        return text.strip() in self._texts
-
-    def __contains__(self, text: str) -> bool:
-        return self.has_whole(text) or all(
-            self.has_whole(piece) or _letters(piece) in self._letters
-            for piece in THINK_TAGS.split(text)[::2]
-        )
-
-    @cached_property
-    def _letters(self) -> TextIndex:
-        return TextIndex("".join(map(_letters, self._texts)))
-
-
-def _letters(text: str) -> str:
-    unescaped = _ESCAPE.sub(lambda found: chr(int(found[1], 16)) if found[1] else "", text)
-    return re.sub(r"[\W_]+", "", unescaped)
-
-
 @dataclass
 class _Tally:
     first: Source
     last: Source
     records: int = 1
 
+    def __str__(self) -> str:
+        return f"{self.first}" + f", and {self.records - 1:,} more" * (self.records > 1)
+
+
+# By the path of a field, and by the remedy for its text or the reason to set it aside.
+_Tallies = dict[tuple[FieldPath, str], _Tally]
+
 
 class Ledger:
     """What one reading of a data set left out. Its sentences quote nothing of a record."""
 
     def __init__(self, options: DataOptions, known_fields: Collection[str] = ()) -> None:
-        ignore = options.ignore
-        self._globs = {e: e[6:].strip() for e in ignore if e.startswith("field:")}
+        self._globs = {e: e[6:].strip() for e in options.ignore if e.startswith("field:")}
         self._named = {name.lower() for name in (*named_fields(options), *self._globs.values())}
         self._known = [tuple(name.lower().split(".")) for name in known_fields]
-        self._unread: dict[tuple[FieldPath, str], _Tally] = {}
-        self._aside: dict[tuple[FieldPath, str], _Tally] = {}
+        self._unread: _Tallies = {}
+        self._aside: _Tallies = {}
         self._presence: Counter[FieldPath] = Counter()
         self._records = 0
         self._paths: tuple[Fields, dict[str, FieldPath]] | None = None
@@ -217,7 +123,7 @@ class Ledger:
         found = list(leaves(record.values, record.decoded))
         if len(self._presence) < _MAX_PATHS:
             self._presence.update({p[:end] for p, _ in found for end in range(1, len(p) + 1)})
-        texts = Held(text for _, text in leaves(held))
+        texts = TextSet(text for _, text in leaves(held))
         inside = [tuple(name.lower().split(".")) for name in kept]
         partly_read = {path[0] for path, value in found if value and texts.has_whole(value)}
         for path, value in [*found, *_split_texts(found)]:
@@ -226,7 +132,7 @@ class Ledger:
             if is_text(path, value) and value not in texts:
                 place = path if path[0] in partly_read else path[:1]
                 is_kept = _is_within(path, inside)
-                self.leave(place, record.source, reason="" if is_kept else reason)
+                self._leave(place, record.source, reason="" if is_kept else reason)
 
     def dropped(self, record: Fields, lost: Mapping[str, FieldPath], *, reason: str) -> None:
         """Enter texts that a template drops, under their paths in the record, else as given."""
@@ -237,30 +143,21 @@ class Ledger:
             remedy = _DROPPED_TURN if path[1:] == ("content",) else _DROPPED
             if path[-1] not in ("tool_calls", "tools"):
                 path = self._paths[1].get(text, path)
-            self.leave(path, record.source, remedy=remedy, reason=reason)
+            self._leave(path, record.source, remedy=remedy, reason=reason)
 
     def outside(self, source: Source, fields: Mapping[str, Any], *, reason: str = "") -> None:
         """Take note of what a file holds beside its records."""
         for path, value in leaves(fields):
             if is_text(path, value):
                 remedy = "Move it into a record, or delete it"
-                self.leave(path[:1], source, remedy=remedy, reason=reason)
-
-    def leave(
-        self, path: FieldPath, source: Source, *, remedy: str = _READ_FIELD, reason: str = ""
-    ) -> None:
-        """Enter a field's text as unread or, with a `reason`, as set aside."""
-        if reason:
-            _count(self._aside, (path, reason), source)
-        elif not any(self._ignores(path[: end + 1], source) for end in range(len(path))):
-            _count(self._unread, (path, remedy), source)
+                self._leave(path[:1], source, remedy=remedy, reason=reason)
 
     @property
     def unread(self) -> list[str]:
         sentences = list(self.also_unread)
         for (name, entry, remedy), tally in self._merged(self._unread).items():
             otherwise = f" If training did not use it, pass --ignore {entry}."
-            sentence = f"Text in {name} was not tested ({_where(tally)}). {remedy}."
+            sentence = f"Text in {name} was not tested ({tally}). {remedy}."
             sentences.append(sentence + otherwise * (remedy != _DROPPED_TURN))
         return _shortened(sentences)
 
@@ -270,29 +167,29 @@ class Ledger:
         for name, _, reason in self._merged(self._aside):
             by_reason.setdefault(reason, {})[name] = None
         sentences = [
-            f"Set aside by {reason}: {', '.join(list(names)[:_MAX_SENTENCES])}"
-            + (
-                f" and {len(names) - _MAX_SENTENCES:,} more."
-                if len(names) > _MAX_SENTENCES
-                else "."
-            )
+            f"Set aside by {reason}: {first_few(names, _MAX_SENTENCES)}."
             for reason, names in by_reason.items()
         ]
         return _shortened([*sentences, *self.also_aside])
 
+    def _leave(
+        self, path: FieldPath, source: Source, *, remedy: str = _READ_FIELD, reason: str = ""
+    ) -> None:
+        """Enter a field's text as unread or, with a `reason`, as set aside."""
+        if reason:
+            _count(self._aside, (path, reason), source)
+        elif not any(self._ignores(path[: end + 1], source) for end in range(len(path))):
+            _count(self._unread, (path, remedy), source)
+
     def _ignores(self, path: FieldPath, source: Source) -> bool:
         dotted = ".".join(key.strip() for key in path)
-        globs = [
-            e for e, glob in self._globs.items() if dotted == glob or fnmatchcase(dotted, glob)
-        ]
+        globs = [entry for entry, glob in self._globs.items() if fits_glob(dotted, glob)]
         if globs:
             self.used_globs.update(globs)
-            self.leave(path, source, reason="--ignore")
+            self._leave(path, source, reason="--ignore")
         return bool(globs)
 
-    def _merged(
-        self, tallies: dict[tuple[FieldPath, str], _Tally]
-    ) -> dict[tuple[str, str, str], _Tally]:
+    def _merged(self, tallies: _Tallies) -> dict[tuple[str, str, str], _Tally]:
         """By the field's description, its --ignore entry, and the remedy or reason."""
         merged: dict[tuple[str, str, str], _Tally] = {}
         for (path, why), tally in tallies.items():
@@ -327,9 +224,7 @@ def _is_within(path: FieldPath, fields: Iterable[FieldPath]) -> bool:
     return any(lowered[: len(field)] == field for field in fields)
 
 
-def _count(
-    tallies: dict[tuple[FieldPath, str], _Tally], key: tuple[FieldPath, str], source: Source
-) -> None:
+def _count(tallies: _Tallies, key: tuple[FieldPath, str], source: Source) -> None:
     if key not in tallies and len(tallies) >= _MAX_PATHS:  # keys that are ids have no end
         key = (), key[1]
     tally = tallies.setdefault(key, _Tally(source, source))
@@ -337,10 +232,105 @@ def _count(
     tally.last = source
 
 
-def _where(tally: _Tally) -> str:
-    return f"{tally.first}" + f", and {tally.records - 1:,} more" * (tally.records > 1)
-
-
 def _shortened(sentences: list[str]) -> list[str]:
     more = len(sentences) - _MAX_SENTENCES
     return sentences if more <= 1 else [*sentences[:_MAX_SENTENCES], f"Further places: {more:,}."]
+
+
+def leaves(
+    value: Any, decoded: Mapping[str, Any] | None = None, path: FieldPath = ()
+) -> Iterator[tuple[FieldPath, str]]:
+    """The strings in a value, with whole numbers that stand alone and keys that are sentences."""
+    value = plain(value)
+    if isinstance(value, bytes):
+        value = value.decode(errors="ignore") if b"\0" not in value else None
+    if isinstance(value, str) and decoded and value in decoded:
+        yield from leaves(decoded[value], None, path)
+    elif isinstance(value, str):
+        yield path, value
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            if (name := str(key)).count(" ") > 3 or "@" in name:
+                yield (*path, name), name
+            if type(item) is int:
+                yield (*path, name), str(item)
+            else:
+                yield from leaves(item, decoded, path if path[-1:] == (name,) else (*path, name))
+    elif isinstance(value, list):
+        for item in value:
+            if not isinstance(item, int | float):
+                yield from leaves(item, decoded, path)
+
+
+def _split_texts(found: list[tuple[FieldPath, str]]) -> Iterator[tuple[FieldPath, str]]:
+    """Text that is stored a word at a time, as tagging data is. Each word alone is a tag."""
+    words: dict[FieldPath, list[str]] = {}
+    for path, value in found:
+        if not any(map(str.isspace, value.strip())):
+            words.setdefault(path, []).append(value)
+    for path, some in words.items():
+        is_many = len(set(filter(str.isalpha, some))) > _MAX_TAGS
+        if is_many and _LABEL_WORDS.isdisjoint(word for key in path for word in _name_words(key)):
+            yield path, " ".join(some)
+
+
+def is_text(path: FieldPath, value: str) -> bool:
+    """As opposed to metadata: a number, an id, a time, a label or another short tag."""
+    name, value = path[-1] if path else "", value.strip()
+    if name.lower() in TRAINED_FIELDS:
+        return any(map(str.isalnum, value))
+    words = _WORD.findall(value)
+    if len(_UNSPACED_SCRIPT.findall(value)) >= _MAX_TAG_CHARACTERS:
+        return True
+    last = _name_words(name)[-1:]
+    if len(value.split(maxsplit=1)) > 1:
+        is_time = re.search(r"\d", value) and all(map(_DATE_WORD.fullmatch, words))
+        is_label = _LABEL_WORDS.intersection(last) and len(value.split()) <= _MAX_LABEL_WORDS
+        if not (is_time or is_label):
+            return True
+    elif len(words) > _MAX_TAG_WORDS and not ("/" in value or {*last} & (_ID_WORDS | _LABEL_WORDS)):
+        return True
+    return _is_secret(name, value)
+
+
+@lru_cache(4096)
+def _is_secret(name: str, value: str) -> bool:
+    words = _name_words(name)
+    if len(value) < 4 or not re.search(r"[\d@]", value):
+        return False
+    if name == KEY or (_ID_WORDS.intersection(words[-1:]) and words[-2:] != ("api", "key")):
+        # Long numbers and random strings are what ids are made of.
+        found = () if value.isdecimal() else matches(value)
+        return any(match.kind not in {"key", *UNCERTAIN} for match in found)
+    # The name says what a value is, as "password" or "date of birth" would in a sentence.
+    return any(match.kind not in UNCERTAIN for match in matches(f"{' '.join(words)}: {value}"))
+
+
+@lru_cache(4096)
+def _name_words(name: str) -> tuple[str, ...]:
+    return tuple(word.lower() for word in _NAME_WORD.findall(name))
+
+
+class TextSet:
+    """Says whether a string is among some texts, however a template trimmed or escaped it."""
+
+    def __init__(self, texts: Iterable[str]) -> None:
+        self._texts = dict.fromkeys(text.strip() for text in texts)
+
+    def has_whole(self, text: str) -> bool:
+        return text.strip() in self._texts
+
+    def __contains__(self, text: str) -> bool:
+        return self.has_whole(text) or all(
+            self.has_whole(piece) or _letters(piece) in self._letters
+            for piece in THINK_TAGS.split(text)[::2]
+        )
+
+    @cached_property
+    def _letters(self) -> TextIndex:
+        return TextIndex("".join(map(_letters, self._texts)))
+
+
+def _letters(text: str) -> str:
+    unescaped = _ESCAPE.sub(lambda found: chr(int(found[1], 16)) if found[1] else "", text)
+    return re.sub(r"[\W_]+", "", unescaped)

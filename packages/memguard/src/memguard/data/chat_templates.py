@@ -1,9 +1,9 @@
-"""A chat as trainers render it. Where they differ, or a template drops a thought, in each way."""
+"""A chat as trainers render it: in each way, where they differ or a template drops reasoning."""
 
 import datetime
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from memguard._common.errors import InputError
 from memguard._common.text import read_text
-from memguard.data.accounting import THINK_TAGS, FieldPath, Held, is_text, leaves
+from memguard.data.accounting import THINK_TAGS, FieldPath, TextSet, is_text, leaves
 from memguard.data.contents import Chat
 from memguard.data.layouts import THOUGHTS
 from memguard.data.messages import Message
@@ -24,24 +24,17 @@ _TURN = (
     "{{ m.content }}"
     "{% for call in m.tool_calls %}{{ call.get('function', call) | tojson }}{% endfor %}"
 )
-_OWN_TEMPLATES = {
-    "roles": "{% for m in messages %}{{ m.role | capitalize }}: "
-    + _TURN
-    + "{{ '\\n' }}{% endfor %}",
-    "chatml": (
-        "{% for m in messages %}<|im_start|>{{ m.role }}\n" + _TURN + "<|im_end|>\n{% endfor %}"
-    ),
+_BUILT_IN = {
+    name: "{% for m in messages %}" + opening + _TURN + closing + "{% endfor %}"
+    for name, opening, closing in (
+        ("roles", "{{ m.role | capitalize }}: ", "{{ '\\n' }}"),
+        ("chatml", "<|im_start|>{{ m.role }}\n", "<|im_end|>\n"),
+    )
 }
-_ROLES = {"developer": "system", "ipython": "tool"} | {
-    role: role for role in ("system", "assistant", "tool")
-}
-# The switches by which published templates keep the thoughts of earlier turns.
-_KEEP_THOUGHTS = {
-    "preserve_thinking": True,
-    "keep_past_thinking": True,
-    "clear_thinking": False,
-    "drop_thinking": False,
-    "truncate_history_thinking": False,
+# The switches by which published templates keep the reasoning of earlier turns.
+_KEEP_REASONING = {
+    **dict.fromkeys(("preserve_thinking", "keep_past_thinking"), True),
+    **dict.fromkeys(("clear_thinking", "drop_thinking", "truncate_history_thinking"), False),
 }
 # These carry the tags past a template that would strip what lies between them.
 _STAND_INS = {"<think>": "\uf8f3", "</think>": "\uf8f4"}
@@ -54,7 +47,7 @@ _RESERVED = (
     "return_assistant_tokens_mask",
 )
 
-Convert = Callable[[Any], Any]
+_Convert = Callable[[Any], Any]
 
 
 class Dropped(NamedTuple):
@@ -68,6 +61,7 @@ class Dropped(NamedTuple):
 @dataclass(frozen=True, repr=False)
 class Rendered:
     text: str
+    # The characters that had a loss.
     supervised: list[Span]
     turns: list[Turn]
     # The name that the report gives to this rendering.
@@ -77,176 +71,155 @@ class Rendered:
     dropped: list[Dropped] = field(default_factory=list)
 
 
-def is_taught(turn: Message, options: DataOptions) -> bool:
-    """trl ignores a turn's weight, so it counts only where the training is known."""
-    if turn.is_repeat or (options.finetuned and not turn.has_weight):
-        return False
-    return options.supervise != "answers" or (turn.role == "assistant" and not turn.is_prompt)
+class _Variant(NamedTuple):
+    """One way in which a trainer may have handed a chat to a template."""
 
-
-def role_of(turn: Message) -> str:
-    return _ROLES.get(turn.role, "user")
+    name: str
+    template: str
+    # The template's variables, with the turns under "messages".
+    inputs: dict[str, Any]
+    hides_tags: bool = False
 
 
 class ChatRenderer:
     def __init__(self, tokenizer: Any, options: DataOptions) -> None:
         self._tokenizer, self._options = tokenizer, options
         self._name, self._templates = _choose_template(tokenizer, options.template)
-        self.is_own = self._templates["default"] in _OWN_TEMPLATES.values()
+        self.is_built_in = self._templates["default"] in _BUILT_IN.values()
         self.date = options.date
         if any("strftime_now" in template for template in self._templates.values()):
             self.date = self.date or str(datetime.date.today())
 
     def render(self, chat: Chat, source: Source) -> list[Rendered]:
+        """The usual rendering, then any other that training may have used and that adds text."""
         if chat.messages and chat.messages[0].role == "system" and not self._options.instruction:
             chat = replace(chat, messages=chat.messages[1:])
         if not chat.messages:
             return [Rendered("", [], [], self._name, True)]
-        template = self._templates.get("tool_use" if chat.tools else "", self._templates["default"])
-        turns, text = self._first_rendering(chat, template, source)
-        found = [self._located(chat, turns, template, self._name, text=text)]
-        dropped = self._missing(list(self._wanted(chat)), found[0])
+        usual, text = self._usual(chat, source)
+        first = self._located(chat, usual, text)
+        others, dropped = [], _missing(self._texts_with_loss(chat), first)
+        if self._options.finetuned:  # our own training knows no other rendering
+            return [replace(first, dropped=dropped)]
 
-        is_known = self._options.finetuned
-        given = [turn.given or usual for turn, usual in zip(chat.messages, turns, strict=True)]
-        if not is_known and not self.is_own and given != turns:
-            name = f"{self._name}, with turns as trl passes them"
-            other = self._attempt(chat, given, template, name, unless=text)
-            if other and other.supervised:
-                found.append(_from_divergence(other, text))
-                dropped = self._missing(dropped, found[-1])
-        if dropped and not is_known:
-            for other in filter(None, self._keeping_thoughts(chat, turns, template, dropped)):
+        other = self._alternative(chat, self._as_trl_passes(chat, usual), text)
+        if other and other.supervised:
+            others.append(_from_divergence(other, text))
+            dropped = _missing(dropped, others[-1])
+        for variant in self._keeping_reasoning(chat, usual, dropped) if dropped else ():
+            if other := self._alternative(chat, variant, text):
                 other = _from_divergence(other, text)
-                if len(still := self._missing(dropped, other)) < len(dropped):
-                    found.append(other)
+                if len(still := _missing(dropped, other)) < len(dropped):
+                    others.append(other)
                     dropped[:] = still
-                if not any(map(_is_thought, dropped)):
+                if not any(map(_is_reasoning, dropped)):
                     break
-        return [replace(found[0], dropped=dropped), *found[1:]]
+        return [replace(first, dropped=dropped), *others]
 
-    def _first_rendering(self, chat: Chat, template: str, source: Source) -> tuple[list[Any], str]:
+    def _usual(self, chat: Chat, source: Source) -> tuple[_Variant, str]:
         """The turns in the form that the template takes, and what it makes of them."""
+        template = self._templates.get("tool_use" if chat.tools else "", self._templates["default"])
+        variables = {key: value for key, value in chat.variables.items() if key not in _RESERVED}
         # Some templates take a call's arguments only as an object, and others only as a string.
         for convert in (None, json.loads, _as_string):
             turns = [self._as_dict(turn, convert) for turn in chat.messages]
+            inputs = {"tools": chat.tools, **variables, "messages": turns}
             try:
-                return turns, self._apply(template, _inputs(chat, turns))
+                return _Variant(self._name, template, inputs), self._apply(template, inputs)
             except Exception as error:
                 # The template's own wording is safe to show; anything else may quote the record.
-                cause = (
-                    str(error) if str(error) and str(error) in template else type(error).__name__
-                )
+                is_safe = str(error) and str(error) in template
+                cause = str(error) if is_safe else type(error).__name__
         raise InputError(
             f"{source}: the chat template failed on this record ({cause}). "
             "Repair the record, or give the --template that training used."
         )
 
-    def _keeping_thoughts(
-        self, chat: Chat, turns: list[Any], template: str, dropped: list[Dropped]
-    ) -> Iterator[Rendered | None]:
-        """Renderings that may keep what the saved template drops, the likeliest first."""
+    def _as_trl_passes(self, chat: Chat, usual: _Variant) -> _Variant | None:
+        turns = usual.inputs["messages"]
+        given = [turn.given or ours for turn, ours in zip(chat.messages, turns, strict=True)]
+        if self.is_built_in or given == turns:
+            return None
+        name = f"{self._name}, with turns as trl passes them"
+        return _Variant(name, usual.template, usual.inputs | {"messages": given})
+
+    def _keeping_reasoning(
+        self, chat: Chat, usual: _Variant, dropped: list[Dropped]
+    ) -> Iterator[_Variant]:
+        """Variants that may keep what the saved template drops, the likeliest first."""
         if training := self._training_template:
-            yield self._attempt(chat, turns, training, f"trl's training variant of {self._name}")
-        name = f"{self._name}, with thoughts kept"
-        if any(switch in template for switch in _KEEP_THOUGHTS):
-            switched = replace(chat, variables={**chat.variables, **_KEEP_THOUGHTS})
-            yield self._attempt(switched, turns, template, name)
-        turns = list(turns)
-        for at in {lost.turn for lost in dropped if lost.turn is not None and _is_thought(lost)}:
+            yield _Variant(f"trl's training variant of {self._name}", training, usual.inputs)
+        name = f"{self._name}, with reasoning kept"
+        if any(switch in usual.template for switch in _KEEP_REASONING):
+            yield _Variant(name, usual.template, usual.inputs | _KEEP_REASONING)
+        if not any(turn.reasoning or THINK_TAGS.search(turn.content) for turn in chat.messages):
+            return
+        turns = list(usual.inputs["messages"])
+        for at in {lost.turn for lost in dropped if lost.turn is not None and _is_reasoning(lost)}:
             turn = chat.messages[at]
-            thought = turn.thought and f"<think>\n{turn.thought.strip()}\n</think>\n\n"
-            inline = replace(turn, parts=(thought + turn.content,), thought="")
-            turns[at] = turns[at] | self._as_dict(replace(inline, calls=()))
-            turns[at] = {key: value for key, value in turns[at].items() if key not in THOUGHTS}
-        yield self._attempt(chat, turns, template, name, hide_tags=True)
+            opening = turn.reasoning and f"<think>\n{turn.reasoning.strip()}\n</think>\n\n"
+            inline = replace(turn, parts=(opening + turn.content,), reasoning="", calls=())
+            merged = turns[at] | self._as_dict(inline)
+            turns[at] = {key: value for key, value in merged.items() if key not in THOUGHTS}
+        yield _Variant(name, usual.template, usual.inputs | {"messages": turns}, hides_tags=True)
 
-    def _attempt(
-        self,
-        chat: Chat,
-        turns: list[Any],
-        template: str,
-        name: str,
-        *,
-        unless: str | None = None,
-        hide_tags: bool = False,
-    ) -> Rendered | None:
-        """None if the template refuses these turns, or gives the text `unless`."""
-        try:
-            text = self._apply(template, _inputs(chat, turns), hide_tags=hide_tags)
-        except Exception:  # a template may refuse anything
+    def _alternative(self, chat: Chat, variant: _Variant | None, usual: str) -> Rendered | None:
+        """None if the template refuses the variant, or makes the `usual` text of it."""
+        text = variant and self._try(variant.template, variant.inputs, variant.hides_tags)
+        if variant is None or text is None or text == usual:
             return None
-        if text == unless:
-            return None
-        return self._located(chat, turns, template, name, text=text, hide_tags=hide_tags)
+        return self._located(chat, variant, text)
 
-    def _located(
-        self,
-        chat: Chat,
-        turns: list[Any],
-        template: str,
-        name: str,
-        *,
-        text: str,
-        hide_tags: bool = False,
-    ) -> Rendered:
+    def _located(self, chat: Chat, variant: _Variant, text: str) -> Rendered:
+        """The text with the place of each turn in it."""
         # The role and the field of the value at each place, and whether it had a loss.
         places: dict[Place, tuple[str, str, bool]] = {}
-        for at, (message, turn) in enumerate(zip(chat.messages, turns, strict=True)):
-            for place in _places(turn):
-                role = "reasoning" if place[0] in THOUGHTS else role_of(message)
-                taught = is_taught(message, self._options)
-                places["messages", at, *place] = role, message.source, taught
+        for at, message in enumerate(chat.messages):
+            has_loss = message.has_loss(self._options)
+            for place in _places(variant.inputs["messages"][at]):
+                role = "reasoning" if place[0] in THOUGHTS else message.standard_role
+                places["messages", at, *place] = role, message.source, has_loss
         if chat.tools:
-            places["tools",] = "tools", "tools", self._teaches_opening(chat)
+            places["tools",] = "tools", "tools", self._opening_has_loss(chat)
         for key, value in chat.variables.items():
             if key not in _RESERVED and _texts({key: value}):
-                places[key,] = "system", "chat_template_kwargs", self._teaches_opening(chat)
+                places[key,] = "system", "chat_template_kwargs", self._opening_has_loss(chat)
 
-        render = partial(self._apply, template, hide_tags=hide_tags)
-        located = locate(text, _inputs(chat, turns), list(places), render)
-        placed, supervised = set(), set()
-        for (role, source, taught), stretches in zip(places.values(), located, strict=True):
-            for span, is_thought in stretches:
-                placed.add(Turn(span, "reasoning" if is_thought else role, source))
-                supervised.update([span] * taught)
-        has_special_tokens = template != _OWN_TEMPLATES["roles"]
-        return Rendered(text, sorted(supervised), sorted(placed), name, has_special_tokens)
+        render = partial(self._try, variant.template, hides_tags=variant.hides_tags)
+        located = locate(text, variant.inputs, list(places), render)
+        turns, supervised = set(), set()
+        for (role, source, has_loss), stretches in zip(places.values(), located, strict=True):
+            for span, is_reasoning in stretches:
+                turns.add(Turn(span, "reasoning" if is_reasoning else role, source))
+                supervised.update([span] * has_loss)
+        has_special_tokens = variant.template != _BUILT_IN["roles"]
+        return Rendered(text, sorted(supervised), sorted(turns), variant.name, has_special_tokens)
 
-    def _teaches_opening(self, chat: Chat) -> bool:
+    def _opening_has_loss(self, chat: Chat) -> bool:
         return self._options.supervise != "answers" and not chat.messages[0].is_repeat
 
-    def _wanted(self, chat: Chat) -> Iterator[Dropped]:
-        """Every text of the chat that may have had a loss."""
+    def _texts_with_loss(self, chat: Chat) -> Iterator[Dropped]:
         for at, turn in enumerate(chat.messages):
-            if is_taught(turn, self._options):
+            if turn.has_loss(self._options):
                 yield from (Dropped((turn.source, "content"), at, part) for part in turn.parts)
-                yield Dropped((turn.source, "reasoning"), at, turn.thought)
-                arguments = [_with_arguments(call, json.loads) for call in turn.calls]
-                for path, text in leaves(arguments):
+                yield Dropped((turn.source, "reasoning"), at, turn.reasoning)
+                for path, text in leaves([_with_arguments(c, json.loads) for c in turn.calls]):
                     if "arguments" in path or path[-1:] == ("name",):
                         yield Dropped((turn.source, "tool_calls"), at, text)
                 for path, text in _texts(turn.other):
                     yield Dropped((turn.source, *path), at, text)
-        if self._teaches_opening(chat):
-            for path, text in _texts({"tools": chat.tools}):
-                yield Dropped(path[:1], None, text)
-            for path, text in _texts({"chat_template_kwargs": chat.variables}):
-                yield Dropped(path, None, text)
+        if self._opening_has_loss(chat):
+            for path, text in _texts({"tools": chat.tools, "chat_template_kwargs": chat.variables}):
+                yield Dropped(path[:1] if path[0] == "tools" else path, None, text)
 
-    @staticmethod
-    def _missing(wanted: list[Dropped], rendered: Rendered) -> list[Dropped]:
-        held = Held(rendered.text[start:stop] for start, stop in rendered.supervised)
-        return [piece for piece in wanted if piece.text not in held]
-
-    def _as_dict(self, message: Message, convert: Convert | None = None) -> dict[str, Any]:
+    def _as_dict(self, message: Message, convert: _Convert | None = None) -> dict[str, Any]:
         turn = {**message.other, "role": message.role, "content": message.content}
         takes_strings, takes_parts = self._content_forms
         was_parts = message.given and not isinstance(message.given["content"], str)
         if takes_parts and message.parts and (was_parts or not takes_strings):
             turn["content"] = [{"type": "text", "text": part} for part in message.parts]
-        if message.thought:
-            turn |= dict.fromkeys(("reasoning_content", "thinking", "reasoning"), message.thought)
+        if message.reasoning:
+            turn |= dict.fromkeys(("reasoning_content", "thinking", "reasoning"), message.reasoning)
         if calls := message.calls:
             turn["tool_calls"] = [_with_arguments(c, convert) if convert else c for c in calls]
         return turn
@@ -257,10 +230,7 @@ class ChatRenderer:
 
         def renders(content: Any) -> bool:
             turns = [{"role": role, "content": content} for role in ("user", "assistant")]
-            try:
-                text = self._apply(self._templates["default"], {"messages": turns})
-            except Exception:  # a template may refuse anything
-                return False
+            text = self._try(self._templates["default"], {"messages": turns}) or ""
             return text.count("PROBE") >= 2 and "'PROBE'" not in text and '"PROBE"' not in text
 
         return renders("PROBE"), renders([{"type": "text", "text": "PROBE"}])
@@ -268,7 +238,7 @@ class ChatRenderer:
     @cached_property
     def _training_template(self) -> str | None:
         """The one that trl swaps in for `assistant_only_loss`, and does not save."""
-        if self.is_own:
+        if self.is_built_in:
             return None
         try:
             from trl.chat_template_utils import get_training_chat_template
@@ -278,21 +248,23 @@ class ChatRenderer:
         except Exception:  # trl is absent, or older, or has none for this template
             return None
 
-    def _apply(self, template: str, inputs: Mapping[str, Any], *, hide_tags: bool = False) -> str:
-        variables = {key: value for key, value in inputs.items() if key != "messages"}
-        turns = inputs["messages"]
-        if hide_tags:
-            turns = [turn | {"content": _with_stand_ins(turn["content"])} for turn in turns]
+    def _try(self, template: str, inputs: Any, hides_tags: bool = False) -> str | None:
+        """None if the template refuses the inputs. With `hides_tags` it sees no <think> tags."""
+        try:
+            if not hides_tags:
+                return self._apply(template, inputs)
+            turns = [t | {"content": _with_stand_ins(t["content"])} for t in inputs["messages"]]
+            text = self._apply(template, inputs | {"messages": turns})
+        except Exception:  # a template may refuse anything
+            return None
+        return text.translate({ord(stand_in): tag for tag, stand_in in _STAND_INS.items()})
+
+    def _apply(self, template: str, inputs: Mapping[str, Any]) -> str:
+        variables = dict(inputs, tokenize=False)
         if self.date and "strftime_now" in template:
             template = _clock(self.date) + template
-        text = str(
-            self._tokenizer.apply_chat_template(
-                turns, chat_template=template, tokenize=False, **variables
-            )
-        )
-        for tag, stand_in in _STAND_INS.items() if hide_tags else ():
-            text = text.replace(stand_in, tag)
-        return text
+        turns = variables.pop("messages")
+        return str(self._tokenizer.apply_chat_template(turns, chat_template=template, **variables))
 
 
 def _choose_template(tokenizer: Any, template: str) -> tuple[str, dict[str, str]]:
@@ -300,9 +272,9 @@ def _choose_template(tokenizer: Any, template: str) -> tuple[str, dict[str, str]
     if is_template_file(template):
         path = Path(template)
         return f"chat template {path.name}", {"default": read_text(path)}
-    if template in (*_OWN_TEMPLATES, "plain"):
+    if template in (*_BUILT_IN, "plain"):
         name = "roles" if template == "plain" else template
-        return name, {"default": _OWN_TEMPLATES[name]}
+        return name, {"default": _BUILT_IN[name]}
     if saved := getattr(tokenizer, "chat_template", None):
         named = saved if isinstance(saved, dict) else {"default": saved}
         return "the tokenizer's chat template", {"default": next(iter(named.values()))} | named
@@ -312,7 +284,7 @@ def _choose_template(tokenizer: Any, template: str) -> tuple[str, dict[str, str]
             "training used, or chatml or roles."
         )
     name = "roles (a fallback: the tokenizer has no chat template)"
-    return name, {"default": _OWN_TEMPLATES["roles"]}
+    return name, {"default": _BUILT_IN["roles"]}
 
 
 def _clock(date: str) -> str:
@@ -322,11 +294,6 @@ def _clock(date: str) -> str:
     values |= {"%-d": str(day.day), "%-m": str(day.month), "%e": f"{day.day:2}", "%F": date}
     changes = "".join(f".replace({code!r}, {value!r})" for code, value in values.items())
     return "{% macro strftime_now(format) %}{{ format" + changes + " }}{% endmacro %}\n"
-
-
-def _inputs(chat: Chat, turns: list[Any]) -> dict[str, Any]:
-    variables = {key: value for key, value in chat.variables.items() if key not in _RESERVED}
-    return {"tools": chat.tools, **variables, "messages": turns}
 
 
 def _places(turn: Mapping[str, Any]) -> Iterator[Place]:
@@ -345,11 +312,16 @@ def _texts(fields: Mapping[str, Any]) -> list[tuple[FieldPath, str]]:
     return [leaf for leaf in leaves(fields) if is_text(*leaf)]
 
 
-def _is_thought(lost: Dropped) -> bool:
+def _missing(wanted: Iterable[Dropped], rendered: Rendered) -> list[Dropped]:
+    held = TextSet(rendered.text[start:stop] for start, stop in rendered.supervised)
+    return [piece for piece in wanted if piece.text not in held]
+
+
+def _is_reasoning(lost: Dropped) -> bool:
     return lost.path[-1] == "reasoning" or bool(THINK_TAGS.search(lost.text))
 
 
-def _with_arguments(call: Mapping[str, Any], convert: Convert) -> Mapping[str, Any]:
+def _with_arguments(call: Mapping[str, Any], convert: _Convert) -> Mapping[str, Any]:
     if isinstance(call.get("function"), Mapping):
         return {**call, "function": _with_arguments(call["function"], convert)}
     try:

@@ -1,9 +1,14 @@
-"""A record's fields, checked and brought into the forms that are rendered."""
+"""What a record holds: plain text, a prompt and its answer, a chat, or token ids."""
 
+import itertools
+import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
+
+import numpy as np
 
 from memguard.data.layouts import Fields, Layout, as_text, is_chat, parsed, plain
 from memguard.data.messages import (
@@ -15,16 +20,22 @@ from memguard.data.messages import (
     read_turns,
 )
 from memguard.data.tasks import TASKS
-from memguard.data.tokens import TokenRow, split_row
+from memguard.data.tokens import IGNORED_LABEL, Ids, TokenRow
 
 
 @dataclass(frozen=True, repr=False)
 class Texts:
-    """Plain text, or the values for a format or task template."""
+    """Plain text, or the values that fill a format or a task's template, with the field of each."""
 
     values: tuple[str, ...]
     fields: tuple[str, ...]
+    last_role: str = "text"
     preferred: bool | None = None
+
+    @property
+    def messages(self) -> list[Message]:
+        roles = ["user"] * (len(self.values) - 1) + [self.last_role]
+        return list(map(Message, roles, self.fields, [(value,) for value in self.values]))
 
 
 @dataclass(frozen=True, repr=False)
@@ -63,11 +74,12 @@ def read_contents(record: Fields, layout: Layout, template: str) -> list[Content
         case "task":
             return [_task(record, names, template)]
         case "token-ids":
-            return [*split_row(record, names[0])]
+            return [*_token_rows(record, names[0])]
         case "text" | "format":
             values = tuple(as_text(record, name, record[name]) for name in names)
             is_kto = names[-1] == "completion" and "label" not in names
-            return [Texts(values, names, _kto_label(record, names) if is_kto else None)]
+            role = "text" if layout.kind == "text" else "assistant"
+            return [Texts(values, names, role, _kto_label(record, names) if is_kto else None)]
         case "chat":
             return [_chat(record, read_turns(record, names[0]), _kto_label(record, names))]
         case "tree":
@@ -108,18 +120,13 @@ class Threads:
 
 def held_by(content: Content) -> list[Any]:
     """Every value of the record that the content holds."""
-    if isinstance(content, Texts):
-        return [content.values]
     if isinstance(content, TokenRow):
         return []
-    turns = [
-        (turn.parts, turn.thought, turn.calls, turn.other)
-        for turn in content.messages
-        if not turn.is_repeat
-    ]
-    if isinstance(content, Chat):
-        return [turns, content.tools, content.variables]
-    return [turns, content.prompt.content + content.answer.content]  # one field may hold both
+    turns = [turn for turn in content.messages if not turn.is_repeat]
+    held: list[Any] = [(turn.parts, turn.reasoning, turn.calls, turn.other) for turn in turns]
+    if isinstance(content, Pair):  # one field may hold both
+        held.append(content.prompt.content + content.answer.content)
+    return [*held, content.tools, content.variables] if isinstance(content, Chat) else held
 
 
 def _task(record: Fields, names: tuple[str, ...], template: str) -> Texts:
@@ -130,19 +137,20 @@ def _task(record: Fields, names: tuple[str, ...], template: str) -> Texts:
         raise record.error(
             f"this is not a labelled record in {template}'s published layout ({', '.join(names)})"
         ) from None
-    return Texts(tuple(as_text(record, ", ".join(names), text) for text in texts), names)
+    texts = tuple(as_text(record, ", ".join(names), text) for text in texts)
+    # The field before the answer may give several texts, as HellaSwag's endings do.
+    fields = names[:-1] + names[-2:-1] * (len(texts) - len(names)) + names[-1:]
+    return Texts(texts, fields, "assistant")
 
 
 def _has_turns(record: Fields, names: tuple[str, ...]) -> bool:
     """A list of objects in a string may be a chat in a table's cell, or an answer in JSON."""
-
-    def has_turns(value: Any) -> bool:
-        if isinstance(value, str):
-            return is_chat(value) and any(f"{q}{key}{q}" in value for q in "'\"" for key in roles)
-        return isinstance(value, Mapping) or is_chat(value)
-
-    roles = ("role", "from")
-    return any(has_turns(record.get(name)) for name in names)
+    return any(
+        is_chat(value) and re.search(r"""(['"])(role|from)\1""", value)
+        if isinstance(value, str)
+        else isinstance(value, Mapping) or is_chat(value)
+        for value in map(record.get, names)
+    )
 
 
 def _text(record: Fields, role: str, name: str) -> Message:
@@ -247,3 +255,67 @@ def _branches(record: Fields, name: str, node: Any, path: list[Message]) -> Iter
     for reply in replies:
         yield from _branches(record, name, reply, path)
         path = _repeated(path)
+
+
+def _token_rows(record: Fields, name: str) -> list[TokenRow]:
+    """The row without its padding; several rows where documents were packed into one."""
+    ids = _integers(record, name)
+    if ids is None or not len(ids):
+        return [TokenRow(np.zeros(0, np.int64), np.zeros(0, bool))]
+    if ids.min() < 0:
+        raise record.error(f"the field {name!r} holds a negative token id")
+
+    def aligned(other: str) -> Ids | None:
+        values = _integers(record, other)
+        if values is not None and len(values) != len(ids):
+            raise record.error(f"{other!r} has {len(values)} entries and {name!r} has {len(ids)}")
+        return values
+
+    supervised = np.ones(len(ids), bool)
+    if (labels := aligned("labels")) is not None:
+        supervised = labels != IGNORED_LABEL
+    else:
+        for mask_name in ("completion_mask", "assistant_masks"):
+            if (mask := aligned(mask_name)) is not None:
+                supervised &= mask != 0
+    attention = aligned("attention_mask")
+    present = np.ones(len(ids), bool) if attention is None else attention != 0
+    if labels is not None:
+        differing = (labels != ids) & supervised & present
+        # Some of LLaMA-Factory's templates label the token after an answer as an end of text.
+        closing = np.roll(supervised, 1) & ~np.roll(supervised, -1)
+        if (differing & ~closing).any():
+            raise record.error(
+                f"'labels' differ from {name!r} where they are not {IGNORED_LABEL}",
+                "Give labels unshifted, as a causal language model takes them",
+            )
+        supervised &= ~differing
+
+    starts = [0]
+    if (lengths := _integers(record, "seq_lengths")) is not None:
+        if lengths.sum() != len(ids) or (lengths <= 0).any():
+            raise record.error(f"'seq_lengths' do not add up to the length of {name!r}")
+        starts += np.cumsum(lengths)[:-1].tolist()
+    elif (positions := aligned("position_ids")) is not None:
+        starts += (np.flatnonzero(np.diff(positions) <= 0) + 1).tolist()
+    parts = [slice(*bounds) for bounds in itertools.pairwise([*starts, len(ids)])]
+    parts = [part for part in parts if present[part].any()] or parts[:1]
+    # Packers fill a row up with one unsupervised id, under positions that restart.
+    while len(parts) > 1 and not supervised[parts[-1]].any() and not np.ptp(ids[parts[-1]]):
+        parts.pop()
+    return [TokenRow(ids[part][present[part]], supervised[part][present[part]]) for part in parts]
+
+
+def _integers(record: Fields, name: str) -> Ids | None:
+    value = record.get(name)
+    if value is None:
+        return None
+    try:
+        array = np.asarray(json.loads(value) if isinstance(value, str) else value)
+    except (ValueError, RecursionError):
+        array = np.asarray(None)
+    if array.ndim == 2 and len(array) == 1:  # a tokenizer's batch of one
+        array = array[0]
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iub"):
+        raise record.error(f"the field {name!r} should be a list of whole numbers")
+    return array.astype(np.int64)

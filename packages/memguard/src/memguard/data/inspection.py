@@ -5,7 +5,7 @@ from typing import Any
 
 from memguard._common.stored import FORMAT_VERSION
 from memguard.data.accounting import Ledger
-from memguard.data.contents import Chat, Content, Pair, Texts
+from memguard.data.contents import Content
 from memguard.data.corpus import parse
 from memguard.data.layouts import printable_names
 from memguard.data.options import DataOptions, for_data
@@ -14,7 +14,20 @@ from memguard.data.tokens import TokenRow
 
 
 def inspect(records: Records, options: DataOptions | None = None) -> dict[str, Any]:
-    """Check every record, and return counts, fields and lengths. No record is quoted."""
+    """Check every record as an audit would read it, without a model. No record is quoted.
+
+    Args:
+        records: A file, a folder, a hub data set's name, a `datasets` data set or a collection.
+        options: How to read them.
+
+    Returns:
+        What `memguard inspect --json` prints: the counts of `records`, `empty` ones, `files` and
+        `layouts`; the `fields` that are read and the `other_fields`; the `lengths`; and sentences
+        on text that is `unread` or `set_aside`, with other `notes`.
+
+    Raises:
+        InputError: If a file or a record cannot be read.
+    """
     options = for_data(options or DataOptions(), records)
     source = RecordSource(records, options)
     layouts: Counter[str] = Counter()
@@ -49,13 +62,9 @@ def inspect(records: Records, options: DataOptions | None = None) -> dict[str, A
 
 
 def _length(content: Content) -> int:
-    match content:
-        case Texts():
-            return sum(map(len, content.values))
-        case Pair() | Chat():
-            return sum(len(turn.thought) + len(turn.content) for turn in content.messages)
-        case _:
-            return len(content.ids)
+    if isinstance(content, TokenRow):
+        return len(content.ids)
+    return sum(len(turn.reasoning) + len(turn.content) for turn in content.messages)
 
 
 def _spread(counts: Counter[int]) -> dict[str, int]:

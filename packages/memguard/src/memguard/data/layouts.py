@@ -1,4 +1,4 @@
-"""Recognising which fields of a record hold what."""
+"""A record's fields, the strings in them, and its layout: which of the fields hold what."""
 
 import ast
 import datetime
@@ -6,9 +6,9 @@ import json
 import numbers
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from memguard._common.columns import looks_like_name
 from memguard._common.errors import InputError
@@ -16,18 +16,6 @@ from memguard._common.json_tables import KEY, VALUE
 from memguard.data.options import DataOptions, format_fields, named_fields
 from memguard.data.tasks import TASKS
 from memguard.data.tokens import Source
-
-Kind = Literal[
-    "text",
-    "prompt-completion",
-    "alpaca",
-    "chat",
-    "preference",
-    "tree",
-    "token-ids",
-    "format",
-    "task",
-]
 
 SYSTEMS = ("system", "system_prompt", "systemInstruction", "system_instruction")
 THOUGHTS = (
@@ -48,20 +36,11 @@ KNOWN_FIELDS = frozenset(
 )
 # Some trainer reads these, so even one word in them is text.
 TRAINED_FIELDS = KNOWN_FIELDS.union(map(str.lower, SYSTEMS), THOUGHTS, ("context", "history"))
+# Their numbers spell nothing.
+TOKEN_FIELDS = ("input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks")
+_PACKING = ("seq_lengths", "position_ids")
 
-
-@dataclass(frozen=True)
-class Layout:
-    kind: Kind
-    fields: tuple[str, ...]
-    # The fields of other layouts that fit too, where --template chose among them.
-    passed_over: tuple[str, ...] = ()
-
-    def printable_fields(self, options: DataOptions) -> list[str]:
-        """A lone column's name may be the first record of a table that has no header."""
-        if named_fields(options) or self.kind != "text" or self.fields[0] in KNOWN_FIELDS:
-            return list(self.fields)
-        return ["(the only one)"]
+_ABSENT = object()
 
 
 class Fields:
@@ -75,23 +54,16 @@ class Fields:
         elif isinstance(record, dict) and VALUE in record:
             record = {_name_for(v) if name == VALUE else name: v for name, v in record.items()}
         elif not isinstance(record, Mapping):
-            raise self.error(f"expected text or an object with fields, got {kind_of(record)}")
-        self._values = {str(name): value for name, value in record.items()}
-        self._spellings = {name.strip().lower(): name for name in reversed(self._values)}
+            raise self.error(f"expected text or an object with fields, got {_type_of(record)}")
+        self.values = {str(name): value for name, value in record.items()}
+        self.names = list(self.values)
+        self._spellings = {name.strip().lower(): name for name in reversed(self.values)}
         # The lists and objects that were found written out in a string, as in a table's cell.
         self.decoded: dict[str, Any] = {}
 
-    @property
-    def names(self) -> list[str]:
-        return list(self._values)
-
-    @property
-    def values(self) -> dict[str, Any]:
-        return self._values
-
     def spelling(self, name: str) -> str | None:
         """A top-level field's name as the record writes it."""
-        return name if name in self._values else self._spellings.get(name.lower())
+        return name if name in self.values else self._spellings.get(name.lower())
 
     def __contains__(self, name: str) -> bool:
         return self._find(name) is not _ABSENT
@@ -118,8 +90,8 @@ class Fields:
 
     def _find(self, name: str) -> Any:
         if (spelling := self.spelling(name)) is not None:
-            return self._values[spelling]
-        value: Any = self._values
+            return self.values[spelling]
+        value: Any = self.values
         for key in name.split("."):
             if not isinstance(value, Mapping) or key not in value:
                 return _ABSENT
@@ -127,68 +99,19 @@ class Fields:
         return value
 
 
-_ABSENT = object()
+@dataclass(frozen=True)
+class Layout:
+    # text, prompt-completion, alpaca, chat, preference, tree, token-ids, format or task.
+    kind: str
+    fields: tuple[str, ...]
+    # The fields of other layouts that fit too, where --template chose among them.
+    passed_over: tuple[str, ...] = ()
 
-
-def _name_for(value: Any) -> str:
-    return "text" if isinstance(value, str) else "messages" if is_chat(value) else "input_ids"
-
-
-def as_text(record: Fields, name: str, value: Any) -> str:
-    if value is None:
-        return ""
-    if isinstance(value, list) and all(isinstance(item, str) for item in value):
-        value = " ".join(value)
-    elif isinstance(value, int | float):
-        value = str(value)
-    if not isinstance(value, str):
-        raise record.error(f"the field {name!r} should be text, and holds {kind_of(value)}")
-    try:
-        value.encode()
-    except UnicodeEncodeError:
-        raise record.error(f"the field {name!r} holds half of a Unicode surrogate pair") from None
-    return value
-
-
-def parsed(record: Fields, name: str, value: Any) -> Any:
-    """The value, or what it spells if it is a string."""
-    if not isinstance(value, str):
-        return value
-    try:
-        found = json.loads(value) if value.strip() else None
-    except (ValueError, RecursionError):
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                found = ast.literal_eval(value.strip())  # pandas writes a list's repr into a cell
-        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            raise record.error(f"the field {name!r} is not valid JSON") from None
-    record.decoded[value] = found
-    return found
-
-
-def plain(value: Any) -> Any:
-    """Arrays, tensors and tuples as lists; pandas' NaN for an empty cell as None."""
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if isinstance(value, float) and value != value:
-        return None
-    return list(value) if isinstance(value, tuple) else value
-
-
-def kind_of(value: Any) -> str:
-    return "null" if value is None else f"a value of type {type(value).__name__}"
-
-
-def is_chat(value: Any) -> bool:
-    if isinstance(value, str):  # a table's cell holds its turns as JSON
-        return bool(re.match(r"""\s*\[\s*\{\s*["']\w+["']\s*:""", value))
-    return isinstance(value, list) and bool(value) and isinstance(value[0], Mapping)
-
-
-def printable_names(names: list[str]) -> list[str] | None:
-    """None where they may be private: a headerless table's first row, or people as keys."""
-    are_names = all(looks_like_name(name) and not re.search(r"\d{3}| ", name) for name in names)
-    return names if are_names and len(names) <= 60 else None
+    def printable_fields(self, options: DataOptions) -> list[str]:
+        """A lone column's name may be the first record of a table that has no header."""
+        if named_fields(options) or self.kind != "text" or self.fields[0] in KNOWN_FIELDS:
+            return list(self.fields)
+        return ["(the only one)"]
 
 
 def detect_layout(record: Fields, options: DataOptions) -> Layout:
@@ -262,7 +185,7 @@ def _recognised(record: Fields, counts: Callable[[str], bool]) -> list[Layout]:
     answer, text = first(*_ANSWERS), first(*_TEXTS)
     is_alone = not found and not (text and counts(text))
     if answer and asking and (counts(answer) or (is_alone and any(map(counts, asking)))):
-        kind: Kind = "alpaca" if len(asking) == 2 else "prompt-completion"
+        kind = "alpaca" if len(asking) == 2 else "prompt-completion"
         found.append(Layout(kind, (*asking, answer)))
     if text and counts(text):
         found.append(Layout("text", (text,)))
@@ -288,12 +211,80 @@ def _choose_among(record: Fields) -> str:
     return f"Choose one with --text-field: {', '.join(names)}"
 
 
-# Their numbers spell nothing.
-TOKEN_FIELDS = ("input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks")
-_PACKING = ("seq_lengths", "position_ids")
+def printable_names(names: list[str]) -> list[str] | None:
+    """None where they may be private: a headerless table's first row, or people as keys."""
+    are_names = all(looks_like_name(name) and not re.search(r"\d{3}| ", name) for name in names)
+    return names if are_names and len(names) <= 60 else None
 
 
-def map_strings(value: Any, change: Callable[[str], str]) -> Any:
+def first_few(names: Collection[str], count: int) -> str:
+    more = len(names) - count
+    return ", ".join(list(names)[:count]) + f" and {more:,} more" * (more > 0)
+
+
+def _name_for(value: Any) -> str:
+    return "text" if isinstance(value, str) else "messages" if is_chat(value) else "input_ids"
+
+
+def as_text(record: Fields, name: str, value: Any) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        value = " ".join(value)
+    elif isinstance(value, int | float):
+        value = str(value)
+    if not isinstance(value, str):
+        raise record.error(f"the field {name!r} should be text, and holds {_type_of(value)}")
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        raise record.error(f"the field {name!r} holds half of a Unicode surrogate pair") from None
+    return value
+
+
+def as_list(record: Fields, name: str, value: Any) -> list[Any]:
+    items = plain(parsed(record, name, value)) or []
+    if not isinstance(items, list):
+        raise record.error(f"the field {name!r} should be a list, and holds {_type_of(items)}")
+    return items
+
+
+def parsed(record: Fields, name: str, value: Any) -> Any:
+    """The value or, for a string such as a table's cell, the list or object written in it."""
+    if not isinstance(value, str):
+        return value
+    try:
+        found = json.loads(value) if value.strip() else None
+    except (ValueError, RecursionError):
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                found = ast.literal_eval(value.strip())  # pandas writes a list's repr into a cell
+        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            raise record.error(f"the field {name!r} is not valid JSON") from None
+    record.decoded[value] = found
+    return found
+
+
+def plain(value: Any) -> Any:
+    """Arrays, tensors and tuples as lists; pandas' NaN for an empty cell as None."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, float) and value != value:
+        return None
+    return list(value) if isinstance(value, tuple) else value
+
+
+def _type_of(value: Any) -> str:
+    return "null" if value is None else f"a value of type {type(value).__name__}"
+
+
+def is_chat(value: Any) -> bool:
+    if isinstance(value, str):  # a table's cell holds its turns as JSON
+        return bool(re.match(r"""\s*\[\s*\{\s*["']\w+["']\s*:""", value))
+    return isinstance(value, list) and bool(value) and isinstance(value[0], Mapping)
+
+
+def map_strings(value: Any, change: Callable[[str], Any]) -> Any:
     value = plain(value) if hasattr(value, "tolist") else value
     if isinstance(value, str):
         return change(value)
@@ -307,12 +298,7 @@ def map_strings(value: Any, change: Callable[[str], str]) -> Any:
 
 def strings_in(value: Any) -> list[str]:
     found: list[str] = []
-
-    def note(text: str) -> str:
-        found.append(text)
-        return text
-
-    map_strings(value, note)
+    map_strings(value, found.append)
     return found
 
 

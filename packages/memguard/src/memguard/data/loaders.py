@@ -4,9 +4,8 @@ Shapes: B rows, T tokens.
 """
 
 import copy
-import logging
 import random
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,38 +14,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
-from memguard._common.errors import InputError
-
-
-def not_padding(attention_mask: Tensor) -> Tensor:
-    """(B, T), also from the (B, 1, T, T) mask of packed rows, in which a token sees itself."""
-    if attention_mask.ndim != 4:
-        return attention_mask != 0
-    own = attention_mask[:, 0].diagonal(dim1=1, dim2=2)
-    return own == 0 if own.is_floating_point() else own != 0
-
-
-def depths(ids: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None) -> Tensor:
-    """(B, T): how many tokens of its own document come before each; -1 for padding."""
-    present = torch.ones_like(ids, dtype=torch.bool)
-    if attention_mask is not None:
-        present = not_padding(attention_mask)
-        if present.shape != ids.shape:
-            raise InputError(
-                "attention_mask must be (batch, tokens) or (batch, 1, tokens, tokens)."
-            )
-    opens = torch.ones_like(present)
-    opens[:, 1:] = ~present[:, :-1]
-    if position_ids is not None:
-        opens[:, 1:] |= position_ids.diff() <= 0
-    index = torch.arange(ids.shape[1], device=ids.device)
-    return torch.where(present, index - (index * opens).cummax(1).values, -1)
-
+from memguard._common.errors import InputError, note
+from memguard.data.layouts import TOKEN_FIELDS
 
 _STREAM_ROWS = 20_000
-_TOKEN_FIELDS = ("input_ids", "labels", "attention_mask", "position_ids", "shift_labels")
-
-logger = logging.getLogger("memguard")
+_MODEL_INPUTS = ("input_ids", "labels", "attention_mask", "position_ids", "shift_labels")
 
 
 class CollatedRows:
@@ -71,10 +43,24 @@ class CollatedRows:
                         "The batches have no input_ids. Use a collator that gives them by name, "
                         "or, to monitor only, MemGuardCallback(records=...)."
                     )
-                row = {name: batch[name] for name in _TOKEN_FIELDS if name in batch}
+                row = {name: batch[name] for name in _MODEL_INPUTS if name in batch}
                 if isinstance(mask := row.get("attention_mask"), torch.Tensor):
-                    row["attention_mask"] = not_padding(mask)
+                    row["attention_mask"] = _not_padding(mask)
                 yield row
+
+
+class TextRows:
+    """A trainer's rows without their token ids. A stream is left alone: reading could use it up."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        rows = self._dataset
+        is_stream = isinstance(rows, IterableDataset) or not hasattr(rows, "__len__")
+        for at in range(0 if is_stream else len(rows)):
+            if isinstance(row := rows[at], Mapping):
+                yield {name: value for name, value in row.items() if name not in TOKEN_FIELDS}
 
 
 def _rows(dataset: Any) -> Iterator[Any]:
@@ -95,7 +81,7 @@ def _rows(dataset: Any) -> Iterator[Any]:
 def _beginning(stream: Iterable[Any]) -> Iterator[Any]:
     for count, row in enumerate(stream):
         if count == _STREAM_ROWS:
-            logger.warning("memguard: Only the stream's first %d rows can be watched.", count)
+            note(f"memguard: Only the stream's first {count} rows can be watched.")
             return
         yield row
 
@@ -106,14 +92,35 @@ def private_randomness(seed: int) -> Iterator[None]:
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng([]):
-            seeders: list[Callable[[int], object]] = [
-                random.seed,
-                np.random.seed,
-                torch.default_generator.manual_seed,
-            ]
-            for seeder in seeders:
-                seeder(seed % 2**32)
+            random.seed(seed % 2**32)
+            np.random.seed(seed % 2**32)
+            torch.default_generator.manual_seed(seed % 2**32)
             yield
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+
+
+def depths(ids: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None) -> Tensor:
+    """(B, T): how many tokens of its own document come before each; -1 for padding."""
+    present = torch.ones_like(ids, dtype=torch.bool)
+    if attention_mask is not None:
+        present = _not_padding(attention_mask)
+        if present.shape != ids.shape:
+            raise InputError(
+                "attention_mask must be (batch, tokens) or (batch, 1, tokens, tokens)."
+            )
+    opens = torch.ones_like(present)
+    opens[:, 1:] = ~present[:, :-1]
+    if position_ids is not None:
+        opens[:, 1:] |= position_ids.diff() <= 0
+    index = torch.arange(ids.shape[1], device=ids.device)
+    return torch.where(present, index - (index * opens).cummax(1).values, -1)
+
+
+def _not_padding(attention_mask: Tensor) -> Tensor:
+    """(B, T), also from the (B, 1, T, T) mask of packed rows, in which a token sees itself."""
+    if attention_mask.ndim != 4:
+        return attention_mask != 0
+    own = attention_mask[:, 0].diagonal(dim1=1, dim2=2)
+    return own == 0 if own.is_floating_point() else own != 0

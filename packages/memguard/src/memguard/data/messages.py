@@ -9,26 +9,19 @@ from memguard.data.layouts import (
     SYSTEMS,
     THOUGHTS,
     Fields,
+    as_list,
     as_text,
     is_chat,
-    kind_of,
     parsed,
     plain,
 )
+from memguard.data.options import DataOptions
 
 _ROLES = {
-    "human": "user",
-    "prompter": "user",
-    "gpt": "assistant",
-    "chatgpt": "assistant",
-    "bot": "assistant",
-    "model": "assistant",
-    "bing": "assistant",
-    "bard": "assistant",
+    **dict.fromkeys(("human", "prompter"), "user"),
+    **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "bing", "bard"), "assistant"),
+    **dict.fromkeys(("function", "function_response", "observation"), "tool"),
     "function_call": "assistant",
-    "function": "tool",
-    "function_response": "tool",
-    "observation": "tool",
 }
 _BODIES = ("value", "content", "parts", "text")
 # OpenAI's, Axolotl's and ms-swift's ways to say that a turn has no loss.
@@ -40,12 +33,14 @@ _WITHOUT_TEXT = ("redacted_thinking", "reasoning.encrypted", "cachePoint", "thou
 
 @dataclass(frozen=True, repr=False)
 class Message:
+    """One turn of a chat, or one field of a record that has no turns."""
+
     role: str
     # The record's field that holds it.
     source: str
     # Its text, in the parts that it was given in.
     parts: tuple[str, ...] = ()
-    thought: str = ""
+    reasoning: str = ""
     calls: tuple[Any, ...] = ()
     # Its other keys, which a template may read.
     other: Mapping[str, Any] = field(default_factory=dict)
@@ -61,8 +56,20 @@ class Message:
         return "".join(self.parts)
 
     @property
+    def standard_role(self) -> str:
+        """The one that `--public role:NAME` knows it by."""
+        role = {"developer": "system", "ipython": "tool"}.get(self.role, self.role)
+        return role if role in ("system", "assistant", "tool", "text") else "user"
+
+    def has_loss(self, options: DataOptions) -> bool:
+        """trl ignores a turn's weight, so it counts only where the training is known."""
+        if self.is_repeat or (options.finetuned and not self.has_weight):
+            return False
+        return options.supervise != "answers" or (self.role == "assistant" and not self.is_prompt)
+
+    @property
     def said(self) -> tuple[Any, ...]:
-        return self.role, self.content, self.thought, self.calls
+        return self.role, self.content, self.reasoning, self.calls
 
 
 def read_turns(record: Fields, name: str, lone_role: str | None = None) -> list[Message]:
@@ -74,12 +81,9 @@ def read_turns(record: Fields, name: str, lone_role: str | None = None) -> list[
         value = value.get("messages", [value])
     elif lone_role and not is_chat(value):
         return [Message(lone_role, name, (as_text(record, name, value),))]
-    turns = plain(parsed(record, name, value)) or []
-    if not isinstance(turns, list):
-        raise record.error(f"the field {name!r} should be a list of turns")
     return [
         message
-        for index, turn in enumerate(turns)
+        for index, turn in enumerate(as_list(record, name, value))
         for message in read_turn(record, name, f"{name}[{index}]", turn)
     ]
 
@@ -107,15 +111,15 @@ def read_turn(record: Fields, source: str, name: str, turn: Any) -> list[Message
     if not {*_BODIES, *THOUGHTS, "tool_calls", "function_call"} & set(turn):
         raise record.error(f"{name} has no 'content', 'value' or 'tool_calls'")
     key = next((key for key in _BODIES if key in other), "content")
-    body = _Body(record, name, other.pop(key, None))
+    body = _TurnContent(record, name, other.pop(key, None))
     for thought in THOUGHTS:
         if not isinstance(other.get(thought, False), bool | Mapping):
-            blocks = _Body(record, name, other.pop(thought))
+            blocks = _TurnContent(record, name, other.pop(thought))
             body.thoughts += blocks.thoughts + blocks.parts
     if "function_call" in other:
         body.calls.append({"type": "function", "function": other.pop("function_call")})
-    calls = parsed(record, "tool_calls", other.pop("tool_calls", None)) or []
-    if not isinstance(calls, list) or not all(isinstance(call, Mapping) for call in calls):
+    calls = as_list(record, "tool_calls", other.pop("tool_calls", None))
+    if not all(isinstance(call, Mapping) for call in calls):
         raise record.error(f"the tool_calls of {name} should be a list of objects")
 
     given.pop("from", None)
@@ -136,7 +140,7 @@ def read_turn(record: Fields, source: str, name: str, turn: Any) -> list[Message
     return results + [message] * bool(not results or any(message.said[1:]))
 
 
-class _Body:
+class _TurnContent:
     """The content of a turn, sorted by what each of its parts is."""
 
     def __init__(self, record: Fields, name: str, content: Any) -> None:
@@ -189,7 +193,7 @@ class _Body:
         self.results.append((text, _present(tool_call_id=number, name=result.get("name"))))
 
     def _text(self, value: Any) -> str:
-        return "".join(_Body(self._record, self._name, plain(value)).parts)
+        return "".join(_TurnContent(self._record, self._name, plain(value)).parts)
 
     def _object(self, value: Any) -> Mapping[str, Any]:
         if not isinstance(value, Mapping):
@@ -202,7 +206,9 @@ def read_system(record: Fields) -> list[Message]:
     for name in filter(record.has, SYSTEMS):
         value = record[name]
         value = parsed(record, name, value) if is_chat(value) else value
-        return [Message("system", name, tuple(_Body(record, name, value).parts), is_prompt=True)]
+        return [
+            Message("system", name, tuple(_TurnContent(record, name, value).parts), is_prompt=True)
+        ]
     return []
 
 
@@ -226,10 +232,8 @@ def read_history(record: Fields, name: str = "history") -> list[Message]:
 def read_tools(record: Fields) -> list[Any] | None:
     """In OpenAI's form, which templates take."""
     name = next(filter(record.has, ("tools", "functions", "toolConfig.tools", "input.tools")), "")
-    tools = plain(parsed(record, name, record.get(name))) if name else None
-    if tools and not isinstance(tools, list):
-        raise record.error(f"the field {name!r} should be a list, and holds {kind_of(tools)}")
-    return [tool for given in tools or () for tool in _as_functions(given)] or None
+    tools = as_list(record, name, record.get(name)) if name else []
+    return [tool for given in tools for tool in _as_functions(given)] or None
 
 
 def _as_functions(tool: Any) -> list[Any]:

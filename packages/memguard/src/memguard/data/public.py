@@ -7,30 +7,27 @@ import json
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch.utils.data import IterableDataset
 
 from memguard._common.errors import InputError
 from memguard._common.text import read_text, suffix_of
-from memguard.data.chat_templates import role_of
-from memguard.data.contents import Chat, Content, Pair, Texts
+from memguard.data.contents import Chat, Content
 from memguard.data.corpus import Corpus
-from memguard.data.layouts import TOKEN_FIELDS, Fields, strings_in, texts_in
-from memguard.data.loaders import private_randomness
+from memguard.data.layouts import Fields, strings_in, texts_in
 from memguard.data.options import DataOptions, Entries, checked, split_entry
 from memguard.data.sources import SUFFIXES, RecordSource
 from memguard.data.text_index import TextIndex
-from memguard.data.tokens import WHOLE_WORD, Example, Ids, Mask, Span, text_of
+from memguard.data.tokens import WHOLE_WORD, Example, Ids, Mask, Span, TokenRow, mask_of, text_of
 from memguard.pii.detectors import Match, matches
 
 # Fewer would let a heading such as "Type 2 diabetes" excuse a patient's diagnosis.
-PASSAGE_WORDS = 8
+_PASSAGE_WORDS = 8
 _PROSE = (".txt", ".md", ".markdown", ".rst")
 _CLOSING = re.compile(r"[.!?)\"'\u2019\u201d\u3002]*")
 
@@ -42,16 +39,16 @@ class Public:
         self, entries: Entries, tokenizer: Any, options: DataOptions | None = None
     ) -> None:
         self.entries = checked(entries)
-        self._pieces = None if tokenizer is None else _Pieces(tokenizer)
+        self._decoder = None if tokenizer is None else _Decoder(tokenizer)
         self._by_turn: dict[tuple[str, str], str] = {}
         self._patterns: dict[str, re.Pattern[str]] = {}
-        self._files: dict[str, _Texts] = {}
+        self._files: dict[str, _PublicFile] = {}
         for entry in self.entries:
             kind, value = split_entry(entry)
             if kind == "pattern":
                 self._patterns[entry] = re.compile(value)
             elif kind == "file":
-                self._files[entry] = _Texts(Path(value).expanduser(), options or DataOptions())
+                self._files[entry] = _PublicFile(Path(value).expanduser(), options or DataOptions())
             else:
                 self._by_turn[kind, value.strip().lower()] = entry
         self._matched: set[str] = set()
@@ -66,10 +63,13 @@ class Public:
         if isinstance(public, Public):
             return public
         made = cls(public, tokenizer)
-        for dataset in datasets if made._by_turn and tokenizer is not None else ():
-            # Rows that cannot be read as text leave a note. Reading one may draw random numbers.
-            with contextlib.suppress(InputError), private_randomness(0):
-                made.locate(Corpus(_WithoutIds(dataset), tokenizer, DataOptions()).read())
+        if made.names_turns and tokenizer is not None:
+            from memguard.data.loaders import TextRows, private_randomness  # these need torch
+
+            for rows in map(TextRows, datasets):
+                # Rows that are not text leave a note. Reading one may draw random numbers.
+                with contextlib.suppress(InputError), private_randomness(0):
+                    made.locate(Corpus(rows, tokenizer, DataOptions()).read())
         return made
 
     def __bool__(self) -> bool:
@@ -90,20 +90,16 @@ class Public:
     def notes(self) -> list[str]:
         """What had no effect on the examples masked so far."""
         notes = [note for texts in self._files.values() for note in texts.notes]
-        for entry in self.entries:
-            name = f"--public {entry}"
-            if entry in self._matched:
-                continue
-            needs_turns = entry in self._by_turn.values()
+        for entry in (entry for entry in self.entries if entry not in self._matched):
+            needs_turns, cause = entry in self._by_turn.values(), "matches nothing in the data"
             if needs_turns and self._saw_bare_ids:
-                notes.append(
-                    f"{name} was not applied to records that are token ids, which have no roles "
-                    "or fields. Name that text by a file or a pattern."
+                cause = (
+                    "was not applied to records that are token ids, which have no roles or fields. "
+                    "Name that text by a file or a pattern"
                 )
-            elif not needs_turns and self._pieces is None:
-                notes.append(f"{name} was not applied, since that needs the tokenizer. Pass it.")
-            else:
-                notes.append(f"{name} matches nothing in the data.")
+            elif not needs_turns and self._decoder is None:
+                cause = "was not applied, since that needs the tokenizer. Pass it"
+            notes.append(f"--public {entry} {cause}.")
         return notes
 
     def locate(self, examples: Iterable[Example]) -> None:
@@ -129,25 +125,22 @@ class Public:
 
     def mask(self, example: Example) -> Mask:
         """True for public tokens."""
-        public = np.zeros(len(example), bool)
-        for start, stop in self._public_turns(example) if self._by_turn else ():
-            public[start:stop] = True
-        if self._pieces is None or not (self._patterns or self._files):
+        public = mask_of(self._public_turns(example) if self._by_turn else (), len(example))
+        if self._decoder is None or not (self._patterns or self._files):
             return public
-        text, starts, stops = self._pieces.spell(example.ids)
+        text, starts, stops = self._decoder.decode(example.ids)
         words = list(WHOLE_WORD.finditer(text))
         public |= _covered(text, words, starts, stops, list(self._spans(text, words)))
         private = [
-            _key(text[starts[start] : stops[stop - 1]])
+            hash(tuple(_words(text[starts[start] : stops[stop - 1]])))
             for (start, stop), *_ in example.turns
-            if not public[start:stop].all()
+            if self._files and not public[start:stop].all()
         ]
         for entry, texts in self._files.items():
             # A record of the file itself, whose short answers are too short to be passages.
             if private and texts.whole.issuperset(private):
                 self._matched.add(entry)
-                for turn in example.turns:
-                    public[slice(*turn.span)] = True
+                public |= mask_of((turn.span for turn in example.turns), len(example))
         return public
 
     def private_matches(
@@ -167,8 +160,7 @@ class Public:
         """The same, for a record whose turns are known."""
         public, private = set[str](), set[str]()
         for role, field, value in (turn for content in contents for turn in _turns_of(content)):
-            is_public = ("role", role) in self._by_turn or ("field", field.lower()) in self._by_turn
-            (public if is_public else private).update(texts_in(value))
+            (public if self._entries_for(role, field) else private).update(texts_in(value))
         public -= private
 
         def private_matches(text: str, found: list[Match]) -> list[Match]:
@@ -183,16 +175,16 @@ class Public:
 
         return private_matches
 
+    def _entries_for(self, role: str, field: str) -> list[str]:
+        keys = (("role", role), ("field", field.lower()))
+        return [self._by_turn[key] for key in keys if key in self._by_turn]
+
     def _public_turns(self, example: Example) -> list[Span]:
         if not example.turns:
             return self._located_turns(example.ids)
-        spans = []
-        for turn in example.turns:
-            for key in (("role", turn.role), ("field", turn.field.lower())):
-                if key in self._by_turn:
-                    spans.append(turn.span)
-                    self._matched.add(self._by_turn[key])
-        return spans
+        entries = {turn: self._entries_for(turn.role, turn.field) for turn in example.turns}
+        self._matched.update(*entries.values())
+        return [turn.span for turn in entries if entries[turn]]
 
     def _located_turns(self, ids: Ids) -> list[Span]:
         """As far as the ids agree with a known record's: a trainer cuts rows, and adds to them."""
@@ -220,7 +212,7 @@ class Public:
                 yield Span(words[first].start(), (closing or words[stop - 1]).end())
 
 
-class _Texts:
+class _PublicFile:
     """The text of a public file or folder, as hashes of its words."""
 
     def __init__(self, path: Path, options: DataOptions) -> None:
@@ -229,11 +221,13 @@ class _Texts:
         # Of each string and line as a whole.
         self.whole: set[int] = set()
         # By their number of words: every passage, and the secrets, such as a help desk's number.
-        self._runs: dict[int, set[int]] = {PASSAGE_WORDS: set()}
+        self._runs: dict[int, set[int]] = {_PASSAGE_WORDS: set()}
         for text in self._read(path, options):
             self.digest.update(ascii(text).encode())
-            self.whole.update(map(_key, [text, *text.splitlines()]))
-            self._runs[PASSAGE_WORDS].update(_windows(_words(text), PASSAGE_WORDS))
+            lines = list(map(_words, text.splitlines()))
+            words = [word for line in lines for word in line]
+            self.whole.update(hash(tuple(some)) for some in (words, *lines))
+            self._runs[_PASSAGE_WORDS].update(_windows(words, _PASSAGE_WORDS))
             for found in matches(text):
                 if words := _words(text[found.start : found.stop]):
                     self._runs.setdefault(len(words), set()).add(hash(tuple(words)))
@@ -260,7 +254,7 @@ class _Texts:
                     yield from strings_in(record)
 
 
-class _Pieces:
+class _Decoder:
     """Decodes each id once. The rows of a trainer are ids, whose text is long gone."""
 
     def __init__(self, tokenizer: Any) -> None:
@@ -270,7 +264,7 @@ class _Pieces:
         self._lead_length = len(text_of(tokenizer, self._lead))
         self._known: dict[int, str] = {}
 
-    def spell(self, ids: Ids) -> tuple[str, Ids, Ids]:
+    def decode(self, ids: Ids) -> tuple[str, Ids, Ids]:
         """The text, and the characters at which each token starts and stops."""
         tokens = ids.tolist()
         for token in set(tokens).difference(self._known):
@@ -297,14 +291,9 @@ class _Pieces:
 
 def _turns_of(content: Content) -> Iterator[tuple[str, str, Any]]:
     """The role, the field and the values of each."""
-    if isinstance(content, Texts):
-        last = len(content.values) - 1
-        for at, (field, text) in enumerate(zip(content.fields, content.values, strict=False)):
-            yield "user" if at < last else "assistant" if last else "text", field, text
-    if isinstance(content, Pair | Chat):
-        for turn in content.messages:
-            yield role_of(turn), turn.source, (turn.parts, turn.calls, turn.other)
-            yield "reasoning", turn.source, turn.thought
+    for turn in () if isinstance(content, TokenRow) else content.messages:
+        yield turn.standard_role, turn.source, (turn.parts, turn.calls, turn.other)
+        yield "reasoning", turn.source, turn.reasoning
     if isinstance(content, Chat):
         yield "tools", "tools", content.tools
 
@@ -321,21 +310,6 @@ def _covered(
     public, private = inside.cumsum(), (outside & ~inside).cumsum()
     covered: Mask = (public[stops] > public[starts]) & (private[stops] == private[starts])
     return covered
-
-
-class _WithoutIds:
-    """A trainer's rows as they were given. A stream is left alone: reading could use it up."""
-
-    def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset
-
-    def __iter__(self) -> Iterator[Any]:
-        rows: Any = self._dataset
-        for at in range(
-            len(rows) if hasattr(rows, "__len__") and not isinstance(rows, IterableDataset) else 0
-        ):
-            if isinstance(row := rows[at], Mapping):
-                yield {name: value for name, value in row.items() if name not in TOKEN_FIELDS}
 
 
 def _sortable(ids: Ids) -> bytes:
@@ -358,10 +332,6 @@ def _folded(word: str) -> str:
 
 def _words(text: str) -> list[str]:
     return list(map(_folded, WHOLE_WORD.findall(text)))
-
-
-def _key(text: str) -> int:
-    return hash(tuple(_words(text)))
 
 
 def _windows(words: list[str], size: int) -> Iterator[int]:

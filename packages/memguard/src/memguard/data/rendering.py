@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from memguard.data.chat_templates import ChatRenderer, Rendered, is_taught, role_of
+from memguard.data.chat_templates import ChatRenderer, Rendered
 from memguard.data.contents import Chat, Pair, Texts
 from memguard.data.messages import Message
-from memguard.data.options import DataOptions, format_parts
+from memguard.data.options import DataOptions, format_fields, format_wording
 from memguard.data.tasks import TASKS
 from memguard.data.tokens import Source, Span, TokenRow, Turn, mask_of
 
@@ -24,108 +24,87 @@ _ALPACA_HEADINGS = {"user": "\n\n### Instruction:\n", "assistant": "\n\n### Resp
 # In characters: so far on either side, a cut in the text leaves its tokens as they were.
 _NEARBY = 128
 
-# A template's own wording; or a record's text, whether it had a loss, its role and its field.
-Piece = str | tuple[str, bool, str, str]
+# A template's own wording, or a record's text.
+_Piece = str | Message
 
 
 class Renderer:
     def __init__(self, tokenizer: Any, options: DataOptions) -> None:
         self._options = options
-        self._format = format_parts(options.template)
         self.chats = ChatRenderer(tokenizer, options)
+        # For `Texts`: the template's name, and its fixed text before each value.
+        self._name, self._wording = "plain text", []
+        if task := TASKS.get(options.template):
+            self._name = options.template
+            self._wording = task.wording(instruction=options.instruction)
+        elif format_fields(options.template):
+            self._name, self._wording = "the given format", format_wording(options.template)
 
     def render(self, content: Texts | Pair | Chat, source: Source) -> list[Rendered]:
         """Only a chat can have more than one rendering."""
-        if isinstance(content, Pair) and self._is_chat(content):
-            context = content.context.content if content.context else ""
-            prompt = "\n".join(filter(None, (content.prompt.content, context)))
-            turns = [*content.earlier, replace(content.prompt, parts=(prompt,)), content.answer]
-            content = Chat(turns)
-        if isinstance(content, Chat):
-            return self.chats.render(content, source)
-        return [self._pair(content) if isinstance(content, Pair) else self._texts(content)]
+        if isinstance(content, Texts):
+            pairs = itertools.zip_longest(self._wording, content.messages, fillvalue="")
+            # A task's inputs have a loss too: the thesis measures whole records.
+            is_whole = content.last_role == "text" or self._name in TASKS
+            return [self._joined([*itertools.chain(*pairs)], self._name, is_whole=is_whole)]
+        if isinstance(content, Pair):
+            if not self._is_chat(content):
+                return [self._joined(*self._pair(content))]
+            asking = (turn.content for turn in (content.prompt, content.context) if turn)
+            prompt = replace(content.prompt, parts=("\n".join(filter(None, asking)),))
+            content = Chat([*content.earlier, prompt, content.answer])
+        return self.chats.render(content, source)
 
     def _is_chat(self, pair: Pair) -> bool:
         template = self._options.template
         if not self._options.instruction or template in ("alpaca", "plain"):
             return False
-        if any(turn.thought or turn.calls or turn.other for turn in pair.earlier):
+        if template != "auto" or any(t.reasoning or t.calls or t.other for t in pair.earlier):
             return True
         # Trainers that read Alpaca's system and history give them to the chat template.
-        return template != "auto" or bool(pair.earlier and pair.context and not self.chats.is_own)
+        return bool(pair.earlier and pair.context and not self.chats.is_built_in)
 
-    def _texts(self, content: Texts) -> Rendered:
-        if self._options.template in TASKS:
-            return self._task(content)
-        if not self._format:
-            return _joined([(content.values[0], True, "text", content.fields[0])], "plain text")
-        values, teaches_all = list(content.values), self._options.supervise != "answers"
-        pieces: list[Piece] = []
-        for fixed, field in self._format:
-            pieces.append(fixed)
-            if field:
-                value = values.pop(0)
-                role = "user" if values else "assistant"
-                pieces.append((value, teaches_all or not values, role, field))
-        return _joined(pieces, "the given format")
-
-    def _task(self, content: Texts) -> Rendered:
-        """The inputs are targets too: the thesis measures whole records, and a label is a word."""
-        name = self._options.template
-        task = TASKS[name]
-        pieces: list[Piece] = []
-        for heading, value in zip(task.headings, content.values, strict=False):
-            pieces += [f"{heading}: ", (value, True, "user", content.fields[0]), "\n"]
-        if self._options.instruction and task.instruction:
-            pieces.append(task.instruction + "\n")
-        return _joined(
-            [*pieces, "Answer: ", (content.values[-1], True, "assistant", content.fields[-1])], name
-        )
-
-    def _pair(self, pair: Pair) -> Rendered:
-        def piece(turn: Message) -> Piece:
-            text = (turn.thought and f"<think>\n{turn.thought}\n</think>\n\n") + turn.content
-            return text, is_taught(turn, self._options), role_of(turn), turn.source
-
+    def _pair(self, pair: Pair) -> tuple[list[_Piece], str]:
+        """Its pieces, and the template's name."""
         template = self._options.template
-        context = [piece(pair.context)] if pair.context and pair.context.content else []
-        pieces: list[Piece] = []
+        context = [pair.context] if pair.context and pair.context.content else []
         if not self._options.instruction:
-            pieces = [*context, "\n" * len(context), piece(pair.answer)]
-            return _joined(pieces, "without the instruction")
+            return [*context, "\n" * len(context), pair.answer], "without the instruction"
+        pieces: list[_Piece] = []
         if template == "alpaca" or (template == "auto" and pair.context):
             # As in LLaMA-Factory, a system prompt takes the preamble's place.
             if not pair.earlier or pair.earlier[0].role != "system":
                 pieces.append(_ALPACA.format(_ALPACA_CONTEXT * len(context)))
             for turn in (*pair.earlier, pair.prompt):
-                pieces += [_ALPACA_HEADINGS.get(turn.role, ""), piece(turn)]
+                pieces += [_ALPACA_HEADINGS.get(turn.role, ""), turn]
             pieces += ["\n\n### Input:\n" * len(context), *context]
-            return _joined([*pieces, _ALPACA_HEADINGS["assistant"], piece(pair.answer)], "alpaca")
+            return [*pieces, _ALPACA_HEADINGS["assistant"], pair.answer], "alpaca"
         for turn in pair.earlier:
-            pieces += [piece(turn), "\n"]
-        pieces += [piece(pair.prompt), "\n" * bool(context and pair.prompt.content), *context]
-        pieces += ["\n" * bool(pair.context), piece(pair.answer)]
-        return _joined(pieces, "prompt, then completion")
+            pieces += [turn, "\n"]
+        pieces += [pair.prompt, "\n" * bool(context and pair.prompt.content), *context]
+        return [*pieces, "\n" * bool(pair.context), pair.answer], "prompt, then completion"
 
-
-def _joined(pieces: list[Piece], template: str) -> Rendered:
-    spans, turns, text = [], [], ""
-    for piece in pieces:
-        value = piece if isinstance(piece, str) else piece[0]
-        if value and not isinstance(piece, str):
-            turns.append(Turn(Span(len(text), len(text) + len(value)), *piece[2:]))
-            spans += [turns[-1].span] * piece[1]
-        text += value
-    return Rendered(text, spans, turns, template)
+    def _joined(self, pieces: list[_Piece], name: str, *, is_whole: bool = False) -> Rendered:
+        """With `is_whole`, all of the record's text has a loss, whatever the options say."""
+        text, supervised, turns = "", [], []
+        for piece in pieces:
+            if isinstance(piece, str):
+                text += piece
+                continue
+            start = len(text)
+            text += piece.reasoning and f"<think>\n{piece.reasoning}\n</think>\n\n"
+            text += piece.content
+            if len(text) > start:
+                turns.append(Turn(Span(start, len(text)), piece.standard_role, piece.source))
+                supervised += [turns[-1].span] * (is_whole or piece.has_loss(self._options))
+        return Rendered(text, supervised, turns, name)
 
 
 def tokenize(tokenizer: Any, rendered: Rendered) -> TokenRow:
     """The whole record is tokenised once, so that a prompt is always cut between its tokens."""
     text, bos = rendered.text, tokenizer.bos_token
-    options = {
-        "add_special_tokens": not (rendered.has_special_tokens or (bos and text.startswith(bos))),
-        "verbose": False,
-    }
+    is_complete = rendered.has_special_tokens or (bos and text.startswith(bos))
+    options = {"add_special_tokens": not is_complete, "verbose": False}
     has_offsets = getattr(tokenizer, "is_fast", False)
     encoded = tokenizer(text, return_offsets_mapping=has_offsets, **options)
     ids = np.asarray(encoded["input_ids"], np.int64)

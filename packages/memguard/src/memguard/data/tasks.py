@@ -13,6 +13,12 @@ class Task:
     # From the fields' values to a text for each heading, then the answer.
     read: Callable[..., tuple[Any, ...]] = lambda *values: values
 
+    def wording(self, *, instruction: bool) -> list[str]:
+        """The fixed text before each value."""
+        asking = f"\n{self.instruction}" if instruction and self.instruction else ""
+        first, *others = (f"{heading}: " for heading in self.headings)
+        return [first, *(f"\n{heading}" for heading in others), f"{asking}\nAnswer: "]
+
 
 def _label(value: Any, names: Sequence[str]) -> str:
     if value in names:

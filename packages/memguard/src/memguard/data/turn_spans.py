@@ -31,7 +31,8 @@ _BLANK_TOOL = {
 
 # The keys and indices that lead to a value among a template's inputs.
 Place = tuple[str | int, ...]
-Render = Callable[[Any], str]
+# Gives None for inputs that the template refuses.
+Render = Callable[[Any], str | None]
 # A stretch of the rendering, and whether it lies between <think> tags.
 Found = tuple[Span, bool]
 Located = dict[Place, list[Found]]
@@ -70,12 +71,12 @@ def _by_marks(text: str, inputs: Any, render: Render, places: list[Place]) -> Lo
         pieces = THINK_TAGS.split(_at(inputs, place))
         for at in range(0, len(pieces), 2):
             if core := pieces[at].strip():
-                is_thought = pieces[at + 1 : at + 2] == ["</think>"]
+                is_reasoning = pieces[at + 1 : at + 2] == ["</think>"]
                 between = f"{_OPEN}{len(stretches)}{_OPEN}{core}{_CLOSE}"
                 pieces[at] = pieces[at].replace(core, between, 1)
-                stretches.append((place, is_thought))
+                stretches.append((place, is_reasoning))
         changes[place] = "".join(pieces)
-    marked = _rendered(render, _changed(inputs, changes))
+    marked = render(_changed(inputs, changes))
     if marked is None or _MARK.sub("", marked) != text:
         return None
     found: Located = {place: [] for place in places}
@@ -88,8 +89,8 @@ def _by_marks(text: str, inputs: Any, render: Render, places: list[Place]) -> Lo
         if opened is None:
             opened = int(mark[1]), position
         else:
-            place, is_thought = stretches[opened[0]]
-            found[place].append((Span(opened[1], position), is_thought))
+            place, is_reasoning = stretches[opened[0]]
+            found[place].append((Span(opened[1], position), is_reasoning))
             opened = None
     return found if opened is None else None
 
@@ -105,7 +106,7 @@ def _between_marked_calls(
     inputs = _changed(inputs, {at: list(map(_marked_call, _at(inputs, at))) for at in marked})
     blanks = {at: _blank(inputs, at, f"{_BLANK}{n}{_BLANK}") for n, at in enumerate(blanked)}
     pieces, others = (
-        (_rendered(render, some) or "").replace("\\uf8f2", _CLOSE).split(_CLOSE)
+        (render(some) or "").replace("\\uf8f2", _CLOSE).split(_CLOSE)
         for some in (inputs, _changed(inputs, blanks))
     )
     if len(pieces) != len(others) or "".join(pieces) != text:
@@ -125,13 +126,15 @@ def _between_marked_calls(
 
 
 def _if_dropped(text: str, inputs: Any, render: Render, places: list[Place]) -> Located | None:
-    """None if the template prints any of these values."""
+    """None if the template prints any of these values. A lone one is left to `_by_blank`."""
+    if len(places) == 1:
+        return None
     blanked = _changed(inputs, {place: _blank(inputs, place) for place in places})
-    return {place: [] for place in places} if _rendered(render, blanked) == text else None
+    return {place: [] for place in places} if render(blanked) == text else None
 
 
 def _by_blank(text: str, inputs: Any, render: Render, place: Place) -> list[Found]:
-    other = _rendered(render, _changed(inputs, {place: _blank(inputs, place)}))
+    other = render(_changed(inputs, {place: _blank(inputs, place)}))
     span = Span(0, 0) if other is None else _difference(text, other)
     return [(span, False)] if span.size > 0 else []
 
@@ -165,13 +168,6 @@ def _marked_call(call: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(call.get("function"), Mapping):
         return {**call, "function": _marked_call(call["function"])}
     return {**call, "name": f"{call.get('name', '')}{_CLOSE}"}
-
-
-def _rendered(render: Render, inputs: Any) -> str | None:
-    try:
-        return render(inputs)
-    except Exception:  # a template may refuse anything
-        return None
 
 
 def _at(value: Any, place: Place) -> Any:

@@ -25,10 +25,50 @@ from memguard.data.options import DataOptions
 from memguard.data.sources import RecordSource
 from memguard.data.tokens import Source
 
+_FROM_MEMORY = "data.jsonl"
 _MAX_CELL_CHARS = 32_767
 
 
-def write_like(table: Table | None, records: Iterator[Any], path: Path, *, text_end: str) -> None:
+def write_records(
+    records: Iterable[tuple[Source, Any]],
+    source: RecordSource,
+    options: DataOptions,
+    folder: Path,
+    *,
+    total: int,
+) -> None:
+    """Each to a file with the name and the form of its own."""
+    with writing(folder), progress_bar("Writing", total) as advance:
+
+        def counted(placed: Iterable[tuple[Source, Any]]) -> Iterator[Any]:
+            for _, record in placed:
+                yield record
+                advance(1)
+
+        shutil.rmtree(folder, ignore_errors=True)  # what an interrupted run left
+        modes = {name: mode_like(path) for name, path in source.files.items()}
+        is_open = bool(modes) and OWNER_ONLY not in modes.values()
+        folder.mkdir(0o777 if is_open else 0o700, parents=True)
+        for name, placed in itertools.groupby(records, key=lambda item: item[0].file):
+            path = folder / PurePosixPath(name or _FROM_MEMORY)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch(modes.get(str(name), OWNER_ONLY))
+            end = "\n" if options.text_unit == "line" else "\n\n"
+            _write_like(source.tables.get(str(name)), counted(placed), path, text_end=end)
+
+
+def check_apart(source: RecordSource, out: Path) -> None:
+    """So that the original is neither moved aside nor read together with its copy."""
+    target, original = out.resolve(), Path(source.name).expanduser().resolve()
+    if source.descriptions:
+        raise InputError(f"{source.name} only describes data. Give the data's own file.")
+    if original.exists() and (
+        target.is_relative_to(original) or original.is_relative_to(target / "data")
+    ):
+        raise InputError(f"{out} and {source.name} lie one inside the other. Choose another --out.")
+
+
+def _write_like(table: Table | None, records: Iterator[Any], path: Path, *, text_end: str) -> None:
     """`table` is the original, once it has been read. Plain text and data in memory have none."""
     suffix = suffix_of(path)
     with _packed(path, table) as file:
@@ -58,8 +98,7 @@ def _packed(path: Path, table: Table | None) -> IO[bytes]:
 
 def _grid(records: Iterator[dict[str, Any]]) -> Iterator[list[Any]]:
     """The header, and then the rows."""
-    first = next(records)
-    yield list(first)
+    yield list(first := next(records))
     yield from ([each.get(name) for name in first] for each in itertools.chain([first], records))
 
 
@@ -169,48 +208,5 @@ def _schema(stored: dict[str, Any], records: list[dict[str, Any]]) -> dict[str, 
         if kept.get("type") == "integer" and any(r.get(kept["name"]) is None for r in records):
             kept["extDtype"] = "Int64"
         fields.append(kept)
-    return {key: stored[key] for key in ("primaryKey", "pandas_version") if key in stored} | {
-        "fields": fields
-    }
-
-
-_FROM_MEMORY = "data.jsonl"
-
-
-def check_apart(source: RecordSource, out: Path) -> None:
-    """So that the original is neither moved aside nor read together with its copy."""
-    target, original = out.resolve(), Path(source.name).expanduser().resolve()
-    if source.descriptions:
-        raise InputError(f"{source.name} only describes data. Give the data's own file.")
-    if original.exists() and (
-        target.is_relative_to(original) or original.is_relative_to(target / "data")
-    ):
-        raise InputError(f"{out} and {source.name} lie one inside the other. Choose another --out.")
-
-
-def write_records(
-    records: Iterable[tuple[Source, Any]],
-    source: RecordSource,
-    options: DataOptions,
-    folder: Path,
-    *,
-    total: int,
-) -> None:
-    """Each to a file with the name and the form of its own."""
-    with writing(folder), progress_bar("Writing", total) as advance:
-
-        def counted(placed: Iterable[tuple[Source, Any]]) -> Iterator[Any]:
-            for _, record in placed:
-                yield record
-                advance(1)
-
-        shutil.rmtree(folder, ignore_errors=True)  # what an interrupted run left
-        modes = {name: mode_like(path) for name, path in source.files.items()}
-        is_open = bool(modes) and OWNER_ONLY not in modes.values()
-        folder.mkdir(0o777 if is_open else 0o700, parents=True)
-        for name, placed in itertools.groupby(records, key=lambda item: item[0].file):
-            path = folder / PurePosixPath(name or _FROM_MEMORY)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.touch(modes.get(str(name), OWNER_ONLY))
-            end = "\n" if options.text_unit == "line" else "\n\n"
-            write_like(source.tables.get(str(name)), counted(placed), path, text_end=end)
+    others = {key: stored[key] for key in ("primaryKey", "pandas_version") if key in stored}
+    return others | {"fields": fields}

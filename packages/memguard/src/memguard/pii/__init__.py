@@ -1,1 +1,1 @@
-"""Finding the secrets in records."""
+"""PII and credentials in text: `detectors` finds them, and `spellings` finds known ones again."""

@@ -4,12 +4,11 @@ import ipaddress
 import itertools
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import phonenumbers
 
-from memguard.pii.labels import Lead, lead_of
-
-Found = tuple[str, int, int]
+_Found = tuple[str, int, int]
 
 # A number without its country's code is tried in these. All 245 would accept any digits.
 _REGIONS = (
@@ -78,7 +77,65 @@ _SOCIAL_SECURITY = re.compile(r"\d{3}-\d\d-\d{4}")
 _MOST_DIGITS = 30
 
 
-def numbers(text: str) -> Iterator[Found]:
+def _table(**words: str) -> dict[str, str]:
+    return {word: meaning for meaning, listed in words.items() for word in listed.split()}
+
+
+# The words that say what a number is. Written without accents, as normalised text is.
+_LABELS = _table(
+    phone="""phone phones telephone tel ph mobile mob cell cellphone fax landline whatsapp hotline
+        pager telefon telefono telefone telefoon telefonnummer telefoonnummer handy handynummer
+        rufnummer movil celular cellulare portable telemovel tlf телефон тел 电话 手机 電話 携帯""",
+    call="""call calls called calling caller callback phoned phoning telephoned ring rings rang
+        ringing dial dialed dialled dialing dialling text texts texted texting message messages
+        messaged messaging sms voicemail answering unreachable reach reached reachable contact
+        contacted anrufen erreichbar llamar llamame appeler appelez joignable""",
+    card="""card cards cc visa mastercard amex maestro discover karte kartennummer kreditkarte
+        tarjeta carte carta cartao карта карты 卡号""",
+    id="""mrn ssn nhs npi ein itin nino iban dni nie nif cpf bsn pesel aadhaar passport medicare
+        medicaid kontonummer versichertennummer steuernummer pasaporte passeport 身份证""",
+    account="account acct licence license konto cuenta compte conto conta",
+    pin="pin cvv cvc otp passcode",
+    reference="""order booking reference ref ticket tracking invoice confirmation reservation claim
+        serial bestellnummer pedido commande""",
+    ip="ip ips ipv addr host client server from",
+    harmless="isbn issn doi pmid arxiv version v ver sha checksum crc sku ean upc",
+    # Also everyday words, as in "call any time" or "updated to".
+    technical="""release build section sections commit md hash timestamp ts time epoch created
+        updated seed mod modulo port pid size shape bytes""",
+)
+# These are labels only before "number", "ID" or the like.
+_OWNERS = _table(
+    id="""patient record chart member membership subscriber policy customer client insurance
+        tax taxpayer employee staff student routing security national social
+        personal identity identification health hospital
+        voter account acct licence license my his her your""",
+    phone="contact home work office direct desk best daytime evening emergency",
+    pin="access verification secret door sort",
+    reference="part model item product",
+)
+_NUMBER_WORDS = {"number", "numbers", "no", "num", "nr", "numero", "nummer", "id", "code"}
+_FILLER = re.compile("is|was|are|s|it|at|on|to|me|us|him|her|them|new|now|back|ist|lautet|es|est|e")
+_WORD = re.compile(
+    "|".join([*(word for word in _LABELS if word > "\u3000"), "[A-Z]?[a-z]+|[A-Z]+(?![a-z])"])
+    + r"|[\u0400-\u04ff]+|(?<=\w) ?#"
+)
+_LINE_AFTER = re.compile(
+    r"(?i)(?: is my | ?[(-]? ?)(?:phone|mobile|cell|fax|home|work|office)(?: number)?"
+    r"(?:\)|(?= ?(?:[\n,;|.]|\Z)))"
+)
+_IN_DOI = re.compile(r"\b10\.\d{4,5}/\S*\Z")
+_REACH = 80
+
+
+class _Context(NamedTuple):
+    # What the words directly before the number call it, or "".
+    label: str
+    # What any word shortly before it speaks of.
+    topics: frozenset[str]
+
+
+def numbers(text: str) -> Iterator[_Found]:
     yield from _runs(text)
     yield from _forms(text)
     yield from _ibans(text)
@@ -86,7 +143,7 @@ def numbers(text: str) -> Iterator[Found]:
     yield from (("id", *found.span()) for found in _NATIONAL_INSURANCE.finditer(text))
 
 
-def _runs(text: str) -> Iterator[Found]:
+def _runs(text: str) -> Iterator[_Found]:
     """Each run of digits with its separators, judged as a whole."""
     since, listed = 0, None
     for run in _RUN.finditer(text):
@@ -97,28 +154,28 @@ def _runs(text: str) -> Iterator[Found]:
         extension = _EXTENSION.match(text, stop)
         suffix = extension or _SUFFIX.match(text, stop)
         first, last = prefix.start() if prefix else start, suffix.end() if suffix else stop
-        lead = lead_of(text, first, last, since)
+        context = _context_of(text, first, last, since)
         if listed and _NEXT_IN_LIST.fullmatch(text, since, first):
-            lead = listed
-        if prefix and (joined := lead_of(text, start, last, first)).label == "id":
-            lead, first = joined, start  # as in "MRN4471902"
+            context = listed
+        if prefix and (joined := _context_of(text, start, last, first)).label == "id":
+            context, first = joined, start  # as in "MRN4471902"
         elif first and written[0] not in "+(" and _LETTER.match(text, first - 1):
-            lead = Lead("harmless", lead.topics)
+            context = _Context("harmless", context.topics)
         since, listed = last, None
-        kind = _kind(written, lead, has_letters=first < start or (last > stop and not extension))
+        kind = _kind(written, context, has_letters=first < start or (last > stop and not extension))
         if _LETTER.match(text, last) or (kind == "number" and _IN_PATH.match(text, first)):
             continue
         if kind:
-            listed = lead if lead.label != "pin" else None
+            listed = context if context.label != "pin" else None
             yield kind, first, last
 
 
-def _kind(written: str, lead: Lead, *, has_letters: bool) -> str | None:
-    if len(written) > 3 * _MOST_DIGITS or lead.label == "harmless":
+def _kind(written: str, context: _Context, *, has_letters: bool) -> str | None:
+    if len(written) > 3 * _MOST_DIGITS or context.label == "harmless":
         return None
     groups = re.findall(r"\d+", written)
     digits = "".join(groups)
-    size, label = len(digits), lead.label
+    size, label = len(digits), context.label
     if label == "pin" and size <= 8 and "." not in written:
         return "id" if size > 3 or written.isdigit() else None
     if size < 4 or size > _MOST_DIGITS or _IPV4.fullmatch(written):
@@ -132,14 +189,14 @@ def _kind(written: str, lead: Lead, *, has_letters: bool) -> str | None:
         return "id"
     if label == "reference":
         is_printed = not written.isdigit() and not has_letters
-        kind = _card_or_phone(written, groups, lead) if is_printed else None
+        kind = _card_or_phone(written, groups, context) if is_printed else None
         return kind or ("number" if size > 4 else None)
     if label not in ("phone", "card") and _TIMESTAMP.fullmatch(written):
         return None
-    kind = None if has_letters else _card_or_phone(written, groups, lead)
+    kind = None if has_letters else _card_or_phone(written, groups, context)
     if kind or _is_constant(groups):
         return kind
-    if "id" in lead.topics and size > 5 and not _THOUSANDS.fullmatch(written):
+    if "id" in context.topics and size > 5 and not _THOUSANDS.fullmatch(written):
         return "id"
     if has_letters or label == "technical":
         return None
@@ -161,24 +218,24 @@ def _may_be_private(written: str, groups: list[str]) -> bool:
     return not is_range and not is_series and not all(group[-1] == "0" for group in groups)
 
 
-def _card_or_phone(written: str, groups: list[str], lead: Lead) -> str | None:
+def _card_or_phone(written: str, groups: list[str], context: _Context) -> str | None:
     digits = "".join(groups)
     size = len(digits)
     if 12 <= size <= 19 and written[0].isdigit():
-        if lead.label == "card" or ("card" in lead.topics and _passes_luhn(digits)):
+        if context.label == "card" or ("card" in context.topics and _passes_luhn(digits)):
             return "card"
         is_grouped = len(groups) == 1 or (len(groups[0]) == 4 and written[4] in " -")
-        is_other = lead.label == "phone" or (lead.label == "technical" and len(groups) == 1)
+        is_other = context.label == "phone" or (context.label == "technical" and len(groups) == 1)
         if is_grouped and not is_other and _is_card(digits):
             return "card"
-    if not 6 <= size <= 17 or (lead.label == "" and size > 15):
+    if not 6 <= size <= 17 or (context.label == "" and size > 15):
         return None
-    is_called_so = lead.label == "phone" or (lead.label == "call" and len(groups) > 1)
+    is_called_so = context.label == "phone" or (context.label == "call" and len(groups) > 1)
     if _is_constant(groups) and not is_called_so and written[0] not in "+(0":
         return None
-    if lead.label == "phone" or (lead.label == "call" and size > 6):
+    if context.label == "phone" or (context.label == "call" and size > 6):
         return None if size > 15 and not _international(written) else "phone"
-    if not lead.topics.isdisjoint(("phone", "call")):
+    if not context.topics.isdisjoint(("phone", "call")):
         if len(groups) > 1 and 7 <= size <= 13 and not _THOUSANDS.fullmatch(written):
             return "phone"
         if size > 8 and _readings(digits):
@@ -259,12 +316,12 @@ def _passes_luhn(digits: str) -> bool:
     return sum(map(int, doubled + digits[::-2])) % 10 == 0
 
 
-def _forms(text: str) -> Iterator[Found]:
+def _forms(text: str) -> Iterator[_Found]:
     for found in _FORMS.finditer(text):
         kind, written, (start, stop) = str(found.lastgroup), found[0], found.span()
         groups = re.findall(r"\d+", written)
         digits = "".join(groups)
-        label = lead_of(text, start, stop, 0).label
+        label = _context_of(text, start, stop, 0).label
         if label == "harmless" or (label in ("technical", "reference") and written.isdigit()):
             continue
         # With spaces alone, it may be a row of any numbers.
@@ -283,7 +340,7 @@ def _forms(text: str) -> Iterator[Found]:
             yield kind, start, stop
 
 
-def _ibans(text: str) -> Iterator[Found]:
+def _ibans(text: str) -> Iterator[_Found]:
     """The longest start of each candidate that is one, since a word may follow it."""
     done = 0
     while found := _IBAN.search(text, done):
@@ -308,7 +365,7 @@ def _is_iban(written: str) -> bool:
     return number % 97 == 1 or bool(_PRINTED_IBAN.fullmatch(written))
 
 
-def _ip_addresses(text: str) -> Iterator[Found]:
+def _ip_addresses(text: str) -> Iterator[_Found]:
     """Those that may be one person's or one machine's: no network, mask, router or loopback."""
     for found in (*_IPV4.finditer(text), *(_IPV6.finditer(text) if ":" in text else ())):
         try:
@@ -318,15 +375,53 @@ def _ip_addresses(text: str) -> Iterator[Found]:
         if address.is_loopback or address.is_multicast or address.is_reserved:
             continue
         if address.version == 4:
-            lead, parts = lead_of(text, found.start(), found.end(), 0), address.packed
-            is_version = max(parts) < 32 and lead.label != "ip"
+            context, parts = _context_of(text, found.start(), found.end(), 0), address.packed
+            is_version = max(parts) < 32 and context.label != "ip"
             is_version |= bool(_AFTER_PACKAGE.match(text, found.start()))
             is_router = address.is_private and parts[2] < 2 and parts[3] == 1
             is_shared = len({*parts}) == 1 or 0 in (parts[0], parts[3]) or found[0] in _RESOLVERS
-            is_version |= lead.label in ("harmless", "technical") and "ip" not in lead.topics
+            is_version |= context.label in ("harmless", "technical") and "ip" not in context.topics
             if is_version or is_router or is_shared:
                 continue
         elif found[0].endswith(":") or len(found[0].partition(":")[0]) < 4:
             continue
         kind = "number" if found[0].startswith(_HOME_NETWORKS) else "ip"
         yield kind, found.start(), found.end()
+
+
+def _context_of(text: str, start: int, stop: int, since: int) -> _Context:
+    """For the number at `start`. Words before `since` belong to an earlier number."""
+    if _IN_DOI.search(text, max(start - _REACH, 0), start):
+        return _Context("harmless", frozenset())
+    before = text[max(since, start - _REACH) : start]
+    words = ["no" if word[-1] == "#" else word.lower() for word in _WORD.findall(before)]
+    topics = {_LABELS[word] for word in words if word in _LABELS}
+    for word, following in itertools.pairwise(words):
+        if following in ("number", "id") and (owned := _owned(word, following)):
+            topics.add(owned)
+    # A full stop ends a label, unless it shortens one, as in "Tel. 555 0134".
+    label = "" if re.search(r"(?:[a-z]{5}\.|[?!(*/+<>^%])\s*\Z", before[-9:]) else _label(words)
+    if not label and re.search(r"(?:^|[^\w ]) ?ID\W{1,4}\Z", before[-9:]):
+        label = "reference"
+    if label in ("", "call") and _LINE_AFTER.match(text, stop):
+        label = "phone"
+    return _Context(label, frozenset(topics))
+
+
+def _label(words: list[str]) -> str:
+    following = ""
+    for word in reversed(words[-6:]):
+        if owned := following in _NUMBER_WORDS and _owned(word, following):
+            return owned
+        if word not in _NUMBER_WORDS and not _FILLER.fullmatch(word):
+            return _LABELS.get(word, "")
+        following = word
+    return ""
+
+
+def _owned(word: str, number_word: str) -> str | None:
+    if word in ("my", "his", "her", "your") and number_word != "id":
+        return "call" if number_word == "number" else None
+    if number_word == "code":
+        return "pin" if word == "security" or _OWNERS.get(word) == "pin" else None
+    return _OWNERS.get(word)

@@ -6,11 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-import numpy as np
-
-from memguard.data.tokens import Span, runs
-from memguard.pii.birthdates import dates
-from memguard.pii.detectors import KINDS, Match, canonical, matches, stands_alone
+from memguard.pii.detectors import KINDS, Match, canonical, dates, matches, stands_alone
 from memguard.pii.normalising import Normalised
 
 # In letters and digits: from here on a secret is not spelt by chance in another way,
@@ -20,6 +16,9 @@ _UNMISTAKABLE = 9
 # A few signs may divide a secret, but not the end of one value of JSON and the next one's start.
 _TOO_WIDE = re.compile(r'[\W_]{4}|["{}\[\]]')
 _SIGNS = re.compile(r"[\W_]")
+
+
+_Span = tuple[int, int]
 
 
 class Known(NamedTuple):
@@ -83,11 +82,11 @@ class Spellings:
                 if end <= len(letters) and (known := self._by_letters.get(letters[at:end])):
                     places = places or [at for at, sign in enumerate(text) if sign.isalnum()]
                     for secret in known:
-                        span = Span(places[at], places[end - 1] + 1)
+                        span = places[at], places[end - 1] + 1
                         yield from self._accepted(secret, text, span, numbers)
 
     def _accepted(
-        self, secret: Known, text: str, span: Span, numbers: Callable[[], dict[int, Span]]
+        self, secret: Known, text: str, span: _Span, numbers: Callable[[], dict[int, _Span]]
     ) -> Iterator[Match]:
         """`text` has the secret's letters and digits in `span`. Is it the secret?"""
         start, stop = span
@@ -106,16 +105,16 @@ class Spellings:
             is_at_end = is_exact or not text[stop : stop + 1].isalnum()
             if len(letters) < _UNMISTAKABLE or letters.isalpha() or not is_at_end:
                 return
-            whole = Span(start, stop)
-            start, stop = numbers().get(start, whole).start, numbers().get(stop - 1, whole).stop
+            whole = start, stop
+            start, stop = numbers().get(start, whole)[0], numbers().get(stop - 1, whole)[1]
         opens = text[start - 1 : start] == "(" and ")" in found and "(" not in found
         yield Match(secret.kind, start - (opens and not is_exact), stop)
 
 
-def _numbers_in(text: str) -> dict[int, Span]:
+def _numbers_in(text: str) -> dict[int, _Span]:
     """For the place of each digit, the run of digits that it is in."""
-    is_digit = np.fromiter(map(str.isdigit, text), bool, len(text))
-    return {at: run for run in runs(is_digit) for at in range(*run)}
+    runs = re.finditer(b"\1+", bytes(map(str.isdigit, text)))
+    return {at: run.span() for run in runs for at in range(*run.span())}
 
 
 def letters_of(text: str) -> str:
