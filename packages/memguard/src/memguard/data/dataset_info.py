@@ -100,8 +100,8 @@ class DatasetEntry(BaseModel, frozen=True):
     num_samples: int | None = None
     formatting: Literal["alpaca", "sharegpt", "openai"] = "alpaca"
     ranking: bool | None = None
-    column_names: dict[str, str | None] = Field(_COLUMNS, alias="columns")
-    tags: dict[str, str | None] = _TAGS
+    column_names: Mapping[str, str | None] = Field(_COLUMNS, alias="columns")
+    tags: Mapping[str, str | None] = _TAGS
 
     @classmethod
     def of(cls, stored: dict[str, Any], name: str, file: Path) -> "DatasetEntry":
