@@ -14,7 +14,7 @@ from memguard._common.errors import InputError
 from memguard._common.text import read_text
 from memguard.data.accounting import THINK_TAGS, FieldPath, TextSet, is_text, leaves
 from memguard.data.contents import Chat
-from memguard.data.layouts import THOUGHTS
+from memguard.data.layouts import REASONING_KEYS
 from memguard.data.messages import Message
 from memguard.data.options import DataOptions, is_template_file
 from memguard.data.tokens import Source, Span, Turn
@@ -62,7 +62,7 @@ class Dropped(NamedTuple):
 class Rendered:
     text: str
     # The characters that had a loss.
-    supervised: list[Span]
+    loss_spans: list[Span]
     turns: list[Turn]
     # The name that the report gives to this rendering.
     template: str
@@ -103,7 +103,7 @@ class ChatRenderer:
             return [replace(first, dropped=dropped)]
 
         other = self._alternative(chat, self._as_trl_passes(chat, usual), text)
-        if other and other.supervised:
+        if other and other.loss_spans:
             others.append(_from_divergence(other, text))
             dropped = _missing(dropped, others[-1])
         for variant in self._keeping_reasoning(chat, usual, dropped) if dropped else ():
@@ -160,7 +160,7 @@ class ChatRenderer:
             opening = turn.reasoning and f"<think>\n{turn.reasoning.strip()}\n</think>\n\n"
             inline = replace(turn, parts=(opening + turn.content,), reasoning="", calls=())
             merged = turns[at] | self._as_dict(inline)
-            turns[at] = {key: value for key, value in merged.items() if key not in THOUGHTS}
+            turns[at] = {key: value for key, value in merged.items() if key not in REASONING_KEYS}
         yield _Variant(name, usual.template, usual.inputs | {"messages": turns}, hides_tags=True)
 
     def _alternative(self, chat: Chat, variant: _Variant | None, usual: str) -> Rendered | None:
@@ -177,7 +177,7 @@ class ChatRenderer:
         for at, message in enumerate(chat.messages):
             has_loss = message.has_loss(self._options)
             for place in _places(variant.inputs["messages"][at]):
-                role = "reasoning" if place[0] in THOUGHTS else message.standard_role
+                role = "reasoning" if place[0] in REASONING_KEYS else message.standard_role
                 places["messages", at, *place] = role, message.source, has_loss
         if chat.tools:
             places["tools",] = "tools", "tools", self._opening_has_loss(chat)
@@ -187,13 +187,13 @@ class ChatRenderer:
 
         render = partial(self._try, variant.template, hides_tags=variant.hides_tags)
         located = locate(text, variant.inputs, list(places), render)
-        turns, supervised = set(), set()
+        turns, loss_spans = set(), set()
         for (role, source, has_loss), stretches in zip(places.values(), located, strict=True):
             for span, is_reasoning in stretches:
                 turns.add(Turn(span, "reasoning" if is_reasoning else role, source))
-                supervised.update([span] * has_loss)
+                loss_spans.update([span] * has_loss)
         has_special_tokens = variant.template != _BUILT_IN["roles"]
-        return Rendered(text, sorted(supervised), sorted(turns), variant.name, has_special_tokens)
+        return Rendered(text, sorted(loss_spans), sorted(turns), variant.name, has_special_tokens)
 
     def _opening_has_loss(self, chat: Chat) -> bool:
         return self._options.supervise != "answers" and not chat.messages[0].is_repeat
@@ -302,7 +302,7 @@ def _places(turn: Mapping[str, Any]) -> Iterator[Place]:
         if key == "content" and isinstance(value, list):
             for at, part in enumerate(value):
                 yield (key, at, "text") if isinstance(part, Mapping) else (key, at)
-        elif key in ("content", "tool_calls", *THOUGHTS):
+        elif key in ("content", "tool_calls", *REASONING_KEYS):
             yield from [(key,)] * bool(value)
         elif key != "role" and _texts({key: value}):
             yield (key,)
@@ -313,7 +313,7 @@ def _texts(fields: Mapping[str, Any]) -> list[tuple[FieldPath, str]]:
 
 
 def _missing(wanted: Iterable[Dropped], rendered: Rendered) -> list[Dropped]:
-    held = TextSet(rendered.text[start:stop] for start, stop in rendered.supervised)
+    held = TextSet(rendered.text[start:stop] for start, stop in rendered.loss_spans)
     return [piece for piece in wanted if piece.text not in held]
 
 
@@ -343,4 +343,4 @@ def _with_stand_ins(content: Any) -> Any:
 def _from_divergence(other: Rendered, first: str) -> Rendered:
     """Turns that end before two renderings differ are tested in the first."""
     shared = len(os.path.commonprefix([first, other.text]))
-    return replace(other, supervised=[span for span in other.supervised if span.stop > shared])
+    return replace(other, loss_spans=[span for span in other.loss_spans if span.stop > shared])

@@ -271,25 +271,25 @@ def _token_rows(record: Fields, name: str) -> list[TokenRow]:
             raise record.error(f"{other!r} has {len(values)} entries and {name!r} has {len(ids)}")
         return values
 
-    supervised = np.ones(len(ids), bool)
+    loss_mask = np.ones(len(ids), bool)
     if (labels := aligned("labels")) is not None:
-        supervised = labels != IGNORED_LABEL
+        loss_mask = labels != IGNORED_LABEL
     else:
         for mask_name in ("completion_mask", "assistant_masks"):
             if (mask := aligned(mask_name)) is not None:
-                supervised &= mask != 0
+                loss_mask &= mask != 0
     attention = aligned("attention_mask")
     present = np.ones(len(ids), bool) if attention is None else attention != 0
     if labels is not None:
-        differing = (labels != ids) & supervised & present
+        differing = (labels != ids) & loss_mask & present
         # Some of LLaMA-Factory's templates label the token after an answer as an end of text.
-        closing = np.roll(supervised, 1) & ~np.roll(supervised, -1)
+        closing = np.roll(loss_mask, 1) & ~np.roll(loss_mask, -1)
         if (differing & ~closing).any():
             raise record.error(
                 f"'labels' differ from {name!r} where they are not {IGNORED_LABEL}",
                 "Give labels unshifted, as a causal language model takes them",
             )
-        supervised &= ~differing
+        loss_mask &= ~differing
 
     starts = [0]
     if (lengths := _integers(record, "seq_lengths")) is not None:
@@ -301,9 +301,9 @@ def _token_rows(record: Fields, name: str) -> list[TokenRow]:
     parts = [slice(*bounds) for bounds in itertools.pairwise([*starts, len(ids)])]
     parts = [part for part in parts if present[part].any()] or parts[:1]
     # Packers fill a row up with one unsupervised id, under positions that restart.
-    while len(parts) > 1 and not supervised[parts[-1]].any() and not np.ptp(ids[parts[-1]]):
+    while len(parts) > 1 and not loss_mask[parts[-1]].any() and not np.ptp(ids[parts[-1]]):
         parts.pop()
-    return [TokenRow(ids[part][present[part]], supervised[part][present[part]]) for part in parts]
+    return [TokenRow(ids[part][present[part]], loss_mask[part][present[part]]) for part in parts]
 
 
 def _integers(record: Fields, name: str) -> Ids | None:

@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field, ValidationError
 from memguard._common.errors import InputError, first_line, require
 from memguard._common.text import read_text
 from memguard.data.contents import Chat, Content, Texts, read_contents
-from memguard.data.layouts import THOUGHTS, Fields, Layout, as_list, first_few, parsed
+from memguard.data.layouts import REASONING_KEYS, Fields, Layout, as_list, first_few, parsed
 from memguard.data.messages import Message
 
 _FILE = "dataset_info.json"
@@ -227,7 +227,7 @@ class DatasetEntry(BaseModel, frozen=True):
                     f"a turn needs {what!r}, and {who!r} with one of {', '.join(roles)}",
                     f"Repair the record, or check {self.name}'s tags in {_FILE}",
                 )
-            others = {key: turn.get(key) for key in ("tool_calls", *THOUGHTS)}
+            others = {key: turn.get(key) for key in ("tool_calls", *REASONING_KEYS)}
             turns.append({"role": roles[role], "content": turn[what], **others})
         return turns
 

@@ -17,8 +17,8 @@ from memguard.data.options import DataOptions, format_fields, named_fields
 from memguard.data.tasks import TASKS
 from memguard.data.tokens import Source
 
-SYSTEMS = ("system", "system_prompt", "systemInstruction", "system_instruction")
-THOUGHTS = (
+SYSTEM_KEYS = ("system", "system_prompt", "systemInstruction", "system_instruction")
+REASONING_KEYS = (
     *("reasoning_content", "thinking", "reasoning", "thought", "thoughts"),
     *("chain_of_thought", "reasoning_details", "thinking_blocks"),
 )
@@ -35,7 +35,9 @@ KNOWN_FIELDS = frozenset(
     (*_TEXTS, *_CHATS, *_ANSWERS, *_PROMPTS, "instruction", "input_ids", *sum(_PREFERENCES, ()))
 )
 # Some trainer reads these, so even one word in them is text.
-TRAINED_FIELDS = KNOWN_FIELDS.union(map(str.lower, SYSTEMS), THOUGHTS, ("context", "history"))
+TRAINED_FIELDS = KNOWN_FIELDS.union(
+    map(str.lower, SYSTEM_KEYS), REASONING_KEYS, ("context", "history")
+)
 # Their numbers spell nothing.
 TOKEN_FIELDS = ("input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks")
 _PACKING = ("seq_lengths", "position_ids")

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from memguard.data.layouts import (
-    SYSTEMS,
-    THOUGHTS,
+    REASONING_KEYS,
+    SYSTEM_KEYS,
     Fields,
     as_list,
     as_text,
@@ -108,14 +108,14 @@ def read_turn(record: Fields, source: str, name: str, turn: Any) -> list[Message
     role = other.pop("from" if "from" in other else "role", "user" if "parts" in other else None)
     if not isinstance(role, str):
         raise record.error(f"{name} has no 'role' or 'from'")
-    if not {*_BODIES, *THOUGHTS, "tool_calls", "function_call"} & set(turn):
+    if not {*_BODIES, *REASONING_KEYS, "tool_calls", "function_call"} & set(turn):
         raise record.error(f"{name} has no 'content', 'value' or 'tool_calls'")
     key = next((key for key in _BODIES if key in other), "content")
     body = _TurnContent(record, name, other.pop(key, None))
-    for thought in THOUGHTS:
-        if not isinstance(other.get(thought, False), bool | Mapping):
-            blocks = _TurnContent(record, name, other.pop(thought))
-            body.thoughts += blocks.thoughts + blocks.parts
+    for reasoning_key in REASONING_KEYS:
+        if not isinstance(other.get(reasoning_key, False), bool | Mapping):
+            blocks = _TurnContent(record, name, other.pop(reasoning_key))
+            body.reasoning += blocks.reasoning + blocks.parts
     if "function_call" in other:
         body.calls.append({"type": "function", "function": other.pop("function_call")})
     calls = as_list(record, "tool_calls", other.pop("tool_calls", None))
@@ -130,7 +130,7 @@ def read_turn(record: Fields, source: str, name: str, turn: Any) -> list[Message
         _ROLES.get(role, role),
         source,
         tuple(body.parts),
-        "\n".join(dict.fromkeys(filter(None, body.thoughts))),
+        "\n".join(dict.fromkeys(filter(None, body.reasoning))),
         (*body.calls, *calls),
         {key: value for key, value in other.items() if key not in ("role", "content")},
         given if is_for_trl else None,
@@ -146,7 +146,7 @@ class _TurnContent:
     def __init__(self, record: Fields, name: str, content: Any) -> None:
         self._record, self._name = record, name
         self.parts: list[str] = []
-        self.thoughts: list[str] = []
+        self.reasoning: list[str] = []
         self.calls: list[Any] = []
         self.results: list[tuple[str, dict[str, Any]]] = []
         self.is_standard = True
@@ -166,14 +166,14 @@ class _TurnContent:
         if text is None and kind.endswith(("text", "thinking", "reasoning", "summary")):
             text = _first(part, "value", "content", "summary")
         if isinstance(reasoning := part.get("reasoningContent"), Mapping):
-            self.thoughts.append(self._text(reasoning.get("reasoningText")))
+            self.reasoning.append(self._text(reasoning.get("reasoningText")))
         elif call := (part if kind == "tool_use" else _first(part, *_CALLS)):
             self._add_call(self._object(call))
         elif result := (part if kind == "tool_result" else _first(part, *_RESULTS)):
             self._add_result(self._object(result))
         elif text is not None:
-            is_thought = kind.startswith(("thinking", "reasoning")) or part.get("thought") is True
-            (self.thoughts if is_thought else self.parts).append(self._text(text))
+            is_reasoning = kind.startswith(("thinking", "reasoning")) or part.get("thought") is True
+            (self.reasoning if is_reasoning else self.parts).append(self._text(text))
         elif "json" in part:
             self.parts.append(_json(part["json"]))
         elif not {kind, *part} & {*_WITHOUT_TEXT}:
@@ -203,7 +203,7 @@ class _TurnContent:
 
 def read_system(record: Fields) -> list[Message]:
     """The system prompt that stands in a field of its own."""
-    for name in filter(record.has, SYSTEMS):
+    for name in filter(record.has, SYSTEM_KEYS):
         value = record[name]
         value = parsed(record, name, value) if is_chat(value) else value
         return [

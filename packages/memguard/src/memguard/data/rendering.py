@@ -86,7 +86,7 @@ class Renderer:
 
     def _joined(self, pieces: list[_Piece], name: str, *, is_whole: bool = False) -> Rendered:
         """With `is_whole`, all of the record's text has a loss, whatever the options say."""
-        text, supervised, turns = "", [], []
+        text, loss_spans, turns = "", [], []
         for piece in pieces:
             if isinstance(piece, str):
                 text += piece
@@ -96,8 +96,8 @@ class Renderer:
             text += piece.content
             if len(text) > start:
                 turns.append(Turn(Span(start, len(text)), piece.standard_role, piece.source))
-                supervised += [turns[-1].span] * (is_whole or piece.has_loss(self._options))
-        return Rendered(text, supervised, turns, name)
+                loss_spans += [turns[-1].span] * (is_whole or piece.has_loss(self._options))
+        return Rendered(text, loss_spans, turns, name)
 
 
 def tokenize(tokenizer: Any, rendered: Rendered) -> TokenRow:
@@ -108,14 +108,14 @@ def tokenize(tokenizer: Any, rendered: Rendered) -> TokenRow:
     has_offsets = getattr(tokenizer, "is_fast", False)
     encoded = tokenizer(text, return_offsets_mapping=has_offsets, **options)
     ids = np.asarray(encoded["input_ids"], np.int64)
-    spans = [*rendered.supervised, *(turn.span for turn in rendered.turns)]
+    spans = [*rendered.loss_spans, *(turn.span for turn in rendered.turns)]
     if has_offsets:
         tokens = _by_offsets(spans, encoded["offset_mapping"])
     else:
         before = _tokens_before({*itertools.chain(*spans)}, tokenizer, text, ids.tolist(), options)
         tokens = {span: Span(before[span.start], before[span.stop]) for span in spans}
-    supervised = mask_of((tokens[span] for span in rendered.supervised), len(ids))
-    return TokenRow(ids, supervised, tuple(t._replace(span=tokens[t.span]) for t in rendered.turns))
+    loss_mask = mask_of((tokens[span] for span in rendered.loss_spans), len(ids))
+    return TokenRow(ids, loss_mask, tuple(t._replace(span=tokens[t.span]) for t in rendered.turns))
 
 
 def _by_offsets(spans: list[Span], offsets: list[tuple[int, int]]) -> dict[Span, Span]:
