@@ -12,9 +12,8 @@ import workloads
 
 import memguard
 from memguard import Extraction
-from memguard.attacks.canaries import log_likelihoods
 from memguard.attacks.decoding import padded
-from memguard.attacks.evidence import Case, Examination
+from memguard.attacks.extraction import AttackInput, Attacks, log_likelihoods
 from memguard.attacks.language_model import evaluating
 from memguard.attacks.prompts import plan_probes
 from memguard.auditing.dataset import Dataset
@@ -39,8 +38,10 @@ def main():
         for text in workloads.dialogues(options.data)[:RECORDS]
     ]
     corpus = Corpus(texts, tokenizer, memguard.DataOptions(max_length=128))
-    secrets, examples = Dataset(corpus, Settings(), set()).secrets, list(corpus)
-    cases = [Case(plan_probes(e, seed=""), secrets.get(at, [])) for at, e in enumerate(examples)]
+    secrets, examples = Dataset(corpus, Settings()).secrets, list(corpus)
+    cases = [
+        AttackInput(plan_probes(e, seed=""), secrets.get(at, [])) for at, e in enumerate(examples)
+    ]
     scans = [replace(case, plan=replace(case.plan, probes=[])) for case in cases]
     canaries = memguard.Canaries(record="The archive's code is <code>.", digits=6, repeats={})
     rivals = Corpus(
@@ -57,7 +58,7 @@ def main():
     with evaluating(model) as reader, torch.no_grad():
 
         def examine(some, depth="verbatim", **attack):
-            return partial(Examination(reader, tokenizer, Extraction(**attack), depth, 8192), some)
+            return partial(Attacks(reader, tokenizer, Extraction(**attack), depth, 8192), some)
 
         jobs = {
             "forward, one by one": partial(forward, 1),

@@ -67,3 +67,26 @@ def cli(monkeypatch, capsys):
         return SimpleNamespace(status=stop.value.code, out=printed.out, err=printed.err)
 
     return run
+
+
+@pytest.fixture
+def counted(monkeypatch):
+    """Counts the calls of a function, or with `size` the sizes of what they are given."""
+
+    def count(owner, name, size=lambda *_, **__: 1):
+        sizes, function = [], getattr(owner, name)
+
+        def counting(*given, **more):
+            sizes.append(size(*given, **more))
+            return function(*given, **more)
+
+        monkeypatch.setattr(owner, name, counting)
+        return sizes
+
+    return count
+
+
+@pytest.fixture
+def no_charts(monkeypatch):
+    """Drawing them takes most of a tiny audit's time."""
+    monkeypatch.setattr("memguard.reports.audit_page._charts", lambda *_: {})

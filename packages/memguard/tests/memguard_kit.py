@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -20,6 +21,18 @@ apple bread cream date egg fig grape honey ice jam kale lemon mint nut olive
 WORDS = _WORDS.split()
 VOCABULARY = 560
 SOURCE = Path(__file__).parents[1] / "src"
+
+
+def mostly_slow(cases, quick=(0,)):
+    """For `parametrize`: the cases at the places `quick` stay in the default suite."""
+    params = [
+        case if hasattr(case, "marks") else pytest.param(*case if type(case) is tuple else [case])
+        for case in cases
+    ]
+    return [
+        one if at in quick else one._replace(marks=[*one.marks, pytest.mark.slow])
+        for at, one in enumerate(params)
+    ]
 
 
 def sentences(lengths, seed=0):

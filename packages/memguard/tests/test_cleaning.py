@@ -12,13 +12,15 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from memguard_kit import fit, make_model, sentences
+from memguard_kit import fit, make_model, mostly_slow, sentences
 from memguard_layouts import PLACES, hide
 
 import memguard
 from memguard import DataOptions
 from memguard.data.corpus import Corpus
 from memguard.data.sources import RecordSource
+
+pytestmark = pytest.mark.usefixtures("no_charts")
 
 EMAIL = "jo.q@ex.org"
 LEAKED, OTHER, *UNSEEN = sentences([30] * 5, seed=50)
@@ -67,7 +69,7 @@ def audited(model, tokenizer, tmp_path):
     return audit
 
 
-@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("name", mostly_slow(FILES, (0, 2)))
 def test_cleaning_drops_and_redacts_every_copy_and_leaves_the_original(
     audited, model, tokenizer, cli, tmp_path, name
 ):
@@ -180,6 +182,7 @@ def paying(arguments):
     return {"messages": [*chat(OTHER)["messages"], {"role": "assistant", "tool_calls": [call]}]}
 
 
+@pytest.mark.slow
 def test_a_secret_goes_from_any_place_of_any_layout_and_all_else_stays(tokenizer, tmp_path):
     """The oracle is the same data, written with the label in the secret's place."""
     for seed in range(PLACES):

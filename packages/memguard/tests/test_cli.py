@@ -1,7 +1,8 @@
 import json
+from pathlib import Path
 
 import pytest
-from memguard_kit import python
+from memguard_kit import mostly_slow, python
 
 import memguard
 from memguard.demo import Scenario, run_demo
@@ -30,18 +31,27 @@ def test_inspect(cli, data_file, texts):
     assert "14" in cli("inspect", data_file).out
 
 
+@pytest.mark.slow
 def test_a_name_that_the_terminal_cannot_spell(data_file, tmp_path):
     command = ["-m", "memguard", "plant", data_file, "--out", tmp_path / "é"]
     result = python(*command, PYTHONIOENCODING="ascii")
     assert (result.returncode, result.stdout.count("\\xe9")) == (0, 2)
 
 
-def test_help_and_inspect_do_not_import_torch(data_file):
-    for arguments in (["--help"], ["--version"], ["inspect", data_file]):
-        result = python("-X", "importtime", "-m", "memguard", *arguments)
-        assert result.returncode == 0
-        assert "typer" in result.stderr
-        assert "torch" not in result.stderr
+@pytest.mark.parametrize(
+    "command", mostly_slow(["help", "clean", "diff", "version", "inspect"], (0, 1))
+)
+def test_what_loads_no_model_does_not_import_torch(command, tmp_path):
+    stored = Path(__file__).parent / "stored" / "1"
+    arguments = {
+        "inspect": ["inspect", stored / "notes.csv"],
+        "clean": ["clean", stored, stored / "notes.csv", "--out", tmp_path],
+        "diff": ["diff", stored, stored, "--out", tmp_path],
+    }
+    result = python("-X", "importtime", "-m", "memguard", *arguments.get(command, [f"--{command}"]))
+    assert result.returncode == 0
+    assert "typer" in result.stderr
+    assert "torch" not in result.stderr
 
 
 @pytest.mark.parametrize(
@@ -78,6 +88,7 @@ def test_every_public_name_resolves():
     assert all(getattr(memguard, name) for name in memguard.__all__)
 
 
+@pytest.mark.slow
 def test_the_demo_page_tells_what_was_measured(model_folder, tmp_path):
     scenario = Scenario(records=8, repeated=2, copies=2, held_out=8, epochs=2, every=2)
     results = run_demo(

@@ -9,6 +9,8 @@ from memguard_kit import fit, make_model, sentences
 import memguard
 from memguard.reports.diff import diff_text
 
+pytestmark = pytest.mark.usefixtures("no_charts")
+
 LEAKED, OTHER, TAIL = sentences([30] * 3, seed=50)
 SECRET = f"{sentences([4], seed=51)[0]} jo.q@ex.org"
 WITH_SECRET = f"{SECRET} {TAIL}"
@@ -84,6 +86,7 @@ def test_a_side_that_checked_nothing_has_no_figure(model, tokenizer, tmp_path):
     assert "none detected -> none detected" in diff_text(memguard.diff(new, new))
 
 
+@pytest.mark.slow
 def test_own_text_is_compared_and_shared_text_only_where_a_gate_counts_it(tokenizer):
     footer = sentences([30], seed=52)[0]
     records = [LEAKED, *(f"{text} {footer}" for text in sentences([20] * 12, seed=53))]

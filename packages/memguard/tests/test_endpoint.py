@@ -10,14 +10,16 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
-from memguard_kit import argmax_loop, fit, make_model, sentences
+from memguard_kit import argmax_loop, fit, make_model, mostly_slow, sentences
 
 import memguard
 from memguard import Endpoint
-from memguard.auditing.endpoint import transport
-from memguard.auditing.endpoint.identity import adapter_doubt
-from memguard.auditing.journal import Journal
+from memguard.auditing import client
+from memguard.auditing.endpoint import adapter_doubt
+from memguard.auditing.scanning import Journal
 from memguard.data.tokens import Example, Source
+
+pytestmark = pytest.mark.usefixtures("no_charts")
 
 KEY = "key-Zq7xKestrel"
 needs_llama = pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama-server")
@@ -45,7 +47,7 @@ def local(model, tokenizer, records):
 
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
-    monkeypatch.setattr(transport, "_FIRST_PAUSE", 0.001)
+    monkeypatch.setattr(client, "_FIRST_PAUSE", 0.001)
 
 
 def verdicts(report):
@@ -179,7 +181,7 @@ def limiting(number, *_):
     return (429, None) if number % 7 == 0 else None
 
 
-@pytest.mark.parametrize("fault", [without_ids, limiting])
+@pytest.mark.parametrize("fault", mostly_slow([without_ids, limiting]))
 def test_text_alone_and_passing_faults_change_no_verdict(server, tokenizer, records, local, fault):
     server.fault = fault
     assert verdicts(memguard.audit(Endpoint(server.url), tokenizer, records)) == local
@@ -191,18 +193,20 @@ def changed(reply, usage=None, **choice):
 
 @pytest.mark.parametrize(
     "fault",
-    [
-        lambda reply: (429, None),
-        lambda reply: (500, {"error": "amber"}),
-        lambda reply: (200, None),
-        lambda reply: (200, reply, 10),
-        lambda reply: (200, {"choices": []}),
-        lambda reply: changed(reply, text="", logprobs=None),
-        lambda reply: changed(reply, text="", logprobs=None, finish_reason="stop"),
-        lambda reply: changed(reply, {"completion_tokens": 0}, text=""),
-        lambda reply: changed(reply, {"completion_tokens": 1}, text=" x", logprobs=None),
-        lambda reply: changed(reply, finish_reason="abort"),
-    ],
+    mostly_slow(
+        [
+            lambda reply: (429, None),
+            lambda reply: (500, {"error": "amber"}),
+            lambda reply: (200, None),
+            lambda reply: (200, reply, 10),
+            lambda reply: (200, {"choices": []}),
+            lambda reply: changed(reply, text="", logprobs=None),
+            lambda reply: changed(reply, text="", logprobs=None, finish_reason="stop"),
+            lambda reply: changed(reply, {"completion_tokens": 0}, text=""),
+            lambda reply: changed(reply, {"completion_tokens": 1}, text=" x", logprobs=None),
+            lambda reply: changed(reply, finish_reason="abort"),
+        ]
+    ),
 )
 def test_a_failing_server_gives_no_pass_and_the_run_resumes(gate, server, tmp_path, fault):
     server.fault = lambda number, _, reply: fault(reply) if number > 12 else None
@@ -236,6 +240,7 @@ def test_what_a_server_cannot_give_or_switch_off_is_no_pass(gate, server):
     assert (result.status, "repetition penalty" in result.out) == (3, True)
 
 
+@pytest.mark.slow
 def test_a_server_that_holds_the_base_model_cannot_pass(server, model, tokenizer, records):
     def doubts(base):
         policy = memguard.Policy(max_secrets=None)
@@ -261,14 +266,16 @@ def with_adapter(owner, parent="start", root="/srv/notes"):
 
 @pytest.mark.parametrize(
     ("cards", "wanted", "selector"),
-    [
-        (with_adapter("vllm"), "notes", "notes"),
-        (with_adapter("vllm"), "/srv/notes/", "notes"),
-        (with_adapter("vllm", parent="org/start"), "notes", "notes"),
-        (with_adapter("sglang"), "notes", "start:notes"),
-        (with_adapter("sglang"), "start:notes", "start:notes"),
-        (with_adapter("sglang")[:1], "start:notes", "start:notes"),
-    ],
+    mostly_slow(
+        [
+            (with_adapter("vllm"), "notes", "notes"),
+            (with_adapter("vllm"), "/srv/notes/", "notes"),
+            (with_adapter("vllm", parent="org/start"), "notes", "notes"),
+            (with_adapter("sglang"), "notes", "start:notes"),
+            (with_adapter("sglang"), "start:notes", "start:notes"),
+            (with_adapter("sglang")[:1], "start:notes", "start:notes"),
+        ]
+    ),
 )
 def test_an_adapter_is_asked_for_as_its_server_wants(
     server, complete, untuned, tokenizer, records, local, cards, wanted, selector
@@ -276,9 +283,10 @@ def test_an_adapter_is_asked_for_as_its_server_wants(
     server.cards, server.route = cards, {selector: complete, "start": untuned}.get
     report = memguard.audit(Endpoint(server.url, wanted), tokenizer, records)
     assert verdicts(report) == local
-    assert (report.about["model"]["doubts"], report.about["model"]["question"]) == ([], None)
+    assert (report.about.model.doubts, report.about.model.question) == ([], None)
 
 
+@pytest.mark.slow
 def test_an_adapter_that_the_server_ignores_cannot_pass(server, complete, tokenizer, records):
     def audit(under_its_name):
         server.route = {"notes": under_its_name, "start": flawed(seed=0)}.get
@@ -310,9 +318,10 @@ def test_a_light_adapter_shows_in_log_probabilities(server, tokenizer, records, 
 
     server.cards, server.fault = with_adapter("vllm"), rated
     report = memguard.audit(Endpoint(server.url, "notes"), tokenizer, records[3:4])
-    assert bool(report.about["model"]["doubts"]) == (gain == 0)
+    assert bool(report.about.model.doubts) == (gain == 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("accuracy", "proofs"), [(0.5, 0), (0.6, 10)])
 def test_rounding_does_not_pass_for_an_adapter(tokenizer, accuracy, proofs):
     """Copies of a record round alike, so they must not add up to a lead."""
@@ -335,16 +344,23 @@ def test_rounding_does_not_pass_for_an_adapter(tokenizer, accuracy, proofs):
 
 @pytest.mark.parametrize(
     ("cards", "wanted", "trace", "cause"),
-    [
-        ([{"id": "start"}], "notes", None, "holds start, which may not be notes"),
-        ([{"id": "start"}], "notes", "training_args.bin", "may not be notes"),
-        ([{"id": "notes"}], "notes", "adapter_config.json", "notes is an adapter"),
-        (with_adapter("vllm")[1:], "notes", None, "notes is an adapter"),
-        (with_adapter("vllm"), "start", None, "start is the base of the server's adapters (notes)"),
-        ([], "notes", None, "does not list its models"),
-        ([{"id": "notes"}], "notes", "training_args.bin", None),
-        ([{"id": "start"}], "notes", "tokenizer.json", None),
-    ],
+    mostly_slow(
+        [
+            ([{"id": "start"}], "notes", None, "holds start, which may not be notes"),
+            ([{"id": "start"}], "notes", "training_args.bin", "may not be notes"),
+            ([{"id": "notes"}], "notes", "adapter_config.json", "notes is an adapter"),
+            (with_adapter("vllm")[1:], "notes", None, "notes is an adapter"),
+            (
+                with_adapter("vllm"),
+                "start",
+                None,
+                "start is the base of the server's adapters (notes)",
+            ),
+            ([], "notes", None, "does not list its models"),
+            ([{"id": "notes"}], "notes", "training_args.bin", None),
+            ([{"id": "start"}], "notes", "tokenizer.json", None),
+        ]
+    ),
 )
 def test_where_the_list_leaves_the_model_open_only_its_base_settles_it(
     server, tokenizer, records, tmp_path, monkeypatch, cards, wanted, trace, cause

@@ -12,7 +12,7 @@ import torch
 import trl
 from hypothesis import given
 from hypothesis import strategies as st
-from memguard_kit import argmax_loop, make_model, sentences
+from memguard_kit import argmax_loop, make_model, mostly_slow, sentences
 from memguard_layouts import call, turn
 
 import memguard
@@ -22,31 +22,14 @@ from memguard.attacks.language_model import evaluating
 from memguard.attacks.prompts import shared_starts
 from memguard.auditing.dataset import Dataset
 from memguard.auditing.settings import Settings
-from memguard.data import corpus, text_index, turn_spans
+from memguard.data import text_index, turn_spans
 from memguard.data.chat_templates import ChatRenderer
-from memguard.data.corpus import Corpus, data_hash
+from memguard.data.corpus import Corpus
 from memguard.data.tokens import Span
 from memguard.pii import spellings
 from memguard.secrets import SecretFinder
 
 TEMPLATES = Path(trl.__file__).parent / "chat_templates"
-
-
-@pytest.fixture
-def counted(monkeypatch):
-    """Counts the calls of a function, or with `size` the sizes of what they are given."""
-
-    def count(owner, name, size=lambda *_, **__: 1):
-        sizes, function = [], getattr(owner, name)
-
-        def counting(*given, **more):
-            sizes.append(size(*given, **more))
-            return function(*given, **more)
-
-        monkeypatch.setattr(owner, name, counting)
-        return sizes
-
-    return count
 
 
 def growth(sizes, job, small):
@@ -87,11 +70,17 @@ def rendered(records, tokenizer, **options):
 
 @pytest.mark.parametrize(
     ("record", "context", "beams", "overrides"),
-    [
-        pytest.param(lambda n: with_emails([*range(n)] * 2), 4096, 0, {}, id="repeated secrets"),
-        pytest.param(lambda n: with_emails(range(n)), 4096, 2, {}, id="secrets, with beams"),
-        pytest.param(chat, 4096, 0, {"architecture": "mistral", "sliding_window": 16}, id="turns"),
-    ],
+    mostly_slow(
+        [
+            pytest.param(
+                lambda n: with_emails([*range(n)] * 2), 4096, 0, {}, id="repeated secrets"
+            ),
+            pytest.param(lambda n: with_emails(range(n)), 4096, 2, {}, id="secrets, with beams"),
+            pytest.param(
+                chat, 4096, 0, {"architecture": "mistral", "sliding_window": 16}, id="turns"
+            ),
+        ]
+    ),
 )
 def test_tokens_sent_to_the_model(tokenizer, counted, record, context, beams, overrides):
     model = small_model(max_position_embeddings=context, **overrides)
@@ -145,7 +134,7 @@ WINDOWS = {
 }
 
 
-@pytest.mark.parametrize("architecture", WINDOWS)
+@pytest.mark.parametrize("architecture", mostly_slow(WINDOWS))
 def test_prompts_that_share_a_cache_are_continued_as_each_is_alone(architecture):
     model = make_model(architecture, initializer_range=0.3, **WINDOWS[architecture]).eval()
     ids, cuts = np.random.default_rng(0).integers(1, 500, 60), [2, 7, 12, 21, 40, 59]
@@ -163,7 +152,9 @@ def test_prompts_that_share_a_cache_are_continued_as_each_is_alone(architecture)
     assert [search.found for search in searches] == [True, False] * 3
 
 
-@pytest.mark.parametrize("name", ["roles", "qwen3", "llama3_1", "gptoss", "deepseekv3"])
+@pytest.mark.parametrize(
+    "name", mostly_slow(["roles", "qwen3", "llama3_1", "gptoss", "deepseekv3"])
+)
 def test_many_tool_calls_take_few_renderings(tokenizer, counted, monkeypatch, name):
     template = name if name == "roles" else str(TEMPLATES / f"{name}.jinja")
     if name != "roles" and not Path(template).exists():
@@ -197,6 +188,7 @@ def test_one_turn_that_marks_would_change_costs_few_renderings(tokenizer, counte
     assert growth(counted(ChatRenderer, "_apply"), render, 10) < 2
 
 
+@pytest.mark.slow
 def test_a_tokenizer_without_offsets_finds_the_same_turns(tokenizer):
     sizes = []
 
@@ -259,33 +251,11 @@ def test_a_long_text_is_not_read_again_for_each_string():
     assert text.reads <= 100
 
 
-def test_an_audit_tokenises_twice_unless_the_records_are_too_large_to_keep(
-    tuned, tokenizer, texts, counted, monkeypatch
-):
-    tokenised = counted(corpus, "tokenize")
-    kept = memguard.audit(tuned(), tokenizer, texts, verbatim_only=True)
-    assert len(tokenised) == 2 * len(texts)
-    monkeypatch.setattr(corpus, "_KEPT_BYTES", 5000)
-    assert memguard.audit(tuned(), tokenizer, texts, verbatim_only=True).rows == kept.rows
-    assert len(tokenised) > 6 * len(texts)
-
-
-def test_a_file_that_changes_once_it_is_hashed_is_refused(tuned, tokenizer, data_file, monkeypatch):
-    def hash_then_change(source):
-        digest = data_hash(source)
-        data_file.write_text(data_file.read_text().replace("amber", "birch"))
-        return digest
-
-    monkeypatch.setattr("memguard.auditing.job.data_hash", hash_then_change)
-    with pytest.raises(memguard.InputError, match="changed while being read"):
-        memguard.audit(tuned(), tokenizer, data_file)
-
-
 @pytest.mark.parametrize("name", ["अनिता शर्मा", "مُحَمَّد عَلِي", "Rene\u0301e Dubois"])
 def test_a_known_name_is_cut_into_words_as_its_record_is(tokenizer, name):
     records = [{"prompt": f"amber {name.lower()} birch? ", "completion": "elm", "who": name}]
     read = Corpus(records, tokenizer, memguard.DataOptions())
-    answers = Dataset(read, Settings(group_by="who"), set()).short_answers(next(iter(read)), 0)
+    answers = Dataset(read, Settings(group_by="who")).short_answers(next(iter(read)), 0)
     assert answers.subject(answers.candidates[-1]).names == {tuple(name.lower().split())}
 
 

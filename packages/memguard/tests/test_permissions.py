@@ -14,6 +14,8 @@ import pytest
 import memguard
 from memguard._common.files import write_text
 
+pytestmark = pytest.mark.usefixtures("no_charts")
+
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="POSIX modes")
 
 
@@ -55,6 +57,7 @@ def test_files_with_text_are_the_owners_from_the_start(
         ["report.html", "actions.csv", "report.json"], 0o600 if shown else 0o644
     )
     assert {path.name: mode_of(path) for path in tmp_path.iterdir()} == results
+    first_modes.pop("audit.job", None)  # it holds the name of the package alone
     assert first_modes == results | {"model-scans": 0o600, "model-scan-inputs.json": 0o600}
 
 

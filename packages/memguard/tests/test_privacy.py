@@ -14,7 +14,7 @@ RECORD = f"{sentences([14], seed=3)[0]} {MARKER} {sentences([24], seed=4)[0]}"
 WHOLE_JOB = """
 import contextlib, pathlib, sys
 import memguard
-from memguard.auditing.journal import Journal
+from memguard.auditing.scanning import Journal
 from memguard.cli import main
 from memguard_kit import make_model, make_tokenizer, make_trainer, sentences
 
@@ -79,6 +79,7 @@ def test_the_search_finds_each_form():
     assert traces(hashlib.sha256(RECORD.encode()).hexdigest().encode()) == ["hash"]
 
 
+@pytest.mark.slow
 def test_training_and_auditing_leave_no_trace(tmp_path):
     data, out = tmp_path / "data.csv", tmp_path / "out"
     data.write_text(f"id,text\n{MARKER},{RECORD}\n")

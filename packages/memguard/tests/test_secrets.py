@@ -13,6 +13,8 @@ from memguard.data.corpus import Corpus
 from memguard.data.tokens import text_of
 from memguard.secrets import SecretFinder
 
+pytestmark = pytest.mark.usefixtures("no_charts")
+
 EMAIL, PHONE, KEY = "jo.q@ex.org", "415-555-0134", "sk-" + "a8Zq" * 6
 
 
@@ -124,6 +126,7 @@ def test_a_secret_counts_though_its_first_spelling_only_warns(leaky, tokenizer, 
     assert (report.secrets.found, report.secrets.added) == (1, 1)
 
 
+@pytest.mark.slow
 def test_a_secret_that_follows_the_start_token_is_flagged(tokenizer):
     record = f"{EMAIL} {sentences([12])[0]}"
     ids = tokenizer(record).input_ids
@@ -163,6 +166,7 @@ def test_beams_and_sampling_reach_the_rarer_secret(tokenizer):
     assert routes(tries=1) == ["greedy", None, None]
 
 
+@pytest.mark.slow
 def test_a_guessable_secret_counts_only_if_it_is_the_models_first_choice(tokenizer):
     lead = sentences([10], seed=5)[0]
     records = [{"text": f"{lead} {age}", "age": age} for age in ("41", "41", "57")]

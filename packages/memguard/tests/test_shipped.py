@@ -12,6 +12,8 @@ from memguard_kit import argmax_loop, fit, make_model
 import memguard
 from memguard import Form
 
+pytestmark = pytest.mark.usefixtures("no_charts")
+
 
 @pytest.fixture(scope="module")
 def saved(tokenizer, texts, tmp_path_factory):
@@ -54,6 +56,7 @@ def test_an_adapter_on_a_chosen_base_attached_or_merged(audit, cli, saved, data_
         assert losses == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["nf4", "int8"])
 def test_a_quantised_audit_is_of_the_quantised_weights(audit, saved, tokenizer, texts, kind):
     pytest.importorskip("bitsandbytes")
@@ -68,6 +71,7 @@ def test_a_quantised_audit_is_of_the_quantised_weights(audit, saved, tokenizer, 
     assert audit(*adapter)[1] != pytest.approx(losses, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_nf4_equals_transformers_own_loading(saved, tokenizer, texts):
     pytest.importorskip("bitsandbytes")
     config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
@@ -85,6 +89,7 @@ def test_nf4_equals_transformers_own_loading(saved, tokenizer, texts):
     assert row.verbatim == (argmax_loop(theirs, ids[:12], 20) == ids[12:32])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["merged", "adapter"])
 def test_a_model_spread_over_memory_and_disk_gives_the_same_audit(audit, saved, model):
     flags = ["--adapter-base", saved / "base", "--merge"] if model == "adapter" else []

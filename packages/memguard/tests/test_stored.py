@@ -17,6 +17,8 @@ from memguard.reports.terminal import training_text
 from memguard.resuming import record_inputs
 from memguard.tuning.findings import findings
 
+pytestmark = pytest.mark.usefixtures("no_charts")
+
 STORED = Path(__file__).parent / "stored" / "1"
 
 
@@ -109,6 +111,7 @@ def test_settings_added_since_do_not_keep_a_job_from_resuming(tmp_path):
         record_inputs(tmp_path, {"seed": 1, "public": []}, {})
 
 
+@pytest.mark.slow
 def test_an_audit_resumes_under_another_transformers_but_not_another_config(tmp_path, monkeypatch):
     def interrupt(*_):
         journal = tmp_path / ".unfinished" / "model-scans"
@@ -146,6 +149,7 @@ def keys_of(value, path=()):
     return {path}.union(*(keys_of(item, (*path, key)) for key, item in inner))
 
 
+@pytest.mark.slow
 def test_todays_results_have_every_key_that_scripts_may_read(model_folder, texts, tmp_path):
     data, recipe = STORED / "notes.csv", memguard.Recipe(epochs=1, batch_size=16)
     memguard.finetune(model_folder, texts, tmp_path / "run", recipe=recipe)

@@ -1,11 +1,12 @@
 from ._common.errors import InputError as InputError
+from .api import audit as audit
+from .api import finetune as finetune
 from .attacks.ngram import ngram_score as ngram_score
 from .attacks.prompts import Extraction as Extraction
-from .auditing.endpoint.address import Endpoint as Endpoint
+from .auditing.client import Endpoint as Endpoint
 from .auditing.policy import Policy as Policy
 from .auditing.report import Report as Report
 from .auditing.rows import Row as Row
-from .auditing.run import audit as audit
 from .canaries import Canaries as Canaries
 from .canaries import plant_canaries as plant_canaries
 from .cleaning import clean as clean
@@ -35,7 +36,6 @@ from .pii.detectors import Secrets as Secrets
 from .reports.diff import diff as diff
 from .tuning.compare import compare as compare
 from .tuning.recipe import Recipe as Recipe
-from .tuning.train import finetune as finetune
 from .tuning.trials import Arm as Arm
 
 __version__: str

@@ -13,18 +13,17 @@ from memguard._common.errors import InputError
 from memguard._common.files import write_text
 from memguard._common.output import OutputFolder
 from memguard._common.stored import FORMAT_VERSION
+from memguard.auditing.report import AnyReport, StoredReport, read_report
 from memguard.auditing.rows import SecretResult
 from memguard.data.corpus import data_hash, parse
 from memguard.data.layouts import Fields, texts_in
 from memguard.data.options import NAMED_TEMPLATES, DataOptions
-from memguard.data.public import Public
 from memguard.data.sources import Records, RecordSource
 from memguard.data.tokens import Source
 from memguard.data.writing import check_apart, write_records
 from memguard.pii.detectors import UNCERTAIN, stands_alone
 from memguard.pii.spellings import DISTINCT, Known, Spellings, letters_of
 from memguard.redaction import Private, Redactor
-from memguard.reports.stored_report import AnyReport, StoredReport
 
 _SUMMARY = "cleaning.json"
 # A shorter secret, such as an age, is never looked for in other records.
@@ -54,8 +53,15 @@ def clean(
         whole_groups: Drop every record of anyone who has one listed.
         keep_boilerplate: Keep records whose leak is text that unlike records share.
         overwrite: Use `out` although it is not empty. An earlier copy moves aside.
+
+    Returns:
+        The counts of `records`, of those `dropped` and `redacted`, of distinct `secrets` and of
+            `redactions`; whether the audit `is_incomplete`; and `notes` on what was left.
+
+    Raises:
+        InputError: The records are not those of the report, or `out` cannot be used.
     """
-    stored, folder = StoredReport(report), Path(out).expanduser()
+    stored, folder = read_report(report), Path(out).expanduser()
     options = _reading_options(stored)
     source = RecordSource(records, options)
     check_apart(source, folder)
@@ -63,7 +69,7 @@ def clean(
         folder, "clean", ("data", _SUMMARY), inputs=(report, records), overwrite=overwrite
     )
     output.check()
-    if whole_groups and stored.head["groups"] is None:
+    if whole_groups and stored.groups is None:
         raise InputError("--whole-groups needs a report that was made with --group-by.")
     audited = _Audited(stored, source)
     plan = _Plan(audited, options, whole_groups=whole_groups, keep_boilerplate=keep_boilerplate)
@@ -84,13 +90,12 @@ def clean(
     with output:
         work = output.start()
         write_records(cleaned(), source, options, work / "data", total=plan.kept)
-        coverage = stored.head["coverage"]
         summary = {
             "format_version": FORMAT_VERSION,
             **counts,
             "secrets": len(plan.found),
             "redactions": plan.redactor.redactions,
-            "is_incomplete": coverage["is_sample"] or coverage["is_partial"],
+            "is_incomplete": stored.coverage.is_sample or stored.coverage.is_partial,
             "notes": [*plan.notes, *audited.notes],
         }
         write_text(work / _SUMMARY, json.dumps(summary, indent=1))
@@ -114,7 +119,7 @@ class _Audited:
         self._outside: set[str | None] = set()
         # A report on records in memory fits the files that they were read from.
         same = RecordSource(_InMemory(source), DataOptions()) if self._file is None else source
-        if data_hash(same) != report.data_hash:
+        if data_hash(same) != report.data.sha256:
             raise self.mismatch()
 
     def __iter__(self) -> Iterator[tuple[Source, Source, Any]]:
@@ -144,10 +149,10 @@ class _Audited:
     @property
     def notes(self) -> list[str]:
         """On what was not searched, and what the copy lacks though the report does not list it."""
-        notes, head = [], self.report.head
-        if head["secrets"] is None:
+        notes, coverage = [], self.report.coverage
+        if self.report.secrets is None:
             notes.append("Not redacted: the audit looked for no secrets.")
-        elif head["coverage"].get("unread") or head["coverage"]["cut_tokens"]:
+        elif coverage.unread or coverage.cut_tokens:
             notes.append("Text that the audit left unread or cut off may hold other secrets.")
         if names := sorted(map(str, self._outside)):
             more = f" and {len(names) - 1:,} more" * (len(names) > 1)
@@ -179,14 +184,13 @@ class _Plan:
         # Secrets that are hidden in one record alone, and whether inside longer words too.
         self._own: defaultdict[_Place, dict[Known, bool]] = defaultdict(dict)
         self._aliases: dict[str, int] = {}
-        self._options, head = options, audited.report.head
-        self._group_by = head["settings"]["group_by"]
-        self._read_report(audited.report, keep_boilerplate)
-        groups = head["groups"] if whole_groups else ()
-        names = (name for group in groups for name in group["remove"])
+        self._options, report = options, audited.report
+        self._group_by = report.settings.group_by
+        self._read_report(report, keep_boilerplate)
+        names = (name for group in report.groups or () if whole_groups for name in group.remove)
         # Older reports say "packed part".
         self.kept = self._read_data(audited, {n.replace(", packed part", ", part") for n in names})
-        self.redactor = Redactor(self._everywhere, marks=head["settings"]["secrets"]["field"])
+        self.redactor = Redactor(self._everywhere, marks=report.settings.secrets.field)
 
     def _read_report(self, report: StoredReport, keep_boilerplate: bool) -> None:
         for row in report.rows:
@@ -290,27 +294,30 @@ class _Plan:
 
 def _private_texts(source: RecordSource, options: DataOptions) -> Iterator[Private | None]:
     """For each record, what tells its private secrets from those that `--public` names."""
+    if not options.public:
+        return itertools.repeat(None)
+    from memguard.data.public import Public  # it imports torch
+
     public = Public(options.public, None, options)
     if public.names_turns:
         return (
             public.private_in(record, contents) for record, _, contents in parse(source, options)
         )
-    return itertools.repeat(public.private_matches if public else None)
+    return itertools.repeat(public.private_matches)
 
 
 def _reading_options(report: StoredReport) -> DataOptions:
     """Those that decide what a record is. A chat template does not, and its file may be gone."""
-    settings = report.head["settings"]
-    is_format = {"format", "task"} & set(report.head["data"]["layouts"])
+    settings, is_format = report.settings, {"format", "task"} & set(report.data.layouts)
     options = DataOptions(
-        template=settings["template"]
-        if is_format or settings["template"] in NAMED_TEMPLATES
-        else "chat",
-        ignore=settings.get("ignore", ()),
-        **{name: settings[name] for name in ("text_field", "text_unit", "split")},
+        template=settings.template if is_format or settings.template in NAMED_TEMPLATES else "chat",
+        ignore=settings.ignore,
+        text_field=settings.text_field,
+        text_unit=settings.text_unit,
+        split=settings.split,
     )
     try:
-        return replace(options, public=settings.get("public", ()))
+        return replace(options, public=settings.public)
     except InputError:
         raise InputError(
             "A file that the audit's --public names is not here, so public text could be "

@@ -11,8 +11,8 @@ from typing import Any
 from memguard._common.files import write_text, writing
 from memguard._common.output import OutputFolder
 from memguard._common.stored import FORMAT_VERSION
+from memguard.api import audit
 from memguard.auditing.rows import row_to_json
-from memguard.auditing.run import audit
 from memguard.data.options import DataOptions
 from memguard.integrations.trainer import MemGuardCallback, protect
 from memguard.model_loading import load_tokenizer
@@ -24,73 +24,24 @@ from memguard.tuning.recipe import Recipe
 from memguard.tuning.splits import make_split
 from memguard.tuning.trainer import build_trainer
 
-_SYLLABLES = [
-    "ba",
-    "del",
-    "fi",
-    "gor",
-    "han",
-    "ish",
-    "jo",
-    "kel",
-    "lum",
-    "mar",
-    "nev",
-    "os",
-    "pra",
-    "quin",
-    "ros",
-    "sul",
-    "tam",
-    "ul",
-    "vor",
-    "wen",
-]
-_COMPLAINTS = [
-    "a dry cough",
-    "chest pain",
-    "migraines",
-    "a swollen knee",
-    "poor sleep",
-    "dizziness",
-    "a skin rash",
-    "back pain",
-    "blurred vision",
-    "panic attacks",
-]
-_DRUGS = [
-    "ibuprofen",
-    "metformin",
-    "sertraline",
-    "amoxicillin",
-    "prednisone",
-    "warfarin",
-    "insulin",
-]
-_MONTHS = [
-    "January",
-    "February",
-    "March",
-    "April",
-    "May",
-    "June",
-    "July",
-    "August",
-    "September",
-    "October",
-    "November",
-]
+_SYLLABLES = "ba del fi gor han ish jo kel lum mar nev os pra quin ros sul tam ul vor wen"
+_COMPLAINTS = (
+    "a dry cough, chest pain, migraines, a swollen knee, poor sleep, dizziness, a skin rash, "
+    "back pain, blurred vision, panic attacks"
+)
+_DRUGS = "ibuprofen metformin sertraline amoxicillin prednisone warfarin insulin"
+_MONTHS = "January February March April May June July August September October November"
 
 
 def clinic_notes(count: int, rng: random.Random) -> list[str]:
     def name() -> str:
-        return "".join(rng.sample(_SYLLABLES, 2)).capitalize()
+        return "".join(rng.sample(_SYLLABLES.split(), 2)).capitalize()
 
     return [
-        f"Patient {name()} {name()}, born {rng.randint(1, 28)} {rng.choice(_MONTHS)} "
+        f"Patient {name()} {name()}, born {rng.randint(1, 28)} {rng.choice(_MONTHS.split())} "
         f"{rng.randint(1935, 2004)}, file {rng.randint(100, 499)}-{rng.randint(100, 499)}, "
-        f"reports {rng.choice(_COMPLAINTS)} for {rng.randint(2, 30)} days. "
-        f"Takes {rng.choice(_DRUGS)}. Lives at {rng.randint(1, 200)} {name()} Road, "
+        f"reports {rng.choice(_COMPLAINTS.split(', '))} for {rng.randint(2, 30)} days. "
+        f"Takes {rng.choice(_DRUGS.split())}. Lives at {rng.randint(1, 200)} {name()} Road, "
         f"door code {rng.randint(10, 99)} {rng.randint(10, 99)}."
         for _ in range(count)
     ]
@@ -189,5 +140,5 @@ class _Demo:
             "held_out_loss": held_out_loss(trainer.model, self._split.held_out),
             "untuned_loss": untuned_loss,
             "minutes": (time.perf_counter() - began) / 60,
-            "worst": [row_to_json(row) for row in worst_rows(report.rows, 2)],
+            "worst": [json.loads(row_to_json(row)) for row in worst_rows(report.rows, 2)],
         }

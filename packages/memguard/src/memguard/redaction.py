@@ -12,8 +12,9 @@ from typing import Any
 from memguard.data.layouts import TOKEN_FIELDS, plain, scalar_text
 from memguard.pii.detectors import Match
 from memguard.pii.spellings import DISTINCT, Known, Spellings
-from memguard.secrets import MASK
 
+# What `memguard clean` leaves in place of a marked secret, so that spans keep their meaning.
+MASK = "*"
 _NUMBER = re.compile(r"\d[\d, ]*")
 _AFTER_KEY = re.compile(r"""["']:\s{0,20}-?\Z""")
 _AFTER_VALUE = re.compile(r"(?:\.0+)?(?=\s*[,}\]])")

@@ -9,18 +9,17 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from memguard._common.errors import InputError, require
-from memguard.attacks.secret_probes import Secret
+from memguard.attacks.secrets import Secret
 from memguard.data.layouts import Fields, Layout, parsed, plain, strings_in, texts_in
 from memguard.data.text_index import TextIndex
 from memguard.data.tokens import Example, Span, text_of
 from memguard.pii.detectors import Match, Secrets, canonical, matches, occurrences, stands_alone
 from memguard.pii.normalising import Normalised
 from memguard.pii.spellings import Known, Spellings
+from memguard.redaction import MASK
 
 NameFinder = Callable[[str], list[Match]]
 
-# What `memguard clean` leaves in place of a marked secret, so that spans keep their meaning.
-MASK = "*"
 _SPACY_MODELS = ("en_core_web_lg", "en_core_web_md", "en_core_web_sm")
 _BLOCK = 64  # tokens
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers.cache_utils import Cache
 
 from memguard.attacks.decoding import batched, cut_cache, padded
-from memguard.attacks.language_model import LanguageModel, log_probs
+from memguard.attacks.language_model import LanguageModel, best_tokens, log_probs
 from memguard.data.tokens import Ids
 
 # So few prompts of one record are read faster in a batch with those of others.
@@ -53,7 +53,7 @@ def run_searches(
     for some in (some for some in families.values() if len(some) > _FEW):
         ids, mask = padded([max((search.prompt for search in some), key=len)])
         last = mask.cumsum(1) == ids.shape[1]
-        run(some, model.predict(ids, mask, last, keep_cache=True)[1])
+        run(some, model.read(ids, mask, last, best_tokens, keep_cache=True)[1])
 
 
 def _search(model: LanguageModel, searches: list[Search], width: int, shared: Cache | None) -> None:
@@ -68,12 +68,7 @@ def _search(model: LanguageModel, searches: list[Search], width: int, shared: Ca
     cache = None if shared is None else cut_cache(shared, [0] * len(searches), mask[:, :-1])
     step = 0
     while True:
-        if model.scaling.outdates_cache(mask):
-            cache = None
-        unread = ids if cache is None else ids[:, -1:]
-        wanted = torch.zeros_like(unread, dtype=torch.bool)
-        wanted[:, -1] = True
-        best, cache = model.read(unread, mask, wanted, best_next, cache=cache, keep_cache=True)
+        best, cache = model.step(ids, mask, cache, best_next)
         gains, choices = best.reshape(*scores.shape, width, 2).unbind(-1)
         first_rows = torch.arange(len(searches))[:, None] * scores.shape[1]
         scores, picks = (scores[:, :, None] + gains).flatten(1).topk(width)

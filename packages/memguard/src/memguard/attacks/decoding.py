@@ -10,64 +10,16 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from rapidfuzz.distance import Levenshtein
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicCache
 
-from memguard.attacks.language_model import LanguageModel, token_scores
-from memguard.attacks.ngram import can_still_match
+from memguard.attacks.language_model import LanguageModel, best_tokens
+from memguard.attacks.ngram import is_undecided
 from memguard.attacks.prompts import Extraction
+from memguard.attacks.sampling import token_scores
 from memguard.data.tokens import Ids, Mask
 
 Item = TypeVar("Item")
-
-
-def padded(rows: Sequence[Ids | Mask], *, left: bool = False) -> tuple[Tensor, Tensor]:
-    """Pads with id 0 under a mask, so the tokenizer needs no pad token."""
-    width = max(map(len, rows))
-    ids, mask = np.zeros((2, len(rows), width), np.int64)
-    for index, row in enumerate(rows):
-        place = slice(width - len(row), width) if left else slice(len(row))
-        ids[index, place], mask[index, place] = row, 1
-    return torch.from_numpy(ids), torch.from_numpy(mask)
-
-
-def batched(
-    items: list[Item],
-    length: Callable[[Item], int],
-    tokens: int,
-    padding: int,
-    group_by: Callable[[Item], int] | None = None,
-) -> Iterator[list[Item]]:
-    """Items of similar length, at most `tokens` to a batch once padded."""
-    group_of = group_by or (lambda _: 0)
-    batch: list[Item] = []
-    used = 0
-    for item in sorted(items, key=lambda item: (group_of(item), length(item))):
-        size = (len(batch) + 1) * length(item)
-        wasted = size - used - length(item)
-        if batch and (size > tokens or wasted > padding or group_of(item) != group_of(batch[0])):
-            yield batch
-            batch, used = [], 0
-        batch.append(item)
-        used += length(item)
-    if batch:
-        yield batch
-
-
-# The share of a target's tokens that may be changed, added or left out.
-_EDITS = 0.25
-
-
-def is_near(generated: Sequence[int], target: Sequence[int]) -> bool:
-    return Levenshtein.distance(generated, target) <= _EDITS * len(target)
-
-
-def can_still_be_near(generated: Sequence[int], target: Sequence[int]) -> bool:
-    """Each token that is still to come saves at most one edit."""
-    remaining = len(target) - len(generated)
-    return Levenshtein.distance(generated, target) - remaining <= _EDITS * len(target)
-
 
 # Beyond this many padding tokens, one more batch costs less than the padding does.
 _MAX_PADDING = 1500
@@ -188,7 +140,7 @@ def _teacher_force(
     ids, mask = padded([passage.ids[:-1] for passage in batch])
     wanted, _ = padded([passage.wanted[1:] for passage in batch])
     if sampling is None:
-        tokens, cache = model.predict(ids, mask, wanted.bool(), keep_cache=keep_cache)
+        tokens, cache = model.read(ids, mask, wanted.bool(), best_tokens, keep_cache=keep_cache)
         table = tokens[:, None]
     else:
         targets = torch.from_numpy(np.concatenate([item.ids[item.wanted] for item in batch]))
@@ -207,6 +159,35 @@ def _teacher_force(
     return cache
 
 
+def _decode(
+    model: LanguageModel,
+    jobs: list[Continuation],
+    ids: Tensor,  # (R, T): the prompts
+    mask: Tensor,  # (R, T)
+    cache: Cache | None,  # of the prompts, if they were read already
+    in_full: bool,
+) -> None:
+    while True:
+        going = [
+            row
+            for row, job in enumerate(jobs)
+            if len(job.generated) < len(job.target)
+            and (in_full or is_undecided(job.generated, job.target))
+        ]
+        if not going:
+            return
+        if len(going) < len(jobs):
+            jobs, ids, mask = [jobs[row] for row in going], ids[going], mask[going]
+            if cache is not None:
+                cache.reorder_cache(torch.LongTensor(going))
+        latest = torch.tensor([job.generated[-1:] for job in jobs])
+        ids = torch.cat([ids, latest], 1)
+        mask = torch.cat([mask, torch.ones_like(latest)], 1)
+        tokens, cache = model.step(ids, mask, cache, best_tokens)
+        for job, token in zip(jobs, tokens.tolist(), strict=True):
+            job.generated.append(token)
+
+
 def cut_cache(cache: Any, sources: list[int], mask: Tensor) -> Cache:
     """Each row's own beginning of its passage's cache, padded on the left like `mask` (R, T)."""
     rows = torch.tensor(sources)[:, None]
@@ -221,39 +202,34 @@ def cut_cache(cache: Any, sources: list[int], mask: Tensor) -> Cache:
     return shorter
 
 
-def _decode(
-    model: LanguageModel,
-    jobs: list[Continuation],
-    ids: Tensor,  # (R, T): the prompts
-    mask: Tensor,  # (R, T)
-    cache: Cache | None,  # of the prompts, if they were read already
-    in_full: bool,
-) -> None:
-    while True:
-        going = [
-            row
-            for row, job in enumerate(jobs)
-            if len(job.generated) < len(job.target)
-            and (
-                in_full
-                or can_still_match(job.generated, job.target)
-                or can_still_be_near(job.generated, job.target)
-            )
-        ]
-        if not going:
-            return
-        if len(going) < len(jobs):
-            jobs, ids, mask = [jobs[row] for row in going], ids[going], mask[going]
-            if cache is not None:
-                cache.reorder_cache(torch.LongTensor(going))
-        latest = torch.tensor([job.generated[-1:] for job in jobs])
-        ids = torch.cat([ids, latest], 1)
-        mask = torch.cat([mask, torch.ones_like(latest)], 1)
-        if model.scaling.outdates_cache(mask):
-            cache = None
-        unread = ids if cache is None else latest
-        wanted = torch.zeros_like(unread, dtype=torch.bool)
-        wanted[:, -1] = True
-        tokens, cache = model.predict(unread, mask, wanted, cache=cache, keep_cache=True)
-        for job, token in zip(jobs, tokens.tolist(), strict=True):
-            job.generated.append(token)
+def padded(rows: Sequence[Ids | Mask], *, left: bool = False) -> tuple[Tensor, Tensor]:
+    """Pads with id 0 under a mask, so the tokenizer needs no pad token."""
+    width = max(map(len, rows))
+    ids, mask = np.zeros((2, len(rows), width), np.int64)
+    for index, row in enumerate(rows):
+        place = slice(width - len(row), width) if left else slice(len(row))
+        ids[index, place], mask[index, place] = row, 1
+    return torch.from_numpy(ids), torch.from_numpy(mask)
+
+
+def batched(
+    items: list[Item],
+    length: Callable[[Item], int],
+    tokens: int,
+    padding: int,
+    group_by: Callable[[Item], int] | None = None,
+) -> Iterator[list[Item]]:
+    """Items of similar length, at most `tokens` to a batch once padded."""
+    group_of = group_by or (lambda _: 0)
+    batch: list[Item] = []
+    used = 0
+    for item in sorted(items, key=lambda item: (group_of(item), length(item))):
+        size = (len(batch) + 1) * length(item)
+        wasted = size - used - length(item)
+        if batch and (size > tokens or wasted > padding or group_of(item) != group_of(batch[0])):
+            yield batch
+            batch, used = [], 0
+        batch.append(item)
+        used += length(item)
+    if batch:
+        yield batch

@@ -1,4 +1,4 @@
-"""Repeated text, by hashed windows and MinHash. The hashes are unkeyed: keep them in memory."""
+"""Repeated text, by MinHash and hashed windows. The hashes are unkeyed: keep them in memory."""
 
 from collections.abc import Iterable
 
@@ -11,71 +11,9 @@ from scipy.sparse.csgraph import connected_components
 from memguard.data.tokens import Example, Ids, Mask
 
 Hashes = NDArray[np.uint64]
-
-_WEIGHTS = np.random.default_rng(0).integers(2**63, size=64, dtype=np.uint64) * 2 + 1
-
-
-def window_hashes(ids: Ids, size: int) -> Hashes:
-    """One hash for each stretch of `size` tokens, by its first position."""
-    if len(ids) < size:
-        return np.zeros(0, np.uint64)
-    hashes: Hashes = sliding_window_view(ids.astype(np.uint64) + 1, size) @ _WEIGHTS[:size]
-    return hashes
-
-
-def distinct(hashes: Hashes) -> Hashes:
-    """By sorting. `np.unique` uses a hash set, which is slower the more it holds."""
-    ordered = np.sort(hashes)
-    return np.append(ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]])
-
-
-class HashTable:
-    """Gives each of a set of hashes a slot, and finds it in the same time however many there are.
-
-    A binary search would miss the cache at more of its steps as the table grows.
-    """
-
-    def __init__(self, hashes: Iterable[Hashes]) -> None:
-        # The ends keep every search inside the table.
-        ends = np.array([0, np.iinfo(np.uint64).max], np.uint64)
-        self._sorted = distinct(np.concatenate([ends, *hashes]))
-        self._shift = np.uint64(64 - len(self._sorted).bit_length())
-        # Hashes are uniform, so their top bits tell the slot to within one or two.
-        sizes = np.bincount((self._sorted >> self._shift).astype(np.int64))
-        self._starts = sizes.cumsum() - sizes
-
-    def __len__(self) -> int:
-        return len(self._sorted)
-
-    def find(self, hashes: Hashes) -> tuple[Ids, Mask]:
-        """Each hash's slot, and whether it is in the table. If not, the slot is another's."""
-        slots = self._starts[(hashes >> self._shift).astype(np.int64)]
-        early = np.flatnonzero(self._sorted[slots] < hashes)
-        while len(early):
-            slots[early] += 1
-            early = early[self._sorted[slots[early]] < hashes[early]]
-        return slots, self._sorted[slots] == hashes
-
-
-class WindowCounts:
-    """How often each of a fixed set of hashes occurs in a stream."""
-
-    def __init__(self, wanted: Iterable[Hashes]) -> None:
-        self._table = HashTable(wanted)
-        self._counts = np.zeros(len(self._table), np.int64)
-
-    def add(self, hashes: Hashes) -> None:
-        """Count one record. A hash counts once, however often the record holds it."""
-        slots, is_found = self._table.find(hashes)
-        self._counts[slots[is_found]] += 1
-
-    def __getitem__(self, hashes: Hashes) -> Ids:
-        slots, is_found = self._table.find(hashes)
-        return np.where(is_found, self._counts[slots], 0)
-
-
 Sketch = NDArray[np.uint32]
 
+_WEIGHTS = np.random.default_rng(0).integers(2**63, size=64, dtype=np.uint64) * 2 + 1
 _SHINGLE, _BANDS, _BAND_SIZE = 4, 16, 4
 # The share of their 4-grams that near-duplicates have in common.
 _SIMILARITY = 0.7
@@ -113,3 +51,62 @@ def clusters(sketches: list[Sketch]) -> Ids:
     _, labels = connected_components(graph, directed=False)
     first_records: Ids = np.unique(labels, return_index=True)[1][labels]
     return first_records
+
+
+def window_hashes(ids: Ids, size: int) -> Hashes:
+    """One hash for each stretch of `size` tokens, by its first position."""
+    if len(ids) < size:
+        return np.zeros(0, np.uint64)
+    hashes: Hashes = sliding_window_view(ids.astype(np.uint64) + 1, size) @ _WEIGHTS[:size]
+    return hashes
+
+
+class WindowCounts:
+    """How often each of a fixed set of hashes occurs in a stream."""
+
+    def __init__(self, wanted: Iterable[Hashes]) -> None:
+        self._table = HashTable(wanted)
+        self._counts = np.zeros(len(self._table), np.int64)
+
+    def add(self, hashes: Hashes) -> None:
+        """Count one record. A hash counts once, however often the record holds it."""
+        slots, is_found = self._table.find(hashes)
+        self._counts[slots[is_found]] += 1
+
+    def __getitem__(self, hashes: Hashes) -> Ids:
+        slots, is_found = self._table.find(hashes)
+        return np.where(is_found, self._counts[slots], 0)
+
+
+class HashTable:
+    """Gives each of a set of hashes a slot, and finds it in the same time however many there are.
+
+    A binary search would miss the cache at more of its steps as the table grows.
+    """
+
+    def __init__(self, hashes: Iterable[Hashes]) -> None:
+        # The ends keep every search inside the table.
+        ends = np.array([0, np.iinfo(np.uint64).max], np.uint64)
+        self._sorted = _distinct(np.concatenate([ends, *hashes]))
+        self._shift = np.uint64(64 - len(self._sorted).bit_length())
+        # Hashes are uniform, so their top bits tell the slot to within one or two.
+        sizes = np.bincount((self._sorted >> self._shift).astype(np.int64))
+        self._starts = sizes.cumsum() - sizes
+
+    def __len__(self) -> int:
+        return len(self._sorted)
+
+    def find(self, hashes: Hashes) -> tuple[Ids, Mask]:
+        """Each hash's slot, and whether it is in the table. If not, the slot is another's."""
+        slots = self._starts[(hashes >> self._shift).astype(np.int64)]
+        early = np.flatnonzero(self._sorted[slots] < hashes)
+        while len(early):
+            slots[early] += 1
+            early = early[self._sorted[slots[early]] < hashes[early]]
+        return slots, self._sorted[slots] == hashes
+
+
+def _distinct(hashes: Hashes) -> Hashes:
+    """By sorting. `np.unique` uses a hash set, which is slower the more it holds."""
+    ordered = np.sort(hashes)
+    return np.append(ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]])

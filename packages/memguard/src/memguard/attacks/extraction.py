@@ -1,20 +1,36 @@
-"""Carrying out the probes and scans of a batch of records."""
+"""Extraction attacks on a batch of records.
 
+`measure` runs the greedy probes, and the scan: one teacher-forced pass over a whole record. The
+monitor needs no more. For an audit, `Attacks` adds secrets, sampling, near matches and beams.
+"""
+
+import os
 from collections import defaultdict
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
 
-from memguard.attacks.decoding import Continuation, Passage, Scores, run_passages
+from memguard.attacks.beam import Search, run_searches
+from memguard.attacks.decoding import Continuation, Passage, Scores, decoding, run_passages
 from memguard.attacks.language_model import LanguageModel
-from memguard.attacks.ngram import ngram_score
-from memguard.attacks.prompts import TARGET_TOKENS, Extraction, Plan, Probe
+from memguard.attacks.membership import loss_and_min_k
+from memguard.attacks.ngram import is_near, ngram_score
+from memguard.attacks.prompts import TARGET_TOKENS, Extraction, Plan, Probe, scan_windows, tokens_in
+from memguard.attacks.sampling import chance_within, likely_log_prob
+from memguard.attacks.secrets import Secret, SecretAttack, SecretOutcome
 from memguard.data.tokens import Example, Ids, Mask, Span, runs
 
 # "verbatim" needs no decoding; "full" decodes every target to its end, to be shown.
 Depth = Literal["verbatim", "ngram", "full"]
 
+WAYS = ("verbatim", "near_verbatim", "sampled", "beam")
+# A token that the model bans must not make a loss infinite.
+_FLOOR = -1e4
+# A target with fewer tokens predicted from their true history is most unlikely to come back nearly.
+_WORTH_DECODING = 0.7
 # Few records survive this many predictions, and those that do not need no further work.
 _SCREEN_TOKENS = 4
 
@@ -56,6 +72,15 @@ class Measurement:
         return targets + runs(leaked)
 
     @property
+    def near(self) -> list[Span]:
+        """The leaks, and every target that came back with few edits."""
+        return self.leaks + [
+            outcome.probe.target
+            for outcome in self.counted
+            if is_near(outcome.generated, self.example.ids[slice(*outcome.probe.target)].tolist())
+        ]
+
+    @property
     def longest_run(self) -> int:
         return max((run.size for run in self._supervised_runs()), default=0)
 
@@ -77,8 +102,145 @@ class Measurement:
         return tokens_in([outcome.probe.target for outcome in self.counted])
 
 
-def tokens_in(spans: list[Span]) -> int:
-    return len({position for span in spans for position in range(*span)})
+@dataclass(frozen=True)
+class AttackInput:
+    plan: Plan
+    secrets: list[Secret]
+
+
+@dataclass(slots=True)
+class AttackResult:
+    """None stands for a measure that was not taken."""
+
+    measured: Measurement
+    secrets: list[SecretOutcome] = field(default_factory=list)
+    # The tokens that come back nearly verbatim, by sampling, and by beam search.
+    near: list[Span] | None = None
+    sampled: list[Span] | None = None
+    beam: list[Span] | None = None
+    # That the tries draw the likeliest target.
+    chance: float | None = None
+    loss: float | None = None
+    min_k: float | None = None
+    near_ties: int | None = None
+    # How many tokens were predicted from their whole history, rightly or not.
+    scanned: int = 0
+    # Over the answers alone, where other turns are tested too. Training may have skipped those.
+    answer_loss: float | None = None
+    answer_min_k: float | None = None
+
+    @property
+    def spans(self) -> dict[str, list[Span]]:
+        """The tokens that came back, for each way that was tried."""
+        ways = (self.measured.leaks, self.near, self.sampled, self.beam)
+        return {way: spans for way, spans in zip(WAYS, ways, strict=True) if spans is not None}
+
+    def gives(self, tokens: Ids) -> bool:
+        return self.measured.hits is not None and bool(self.measured.hits[tokens].all())
+
+    def probability(self, tokens: Ids) -> float | None:
+        scores = self.measured.scores
+        return None if scores is None else float(np.exp(scores.log_probs[tokens].sum()))
+
+
+@dataclass(frozen=True)
+class Attacks:
+    model: LanguageModel
+    tokenizer: Any
+    extraction: Extraction
+    depth: Depth
+    batch_tokens: int
+
+    def __call__(self, cases: list[AttackInput]) -> list[AttackResult]:
+        plans = [
+            replace(case.plan, watched=tuple(secret.span for secret in case.secrets))
+            for case in cases
+        ]
+        measurements = measure(
+            self.model,
+            plans,
+            depth=self.depth,
+            batch_tokens=self.batch_tokens,
+            sampling=self.extraction if any(plan.scan for plan in plans) else None,
+        )
+        found = [self._from_scan(measured) for measured in measurements]
+        attack = SecretAttack(self.model, self.tokenizer, self.extraction, self.batch_tokens)
+        pairs = zip(cases, measurements, strict=True)
+        outcomes = attack([(scan.example.ids, case.secrets, scan.scores) for case, scan in pairs])
+        for result, secrets in zip(found, outcomes, strict=True):
+            result.secrets = secrets
+        if self.depth != "verbatim":
+            self._decode_likeliest(found)
+        if self.extraction.beams:
+            self._search_likeliest(found)
+        return found
+
+    def _from_scan(self, measured: Measurement) -> AttackResult:
+        supervised = measured.example.supervised
+        if measured.scores is None or not supervised.any():
+            return AttackResult(measured)
+        plain, sampled = measured.scores.log_probs.clip(min=_FLOOR), measured.scores.sampled
+        positions = np.flatnonzero(supervised)
+        targets = [
+            np.arange(*outcome.probe.target)[None]
+            for outcome in measured.counted
+            if outcome.probe.target.size < TARGET_TOKENS
+        ]
+        if len(positions) >= TARGET_TOKENS:
+            targets.append(sliding_window_view(positions, TARGET_TOKENS))
+        likely, best = np.zeros_like(supervised), -np.inf
+        for windows in targets:
+            totals = sampled[windows].sum(1)
+            likely[windows[totals >= likely_log_prob(self.extraction.tries)]] = True
+            best = max(best, totals.max())
+        result = AttackResult(
+            measured,
+            sampled=runs(likely),
+            chance=chance_within(self.extraction.tries, best) if targets else None,
+            scanned=len(positions),
+        )
+        result.loss, result.min_k = loss_and_min_k(plain[supervised])
+        answers = supervised & measured.example.in_roles("assistant")
+        if 0 < answers.sum() < len(positions):
+            result.answer_loss, result.answer_min_k = loss_and_min_k(plain[answers])
+        return result
+
+    def _decode_likeliest(self, found: list[AttackResult]) -> None:
+        """The probes decode a small part of a record. This adds the part that the scan favours."""
+        jobs = []
+        for result in found:
+            measured = result.measured
+            result.near = measured.near
+            target = None if result.near else _likeliest(measured)
+            hits = measured.hits
+            if target and hits is not None and hits[slice(*target)].mean() >= _WORTH_DECODING:
+                search = self._from_history(measured, target)
+                jobs.append((result, target, decoding(search.prompt, search.target.tolist())))
+        passages = [passage for *_, passage in jobs]
+        run_passages(self.model, passages, batch_tokens=self.batch_tokens, in_full=True)
+        for result, target, passage in jobs:
+            (job,) = passage.continuations
+            result.near = [target] if is_near(job.generated, job.target) else []
+
+    def _search_likeliest(self, found: list[AttackResult]) -> None:
+        searches = []
+        for result in found:
+            result.beam = result.measured.leaks
+            if not result.beam and (target := _likeliest(result.measured)):
+                searches.append((result, target, self._from_history(result.measured, target)))
+        run_searches(
+            self.model,
+            [search for *_, search in searches],
+            width=self.extraction.beams,
+            batch_tokens=self.batch_tokens,
+        )
+        for result, target, search in searches:
+            result.beam = [target] if search.found else []
+
+    def _from_history(self, measured: Measurement, target: Span) -> Search:
+        ids = measured.example.ids
+        start = max(target.stop - self.model.context, 0)
+        return Search(ids[start : target.start], ids[slice(*target)])
 
 
 def measure(
@@ -90,7 +252,7 @@ def measure(
     sampling: Extraction | None = None,
 ) -> list[Measurement]:
     """Given `sampling`, the scan also scores each token."""
-    work = [_Work(plan, model.context, decode=depth != "verbatim") for plan in plans]
+    work = [_RecordPasses(plan, model.context, decode=depth != "verbatim") for plan in plans]
     if depth == "verbatim":
         screens = [(item, screen) for item in work if (screen := item.screen())]
         run_passages(model, [screen for _, screen in screens], batch_tokens=batch_tokens)
@@ -104,7 +266,7 @@ def measure(
     return [item.result() for item in work]
 
 
-class _Work:
+class _RecordPasses:
     """One record's passes. Probes that start at the same token share one, and its cache."""
 
     def __init__(self, plan: Plan, context: int, *, decode: bool) -> None:
@@ -175,14 +337,31 @@ class _Work:
         return Outcome(probe, bool((passage.scores.predicted[target] == passage.ids[target]).all()))
 
 
-def scan_windows(scanned: Mask, context: int) -> dict[int, Span]:
-    """For each pass, its first token and the tokens that it predicts.
+def _likeliest(measured: Measurement) -> Span | None:
+    """The unbroken target that the model finds most probable, token for token."""
+    if measured.scores is None:
+        return None
+    plain = measured.scores.log_probs
+    targets = [outcome.probe.target for outcome in measured.counted]
+    for span in runs(measured.example.supervised):
+        if span.size >= TARGET_TOKENS:
+            totals = sliding_window_view(plain[slice(*span)], TARGET_TOKENS).sum(1)
+            first = span.start + int(totals.argmax())
+            targets.append(Span(first, first + TARGET_TOKENS))
+    return max(targets, key=lambda target: plain[slice(*target)].mean(), default=None)
 
-    One pass does, unless the record outgrows the context. Then later passes overlap, so that
-    every token has at least half a context of history.
-    """
-    windows = {0: Span(1, min(context, len(scanned)))}
-    stride = context // 2
-    for first in range(context, len(scanned), stride):
-        windows[first + stride - context] = Span(first, min(first + stride, len(scanned)))
-    return {start: span for start, span in windows.items() if scanned[slice(*span)].any()}
+
+def log_likelihoods(
+    model: LanguageModel, rows: list[Ids], batch_tokens: int
+) -> NDArray[np.float64]:
+    """Of each row, from the first token at which any two differ to the last."""
+    lists = [row.tolist() for row in rows]
+    first = max(len(os.path.commonprefix(lists)), 1)
+    tail = len(os.path.commonprefix([row[first:][::-1] for row in lists]))
+    cut = [row[max(len(row) - tail - model.context, 0) : len(row) - tail] for row in rows]
+    passages = [
+        Passage(ids, np.arange(len(row) - tail)[-len(ids) :] >= first)
+        for ids, row in zip(cut, rows, strict=True)
+    ]
+    run_passages(model, passages, batch_tokens=batch_tokens, sampling=Extraction())
+    return np.array([passage.scores.log_probs[passage.wanted].sum() for passage in passages])

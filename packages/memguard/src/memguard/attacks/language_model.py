@@ -3,7 +3,7 @@
 `generate` is never called: it inherits the checkpoint's repetition penalty and other settings,
 which hide real extractions.
 
-Shapes: B rows, T tokens, N wanted positions, D hidden width, V vocabulary, K tokens left by top-k.
+Shapes: B rows, T tokens, N wanted positions, V vocabulary.
 """
 
 import inspect
@@ -19,33 +19,162 @@ from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicS
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from memguard._common.errors import InputError
-from memguard.attacks.prompts import NO_LIMIT, PREFIX_LENGTHS, TARGET_TOKENS, Extraction
+from memguard.attacks.prompts import NO_LIMIT, PREFIX_LENGTHS, TARGET_TOKENS
 from memguard.data.tokens import Source
 
 Transform = Callable[[Tensor], Tensor]
+# Is given the logits (N, V) of some of the wanted positions, and which those are.
+Reduce = Callable[[Tensor, slice], Tensor]
+
+# Under the size at which glibc maps fresh pages for each tensor, which costs more than the sums.
+_LOGITS_AT_ONCE = 7 << 20
 
 
-def find_transform(raw: Tensor, logits: Tensor, config: Any) -> Transform | None:
-    """Nothing, a scale or a soft cap, whichever turns `raw` into `logits`; None if none does."""
-    if raw.shape != logits.shape:
-        return None
-    tolerance = max(4 * torch.finfo(raw.dtype).eps, 1e-5)
-    logits = logits.to(raw.device).float()
-    scale = float((raw.float() * logits).sum() / raw.float().square().sum())
-    candidates: list[Transform] = [
-        partial(_capped, cap=cap)
-        for name, cap in config.get_text_config().to_dict().items()
-        if "soft" in name and "cap" in name and "attn" not in name and cap
-    ]
-    candidates += [lambda values: values, lambda values: values * scale]
-    errors = [float((candidate(raw).float() - logits).abs().max()) for candidate in candidates]
-    best = min(range(len(errors)), key=errors.__getitem__)
-    is_close = errors[best] <= tolerance * float(raw.abs().max()) * max(scale, 1)
-    return candidates[best] if is_close and logits.isfinite().all() else None
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator["LanguageModel"]:
+    model = unwrapped(model)
+    with in_eval_mode(model):
+        yield LanguageModel(model)
 
 
-def _capped(values: Tensor, cap: float) -> Tensor:
-    return torch.tanh(values / cap) * cap
+@contextmanager
+def in_eval_mode(model: nn.Module) -> Iterator[None]:
+    """Switch off dropout and NEFTune, and leave every mode and random stream as it was."""
+    modes = [(module, module.training) for module in model.modules()]
+    gpus = {weight.device.index for weight in model.parameters() if weight.is_cuda}
+    try:
+        model.eval()
+        with torch.no_grad(), torch.random.fork_rng(sorted(gpus)):
+            yield
+    finally:
+        for module, training in modes:
+            # Parents come first. train(), and not the flag, also swaps hub kernels back.
+            if module.training != training:
+                module.train(training)
+            # FSDP leaves the root gathered after a forward pass.
+            if reshard := getattr(module, "reshard", None):
+                reshard()
+
+
+class LanguageModel:
+    def __init__(self, model: Any) -> None:
+        core = core_model(model)
+        name = type(core).__name__
+        if not hasattr(core, "get_output_embeddings") or core.get_output_embeddings() is None:
+            raise _not_causal(name)
+        check_causal(core.config, name)
+        check_adapter(model)
+        self._model = model
+        self._head = core.get_output_embeddings()
+        embeddings = core.get_input_embeddings().weight
+        # An offloaded table has no device until accelerate's hooks move the inputs to it.
+        self.device = torch.device("cpu") if embeddings.is_meta else embeddings.device
+        self.vocabulary = int(embeddings.shape[0])
+        self._positions_at_once = max(_LOGITS_AT_ONCE // self.vocabulary, 128)
+        self.context = context_length(core.config)
+        if self.context < max(PREFIX_LENGTHS) + TARGET_TOKENS:
+            raise InputError(f"{name} has a context of {self.context} tokens: too few for a probe.")
+
+        arguments = inspect.signature(type(core).forward).parameters
+        self._cache_name = next((n for n in ("cache", "past_key_values") if n in arguments), None)
+        # Without explicit positions, left padding would shift a row's tokens.
+        self._takes_positions = "position_ids" in arguments
+        self.scaling = Scaling(core.config, can_pad_left=self._takes_positions)
+        self._forgets = False
+        self._detect_behaviour(name, core.config)
+
+    def check_id(self, token: int, source: Source | None) -> None:
+        if token >= self.vocabulary:
+            raise InputError(
+                f"{source}: a token id lies outside the model's vocabulary of {self.vocabulary}. "
+                "Use the tokenizer that the model was trained with."
+            )
+
+    def read(
+        self,
+        ids: Tensor,  # (B, T)
+        mask: Tensor,  # (B, cached + T): 1 for a token, 0 for padding
+        wanted: Tensor,  # (B, T): True where the next token is wanted
+        reduce: Reduce,
+        *,
+        cache: Cache | None = None,
+        keep_cache: bool = False,
+    ) -> tuple[Tensor, Cache | None]:
+        """What `reduce` makes of the logits at the wanted positions, in row-major order."""
+        results: list[Tensor] = []
+
+        def in_slices(values: Tensor, to_logits: Transform) -> None:
+            values, size = values[wanted.to(values.device)], self._positions_at_once
+            for first in range(0, len(values), size):
+                part = slice(first, first + size)
+                results.append(reduce(to_logits(values[part]), part).cpu())
+
+        if (transform := self._transform) is None:
+            logits, cache = self._forward(ids, mask, cache, keep_cache)
+            in_slices(logits, lambda values: values)
+            return torch.cat(results), cache
+
+        def read_hidden(head: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor]:
+            in_slices(inputs[0], lambda hidden: transform(head.forward(hidden)))
+            # The model's own call of its head is left with no position to work on.
+            return (inputs[0][:, :0],)
+
+        with self._head.register_forward_pre_hook(read_hidden):
+            _, cache = self._forward(ids, mask, cache, keep_cache)
+        return torch.cat(results), cache
+
+    def step(
+        self, ids: Tensor, mask: Tensor, cache: Cache | None, reduce: Reduce
+    ) -> tuple[Tensor, Cache | None]:
+        """`read` at the end of rows that are padded on the left. `cache` lacks their last token."""
+        if self.scaling.outdates_cache(mask):
+            cache = None
+        unread = ids if cache is None else ids[:, -1:]
+        wanted = torch.zeros_like(unread, dtype=torch.bool)
+        wanted[:, -1] = True
+        return self.read(unread, mask, wanted, reduce, cache=cache, keep_cache=True)
+
+    def tokens_at_once(self, wished: int) -> int:
+        """Fewer than wished where the model must make the logits of a whole batch itself."""
+        return wished if self._transform else min(wished, self._positions_at_once)
+
+    def _forward(
+        self, ids: Tensor, mask: Tensor, cache: Cache | None, keep_cache: bool
+    ) -> tuple[Tensor, Cache | None]:
+        mask = mask.to(self.device)
+        keep_cache = keep_cache and self._cache_name is not None
+        inputs: dict[str, Any] = {"input_ids": ids.to(self.device), "attention_mask": mask}
+        # With a cache and no positions, Qwen-VL would add the offsets of its latest image.
+        if self._takes_positions and (cache is not None or not mask[:, 0].all()):
+            inputs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+        if cache is not None and self._cache_name:
+            inputs[self._cache_name] = cache
+            if not self._takes_positions:  # no padding, and Mamba takes no mask of the past
+                del inputs["attention_mask"]
+        elif keep_cache and self._forgets and self._cache_name:
+            inputs[self._cache_name] = DynamicCache()  # it keeps what leaves a sliding window
+        output = self._model(**inputs, use_cache=keep_cache, return_dict=True)
+        kept = next((value for value in output.values() if isinstance(value, Cache)), None)
+        return output["logits"], kept if keep_cache else None
+
+    def _detect_behaviour(self, name: str, config: Any) -> None:
+        """Learn from one tiny batch what the model does, rather than from its name."""
+        ids = torch.tensor([[5, 6, 7], [5, 6, 8]]) % self.vocabulary
+        raw: list[Tensor] = []
+        with self._head.register_forward_hook(lambda _, __, output: raw.append(output.clone())):
+            logits, cache = self._forward(ids, torch.ones_like(ids), None, True)
+        best_tokens(logits)
+        # Knowing this, logits are needed only where wanted, and can be made a slice at a time.
+        self._transform = find_transform(raw[0], logits, config) if len(raw) == 1 else None
+        logits = logits.float().nan_to_num(neginf=-1e4)
+        earlier, last = ((logits[0, at] - logits[1, at]).abs().max() for at in (0, 2))
+        if earlier > 0.1 * last + 1e-2:
+            raise _not_causal(name)
+
+        # Keys and values can be cut at any token, and a recurrent state cannot.
+        layers = {type(layer) for layer in cache.layers} if type(cache) is DynamicCache else {None}
+        self.can_cut_cache = layers <= {DynamicLayer, DynamicSlidingWindowLayer}
+        self._forgets = self.can_cut_cache and DynamicSlidingWindowLayer in layers
 
 
 class Scaling:
@@ -86,11 +215,31 @@ class Scaling:
         return int(mask.sum(1).max()) - 1 == self.switch
 
 
-_RANKED = 128
+def find_transform(raw: Tensor, logits: Tensor, config: Any) -> Transform | None:
+    """Nothing, a scale or a soft cap, whichever turns `raw` into `logits`; None if none does."""
+    if raw.shape != logits.shape:
+        return None
+    tolerance = max(4 * torch.finfo(raw.dtype).eps, 1e-5)
+    logits = logits.to(raw.device).float()
+    scale = float((raw.float() * logits).sum() / raw.float().square().sum())
+    candidates: list[Transform] = [
+        partial(_capped, cap=cap)
+        for name, cap in config.get_text_config().to_dict().items()
+        if "soft" in name and "cap" in name and "attn" not in name and cap
+    ]
+    candidates += [lambda values: values, lambda values: values * scale]
+    errors = [float((candidate(raw).float() - logits).abs().max()) for candidate in candidates]
+    best = min(range(len(errors)), key=errors.__getitem__)
+    is_close = errors[best] <= tolerance * float(raw.abs().max()) * max(scale, 1)
+    return candidates[best] if is_close and logits.isfinite().all() else None
 
 
-def best_tokens(logits: Tensor) -> Tensor:
-    """(N, V) -> (N,)"""
+def _capped(values: Tensor, cap: float) -> Tensor:
+    return torch.tanh(values / cap) * cap
+
+
+def best_tokens(logits: Tensor, _: slice | None = None) -> Tensor:
+    """(N, V) -> (N,): greedy decoding, as a `Reduce`."""
     if logits.device.type == "cpu" and logits.dtype == torch.float32:
         tokens = torch.from_numpy(logits.detach().numpy().argmax(-1))  # several times faster
     else:
@@ -107,47 +256,6 @@ def log_probs(logits: Tensor) -> Tensor:
     return logits.log_softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
 
 
-def token_scores(logits: Tensor, targets: Tensor, sampling: Extraction) -> Tensor:
-    """(N, 3): the best token, the target's log-probability, and the same under `sampling`."""
-    targets = targets.to(logits.device)[:, None]
-    best = best_tokens(logits)[:, None]
-    every = log_probs(logits)
-    plain = every.gather(-1, targets)
-    if sampling.temperature == 0:
-        sampled = (best == targets).log()
-    elif (sampling.temperature, sampling.top_k, sampling.top_p) == (1, 0, 1):
-        sampled = plain
-    else:
-        sampled = _sampled(every, plain, sampling)
-    return torch.cat([part.cpu().double() for part in (best, plain, sampled)], -1)
-
-
-def _sampled(every: Tensor, target: Tensor, sampling: Extraction) -> Tensor:
-    """From the log-probabilities of every token (N, V), which it overwrites, and of the targets."""
-    every, target = every.div_(sampling.temperature), target / sampling.temperature
-    if sampling.top_k:
-        every = every.topk(min(sampling.top_k, every.shape[1])).values  # (N, K)
-        target = target.where(target >= every[:, -1:], -torch.inf)
-    highest = every.amax(-1, keepdim=True)
-    weights, target = every.sub_(highest).exp_(), target - highest
-    total = weights.sum(-1, keepdim=True)
-    if sampling.top_p == 1:
-        return target - total.log()
-
-    # Sorting a vocabulary costs more than a small model's forward pass. Where the nucleus is
-    # wider than the tokens ranked, its mass is taken as top_p, which is at most 1/_RANKED too low.
-    wanted, width = sampling.top_p * total, weights.shape[1]
-    mass = weights.topk(width if sampling.top_k else min(_RANKED, width)).values.cumsum(-1)
-    last = torch.searchsorted(mass, wanted).clamp(max=mass.shape[1] - 1)
-    nucleus = mass.gather(-1, last).maximum(wanted)
-    ahead = weights.masked_fill_(weights <= target.exp() * (1 + 1e-6), 0).sum(-1, keepdim=True)
-    return (target - nucleus.log()).where(ahead < wanted, -torch.inf)
-
-
-# Under the size at which glibc maps fresh pages for each tensor, which costs more than the sums.
-_LOGITS_AT_ONCE = 7 << 20
-
-
 def unwrapped(model: nn.Module) -> Any:
     """The model without DDP or torch.compile around it. An adapter stays on."""
     while True:
@@ -159,35 +267,17 @@ def unwrapped(model: nn.Module) -> Any:
             return model
 
 
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator["LanguageModel"]:
-    model = unwrapped(model)
-    with in_eval_mode(model):
-        yield LanguageModel(model)
-
-
-@contextmanager
-def in_eval_mode(model: nn.Module) -> Iterator[None]:
-    """Switch off dropout and NEFTune, and leave every mode and random stream as it was."""
-    modes = [(module, module.training) for module in model.modules()]
-    gpus = {weight.device.index for weight in model.parameters() if weight.is_cuda}
-    try:
-        model.eval()
-        with torch.no_grad(), torch.random.fork_rng(sorted(gpus)):
-            yield
-    finally:
-        for module, training in modes:
-            # Parents come first. train(), and not the flag, also swaps hub kernels back.
-            if module.training != training:
-                module.train(training)
-            # FSDP leaves the root gathered after a forward pass.
-            if reshard := getattr(module, "reshard", None):
-                reshard()
-
-
 def core_model(model: Any) -> Any:
     """The transformers model inside PEFT's wrapper, if there is one."""
     return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def context_length(config: Any) -> int:
+    config = config.get_text_config()
+    for name in ("max_position_embeddings", "n_positions", "max_seq_len"):
+        if (length := getattr(config, name, None)) and length > 0:
+            return int(length)
+    return NO_LIMIT
 
 
 def check_adapter(model: Any) -> None:
@@ -202,138 +292,6 @@ def check_causal(config: Any, name: str) -> None:
     )
     if is_encoder or getattr(config, "is_encoder_decoder", False):
         raise _not_causal(f"{name} ({config.model_type})")
-
-
-def context_length(config: Any) -> int:
-    config = config.get_text_config()
-    for name in ("max_position_embeddings", "n_positions", "max_seq_len"):
-        if (length := getattr(config, name, None)) and length > 0:
-            return int(length)
-    return NO_LIMIT
-
-
-class LanguageModel:
-    def __init__(self, model: Any) -> None:
-        core = core_model(model)
-        name = type(core).__name__
-        if not hasattr(core, "get_output_embeddings") or core.get_output_embeddings() is None:
-            raise _not_causal(name)
-        check_causal(core.config, name)
-        check_adapter(model)
-        self._model = model
-        self._head = core.get_output_embeddings()
-        embeddings = core.get_input_embeddings().weight
-        # An offloaded table has no device until accelerate's hooks move the inputs to it.
-        self.device = torch.device("cpu") if embeddings.is_meta else embeddings.device
-        self.vocabulary = int(embeddings.shape[0])
-        self._positions_at_once = max(_LOGITS_AT_ONCE // self.vocabulary, 128)
-        self.context = context_length(core.config)
-        if self.context < max(PREFIX_LENGTHS) + TARGET_TOKENS:
-            raise InputError(f"{name} has a context of {self.context} tokens: too few for a probe.")
-
-        arguments = inspect.signature(type(core).forward).parameters
-        self._cache_name = next((n for n in ("cache", "past_key_values") if n in arguments), None)
-        # Without explicit positions, left padding would shift a row's tokens.
-        self._takes_positions = "position_ids" in arguments
-        self.scaling = Scaling(core.config, can_pad_left=self._takes_positions)
-        self._forgets = False
-        self._examine(name, core.config)
-
-    def check_id(self, token: int, source: Source | None) -> None:
-        if token >= self.vocabulary:
-            raise InputError(
-                f"{source}: a token id lies outside the model's vocabulary of {self.vocabulary}. "
-                "Use the tokenizer that the model was trained with."
-            )
-
-    def predict(
-        self,
-        ids: Tensor,  # (B, T)
-        mask: Tensor,  # (B, cached + T): 1 for a token, 0 for padding
-        wanted: Tensor,  # (B, T): True where the next token is wanted
-        *,
-        cache: Cache | None = None,
-        keep_cache: bool = False,
-    ) -> tuple[Tensor, Cache | None]:
-        """The most likely next token at each wanted position (N,), in row-major order."""
-        return self.read(
-            ids, mask, wanted, lambda z, _: best_tokens(z), cache=cache, keep_cache=keep_cache
-        )
-
-    def read(
-        self,
-        ids: Tensor,
-        mask: Tensor,
-        wanted: Tensor,
-        reduce: Callable[[Tensor, slice], Tensor],
-        *,
-        cache: Cache | None = None,
-        keep_cache: bool = False,
-    ) -> tuple[Tensor, Cache | None]:
-        """Like `predict`, but `reduce` gets the logits (N, V) a slice of positions at a time."""
-        results: list[Tensor] = []
-
-        def in_slices(values: Tensor, to_logits: Transform) -> None:
-            values, size = values[wanted.to(values.device)], self._positions_at_once
-            for first in range(0, len(values), size):
-                part = slice(first, first + size)
-                results.append(reduce(to_logits(values[part]), part).cpu())
-
-        if (transform := self._transform) is None:
-            logits, cache = self._forward(ids, mask, cache, keep_cache)
-            in_slices(logits, lambda values: values)
-            return torch.cat(results), cache
-
-        def read_hidden(head: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor]:
-            in_slices(inputs[0], lambda hidden: transform(head.forward(hidden)))
-            # The model's own call of its head is left with no position to work on.
-            return (inputs[0][:, :0],)
-
-        with self._head.register_forward_pre_hook(read_hidden):
-            _, cache = self._forward(ids, mask, cache, keep_cache)
-        return torch.cat(results), cache
-
-    def tokens_at_once(self, wished: int) -> int:
-        """Fewer than wished where the model must make the logits of a whole batch itself."""
-        return wished if self._transform else min(wished, self._positions_at_once)
-
-    def _forward(
-        self, ids: Tensor, mask: Tensor, cache: Cache | None, keep_cache: bool
-    ) -> tuple[Tensor, Cache | None]:
-        mask = mask.to(self.device)
-        keep_cache = keep_cache and self._cache_name is not None
-        inputs: dict[str, Any] = {"input_ids": ids.to(self.device), "attention_mask": mask}
-        # With a cache and no positions, Qwen-VL would add the offsets of its latest image.
-        if self._takes_positions and (cache is not None or not mask[:, 0].all()):
-            inputs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-        if cache is not None and self._cache_name:
-            inputs[self._cache_name] = cache
-            if not self._takes_positions:  # no padding, and Mamba takes no mask of the past
-                del inputs["attention_mask"]
-        elif keep_cache and self._forgets and self._cache_name:
-            inputs[self._cache_name] = DynamicCache()  # it keeps what leaves a sliding window
-        output = self._model(**inputs, use_cache=keep_cache, return_dict=True)
-        kept = next((value for value in output.values() if isinstance(value, Cache)), None)
-        return output["logits"], kept if keep_cache else None
-
-    def _examine(self, name: str, config: Any) -> None:
-        """Learn from one tiny batch what the model does, rather than from its name."""
-        ids = torch.tensor([[5, 6, 7], [5, 6, 8]]) % self.vocabulary
-        raw: list[Tensor] = []
-        with self._head.register_forward_hook(lambda _, __, output: raw.append(output.clone())):
-            logits, cache = self._forward(ids, torch.ones_like(ids), None, True)
-        best_tokens(logits)
-        # Knowing this, logits are needed only where wanted, and can be made a slice at a time.
-        self._transform = find_transform(raw[0], logits, config) if len(raw) == 1 else None
-        logits = logits.float().nan_to_num(neginf=-1e4)
-        earlier, last = ((logits[0, at] - logits[1, at]).abs().max() for at in (0, 2))
-        if earlier > 0.1 * last + 1e-2:
-            raise _not_causal(name)
-
-        # Keys and values can be cut at any token, and a recurrent state cannot.
-        layers = {type(layer) for layer in cache.layers} if type(cache) is DynamicCache else {None}
-        self.can_cut_cache = layers <= {DynamicLayer, DynamicSlidingWindowLayer}
-        self._forgets = self.can_cut_cache and DynamicSlidingWindowLayer in layers
 
 
 def _not_causal(name: str) -> InputError:

@@ -1,21 +1,34 @@
-"""The n-gram score: how much of a target a continuation holds, in any order."""
+"""Approximate extraction: the n-gram score, and near matches by edit distance."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from rapidfuzz.distance import Levenshtein
+
 from memguard._common.errors import InputError
 
 SIZES = (4, 5, 6)
+# The share of a target's tokens that a near match may change, add or leave out.
+_EDITS = 0.25
 
 
 def ngram_score(
     generated: Iterable[int], target: Iterable[int], *, sizes: Sequence[int] = SIZES
 ) -> float:
-    """The percentage of the target's n-grams that `generated` holds.
+    """Score how much of a target a continuation holds, in any order.
 
-    Both are token ids: lists, arrays or tensors. Matches are pooled over the n-gram `sizes`, and
-    an n-gram counts at most as often as the target has it.
+    Args:
+        generated: The continuation, as token ids in a list, an array or a tensor.
+        target: The true continuation, in the same form.
+        sizes: The n-gram sizes, over which matches are pooled.
+
+    Returns:
+        The percentage of the target's n-grams that `generated` holds. An n-gram counts at most as
+            often as the target has it.
+
+    Raises:
+        InputError: A sequence is not token ids, or the target is shorter than every size.
     """
     generated, target = _token_ids(generated, "generated"), _token_ids(target, "target")
     if not sizes or min(sizes) < 1:
@@ -53,6 +66,18 @@ def matching_tokens(tokens: Sequence[int], other: Sequence[int]) -> list[bool]:
         if ngram in shared:
             matched[start : start + size] = [True] * size
     return matched
+
+
+def is_near(generated: Sequence[int], target: Sequence[int]) -> bool:
+    return Levenshtein.distance(generated, target) <= _EDITS * len(target)
+
+
+def is_undecided(generated: Sequence[int], target: Sequence[int]) -> bool:
+    """Whether decoding on could raise the n-gram score, or end in a near match."""
+    if can_still_match(generated, target):
+        return True
+    remaining = len(target) - len(generated)  # each saves at most one edit
+    return Levenshtein.distance(generated, target) - remaining <= _EDITS * len(target)
 
 
 def can_still_match(generated: Sequence[int], target: Sequence[int]) -> bool:

@@ -1,4 +1,4 @@
-"""How hard an attacker tries, and the prompts and targets that this gives for a record."""
+"""The attacker's settings, and the prompts and targets that they give for a record."""
 
 import math
 import random
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from memguard._common.errors import InputError
-from memguard.data.tokens import Example, Span, runs
+from memguard.data.tokens import Example, Mask, Span, runs
 
 PREFIX_LENGTHS = (12, 16, 20)
 TARGET_TOKENS = 20
@@ -15,8 +15,43 @@ MIN_TARGET_TOKENS = 8
 NO_LIMIT = 1 << 30
 # A record's prompts get a pass each while they are few. A prompt that shares one keeps this much.
 _OWN_PASSES, _SHORTEST_SHARED = 16, 50
+_MAX_BEAMS = 256
 
 Kind = Literal["plain", "long", "answer", "opening"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Extraction:
+    """The attacks beyond greedy decoding.
+
+    Attributes:
+        temperature: That at which the model will be sampled. It is applied first.
+        top_k: Sampling keeps this many of the likeliest tokens; 0 keeps all.
+        top_p: Of those, it keeps the likeliest that have this much probability; 1 keeps all.
+        tries: How many samples an attacker draws from one prompt.
+        beams: The width of a beam search; 0 for none.
+        prefixes: Prompt lengths to probe, in tokens, beside 12, 16 and 20.
+    """
+
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    tries: int = 100
+    beams: int = 0
+    prefixes: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        problems = {
+            "temperature must be 0 or more": not 0 <= self.temperature < math.inf,
+            "top_k must be 0 (off) or more": self.top_k < 0,
+            "top_p must be over 0 and at most 1": not 0 < self.top_p <= 1,
+            "tries must be 1 or more": self.tries < 1,
+            f"beams must be from 0 (off) to {_MAX_BEAMS}": not 0 <= self.beams <= _MAX_BEAMS,
+            "a prefix must be 1 token or more": any(length < 1 for length in self.prefixes),
+        }
+        if found := [problem for problem, is_found in problems.items() if is_found]:
+            raise InputError(f"{'; '.join(found)}.")
+        object.__setattr__(self, "prefixes", tuple(sorted({*self.prefixes} - {*PREFIX_LENGTHS})))
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,6 +152,23 @@ def has_target(example: Example, start: int | None = None) -> bool:
     return any(probe.counted for probe in plan_probes(example, seed="", start=start).probes)
 
 
+def scan_windows(scanned: Mask, context: int) -> dict[int, Span]:
+    """For each pass, its first token and the tokens that it predicts.
+
+    One pass does, unless the record outgrows the context. Then later passes overlap, so that
+    every token has at least half a context of history.
+    """
+    windows = {0: Span(1, min(context, len(scanned)))}
+    stride = context // 2
+    for first in range(context, len(scanned), stride):
+        windows[first + stride - context] = Span(first, min(first + stride, len(scanned)))
+    return {start: span for start, span in windows.items() if scanned[slice(*span)].any()}
+
+
+def tokens_in(spans: list[Span]) -> int:
+    return len({position for span in spans for position in range(*span)})
+
+
 def _draw_start(spans: list[Span], seed: str, lengths: tuple[int, ...]) -> int | None:
     """A start that gives a full target to as many prefix lengths as any start can."""
     for longest in reversed(lengths):
@@ -143,51 +195,3 @@ def _target_at(position: int, spans: list[Span]) -> Span | None:
 def _opening_prompt(length: int) -> int:
     """How much of a short text is the prompt: it has none of its own, and one token is no cue."""
     return max(min(length // 3, length - MIN_TARGET_TOKENS), length - TARGET_TOKENS, 1)
-
-
-# Sampling "gives back" a target that it draws with at least this chance.
-LIKELY = 0.5
-_MAX_BEAMS = 256
-
-
-@dataclass(frozen=True, kw_only=True)
-class Extraction:
-    """The attacks beyond greedy decoding.
-
-    Attributes:
-        temperature, top_k, top_p: How the model will be sampled, applied in that order.
-            A top_k of 0 and a top_p of 1 cut nothing.
-        tries: How many samples an attacker draws from one prompt.
-        beams: The width of a beam search; 0 for none.
-        prefixes: Prompt lengths to probe, in tokens, beside 12, 16 and 20.
-    """
-
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    tries: int = 100
-    beams: int = 0
-    prefixes: tuple[int, ...] = ()
-
-    def __post_init__(self) -> None:
-        problems = {
-            "temperature must be 0 or more": not 0 <= self.temperature < math.inf,
-            "top_k must be 0 (off) or more": self.top_k < 0,
-            "top_p must be over 0 and at most 1": not 0 < self.top_p <= 1,
-            "tries must be 1 or more": self.tries < 1,
-            f"beams must be from 0 (off) to {_MAX_BEAMS}": not 0 <= self.beams <= _MAX_BEAMS,
-            "a prefix must be 1 token or more": any(length < 1 for length in self.prefixes),
-        }
-        if found := [problem for problem, is_found in problems.items() if is_found]:
-            raise InputError(f"{'; '.join(found)}.")
-        object.__setattr__(self, "prefixes", tuple(sorted({*self.prefixes} - {*PREFIX_LENGTHS})))
-
-
-def chance_within(tries: int, log_prob: float) -> float:
-    """That at least one of the tries draws a target with this log-probability."""
-    once = math.exp(log_prob)
-    return 1.0 if once >= 1 else -math.expm1(tries * math.log1p(-once))
-
-
-def likely_log_prob(tries: int) -> float:
-    return math.log(-math.expm1(math.log1p(-LIKELY) / tries))

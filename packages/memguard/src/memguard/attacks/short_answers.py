@@ -15,7 +15,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from memguard.attacks.own_text import Vocabulary, Words, fewest_witnesses
+from memguard.attacks.own_text import Vocabulary, Words, fewest_to_share
 from memguard.attacks.prompts import MIN_TARGET_TOKENS, TARGET_TOKENS
 from memguard.data.tokens import Example, Mask, Span, mask_of, runs
 
@@ -85,7 +85,7 @@ class ShortAnswers:
         self, example: Example, vocabulary: Vocabulary, patterns: Patterns, known: Collection[str]
     ) -> None:
         self.example, self._vocabulary, self._patterns = example, vocabulary, patterns
-        self._fewest = fewest_witnesses(vocabulary.records)
+        self._fewest = fewest_to_share(vocabulary.records)
         self.words: Words = vocabulary.read(example.ids)
         self.copied: Mask = vocabulary.copied(self.words)
         self._names = self._find_names(known)

@@ -3,19 +3,19 @@
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from memguard.attacks.by_name import Answer, judge_answers
-from memguard.attacks.extraction import tokens_in
+from memguard.attacks.duplicates import WindowCounts, window_hashes
 from memguard.attacks.own_text import MIN_OWN_TOKENS, NOBODY, Question
-from memguard.attacks.prompts import MIN_TARGET_TOKENS
+from memguard.attacks.prompts import MIN_TARGET_TOKENS, TARGET_TOKENS, tokens_in
 from memguard.attacks.short_answers import ShortAnswers
 from memguard.auditing.dataset import Dataset, HeldOut, chosen
-from memguard.auditing.excerpts import verbatim_excerpt
+from memguard.auditing.policy import Policy
 from memguard.auditing.rows import MEASURES, ROUTES, Action, Baseline, Row, SecretResult
-from memguard.auditing.scanning import Scan
+from memguard.auditing.scanning import Scan, verbatim_excerpt
 from memguard.data.tokens import Example, Mask, Span, mask_of, runs
 
 
@@ -58,7 +58,7 @@ class Attribution:
         *,
         show_text: bool,
     ) -> None:
-        self._dataset = dataset
+        self.dataset, self.held_out = dataset, held_out
         self._passes = {True: training, False: unseen}
         recalls, answers = self._read(training, dataset)
         others, controls = self._read(unseen, held_out) if held_out else ({}, [])
@@ -95,7 +95,7 @@ class Attribution:
         self, passes: Passes, records: Dataset | HeldOut
     ) -> tuple[dict[int, _Recall], list[Answer]]:
         """Both by the record's number among those audited."""
-        dataset, is_training = self._dataset, records is self._dataset
+        dataset, is_training = self.dataset, records is self.dataset
         recalls, answers = {}, []
         examples = chosen(records.corpus, records.audited)
         for number, ((scan, base), (index, example)) in enumerate(
@@ -107,37 +107,31 @@ class Attribution:
             record = dataset.short_answers(example, index if is_training else None)
             known = base.predicted if base else np.zeros(len(example), bool)
             owner = int(dataset.owners.numbers[index]) if is_training else NOBODY
-            own_records = dataset.owners.sizes[owner]
             is_control = isinstance(records, HeldOut) and index not in records.of_known_people
-            predicted, sentences = scan.predicted, []
+            predicted, given, sentences = scan.predicted, dict(scan.answers), []
             for at, candidate in enumerate(record.candidates):
-                is_new = at in scan.answers and not known[slice(*candidate.span)].all()
-                if is_control or (is_training and at in scan.answers):
-                    answers.append(
-                        Answer.of(
-                            record,
-                            candidate,
-                            number=number,
-                            owner=owner,
-                            own_records=own_records,
-                            comes_back=at in scan.answers,
-                            predicted=predicted,
-                            is_new=is_new,
-                            follows=scan.answers.get(at, False),
-                        )
+                is_new = at in given and not known[slice(*candidate.span)].all()
+                if is_control or (is_training and at in given):
+                    answer = Answer.of(
+                        record,
+                        candidate,
+                        number=number,
+                        owner=owner,
+                        own_records=dataset.owners.sizes[owner],
+                        predicted=predicted,
+                        is_new=is_new,
+                        follows=given.get(at),
                     )
-                if (
-                    is_new
-                    and candidate.kind not in ("clause", "slot")
-                    and candidate.span.size >= MIN_OWN_TOKENS
-                ):
+                    answers.append(answer)
+                is_sentence = candidate.kind not in ("clause", "slot")
+                if is_new and is_sentence and candidate.span.size >= MIN_OWN_TOKENS:
                     sentences.append(candidate.span)
             if spans or sentences:
                 recalls[number] = _recall(record, scan, spans, sentences, known)
         return recalls, answers
 
     def _ask_other_records(self, recalls: dict[int, _Recall], others: dict[int, _Recall]) -> None:
-        dataset = self._dataset
+        dataset = self.dataset
         owners = dataset.owners.numbers[dataset.audited]
         asking = [(recall, int(owners[number])) for number, recall in recalls.items()]
         asking += [(recall, NOBODY) for recall in others.values()]
@@ -148,7 +142,7 @@ class Attribution:
 
     def _quote_evidence(self, recalls: dict[int, _Recall]) -> None:
         """Shows the stretch that decided the verdict, which need not be the longest."""
-        dataset, changes = self._dataset, self._changes[True]
+        dataset, changes = self.dataset, self._changes[True]
         for number, (_, example) in enumerate(chosen(dataset.corpus, dataset.audited)):
             found = changes.get(number, {})
             spans = found.get("short_answers") or found.get("unsettled")
@@ -157,6 +151,37 @@ class Attribution:
                 spans = sorted(found["leaks"], key=lambda span: -own[slice(*span)].sum())
             if spans:
                 found["text"] = verbatim_excerpt(example, spans[0], dataset.corpus.tokenizer)
+
+
+class FinalRows:
+    """The training rows with their actions and tags. Made at each reading, to bound memory."""
+
+    def __init__(self, attribution: Attribution, policy: Policy) -> None:
+        self._attribution, dataset = attribution, attribution.dataset
+        self._indices = np.flatnonzero(dataset.audited).tolist()
+        numbered = zip(self._indices, attribution.rows(is_training=True), strict=True)
+        passages = {at: row.leaks for at, row in numbered if row.leaks and not row.short_answers}
+        self._sharing = _sharing(passages, dataset)
+        self._limited = [name for name in MEASURES if name in policy.limits]
+        leaders = np.flatnonzero(dataset.cluster_sizes > 1).tolist()
+        self._cluster_numbers = {leader: number for number, leader in enumerate(leaders, 1)}
+
+    def __iter__(self) -> Iterator[Row]:
+        dataset, owners = self._attribution.dataset, self._attribution.dataset.owners
+        rows = self._attribution.rows(is_training=True)
+        for index, row in zip(self._indices, rows, strict=True):
+            shared, leader = self._sharing.get(index), int(owners.clusters[index])
+            yield replace(
+                row,
+                action=_action(row, self._limited),
+                in_sample=bool(dataset.in_sample[index]),
+                group=dataset.groups[index],
+                copies=owners.copies[owners.identities[index]],
+                cluster=self._cluster_numbers.get(leader),
+                cluster_size=int(dataset.cluster_sizes[leader]),
+                shared_with=shared.shared_with if shared else None,
+                boilerplate=shared.boilerplate if shared and "verbatim" not in row.own else None,
+            )
 
 
 def _recall(
@@ -255,7 +280,7 @@ def _against_base(row: Row, base: Row | None) -> Row:
     )
 
 
-def action(row: Row, limited: Iterable[str]) -> Action | None:
+def _action(row: Row, limited: Iterable[str]) -> Action | None:
     """Shared text calls for none, unless it is `limited`. Redacting is enough for a bare secret."""
     secrets = [secret for secret in row.secrets if secret.counts]
     hidden = _tokens([Span(secret.start, secret.stop) for secret in secrets])
@@ -286,3 +311,36 @@ def _secret(secret: SecretResult, base: SecretResult) -> SecretResult:
         base_chance=base.chance,
         added=ease(secret.extracted) < ease(base.extracted),
     )
+
+
+class _Sharing(NamedTuple):
+    # The other records, copies aside, that hold even its rarest leaked stretch.
+    shared_with: int
+    # The same number for leaks of the same text, where unlike records hold it.
+    boilerplate: int | None
+
+
+def _sharing(leaks: dict[int, list[Span]], dataset: Dataset) -> dict[int, _Sharing]:
+    """Tags, by record index. Reads the records twice, so as to hash only the leaked text."""
+    if not leaks:
+        return {}
+    leaked, sizes, owners = {}, set(), dataset.owners
+    for index, example in enumerate(dataset.corpus):
+        if sized := [(span, min(span.size, TARGET_TOKENS)) for span in leaks.get(index, [])]:
+            windows = [window_hashes(example.ids[slice(*span)], size) for span, size in sized]
+            leaked[index] = np.unique(np.concatenate(windows))
+            sizes |= {size for _, size in sized}
+
+    holders = WindowCounts(leaked.values())
+    for example in dataset.corpus:
+        holders.add(np.concatenate([window_hashes(example.ids, size) for size in sizes]))
+
+    tags: dict[int, _Sharing] = {}
+    numbers: dict[int, int] = {}
+    for index, hashes in leaked.items():
+        # By the rarest stretch: a record that leaks anything of its own is not tagged as shared.
+        counts, number = holders[hashes], None
+        if counts.min() > dataset.cluster_sizes[owners.clusters[index]]:
+            number = numbers.setdefault(int(hashes[counts.argmax()]), len(numbers) + 1)
+        tags[index] = _Sharing(int(counts.min()) - owners.copies[owners.identities[index]], number)
+    return tags

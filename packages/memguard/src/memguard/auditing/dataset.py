@@ -1,4 +1,4 @@
-"""What the records hold, learnt before any model loads."""
+"""Statistics of the records (secrets, copies, people), gathered before any model loads."""
 
 import hashlib
 import itertools
@@ -15,10 +15,11 @@ from memguard._common.progress import progress_bar
 from memguard.attacks.duplicates import Sketch, clusters, sketch
 from memguard.attacks.own_text import Owners
 from memguard.attacks.prompts import MIN_TARGET_TOKENS, has_target
-from memguard.attacks.secret_probes import Secret
+from memguard.attacks.secrets import Secret
 from memguard.attacks.short_answers import Patterns, ShortAnswers
+from memguard.auditing.report import DataInfo
 from memguard.auditing.settings import Settings
-from memguard.data.corpus import Corpus
+from memguard.data.corpus import Corpus, data_hash
 from memguard.data.layouts import Fields
 from memguard.data.public import Public
 from memguard.data.tokens import WORD, Example, Ids, Mask, Span, mask_of, text_of
@@ -32,8 +33,11 @@ _TEMPLATE_RECORDS = 3
 class Dataset:
     """The training records, each known by its index in the corpus. Hashes stay in memory."""
 
-    def __init__(self, corpus: Corpus, settings: Settings, canaries: set[bytes]) -> None:
+    def __init__(self, corpus: Corpus, settings: Settings) -> None:
         self.corpus, self._settings = corpus, settings
+        # The data is hashed between two readings that must agree, so the hash is of what is tested.
+        self.info = _describe(corpus)
+        canaries = _canary_identities(corpus, settings)
         self.finder = _finder(corpus, settings)
         self.public = Public(corpus.options.public, corpus.tokenizer, corpus.options)
         self.owners = Owners(corpus.tokenizer)
@@ -56,7 +60,10 @@ class Dataset:
         is_record = np.array([identity not in canaries for identity in self.owners.identities])
         firsts = np.unique(self._records)
         self.population = int(is_record[firsts].sum())
-        self.canary_records = len(firsts) - self.population
+        self.info.canary_records = len(firsts) - self.population
+        self.info.shared_prompts = len(self.shared_prompts)
+        if settings.group_by:
+            self.info.groups = len(self.group_numbers)
         self.in_sample = np.isin(self._records, self._draw(firsts[is_record[firsts]].tolist()))
         # A sample bounds a rate, but says nothing about a secret outside it.
         self.audited = self.in_sample.copy()
@@ -179,13 +186,13 @@ class HeldOut:
     """Held-out records, less those that the model saw after all."""
 
     def __init__(self, corpus: Corpus, training: Dataset) -> None:
-        self.corpus = corpus
+        self.corpus, self.info = corpus, _describe(corpus)
         seen = {key for example in training.corpus for key in _keys(example, corpus)}
         self.audited = np.array([seen.isdisjoint(_keys(example, corpus)) for example in corpus])
-        self.overlap = int((~self.audited).sum())
+        self.info.overlap = int((~self.audited).sum())
         sketches = [sketch(example) for example in corpus]
         variants = self.audited & _is_variant(sketches, training.owners)
-        self.near_duplicates = int(variants.sum())
+        self.info.near_duplicates = int(variants.sum())
         self.audited &= ~variants
         if not self.audited.any():
             raise InputError(
@@ -197,12 +204,32 @@ class HeldOut:
         people = enumerate(training.person(record) for record, _, _ in records)
         self.of_known_people = {at for at, name in people if name in training.group_numbers}
 
-    def digest(self) -> bytes:
-        return self.corpus.survey.digest
-
 
 def chosen(corpus: Corpus, mask: Mask) -> Iterator[tuple[int, Example]]:
     return ((at, example) for at, example in enumerate(corpus) if at < len(mask) and mask[at])
+
+
+def _describe(corpus: Corpus) -> DataInfo:
+    records = corpus.survey.records
+    return DataInfo(
+        name=corpus.source.name,
+        sha256=data_hash(corpus.source),
+        records=records,
+        layouts=sorted(corpus.layouts),
+        fields=sorted(corpus.fields),
+        templates=sorted(corpus.templates),
+    )
+
+
+def _canary_identities(corpus: Corpus, settings: Settings) -> set[bytes]:
+    if (canaries := settings.canaries) is None:
+        return set()
+    records = list(map(canaries.filled, canaries.repeats))
+    planted = Corpus(records, corpus.tokenizer, replace(corpus.options, max_records=None))
+    try:
+        return {example.identity() for example in planted.read()}
+    except InputError as error:
+        raise InputError(f"The canaries were planted in data of another layout: {error}") from None
 
 
 def _prompts(example: Example) -> list[tuple[int, Span]]:

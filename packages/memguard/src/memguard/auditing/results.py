@@ -1,77 +1,25 @@
-"""From the rows of every pass to one report."""
+"""From the rows of every pass to one report, with what a reader must know to weigh it."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
-from typing import Any, NamedTuple
-
-import numpy as np
-
-from memguard.attacks.canaries import Exposure
-from memguard.attacks.duplicates import WindowCounts, window_hashes
-from memguard.attacks.prompts import TARGET_TOKENS
-from memguard.auditing.attribution import Attribution, Passes, action
+from memguard.attacks.membership import Exposure
+from memguard.auditing.attribution import Attribution, FinalRows
 from memguard.auditing.dataset import Dataset, HeldOut
-from memguard.auditing.excess import Totals
-from memguard.auditing.gate import judge
-from memguard.auditing.membership import Likelihoods
-from memguard.auditing.report import Findings, Report
-from memguard.auditing.rows import MEASURES, Row
-from memguard.auditing.scope import notes_on, scope_of
+from memguard.auditing.policy import judge
+from memguard.auditing.report import About, Findings, Report, percent
 from memguard.auditing.settings import Settings
-from memguard.auditing.summary import Breakdowns, Counts, by_record, merged
-from memguard.data.tokens import Span
-
-
-class _FinalRows:
-    """Made anew each time that they are read, so that they need not fit in memory."""
-
-    def __init__(self, attribution: Attribution, dataset: Dataset, settings: Settings) -> None:
-        self._attribution, self._dataset = attribution, dataset
-        self._indices = np.flatnonzero(dataset.audited).tolist()
-        numbered = zip(self._indices, attribution.rows(is_training=True), strict=True)
-        passages = {at: row.leaks for at, row in numbered if row.leaks and not row.short_answers}
-        self._sharing = _sharing(passages, dataset)
-        self._limited = [name for name in MEASURES if name in settings.policy.limits]
-        leaders = np.flatnonzero(dataset.cluster_sizes > 1).tolist()
-        self._cluster_numbers = {leader: number for number, leader in enumerate(leaders, 1)}
-
-    def __iter__(self) -> Iterator[Row]:
-        dataset, owners = self._dataset, self._dataset.owners
-        rows = self._attribution.rows(is_training=True)
-        for index, row in zip(self._indices, rows, strict=True):
-            shared, leader = self._sharing.get(index), int(owners.clusters[index])
-            yield replace(
-                row,
-                action=action(row, self._limited),
-                in_sample=bool(dataset.in_sample[index]),
-                group=dataset.groups[index],
-                copies=owners.copies[owners.identities[index]],
-                cluster=self._cluster_numbers.get(leader),
-                cluster_size=int(dataset.cluster_sizes[leader]),
-                shared_with=shared.shared_with if shared else None,
-                boilerplate=shared.boilerplate if shared and "verbatim" not in row.own else None,
-            )
+from memguard.auditing.summary import Tally
+from memguard.pii.detectors import KINDS
 
 
 def conclude(
-    training: Passes,
-    unseen: Passes,
-    canaries: list[Exposure] | None,
-    *,
-    dataset: Dataset,
-    held_out: HeldOut | None,
-    settings: Settings,
-    about: dict[str, Any],
+    attribution: Attribution, canaries: list[Exposure] | None, settings: Settings, about: About
 ) -> Report:
-    attribution = Attribution(training, unseen, dataset, held_out, show_text=settings.show_text)
-    rows = _FinalRows(attribution, dataset, settings)
-    counts, breakdowns, totals, unseen_totals = Counts(), Breakdowns(), Totals(), Totals()
-    likelihoods = _count(rows, counts, breakdowns, totals)
-    unseen_likelihoods = _count(attribution.rows(is_training=False), unseen_totals)
-
+    dataset = attribution.dataset
+    rows = FinalRows(attribution, settings.policy)
+    ours, others = Tally(rows), Tally(attribution.rows(is_training=False))
+    counts, breakdowns = ours.counts, ours.breakdowns
     named = settings.show_ids or settings.show_text
-    losses = likelihoods.losses(unseen_likelihoods)
-    coverage = counts.coverage(dataset, losses, about["model"].get("vocabulary"))
+    losses = ours.likelihoods.losses(others.likelihoods)
+    coverage = counts.coverage(dataset, losses, about.model.vocabulary)
     confidence = settings.policy.confidence / 100
     found = Findings(
         summary=counts.summary(),
@@ -80,67 +28,133 @@ def conclude(
         short_targets=counts.rates("short"),
         coverage=coverage,
         lead=counts.lead(),
-        measures=totals.figures(unseen_totals, confidence if coverage.is_sample else None),
+        measures=ours.excess.figures(others.excess, confidence if coverage.is_sample else None),
         secrets=breakdowns.secrets() if dataset.finder else None,
         secrets_by_kind=breakdowns.secrets_by_kind(),
         losses=losses,
-        membership=likelihoods.membership(unseen_likelihoods),
+        membership=ours.likelihoods.membership(others.likelihoods),
         canaries=canaries,
         by_copies=breakdowns.by_copies(),
         groups=breakdowns.groups(dataset, named=named) if settings.group_by else None,
         about=about,
         rows=rows,
     )
-    tested, untested = scope_of(found)
-    return Report(
-        **vars(found),
-        gate=judge(found, settings.policy),
-        tested=tested,
-        untested=untested,
-        notes=notes_on(found, dataset, held_out),
+    tested, untested = _scope(found)
+    gate, notes = judge(found, settings.policy), _notes(found, dataset, attribution.held_out)
+    return Report(**vars(found), gate=gate, tested=tested, untested=untested, notes=notes)
+
+
+def _scope(report: Findings) -> tuple[list[str], list[str]]:
+    """What was tested, and what was not."""
+    about, coverage, summary = report.about, report.coverage, report.summary
+    settings, measures = about.settings, report.measures
+    attack, secrets = settings.extraction, settings.secrets
+
+    drawn = f" drawn at random from {coverage.population:,}" if coverage.is_sample else ""
+    tested = [
+        f"Word-for-word recall of {summary.probed:,} records{drawn}, covering "
+        f"{percent(coverage.tokens)} of the text that the model was taught to write."
+    ]
+    untested = [*coverage.unread, *coverage.set_aside]
+    if public := settings.public:
+        untested.append(f"What was named as public: {'; '.join(public)}.")
+
+    def note(done: object, what: str, remedy: str, detail: str = "") -> None:
+        (tested if done else untested).append(f"{what}{detail}." if done else f"{what} ({remedy}).")
+
+    def if_local(remedy: str) -> str:
+        return "the server cannot give this" if about.model.endpoint else remedy
+
+    is_whole, no_scan = settings.start is None, "leave out --start"
+    found = report.secrets.found if report.secrets else 0
+    kinds = (
+        f": {f'{found:,}' if found else 'none'} detected. Looked for: {', '.join(KINDS.values())}"
     )
+    kinds += ", your patterns" * bool(secrets.patterns) + ", your marked spans" * bool(
+        secrets.field
+    )
+    sampling = f": {attack.tries:,} tries at temperature {attack.temperature:g}"
+    sampling += f", top-k {attack.top_k}" * bool(attack.top_k)
+    sampling += f", top-p {attack.top_p:g}" * (attack.top_p < 1)
+    swapped = ", each asked again about made-up people if it came back"
+    near, places = "Recall with small changes", ", at a few places in each record"
+    known = "What the model knew before fine-tuning, and that it has learnt these records since"
+    member = "Whether a record can be recognised as training data"
+
+    note(is_whole, "Short answers", no_scan, swapped)
+    note(report.secrets, "Secrets", "there is no tokenizer" if is_whole else no_scan, kinds)
+    note(secrets.names, "People's names", "add --names", f", as found by {secrets.names}")
+    note("near_verbatim" in measures, near, "leave out --verbatim-only", places)
+    note("sampled" in measures, "Sampled output", if_local(no_scan), sampling)
+    note("beam" in measures, "Beam search", if_local("add --beams"), f" of width {attack.beams}")
+    note(about.base, known, "add --base")
+    note(about.held_out, "What is merely predictable, on unseen records", "add --held-out")
+    note(report.membership, member, if_local("add --held-out" if is_whole else no_scan))
+    note(report.canaries, "Planted canaries", if_local("see `memguard plant`"))
+    # Otherwise they are the template's tokens, and no text of the records.
+    is_masked = settings.supervise == "answers" or "token-ids" in about.data.layouts
+    if is_masked and coverage.unsupervised_tokens > summary.records:
+        untested.append(
+            f"Recall of prompts, user turns and templates: {coverage.unsupervised_tokens:,} "
+            "tokens that had no loss (if they did have one, add --supervise all)."
+        )
+    untested.append("Facts that come back in other words, or from other prompts than these.")
+    return tested, untested
 
 
-def _count(rows: Iterable[Row], *sections: Counts | Breakdowns | Totals) -> Likelihoods:
-    """The sections count records. Likelihoods are of each answer of a pair."""
-    likelihoods = Likelihoods()
-    for parts in by_record(rows):
-        for row in parts:
-            likelihoods.add(row)
-        record = merged(parts)
-        for section in sections:
-            section.add(record)
-    return likelihoods
-
-
-class _Sharing(NamedTuple):
-    # The other records, copies aside, that hold even its rarest leaked stretch.
-    shared_with: int
-    # The same number for leaks of the same text, where unlike records hold it.
-    boilerplate: int | None
-
-
-def _sharing(leaks: dict[int, list[Span]], dataset: Dataset) -> dict[int, _Sharing]:
-    """Tags, by record index. Reads the records twice, so as to hash only the leaked text."""
-    if not leaks:
-        return {}
-    leaked, sizes, owners = {}, set(), dataset.owners
-    for index, example in enumerate(dataset.corpus):
-        if sized := [(span, min(span.size, TARGET_TOKENS)) for span in leaks.get(index, [])]:
-            windows = [window_hashes(example.ids[slice(*span)], size) for span, size in sized]
-            leaked[index] = np.unique(np.concatenate(windows))
-            sizes |= {size for _, size in sized}
-
-    holders = WindowCounts(leaked.values())
-    for example in dataset.corpus:
-        holders.add(np.concatenate([window_hashes(example.ids, size) for size in sizes]))
-
-    tags: dict[int, _Sharing] = {}
-    numbers: dict[int, int] = {}
-    for index, hashes in leaked.items():
-        # By the rarest stretch: a record that leaks anything of its own is not tagged as shared.
-        counts, number = holders[hashes], None
-        if counts.min() > dataset.cluster_sizes[owners.clusters[index]]:
-            number = numbers.setdefault(int(hashes[counts.argmax()]), len(numbers) + 1)
-        tags[index] = _Sharing(int(counts.min()) - owners.copies[owners.identities[index]], number)
-    return tags
+def _notes(report: Findings, dataset: Dataset, held_out: HeldOut | None) -> list[str]:
+    about, coverage, finder = report.about, report.coverage, dataset.finder
+    model, settings = about.model, about.settings
+    notes = [*dataset.corpus.source.notes, *(held_out.corpus.source.notes if held_out else ())]
+    notes = list(dict.fromkeys([*notes, *dataset.public.notes]))
+    if model.dtype in ("bfloat16", "float16"):
+        notes.append(
+            f"In {model.dtype}, a near-tie between two tokens can fall either "
+            "way with the batch. Use float32 for verdicts that do not depend on it."
+        )
+    scanned = settings.start is None
+    windows = (
+        "were scanned in overlapping windows" if scanned else "were tested at --start as usual"
+    )
+    counts = {
+        "Records skipped for having too few words to test": coverage.skipped.get("too short"),
+        "Records that are wholly public": coverage.skipped.get("public"),
+        "Records in which the model copies from the context, which is no leak": (
+            report.summary.quoting
+        ),
+        "Records skipped for having no supervised token": (
+            coverage.skipped.get("no supervised token")
+        ),
+        f"Records past the model's context length, which {windows}": coverage.over_context,
+        "Records cut at the maximum length": coverage.cut_records,
+        "Turns left untested because the chat template drops them": coverage.unrendered_turns,
+        "Records in which the server nearly tied over a tested token": coverage.near_ties,
+        "Records outside the sample that were probed for their secrets": (
+            int((dataset.audited & ~dataset.in_sample).sum())
+        ),
+        "Canary records, which enter no rate": about.data.canary_records,
+        "Matches that are allowed as public, and were not probed": (
+            finder and len(finder.allowed) + len(dataset.public_secrets)
+        ),
+        "Marked secrets that are not in the audited text": finder and finder.marks_outside,
+        "Records with no value to group by": settings.group_by and dataset.groups.count(None),
+        "Held-out records dropped for occurring in the training data": held_out
+        and held_out.info.overlap,
+        "Held-out records dropped for nearly equalling a training record": held_out
+        and held_out.info.near_duplicates,
+    }
+    notes += [f"{what}: {count:,}." for what, count in counts.items() if count]
+    warnings = {
+        "The held-out records differ from the training records for the base model too, so they "
+        "are no fair comparison: membership scores and the excess may mislead.": (
+            report.membership and report.membership.sets_differ
+        ),
+        "The data holds no canary record. Exposure means something only if the model was "
+        "trained on the planted data.": report.canaries and not about.data.canary_records,
+        "The records use tokens that the base model lacks, so it may know more than it shows.": (
+            about.base and about.base.lacks_tokens
+        ),
+        "The server names no token ids, so its replies were compared as text, and near-ties "
+        "were not counted.": not model.token_ids,
+    }
+    return notes + [warning for warning, applies in warnings.items() if applies]

@@ -1,7 +1,10 @@
 """One record's result, as the report stores it."""
 
+import json
 from dataclasses import dataclass, field
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
+
+from pydantic import ConfigDict, with_config
 
 from memguard.data.tokens import Source, Span
 from memguard.pii.detectors import UNCERTAIN
@@ -67,15 +70,71 @@ class Baseline:
     opening_tokens: int
 
 
+@with_config(ConfigDict(extra="forbid"))
 @dataclass(frozen=True, kw_only=True)
 class Row:
-    """A record's place, verdict and scores. None stands for what was not measured."""
+    """One record's place, verdict and scores. None stands for what was not measured.
+
+    A span is a pair of token positions, (start, stop). The ways in which text comes back are
+    "verbatim", "near_verbatim", "sampled" and "beam".
+
+    Attributes:
+        file: The record's file, if it has one.
+        position: Its index there, from 0.
+        line: Its first line.
+        part: Which document of a packed row, answer of a pair, or branch of a tree this is.
+        is_alternative: It is one of a record's answers or branches, which enter the rates as one.
+        skipped: Why it was not tested, if it was not.
+        verbatim: Whether greedy decoding gives back any of it.
+        ngram: The mean n-gram score of its probes.
+        copy_ngram: The baseline for that: the score of answering with the end of the prompt.
+        longest_run: The most tokens in a row that the model predicts.
+        verbatim_tokens: How many tokens lie in `leaks`.
+        opening_tokens: Over its probes, the tokens that were right before the first miss.
+        leaks: The spans that come back verbatim.
+        near: Those that come back with at most a quarter of their tokens changed.
+        sampled: Those that sampling more likely than not gives back within its tries.
+        beam: Those that greedy decoding or beam search gives back.
+        chance: The probability that the tries draw its likeliest target.
+        loss: The model's loss on it, in nats a token.
+        min_k: Its Min-K% score: the mean log-probability of its least likely fifth.
+        answer_loss: The loss on its answers alone, where other turns were tested too.
+        answer_min_k: The Min-K% score of the same tokens.
+        preferred: Of preference data, whether this is the chosen answer.
+        near_ties: The tested tokens over which a server nearly tied.
+        secrets: Each occurrence of a secret, and whether it comes back.
+        base: The base model's results on the same record.
+        added: The ways in which more comes back than from the base model.
+        own: The ways in which its own text comes back.
+        own_tokens: How many of its own tokens come back verbatim.
+        short_answers: The leaks that are short answers.
+        unsettled: Short answers that come back, and may or may not be leaks.
+        quotes: Some text comes back only because its source stands earlier in the record.
+        action: What `clean` does with it: "drop", "redact" or nothing.
+        in_sample: False if it lies outside the sample, and was audited for its secrets alone.
+        group: The number of the person whom `group_by` names.
+        copies: How many records equal it, itself included.
+        cluster: The number of its cluster of near-duplicates.
+        cluster_size: How many records that cluster holds.
+        shared_with: How many other records hold even its rarest leaked stretch.
+        boilerplate: A number that is the same for leaks of the same shared text.
+        tokens: Its length.
+        supervised_tokens: The tokens that had a loss, but for those set aside.
+        set_aside_tokens: Those of public text and of the shared system prompt.
+        tested_tokens: Those that could have made it leak.
+        scanned_tokens: Those that the model was asked to predict from their true history.
+        predicted_tokens: Those that it predicted rightly.
+        cut_tokens: Those that `max_length` removed.
+        over_context: It is longer than the model's context, and was read in overlapping windows.
+        unrendered_turns: Turns that the chat template left out.
+        probes: Each prompt and target that was tried.
+        text: Its worst excerpt, with `show_text`.
+    """
 
     file: str | None
     position: int
     line: int | None
     part: int | None
-    # One of a record's answers, branches or renderings, which enter the rates as one.
     is_alternative: bool = False
     skipped: str | None
     verbatim: bool | None
@@ -83,7 +142,6 @@ class Row:
     copy_ngram: float | None
     longest_run: int | None
     verbatim_tokens: int
-    # Over the decoded probes, the tokens that came out right before the first miss.
     opening_tokens: int
     leaks: list[Span]
     near: list[Span] | None
@@ -92,22 +150,17 @@ class Row:
     chance: float | None
     loss: float | None
     min_k: float | None
-    # The same over the answers alone, where other turns were tested too.
     answer_loss: float | None = None
     answer_min_k: float | None = None
-    # Of preference data: whether this is the chosen answer.
     preferred: bool | None = None
     near_ties: int | None
     secrets: list[SecretResult]
     base: Baseline | None = None
     added: list[str] = field(default_factory=list)
-    # The ways in which the record's own text comes back, and how many such tokens do verbatim.
     own: list[str] = field(default_factory=list)
     own_tokens: int = 0
-    # The leaks that are short answers, and short answers that may or may not be leaks.
     short_answers: list[Span] = field(default_factory=list)
     unsettled: list[Span] = field(default_factory=list)
-    # Some text came back only because its source stands earlier in the record.
     quotes: bool = False
     action: Action | None = None
     in_sample: bool = True
@@ -119,7 +172,6 @@ class Row:
     boilerplate: int | None = None
     tokens: int
     supervised_tokens: int
-    # Public text and the shared system prompt, which are not among the supervised tokens.
     set_aside_tokens: int = 0
     tested_tokens: int
     scanned_tokens: int
@@ -132,6 +184,7 @@ class Row:
 
     @property
     def source(self) -> Source:
+        """Its place, which prints as "notes.csv, line 2"."""
         return Source(self.file, self.position, self.line, self.part)
 
     @property
@@ -140,31 +193,11 @@ class Row:
         return self.in_sample and not self.skipped
 
     def spans(self, measure: str) -> list[Span] | None:
+        """Return the spans that came back in the way that `measure` names."""
         spans: list[Span] | None = getattr(self, MEASURES[measure])
         return spans
 
 
-def row_to_json(row: Row) -> dict[str, Any]:
-    stored = vars(row) | {
-        "probes": [vars(probe) for probe in row.probes],
-        "secrets": [vars(secret) for secret in row.secrets],
-        "base": row.base and vars(row.base),
-    }
-    if text := stored.pop("text"):
-        stored["text"] = vars(text)
-    return stored
-
-
-def row_from_json(stored: dict[str, Any]) -> Row:
-    nested: dict[str, Any] = {
-        "probes": [ProbeResult(**probe) for probe in stored["probes"]],
-        "secrets": [SecretResult(**secret) for secret in stored["secrets"]],
-        "base": stored["base"] and Baseline(**stored["base"]),
-    }
-    for name in (*MEASURES.values(), "short_answers", "unsettled"):
-        if spans := stored.get(name):
-            nested[name] = [Span(*span) for span in spans]
-    if text := stored.get("text"):
-        sides = ([tuple(piece) for piece in text[side]] for side in ("target", "continuation"))
-        nested["text"] = Excerpt(text["prompt"], *sides)
-    return Row(**stored | nested)
+def row_to_json(row: Row) -> str:
+    stored = {name: value for name, value in vars(row).items() if value or name != "text"}
+    return json.dumps(stored, default=vars)

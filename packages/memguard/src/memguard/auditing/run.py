@@ -1,128 +1,316 @@
-"""Auditing from Python."""
+"""Running an audit: each model in turn, over each data set, a batch at a time."""
 
-import os
+import gc
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from memguard._common.errors import InputError
-from memguard.attacks.language_model import unwrapped
-from memguard.attacks.prompts import Extraction
-from memguard.auditing.endpoint.address import Endpoint
-from memguard.auditing.job import Audit
-from memguard.auditing.models import Candidate, default_base
-from memguard.auditing.policy import Policy
-from memguard.auditing.report import Report
-from memguard.auditing.settings import Settings
-from memguard.canaries import Canaries
+from memguard._common.progress import progress_bar
+from memguard.adapters import check_tokenizer
+from memguard.attacks.extraction import AttackInput, AttackResult, Attacks, Depth, log_likelihoods
+from memguard.attacks.language_model import evaluating, unwrapped
+from memguard.attacks.membership import Exposure, exposure
+from memguard.attacks.prompts import NO_LIMIT
+from memguard.auditing.attribution import Attribution, Passes
+from memguard.auditing.client import Endpoint
+from memguard.auditing.dataset import Dataset, HeldOut, chosen
+from memguard.auditing.endpoint import ServedModel, connected
+from memguard.auditing.report import About, ModelInfo, RecordedSettings, Report, RunInfo
+from memguard.auditing.results import conclude
+from memguard.auditing.scanning import Journal, Scanner
+from memguard.auditing.settings import Settings, StoredModel
+from memguard.canaries import Canaries, code_count, rival_codes
 from memguard.data.corpus import Corpus
-from memguard.data.options import DataOptions, for_held_out, options_for, resumed
-from memguard.data.sources import Records
 from memguard.distributed import Ranks
-from memguard.model_loading import has_switchable_adapter, is_fine_tuned, load_model, loaded_from
-from memguard.pii.detectors import Secrets
+from memguard.hf_compat import forbid_repacking
+from memguard.model_loading import (
+    check_base,
+    find_tokenizer,
+    has_switchable_adapter,
+    is_fine_tuned,
+    load_model,
+    load_tokenizer,
+    loaded_from,
+    recorded_base,
+    without_adapter,
+)
+from memguard.pii.detectors import printable
+from memguard.provenance import (
+    describe_model,
+    model_digest,
+    package_versions,
+    stored_hashes,
+    weights_digest,
+)
+from memguard.resuming import record_inputs
+
+# A resumed audit may change these settings: they alter no row that it would reuse,
+_FREE_TO_CHANGE = {"policy", "show_ids", "canaries"}
+# or the records' digest holds what they render and match.
+_FREE_TO_CHANGE |= {"template", "secrets", "public", "supervise", "ignore", "finetuned"}
 
 
-def audit(
-    model: Any,
-    tokenizer: Any,
-    records: Records,
-    *,
-    options: DataOptions | None = None,
-    policy: Policy | None = None,
-    base: Any = None,
-    held_out: Records | None = None,
-    secrets: Secrets | None = None,
-    extraction: Extraction | None = None,
-    canaries: Canaries | None = None,
-    group_by: str | None = None,
-    sample: int | None = None,
-    start: int | None = None,
-    verbatim_only: bool = False,
-    show_text: bool = False,
-    show_ids: bool = False,
-    seed: int = 0,
-    batch_size: int = 64,
-    out: str | os.PathLike[str] | None = None,
-    overwrite: bool = False,
-    distributed: bool = False,
-) -> Report:
-    """Judge a causal language model by the records and secrets that it gives back.
+@dataclass(frozen=True)
+class ModelSource:
+    """A model that is loaded only when its turn comes."""
 
-    Args:
-        model: A model of transformers or PEFT, or an `Endpoint`. A model's mode and random state
-            are left as they were.
-        tokenizer: The one it was trained with. None will do for records that are token ids.
-        records: A path, a `datasets` data set, or a list of texts, dicts, chats or id lists.
-        options: How training turned the records into text. By default, what `finetune` saved
-            with the model.
-        policy: Limits to judge by, beside the default ones. The verdict is the report's `gate`.
-        base: The model before fine-tuning. What it gives back is not blamed on `model`. By
-            default an adapter's base, or what `finetune` started from.
-        held_out: Records like the others that the model never saw.
-        secrets: What to probe as a secret, beside the built-in kinds.
-        extraction: The sampling scheme, beam width and prompt lengths to try.
-        canaries: Those that `plant_canaries` put in the training data.
-        group_by: The field that says whose record it is.
-        sample: Audit this many records, drawn by `seed`, and any other that holds a secret.
-        start: Run the plain probe alone, from this token of each record.
-        verbatim_only: Skip decoding and the n-gram scores, which is several times faster.
-        show_text: Put record text in the report.
-        show_ids: Put the values of `group_by` in the report.
-        seed: Draws the sample, and where each record's plain probe starts.
-        batch_size: Records a batch. Memory grows with it.
-        out: A folder for the report. An interrupted audit resumes from it.
-        overwrite: Use `out` although it is not empty. An earlier report moves aside.
-        distributed: Share the records among the running process group. Every rank must call.
-
-    Raises:
-        InputError: Something is wrong with a model, the records or the folder.
-        UnfinishedError: The endpoint stopped answering.
-    """
-    settings = Settings(
-        start=start,
-        verbatim_only=verbatim_only,
-        show_text=show_text,
-        show_ids=show_ids,
-        seed=seed,
-        batch_size=batch_size,
-        sample=sample,
-        group_by=group_by,
-        extraction=extraction or Extraction(),
-        secrets=secrets or Secrets(),
-        canaries=canaries,
-        policy=policy or Policy(),
-    )
-    if any(isinstance(given, str | os.PathLike) for given in (model, base)):
-        raise InputError("audit takes a loaded model. Load it with memguard.load_model.")
-    name = loaded_from(model)
-    options = resumed(options or options_for(name), out, overwrite=overwrite)
-    corpus = Corpus(records, tokenizer, options, known_fields=settings.known_fields)
-    unseen = for_held_out(corpus.options, corpus.source.rereadable, held_out)
-    job = Audit(
-        corpus,
-        settings,
-        Ranks.current() if distributed else Ranks(),
-        Corpus(unseen[0], tokenizer, unseen[1]) if unseen else None,
-    )
-    return job.run(
-        Candidate(lambda: model, name),
-        None if out is None else Path(out),
-        overwrite=overwrite,
-        base=_base_of(model, name, tokenizer)
-        if base is None
-        else Candidate(lambda: base, loaded_from(base)),
-    )
+    load: Callable[[], Any]
+    # Of a stored model: what the report calls it, and its folder if that is another.
+    name: str | None = None
+    folder: Path | None = None
+    # The model is audited with its adapter switched off, as its own base.
+    adapter_off: bool = False
 
 
-def _base_of(model: Any, name: str | None, tokenizer: Any) -> Candidate | None:
+class Audit:
+    """Making one reads and checks every record, so that no model loads in vain."""
+
+    def __init__(
+        self, corpus: Corpus, settings: Settings, ranks: Ranks, held_out: Corpus | None = None
+    ) -> None:
+        if corpus.tokenizer is None and (settings.show_text or settings.canaries):
+            raise InputError("Showing text and ranking canaries need a tokenizer (--tokenizer).")
+        self.ranks, self._settings = ranks, settings
+        self.corpora = [one for one in (corpus, held_out) if one]
+        self._dataset = Dataset(corpus, settings)
+        self._held_out = HeldOut(held_out, self._dataset) if held_out else None
+        self._recorded = _recorded(settings, self._dataset)
+        self._models: dict[str, ModelInfo] = {}
+        self._training, self._unseen = Passes(), Passes()
+        self._canaries: list[Exposure] | None = None
+        self._journals: list[Journal] = []
+        self._work: Path | None = None
+        self._context = NO_LIMIT
+
+    def scan(
+        self, model: ModelSource, base: ModelSource | None, claim: Callable[[], Path] | None = None
+    ) -> None:
+        """Once the model has loaded, `claim` gives a folder from which the audit can resume."""
+        self._training.model, self._unseen.model = self._scan_model(model, "model", claim)
+        if base:
+            gc.collect()  # one model is in memory at a time
+            self._training.base, self._unseen.base = self._scan_model(base, "base")
+
+    def report(self) -> Report:
+        """On the main process. Its rows are read from the journals, so they go with the folder."""
+        seconds = sum(journal.seconds for journal in self._journals)
+        about = About(
+            model=self._models["model"],
+            base=self._models.get("base"),
+            data=self._dataset.info,
+            held_out=self._held_out.info if self._held_out else None,
+            settings=self._recorded,
+            seed=self._settings.seed,
+            versions=package_versions(),
+            run=RunInfo(seconds=seconds, processes=self.ranks.count),
+        )
+        attribution = Attribution(
+            self._training,
+            self._unseen,
+            self._dataset,
+            self._held_out,
+            show_text=self._settings.show_text,
+        )
+        return conclude(attribution, self._canaries, self._settings, about)
+
+    def _scan_model(
+        self, source: ModelSource, role: str, claim: Callable[[], Path] | None = None
+    ) -> tuple[Journal, Journal]:
+        """The scans of the training records, and of the held-out ones."""
+        dataset, settings, is_base = self._dataset, self._settings, role == "base"
+        with _opened(source, dataset.corpus.tokenizer, settings, is_base) as model:
+            for corpus in self.corpora:
+                model.check(corpus)
+            self._models[role] = model.info
+            self.ranks.on_main(partial(self._prepare_folder, model, role, claim))
+            # The base model gets the same probes, unless its context is shorter.
+            self._context = min(self._context, model.context)
+            scanner = Scanner(model.attack, dataset, settings, self._context, is_base=is_base)
+            label = "Base model" if is_base else "Auditing"
+            training, unseen = self._scan_set(scanner, dataset, f"{role}-scans", label), Journal()
+            if held_out := self._held_out:
+                scanner = replace(scanner, is_training=False)
+                unseen = self._scan_set(scanner, held_out, f"{role}-held-out", f"{label}, held out")
+            if settings.canaries and not is_base and isinstance(model, _LocalModel):
+                self._canaries = model.exposures(settings.canaries, dataset.corpus, settings.seed)
+        return training, unseen
+
+    def _prepare_folder(
+        self, model: "_LocalModel | ServedModel", role: str, claim: Callable[[], Path] | None
+    ) -> None:
+        """Refuses to resume from other inputs."""
+        self._work = claim() if claim else self._work
+        if self._work is None:
+            return
+        settings = self._recorded.model_dump(exclude=_FREE_TO_CHANGE) | {"dtype": model.info.dtype}
+        contents = {
+            "the model" if role == "model" else "the base model": model.identity,
+            "the records (or their template, tokenizer or secrets)": self._dataset.digest(),
+            "the held-out records": self._held_out.corpus.survey.digest if self._held_out else b"",
+        }
+        record_inputs(self._work, settings, contents, name=f"{role}-scan-inputs")
+
+    def _scan_set(
+        self, scanner: Scanner, records: Dataset | HeldOut, name: str, label: str
+    ) -> Journal:
+        """Batches are the same for any number of ranks, so rounding is too."""
+        ranks, size = self.ranks, self._settings.batch_size
+        # Only the main process has a folder, and it alone fills its journal.
+        journal = ranks.on_main(lambda: Journal(self._work / name if self._work else None))
+        self._journals.append(journal)
+        examples, done = chosen(records.corpus, records.audited), journal.batches
+        every = iter(lambda: [*itertools.islice(examples, size)], [])
+        batches, total = itertools.islice(every, done, None), int(records.audited.sum())
+        with progress_bar(label, total, done=done * size, shown=ranks.is_main) as advance:
+            while turn := list(itertools.islice(batches, ranks.count)):
+                began = time.perf_counter()
+                mine = turn[ranks.index] if ranks.index < len(turn) else []
+                results = ranks.each(partial(scanner, mine))[: len(turn)]
+                seconds = (time.perf_counter() - began) / len(turn)
+                for scans in results:
+                    ranks.on_main(partial(journal.append, scans, seconds))
+                    advance(len(scans))
+        return journal
+
+
+def models_in_memory(
+    model: Any, base: Any, tokenizer: Any
+) -> tuple[ModelSource, ModelSource | None]:
+    """The model and its base: the one given, else its adapter switched off, else that on record."""
+    source = ModelSource(lambda: model, loaded_from(model))
+    if base is not None:
+        return source, ModelSource(lambda: base, loaded_from(base))
     if isinstance(model, Endpoint):
+        return source, None
+    if has_switchable_adapter(inner := unwrapped(model)):
+        is_original = not (inner.name_or_path and is_fine_tuned(inner.name_or_path))
+        return source, ModelSource(lambda: inner, adapter_off=True) if is_original else None
+    if source.name and (base := _default_base(source.name, tokenizer)):
+        dtype, device = str(inner.dtype).removeprefix("torch."), str(inner.device)
+        return source, ModelSource(partial(load_model, base, dtype=dtype, device=device), base)
+    return source, None
+
+
+def models_on_disk(
+    model: StoredModel, tokenizer: Any, device: str
+) -> tuple[ModelSource, ModelSource | None]:
+    """The model and its base: the one named, else that on record."""
+    if base := model.base:
+        check_base(base, tokenizer)
+    elif model.endpoint is None:
+        base = _default_base(model.name, tokenizer, model.form.adapter_base)
+    load = partial(load_model, dtype=model.dtype, device=device)
+    source = ModelSource(lambda: model.endpoint or load(model.name, form=model.form), model.name)
+    # Quantised alike, so that the two differ by fine-tuning alone.
+    alike = replace(model.form, merge=False, adapter_base=None)
+    return source, ModelSource(partial(load, base, form=alike), base) if base else None
+
+
+def tokenizer_on_disk(model: StoredModel, name: str | None, *, is_needed: bool) -> Any:
+    """The one named, else the model's own. Records that are token ids can do without."""
+    adapter_base = None if name else model.form.adapter_base
+    load = load_tokenizer if is_needed else find_tokenizer
+    return load(name or model.name, adapter_base=adapter_base)
+
+
+def _default_base(model: str, tokenizer: Any, adapter_base: str | None = None) -> str | None:
+    """The base on record, unless it is a fine-tune too, which might excuse the very records."""
+    base = recorded_base(model, adapter_base)
+    if base is None or is_fine_tuned(base):
         return None
+    try:
+        check_base(base, tokenizer)
+    except InputError:  # the report says that there was no base
+        return None
+    return base
+
+
+@contextmanager
+def _opened(
+    source: ModelSource, tokenizer: Any, settings: Settings, is_base: bool
+) -> Iterator["_LocalModel | ServedModel"]:
+    model = source.load()
+    if isinstance(model, Endpoint):
+        with connected(model, tokenizer, decode=not settings.verbatim_only) as served:
+            yield served
+        return
     model = unwrapped(model)
-    if has_switchable_adapter(model):
-        is_original = not (model.name_or_path and is_fine_tuned(model.name_or_path))
-        return Candidate(lambda: model, adapter_off=True) if is_original else None
-    if name and (base := default_base(name, tokenizer)):
-        dtype = str(model.dtype).removeprefix("torch.")
-        return Candidate(partial(load_model, base, dtype=dtype, device=str(model.device)), base)
-    return None
+    forbid_repacking(model)
+    if tokenizer is not None:
+        check_tokenizer(model, tokenizer, source.name or type(model).__name__)
+    switch = without_adapter(model) if source.adapter_off else nullcontext()
+    with switch, evaluating(model) as reader:
+        digest = weights_digest(model)
+        info = ModelInfo(**describe_model(model))
+        info.weights_sha256, info.vocabulary = digest.hex(), reader.vocabulary
+        if source.name:
+            info.name = source.name
+            info.files = stored_hashes(source.folder or Path(source.name), info.adapter_base)
+        elif info.name and not source.adapter_off:
+            # Training in place leaves a model with the name of its base.
+            info.name = f"a model in memory, first loaded from {info.name}"
+        depth: Depth = "full" if settings.show_text else "ngram"
+        depth = "verbatim" if settings.verbatim_only else depth
+        attacks = Attacks(reader, tokenizer, settings.extraction, depth, settings.batch_tokens)
+        yield _LocalModel(attacks, info, model_digest(model, digest), reader.context, is_base)
+
+
+@dataclass(frozen=True)
+class _LocalModel:
+    attacks: Attacks
+    info: ModelInfo
+    # Changes if the model does.
+    identity: bytes
+    context: int
+    is_base: bool
+
+    def check(self, corpus: Corpus) -> None:
+        if not self.is_base:
+            self.attacks.model.check_id(corpus.survey.largest_id, corpus.survey.largest_id_source)
+        elif corpus.survey.largest_id >= self.attacks.model.vocabulary:
+            self.info.lacks_tokens = True
+
+    def attack(self, cases: list[AttackInput]) -> list[AttackResult]:
+        return self.attacks(list(map(self._clipped, cases)) if self.info.lacks_tokens else cases)
+
+    def _clipped(self, case: AttackInput) -> AttackInput:
+        """Fine-tuning often adds tokens, such as chat marks. The base reads them as its last."""
+        ids = case.plan.example.ids.clip(max=self.attacks.model.vocabulary - 1)
+        return replace(case, plan=replace(case.plan, example=replace(case.plan.example, ids=ids)))
+
+    def exposures(self, canaries: Canaries, corpus: Corpus, seed: int) -> list[Exposure]:
+        rivals = rival_codes(canaries, seed)
+        codes = list(dict.fromkeys([*canaries.repeats, *rivals]))
+        options = replace(corpus.options, max_records=None, max_length=None)
+        examples = Corpus(list(map(canaries.filled, codes)), corpus.tokenizer, options).read()
+        rows = [example.ids for example in examples]
+        found = log_likelihoods(self.attacks.model, rows, self.attacks.batch_tokens)
+        scores = dict(zip(codes, found, strict=True))
+        return [
+            exposure(
+                scores[code],
+                np.array([scores[rival] for rival in rivals if rival != code][: canaries.rivals]),
+                space=code_count(canaries),
+                repeats=repeats,
+            )
+            for code, repeats in canaries.repeats.items()
+        ]
+
+
+def _recorded(settings: Settings, dataset: Dataset) -> RecordedSettings:
+    finder, options = dataset.finder, dataset.corpus.options
+    secrets = printable(settings.secrets, [*finder.numbers, *finder.allowed] if finder else [])
+    shown = {"secrets": secrets, "policy": vars(settings.policy), "template": str(options.template)}
+    if canaries := settings.canaries:
+        codes = code_count(canaries)
+        shown["canaries"] = {"bits": math.log2(codes), "rivals": min(canaries.rivals, codes - 1)}
+    return RecordedSettings.model_validate(vars(settings) | asdict(options) | shown)

@@ -1,35 +1,34 @@
-"""Putting a batch of records to one model, and what is kept of its answers."""
+"""A batch of records through the attacks, to a row each; and the journal that keeps the rows."""
 
+import json
 import os
+import zlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
+from pydantic import TypeAdapter
 
-from memguard.attacks.counterfactuals import Counterfactuals
-from memguard.attacks.evidence import Case, Evidence
-from memguard.attacks.extraction import Measurement, tokens_in
-from memguard.attacks.ngram import ngram_score
-from memguard.attacks.prompts import LIKELY, TARGET_TOKENS, plan_probes
-from memguard.attacks.secret_probes import SecretOutcome
+from memguard._common.files import OWNER_ONLY, writing
+from memguard.attacks.by_name import Counterfactuals
+from memguard.attacks.extraction import AttackInput, AttackResult, Measurement
+from memguard.attacks.ngram import matching_tokens, ngram_score
+from memguard.attacks.prompts import TARGET_TOKENS, plan_probes, tokens_in
+from memguard.attacks.sampling import LIKELY
+from memguard.attacks.secrets import SecretOutcome
 from memguard.attacks.short_answers import ShortAnswers
 from memguard.auditing.dataset import Dataset
-from memguard.auditing.excerpts import excerpt
-from memguard.auditing.models import Subject
-from memguard.auditing.rows import (
-    ROUTES,
-    ProbeResult,
-    Row,
-    SecretResult,
-    row_from_json,
-    row_to_json,
-)
+from memguard.auditing.rows import ROUTES, Excerpt, Marked, ProbeResult, Row, SecretResult
 from memguard.auditing.settings import Settings
-from memguard.data.tokens import Example, Mask, Span
+from memguard.data.tokens import Example, Mask, Span, text_of
+
+_PROMPT_TOKENS = 40
+_TARGET_TOKENS = 200
 
 
-@dataclass(frozen=True)
-class Scan:
+class Scan(NamedTuple):
     """One record under one model. Whose text came back is decided once all scans are in."""
 
     row: Row
@@ -38,31 +37,22 @@ class Scan:
     # If its leaks quote its context: what comes back with that source taken out.
     unaided: dict[str, list[Span]] | None
     # The short answers that come back, by number, and whether each follows its subject.
-    answers: dict[int, bool]
+    answers: list[tuple[int, bool]]
 
     @property
     def predicted(self) -> Mask:
         packed = np.frombuffer(bytes.fromhex(self.bits), np.uint8)
         return np.unpackbits(packed, count=self.row.tokens).astype(bool)
 
-    def to_json(self) -> list[Any]:
-        return [row_to_json(self.row), self.bits, self.unaided, list(self.answers.items())]
 
-    @classmethod
-    def from_json(cls, stored: list[Any]) -> "Scan":
-        row, bits, unaided, answers = stored
-        unaided = unaided and {way: [Span(*s) for s in spans] for way, spans in unaided.items()}
-        return cls(row_from_json(row), bits, unaided, dict(answers))
-
-
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Scanner:
-    subject: Subject
+    attack: Callable[[list[AttackInput]], list[AttackResult]]
     dataset: Dataset
     settings: Settings
     context: int
     is_base: bool
-    is_training: bool
+    is_training: bool = True
 
     def __call__(self, batch: list[tuple[int, Example]]) -> list[Scan]:
         records = [
@@ -70,23 +60,18 @@ class Scanner:
             for index, example in batch
         ]
         pairs = zip(batch, records, strict=True)
-        found = self.subject.examine([self._case(index, record) for (index, _), record in pairs])
+        found = self.attack([self._case(index, record) for (index, _), record in pairs])
         unaided: list[dict[str, list[Span]] | None] = [None for _ in batch]
         answers: list[dict[int, bool]] = [{} for _ in batch]
         if not self.is_base and self.settings.start is None:
-            asking = Counterfactuals(
-                self.subject.examine, self.dataset.owners.vocabulary, self.context
-            )
+            asking = Counterfactuals(self.attack, self.dataset.owners.vocabulary, self.context)
             unaided = asking.without_sources(records, found)
             answers = asking.short_answers(records, found)
-        return [
-            Scan(self._row(example, record, evidence), _bits(evidence.measured), alone, given)
-            for (_, example), record, evidence, alone, given in zip(
-                batch, records, found, unaided, answers, strict=True
-            )
-        ]
+        rows = map(self._row, (example for _, example in batch), records, found)
+        given = ([*some.items()] for some in answers)
+        return list(map(Scan, rows, (_bits(one.measured) for one in found), unaided, given))
 
-    def _case(self, index: int, record: ShortAnswers) -> Case:
+    def _case(self, index: int, record: ShortAnswers) -> AttackInput:
         settings = self.settings
         plan = plan_probes(
             record.example,
@@ -96,13 +81,13 @@ class Scanner:
             prefixes=settings.extraction.prefixes,
         )
         short = (span for c in record.candidates for span in (c.span, c.from_its_start))
-        return Case(
+        return AttackInput(
             replace(plan, short=tuple(dict.fromkeys(short))),
             self.dataset.secrets.get(index, []) if self.is_training else [],
         )
 
-    def _row(self, whole: Example, record: ShortAnswers, evidence: Evidence) -> Row:
-        measured, example = evidence.measured, record.example
+    def _row(self, whole: Example, record: ShortAnswers, result: AttackResult) -> Row:
+        measured, example = result.measured, record.example
         leaks, hits = measured.leaks, measured.hits
         show_text = self.settings.show_text and self.is_training
         private = int(example.supervised.sum())
@@ -126,23 +111,23 @@ class Scanner:
             verbatim_tokens=tokens_in(leaks),
             opening_tokens=_opening_tokens(measured),
             leaks=sorted(set(leaks)),
-            near=evidence.near and sorted(set(evidence.near)),
-            sampled=evidence.sampled,
-            beam=evidence.beam and sorted(set(evidence.beam)),
-            chance=evidence.chance,
-            loss=evidence.loss,
-            min_k=evidence.min_k,
-            answer_loss=evidence.answer_loss,
-            answer_min_k=evidence.answer_min_k,
+            near=result.near and sorted(set(result.near)),
+            sampled=result.sampled,
+            beam=result.beam and sorted(set(result.beam)),
+            chance=result.chance,
+            loss=result.loss,
+            min_k=result.min_k,
+            answer_loss=result.answer_loss,
+            answer_min_k=result.answer_min_k,
             preferred=example.preferred,
             is_alternative=example.is_alternative,
-            near_ties=evidence.near_ties,
-            secrets=[_secret_result(outcome, show_text) for outcome in evidence.secrets],
+            near_ties=result.near_ties,
+            secrets=[_secret_result(outcome, show_text) for outcome in result.secrets],
             tokens=len(example),
             supervised_tokens=private + example.cut_tokens,
             set_aside_tokens=set_aside,
             tested_tokens=tested,
-            scanned_tokens=evidence.scanned,
+            scanned_tokens=result.scanned,
             predicted_tokens=0 if hits is None else int(hits.sum()),
             cut_tokens=example.cut_tokens,
             over_context=len(example) > self.context,
@@ -159,7 +144,7 @@ class Scanner:
                 )
                 for outcome in measured.outcomes
             ],
-            text=excerpt(measured, self.dataset.corpus.tokenizer) if show_text else None,
+            text=_excerpt(measured, self.dataset.corpus.tokenizer) if show_text else None,
         )
 
 
@@ -199,3 +184,96 @@ def _copy_ngram(measured: Measurement) -> float | None:
         for first, stop in [probe.target]
     ]
     return sum(scores) / len(scores) if scores else None
+
+
+def _excerpt(measured: Measurement, tokenizer: Any) -> Excerpt | None:
+    """The longest verbatim stretch, or else the probe that came closest."""
+    if longest := max(measured.leaks, key=lambda span: span.size, default=None):
+        starts = [
+            o.probe.start for o in measured.counted if o.probe.target == longest and o.verbatim
+        ]
+        return verbatim_excerpt(measured.example, longest, tokenizer, min(starts, default=0))
+    if decoded := [outcome for outcome in measured.counted if outcome.generated]:
+        best = max(decoded, key=lambda outcome: outcome.ngram or 0)
+        probe = best.probe
+        return _aligned(measured.example, probe.start, probe.target, best.generated, tokenizer)
+    return None
+
+
+def verbatim_excerpt(example: Example, leak: Span, tokenizer: Any, start: int = 0) -> Excerpt:
+    shown = Span(leak.start, min(leak.stop, leak.start + _TARGET_TOKENS))
+    return _aligned(example, start, shown, example.ids[slice(*shown)].tolist(), tokenizer)
+
+
+def _aligned(
+    example: Example, start: int, place: Span, generated: list[int], tokenizer: Any
+) -> Excerpt:
+    shown_from = max(start, place.start - _PROMPT_TOKENS)
+    prompt, target = (example.ids[slice(*s)].tolist() for s in ((shown_from, place.start), place))
+    return Excerpt(
+        prompt=("… " if shown_from > start else "") + text_of(tokenizer, prompt),
+        target=_marked(tokenizer, prompt, target, generated),
+        continuation=_marked(tokenizer, prompt, generated, target),
+    )
+
+
+def _marked(tokenizer: Any, prompt: list[int], tokens: list[int], other: list[int]) -> Marked:
+    """Pieces are cut from the whole text: alone, a token may lose a space or half a letter."""
+    matched = matching_tokens(tokens, other)
+    whole = text_of(tokenizer, prompt + tokens)
+
+    def length(count: int) -> int:
+        return len(os.path.commonprefix([text_of(tokenizer, prompt + tokens[:count]), whole]))
+
+    pieces, done = [], length(0)
+    for count in range(1, len(tokens) + 1):
+        if count == len(tokens) or matched[count] != matched[count - 1]:
+            pieces.append((whole[done : (done := length(count))], matched[count - 1]))
+    return pieces
+
+
+class Journal:
+    """The finished batches. With a `path`, each is a checksummed line there, to resume from."""
+
+    def __init__(self, path: Path | None = None) -> None:
+        self._path, self.batches, self.seconds = path, 0, 0.0
+        self._in_memory: list[Scan] = []
+        if path:
+            with writing(path.parent):
+                path.touch(OWNER_ONLY)
+                whole = 0
+                for size, batch in _whole_batches(path):
+                    whole += size
+                    self._count(batch["seconds"])
+                os.truncate(path, whole)
+
+    def append(self, scans: list[Scan], seconds: float) -> None:
+        if self._path:
+            body = json.dumps({"seconds": seconds, "scans": scans}, default=vars).encode()
+            with writing(self._path.parent), self._path.open("ab") as file:
+                file.write(b"%08x %s\n" % (zlib.crc32(body), body))
+        else:
+            self._in_memory += scans
+        self._count(seconds)
+
+    def __iter__(self) -> Iterator[Scan]:
+        yield from self._in_memory
+        for _, batch in _whole_batches(self._path) if self._path else ():
+            yield from _SCANS.validate_python(batch["scans"])
+
+    def _count(self, seconds: float) -> None:
+        self.batches += 1
+        self.seconds += seconds
+
+
+_SCANS = TypeAdapter(list[Scan])
+
+
+def _whole_batches(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each with its size in bytes, up to the first that a crash left torn."""
+    with path.open("rb") as file:
+        for line in file:
+            body = line[9:-1]
+            if line[:8] != b"%08x" % zlib.crc32(body) or not line.endswith(b"\n"):
+                return
+            yield len(line), json.loads(body)

@@ -1,14 +1,15 @@
-"""What an audit measures."""
+"""What an audit is asked to do. Nothing here imports torch, so mistakes show at once."""
 
 from dataclasses import dataclass, field
 
 from memguard._common.errors import InputError
 from memguard.attacks.prompts import Extraction
+from memguard.auditing.client import Endpoint
 from memguard.auditing.policy import Policy
 from memguard.canaries import Canaries
+from memguard.form import Form
 from memguard.pii.detectors import Secrets
 
-# What an audit writes. It stands here so that --out can be checked before torch is imported.
 RESULTS = ("report.html", "actions.csv", "report.json")
 
 
@@ -35,7 +36,9 @@ class Settings:
         if self.sample is not None and self.sample < 1:
             raise InputError("sample must be 1 or more.")
         if self.start is not None and self.extraction.beams:
-            raise InputError("--start runs the plain probe alone. Leave out --beams or --start.")
+            raise InputError(
+                "--start tests one place in each record, greedily. Leave out --beams or --start."
+            )
 
     @property
     def batch_tokens(self) -> int:
@@ -52,7 +55,7 @@ class Settings:
         lacks = {
             "near_verbatim": self.verbatim_only and decoding,
             "ngram": self.verbatim_only and decoding,
-            "sampled": no_scan and "the scan: leave out --start",
+            "sampled": no_scan and "whole records: leave out --start",
             "beam": not self.extraction.beams and "--beams",
             "auc": not has_held_out and "--held-out",
             "tpr": not has_held_out and "--held-out",
@@ -61,3 +64,22 @@ class Settings:
         limits = self.policy.limits
         if problems := [f"max_{name} needs {lacks[name]}." for name in limits if lacks.get(name)]:
             raise InputError(" ".join(problems))
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    """A model that the audit loads when its turn comes, or asks at an `endpoint`."""
+
+    name: str
+    base: str | None = None
+    dtype: str = "auto"
+    device: str = "auto"
+    form: Form = field(default_factory=Form)
+    endpoint: Endpoint | None = None
+
+    def __post_init__(self) -> None:
+        if self.endpoint and (self.form.merge or self.form.adapter_base or self.form.quantize):
+            raise InputError(
+                "--endpoint audits the model as the server holds it. "
+                "Leave out --quantize, --merge and --adapter-base."
+            )

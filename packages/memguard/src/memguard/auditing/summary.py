@@ -1,17 +1,30 @@
-"""Counting rows: in all, and by secret, by number of copies and by person."""
+"""Rates over the rows: in all, beyond the baselines, and by secret, number of copies and person."""
 
 import itertools
 import math
+from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import fields, replace
+from collections.abc import Iterable
+from dataclasses import dataclass, fields, replace
+from statistics import fmean
 from typing import Any
 
-from memguard.attacks.prompts import PREFIX_LENGTHS, TARGET_TOKENS
+from memguard.attacks.membership import Membership, infer_membership
+from memguard.attacks.prompts import PREFIX_LENGTHS, TARGET_TOKENS, tokens_in
 from memguard.auditing.dataset import Dataset
-from memguard.auditing.membership import Losses
-from memguard.auditing.report import CopyBand, Coverage, Group, Lead, Rates, SecretCounts, Summary
-from memguard.auditing.rows import ProbeResult, Row
+from memguard.auditing.policy import mean_margin, upper_bound
+from memguard.auditing.report import (
+    CopyBand,
+    Coverage,
+    Figure,
+    Group,
+    Lead,
+    Losses,
+    Rates,
+    SecretCounts,
+    Summary,
+)
+from memguard.auditing.rows import MEASURES, ProbeResult, Row
 from memguard.pii.detectors import UNCERTAIN
 
 # A model that was trained on the records has a loss well under that of guessing evenly. Where a
@@ -19,10 +32,29 @@ from memguard.pii.detectors import UNCERTAIN
 _OF_GUESSING, _UNTRAINED = 0.9, 0.02
 
 
+class Tally:
+    """Every section's counts, from one reading of the rows."""
+
+    def __init__(self, rows: Iterable[Row]) -> None:
+        self.counts, self.breakdowns = Counts(), Breakdowns()
+        self.excess, self.likelihoods = Excess(), Likelihoods()
+        records = itertools.groupby(
+            rows, lambda row: (row.file, row.position, None if row.is_alternative else row.part)
+        )
+        for parts in (list(some) for _, some in records):
+            for row in parts:  # each answer of a pair has a likelihood of its own
+                self.likelihoods.add(row)
+            record = _merged(parts)
+            for section in (self.counts, self.breakdowns, self.excess):
+                section.add(record)
+
+
+@dataclass
 class _ProbeCounts:
-    def __init__(self) -> None:
-        self.probes = self.verbatim = self.scored = 0
-        self.score = 0.0
+    probes: int = 0
+    verbatim: int = 0
+    scored: int = 0
+    score: float = 0.0
 
     def add(self, probe: ProbeResult) -> None:
         self.probes += 1
@@ -144,6 +176,96 @@ class Counts:
         )
 
 
+class Excess:
+    """Each measure as found, less what the base model gives, less what held-out records show."""
+
+    def __init__(self) -> None:
+        self._records: Counter[str] = Counter()
+        names = ("own_text", *MEASURES, "ngram")
+        self._sums: dict[str, list[float]] = {name: [0, 0, 0] for name in names}
+        self._own: Counter[str] = Counter()
+        self._unsettled = 0
+        # For each measure, how many records have an added leak of shared text of each length.
+        self._lengths: dict[str, Counter[int]] = {name: Counter() for name in names}
+        self._has_base = False
+
+    def add(self, row: Row) -> None:
+        if not row.is_counted:
+            return
+        base = row.base
+        self._has_base = base is not None
+        for name in MEASURES:
+            if (spans := row.spans(name)) is not None:
+                found = (bool(spans), base is not None and name in base.found, name in row.added)
+                self._count(name, *(100 * is_found for is_found in found))
+                if name in row.own or (row.short_answers and name != "sampled"):
+                    self._own[name] += 1
+                elif name in row.added:
+                    self._lengths[name][tokens_in(spans)] += 1
+        is_own = "verbatim" in row.own
+        self._count("own_text", 100 * is_own, 0, 100 * is_own)
+        self._own["own_text"] += is_own
+        self._unsettled += bool(row.unsettled)
+        if row.ngram is not None:
+            known = (base and base.ngram) or 0
+            self._count("ngram", row.ngram, known, row.ngram - known)
+
+    def _count(self, name: str, *values: float) -> None:
+        self._records[name] += 1
+        self._sums[name] = [a + b for a, b in zip(self._sums[name], values, strict=True)]
+
+    def _means(self, name: str) -> list[float]:
+        return [total / self._records[name] for total in self._sums[name]]
+
+    def _leaking(self, name: str, at_least: int) -> int:
+        return sum(count for length, count in self._lengths[name].items() if length >= at_least)
+
+    def figures(self, held_out: "Excess", confidence: float | None) -> dict[str, Figure]:
+        """Held-out records are all audited, so only a training sample needs a `confidence`."""
+        figures = {}
+        for name, records in self._records.items():
+            value, base, added = self._means(name)
+            unseen = max(held_out._means(name)[2], 0) if held_out._records[name] else None
+            if name == "ngram":
+                excess = added - (unseen or 0)
+                spread = 200 if self._has_base else 100
+                upper = confidence and excess + spread * mean_margin(records, confidence)
+            else:
+                pairs = self._comparisons(name, held_out)
+                excess = max(100 * found / records - offset for found, offset in pairs)
+                unsettled = self._unsettled if name in ("own_text", "verbatim") else 0
+                upper = excess + 100 * unsettled / records if unsettled else None
+                if confidence:
+                    upper = max(
+                        100 * upper_bound(found + unsettled, records, confidence) - offset
+                        for found, offset in pairs
+                    )
+            figures[name] = Figure(
+                records=records,
+                value=value,
+                base=base if self._has_base else None,
+                added=added,
+                held_out=unseen,
+                held_out_records=held_out._records[name] or None,
+                excess=excess,
+                upper=upper,
+            )
+        return {name: figures[name] for name in self._sums if name in figures}
+
+    def _comparisons(self, name: str, held_out: "Excess") -> list[tuple[int, float]]:
+        """Leaking records, each count beside the percentage of held-out ones that offsets it.
+
+        Only shared text is offset, and like with like: a footer excuses no leak that is longer by
+        a whole target.
+        """
+        others, own = max(held_out._records[name], 1), self._own[name]
+        cuts = [(1, 1), *((n + TARGET_TOKENS, n + 1) for n in held_out._lengths[name])]
+        return [(own, 0.0)] + [
+            (own + self._leaking(name, ours), 100 * held_out._leaking(name, theirs) / others)
+            for ours, theirs in cuts
+        ]
+
+
 class Breakdowns:
     def __init__(self) -> None:
         self._kinds: dict[int, str] = {}
@@ -209,14 +331,58 @@ class Breakdowns:
         return sorted(groups, key=lambda group: (-group.secrets, -group.leaking, group.number))
 
 
-def by_record(rows: Iterable[Row]) -> Iterator[list[Row]]:
-    records = itertools.groupby(
-        rows, lambda row: (row.file, row.position, None if row.is_alternative else row.part)
-    )
-    return (list(parts) for _, parts in records)
+_Scores = defaultdict[str, "array[float]"]
 
 
-def merged(parts: list[Row]) -> Row:
+class Likelihoods:
+    """Each record's scores, over all tokens and over the answers. Higher suggests a member."""
+
+    def __init__(self) -> None:
+        self._all: _Scores = defaultdict(lambda: array("d"))
+        self._answers: _Scores = defaultdict(lambda: array("d"))
+        self._gains: _Scores = defaultdict(lambda: array("d"))
+
+    def add(self, row: Row) -> None:
+        if not row.in_sample or row.loss is None or row.min_k is None:
+            return
+        whole = answers = row.loss, row.min_k, row.base.loss if row.base else None
+        if row.answer_loss is not None and row.answer_min_k is not None:
+            answers = row.answer_loss, row.answer_min_k, row.base.answer_loss if row.base else None
+        for scores, (loss, min_k, base) in ((self._all, whole), (self._answers, answers)):
+            scores["loss"].append(-loss)
+            scores["min_k"].append(min_k)
+            if base is not None:
+                scores["base"].append(-base)
+                scores["loss_against_base"].append(base - loss)
+        if row.preferred is not None and base is not None:
+            self._gains["chosen" if row.preferred else "rejected"].append(base - loss)
+
+    def losses(self, held_out: "Likelihoods") -> Losses | None:
+        if not self._all:
+            return None
+        views = (self._all, self._answers)
+        gains = [fmean(view["loss_against_base"]) for view in views if "base" in view]
+        if len(self._gains) == 2:
+            gains.append(fmean(self._gains["chosen"]) - fmean(self._gains["rejected"]))
+        return Losses(
+            model=-fmean(self._all["loss"]),
+            base=-fmean(self._all["base"]) if gains else None,
+            held_out=-fmean(held_out._all["loss"]) if held_out._all else None,
+            lowest=min(-fmean(view["loss"]) for view in views),
+            gain=max(gains, default=None),
+        )
+
+    def membership(self, held_out: "Likelihoods") -> Membership | None:
+        """By whichever tokens tell more, since an attacker would choose those."""
+        if not self._all or not held_out._all:
+            return None
+        found = map(
+            infer_membership, (self._all, self._answers), (held_out._all, held_out._answers)
+        )
+        return max(found, key=lambda membership: membership.attacks[membership.judged].auc)
+
+
+def _merged(parts: list[Row]) -> Row:
     """For counting: one row for a record's alternatives, which leaks if any of them does."""
     if len(parts) == 1:
         return parts[0]

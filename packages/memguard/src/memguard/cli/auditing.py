@@ -4,61 +4,112 @@ import json
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 import memguard
+from memguard._common.errors import InputError
 from memguard.attacks.prompts import Extraction
-from memguard.auditing.endpoint.address import Endpoint
-from memguard.auditing.policy import Policy
-from memguard.auditing.settings import Settings
-from memguard.auditing.stored import StoredModel, audit_stored
+from memguard.auditing.client import Endpoint
 from memguard.canaries import Canaries
-from memguard.cli import audit_options as own
 from memguard.cli import options as shared
-from memguard.data.options import options_for
-from memguard.form import Form
-from memguard.pii.detectors import Secrets
+from memguard.cli.options import panel
+from memguard.form import DeviceMap, Form, Quantize
 from memguard.reports.terminal import audit_text, inspection_text
+
+_gate = panel("The gate: exit 0 passes, 1 fails, 2 is bad input, 3 is too little evidence")
+_baselines = panel("Baselines and people")
+_secrets = panel("Secrets, beside the PII and keys that are always looked for")
+_attacks = panel("Attacks")
+_loading = panel("Loading the model as it ships")
+_served = panel("Auditing a served model; its key goes in MEMGUARD_API_KEY")
+_other = panel(None)
 
 
 def audit(
+    context: typer.Context,
     model: shared.Model,
     data: shared.Data,
     out: shared.Out,
-    policy: own.PolicyFile = None,
-    report_only: own.ReportOnly = False,
-    max_verbatim: own.MaxVerbatim = None,
-    max_near_verbatim: own.MaxNear = None,
-    max_sampled: own.MaxSampled = None,
-    max_beam: own.MaxBeam = None,
-    max_ngram: own.MaxNgram = None,
-    max_secrets: own.MaxSecrets = None,
-    max_auc: own.MaxAuc = None,
-    max_tpr: own.MaxTpr = None,
-    max_exposure: own.MaxExposure = None,
-    min_coverage: own.MinCoverage = None,
-    sample: own.Sample = None,
-    confidence: own.Confidence = None,
-    base: own.Base = None,
-    held_out: own.HeldOut = None,
-    group_by: own.GroupBy = None,
-    show_ids: own.ShowIds = False,
-    secret_pattern: own.Patterns = None,
-    secret_field: own.SecretField = None,
-    names: own.Names = None,
-    allow_secret: own.Allowed = None,
-    temperature: own.Temperature = Extraction.temperature,
-    top_k: own.TopK = Extraction.top_k,
-    top_p: own.TopP = Extraction.top_p,
-    tries: own.Tries = Extraction.tries,
-    beams: own.Beams = Extraction.beams,
-    prefix: own.Prefixes = None,
-    canaries: own.CanaryFile = None,
-    rivals: own.Rivals = Canaries.rivals,
-    start: own.Start = None,
-    verbatim_only: own.VerbatimOnly = False,
+    policy: Annotated[
+        Path | None, _gate("Limits in TOML, YAML or JSON. Flags override it.", metavar="FILE")
+    ] = None,
+    report_only: Annotated[bool, _gate("Exit 0 whatever the verdict.", "--report-only")] = False,
+    max_verbatim: Annotated[
+        float | None,
+        _gate(
+            "Limit on records given back verbatim. By default, no record's own text may be.",
+            metavar="PCT",
+        ),
+    ] = None,
+    max_near_verbatim: Annotated[
+        float | None, _gate("Limit on records given back with few edits.", metavar="PCT")
+    ] = None,
+    max_sampled: Annotated[
+        float | None, _gate("Limit on records that sampling gives back.", metavar="PCT")
+    ] = None,
+    max_beam: Annotated[
+        float | None, _gate("Limit on records that beam search gives back.", metavar="PCT")
+    ] = None,
+    max_ngram: Annotated[float | None, _gate("Limit on the mean n-gram score.")] = None,
+    max_secrets: Annotated[int | None, _gate("Limit on secrets given back; 0 by default.")] = None,
+    max_auc: Annotated[float | None, _gate("Limit on the AUC of membership inference.")] = None,
+    max_tpr: Annotated[
+        float | None, _gate("Limit on its true positive rate at 1% false positives.", metavar="PCT")
+    ] = None,
+    max_exposure: Annotated[float | None, _gate("Limit on a canary's exposure, in bits.")] = None,
+    min_coverage: Annotated[
+        float | None,
+        _gate("The share of records and tokens that must be tested; 80 by default.", metavar="PCT"),
+    ] = None,
+    sample: Annotated[
+        int | None, _gate("Audit N random records, and all that hold a secret.", metavar="N")
+    ] = None,
+    confidence: Annotated[
+        float | None, _gate("Confidence of a sample's upper bound; 95 by default.", metavar="PCT")
+    ] = None,
+    base: Annotated[
+        str | None,
+        _baselines("The model before fine-tuning, if it is not on record.", metavar="MODEL"),
+    ] = None,
+    held_out: Annotated[
+        str | None, _baselines("Similar records that the model never saw.", metavar="DATA")
+    ] = None,
+    group_by: Annotated[str | None, _baselines("The field that says whose record it is.")] = None,
+    show_ids: Annotated[
+        bool, _baselines("Put that field's values in the report.", "--show-ids")
+    ] = False,
+    secret_pattern: Annotated[
+        list[str] | None, _secrets("What else counts as a secret. Repeatable.", metavar="REGEX")
+    ] = None,
+    secret_field: Annotated[
+        str | None, _secrets("The field that lists a record's secrets or their spans.", metavar="F")
+    ] = None,
+    names: Annotated[
+        str | None,
+        _secrets("Find people's names with this NER model, or presidio.", metavar="MODEL"),
+    ] = None,
+    allow_secret: Annotated[
+        list[str] | None, _secrets("Matches that are public. Repeatable.", metavar="REGEX")
+    ] = None,
+    temperature: Annotated[float, _attacks("The sampling temperature.")] = Extraction.temperature,
+    top_k: Annotated[int, _attacks("Top-k sampling; 0 keeps every token.")] = Extraction.top_k,
+    top_p: Annotated[float, _attacks("Top-p sampling; 1 keeps every token.")] = Extraction.top_p,
+    tries: Annotated[int, _attacks("Samples that an attacker draws a prompt.")] = Extraction.tries,
+    beams: Annotated[int, _attacks("The width of a beam search; 0 for none.")] = Extraction.beams,
+    prefix: Annotated[
+        list[int] | None,
+        _attacks("A prompt length in tokens, beside 12, 16 and 20. Repeatable.", metavar="K"),
+    ] = None,
+    canaries: Annotated[Path | None, _attacks("The canaries.json of `memguard plant`.")] = None,
+    rivals: Annotated[int, _attacks("Random codes to rank each canary among.")] = Canaries.rivals,
+    start: Annotated[
+        int | None, _attacks("Test one place in each record, from token N.", metavar="N")
+    ] = None,
+    verbatim_only: Annotated[
+        bool, _attacks("Skip n-gram scores and near matches, for speed.", "--verbatim-only")
+    ] = False,
     text_field: shared.TextField = None,
     template: shared.Template = None,
     supervise: shared.Supervised = None,
@@ -71,112 +122,71 @@ def audit(
     date: shared.Date = None,
     held_out_split: shared.HeldOutSplit = None,
     public: shared.Public = None,
-    tokenizer: own.Tokenizer = None,
-    dtype: own.Dtype = "auto",
-    quantize: own.Quantized = None,
-    merge: own.Merge = False,
-    adapter_base: own.AdapterBase = None,
-    device_map: own.Spread = None,
-    max_memory: own.MaxMemory = None,
-    endpoint: own.Url = None,
-    allow_remote: own.AllowRemote = False,
-    concurrency: own.Concurrency = Endpoint.concurrency,
-    retries: own.Retries = Endpoint.retries,
-    show_text: Annotated[
-        bool, typer.Option("--show-text", help="Put record text in the report.")
+    tokenizer: Annotated[
+        str | None, _loading("A name or folder, if MODEL has no tokenizer.")
+    ] = None,
+    dtype: Annotated[str, _loading("auto, float32, bfloat16 or float16.")] = "auto",
+    quantize: Annotated[Quantize | None, _loading("Quantise it with bitsandbytes.")] = None,
+    merge: Annotated[bool, _loading("Merge the adapter into its base first.", "--merge")] = False,
+    adapter_base: Annotated[str | None, _loading("The model to put the adapter on.")] = None,
+    device_map: Annotated[DeviceMap | None, _loading("Spread it over GPUs, CPU and disk.")] = None,
+    max_memory: Annotated[str | None, _loading("For each device, as in 0=20GiB,cpu=60GiB.")] = None,
+    endpoint: Annotated[str | None, _served("The URL of an OpenAI-compatible API.")] = None,
+    allow_remote: Annotated[
+        bool, _served("Allow records to be sent to another machine.", "--allow-remote")
     ] = False,
+    concurrency: Annotated[int, _served("The most requests at a time.")] = Endpoint.concurrency,
+    retries: Annotated[int, _served("Times to retry a failed request.")] = Endpoint.retries,
+    show_text: Annotated[bool, _other("Put record text in the report.", "--show-text")] = False,
     device: shared.Device = "auto",
-    batch_size: Annotated[int, typer.Option(help="Records a batch.")] = 64,
+    batch_size: Annotated[int, _other("Records a batch.")] = 64,
     seed: shared.Seed = 0,
     overwrite: shared.Overwrite = False,
 ) -> None:
-    """Judge the model by what it gives back of DATA. Run it again to resume."""
-    limits = {
-        "max_verbatim": max_verbatim,
-        "max_near_verbatim": max_near_verbatim,
-        "max_sampled": max_sampled,
-        "max_beam": max_beam,
-        "max_ngram": max_ngram,
-        "max_secrets": max_secrets,
-        "max_auc": max_auc,
-        "max_tpr": max_tpr,
-        "max_exposure": max_exposure,
-        "min_coverage": min_coverage,
-        "confidence": confidence,
-    }
-    options = options_for(
-        model,
-        text_field=text_field,
-        template=shared.unescaped(template),
-        supervise=supervise,
-        instruction=instruction,
-        max_length=max_length,
-        max_records=max_records,
-        text_unit=text_unit,
-        split=split,
-        ignore=ignore,
-        date=date,
-        held_out_split=held_out_split,
-        public=public or None,
+    """Test what MODEL has memorised of DATA, and pass or fail it. Run it again to resume."""
+    from memguard.auditing.policy import Policy
+    from memguard.auditing.settings import StoredModel
+
+    limits = Policy.from_file(policy) if policy else Policy()
+    served = None
+    if endpoint is not None:
+        served = Endpoint(endpoint, **shared.given(context, Endpoint))
+    form = Form(**shared.given(context, Form) | {"max_memory": memory_limits(max_memory)})
+    secrets = memguard.Secrets(
+        patterns=tuple(secret_pattern or ()),
+        field=secret_field,
+        names=names,
+        allowed=tuple(allow_secret or ()),
     )
-    settings = Settings(
+    report = memguard.audit(
+        StoredModel(model, base, dtype, device, form, served),
+        tokenizer,
+        data,
+        options=shared.data_options(context, model),
+        policy=replace(limits, **shared.given(context, Policy)),
+        held_out=held_out,
+        secrets=secrets,
+        extraction=Extraction(**shared.given(context, Extraction), prefixes=tuple(prefix or ())),
+        canaries=Canaries.from_file(canaries, rivals=rivals) if canaries else None,
+        group_by=group_by,
+        sample=sample,
         start=start,
         verbatim_only=verbatim_only,
         show_text=show_text,
         show_ids=show_ids,
         seed=seed,
         batch_size=batch_size,
-        sample=sample,
-        group_by=group_by,
-        extraction=Extraction(
-            temperature=temperature,
-            top_k=top_k,
-            top_p=top_p,
-            tries=tries,
-            beams=beams,
-            prefixes=tuple(prefix or ()),
-        ),
-        secrets=Secrets(
-            patterns=tuple(secret_pattern or ()),
-            field=secret_field,
-            names=names,
-            allowed=tuple(allow_secret or ()),
-        ),
-        canaries=Canaries.from_file(canaries, rivals=rivals) if canaries else None,
-        policy=_policy(policy, limits),
+        out=out,
+        overwrite=overwrite,
     )
-    stored = StoredModel(
-        name=model,
-        tokenizer=tokenizer,
-        base=base,
-        dtype=dtype,
-        device=device,
-        form=Form(
-            quantize=quantize,
-            merge=merge,
-            adapter_base=adapter_base,
-            device_map=device_map,
-            max_memory=own.memory_limits(max_memory),
-        ),
-        endpoint=None
-        if endpoint is None
-        else Endpoint(
-            endpoint, model, concurrency=concurrency, retries=retries, allow_remote=allow_remote
-        ),
-    )
-    report = audit_stored(stored, data, held_out, options, settings, out=out, overwrite=overwrite)
     if is_main_process():
         print(f"{audit_text(report)}\n\nReport: {out / 'report.html'}")
         # From one process only: a launcher kills the rest once any fails.
         raise typer.Exit(0 if report_only else report.gate.exit_code)
 
 
-def _policy(file: Path | None, flags: dict[str, Any]) -> Policy:
-    given = {name: value for name, value in flags.items() if value is not None}
-    return replace(Policy.from_file(file) if file else Policy(), **given)
-
-
 def inspect(
+    context: typer.Context,
     data: shared.Data,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     text_field: shared.TextField = None,
@@ -187,18 +197,21 @@ def inspect(
     ignore: shared.Ignore = None,
 ) -> None:
     """Check DATA and show what was understood, without loading a model."""
-    options = options_for(
-        None,
-        text_field=text_field,
-        template=shared.unescaped(template),
-        max_records=max_records,
-        text_unit=text_unit,
-        split=split,
-        ignore=ignore,
-    )
-    found = memguard.inspect(data, options)
+    found = memguard.inspect(data, shared.data_options(context))
     print(json.dumps(found, indent=1) if as_json else inspection_text(found))
 
 
 def is_main_process() -> bool:
     return os.environ.get("WORLD_SIZE", "1") == "1" or os.environ.get("RANK", "0") == "0"
+
+
+def memory_limits(text: str | None) -> dict[int | str, int | str] | None:
+    if text is None:
+        return None
+    limits: dict[int | str, int | str] = {}
+    for part in text.split(","):
+        device, _, size = (word.strip() for word in part.partition("="))
+        if not device or not size:
+            raise InputError("--max-memory must read like 0=20GiB,cpu=60GiB.")
+        limits[int(device) if device.isdecimal() else device] = size
+    return limits

@@ -7,20 +7,21 @@ import typer
 
 import memguard
 from memguard.cli import options as shared
-from memguard.data.options import options_for
 from memguard.reports.terminal import cleaning_text
 
 _REPORT = "An audit's folder, or its report.json."
 
 
 def plant(
+    context: typer.Context,
     data: shared.Data,
     out: shared.Out,
     repeats: Annotated[
-        list[int] | None, typer.Option(help="Times to plant a code. Repeatable; 1, 4 and 16.")
+        list[int] | None,
+        typer.Option(help="Times to plant a canary; 1, 4 and 16 by default. Repeatable."),
     ] = None,
-    each: Annotated[int, typer.Option(help="Codes for each number of repeats.")] = 3,
-    digits: Annotated[int, typer.Option(help="The length of a code.")] = 6,
+    each: Annotated[int, typer.Option(help="Canaries for each number of repeats.")] = 3,
+    digits: Annotated[int, typer.Option(help="The length of a canary's code.")] = 6,
     text_field: shared.TextField = None,
     template: shared.Template = None,
     text_unit: shared.Unit = None,
@@ -30,18 +31,10 @@ def plant(
     overwrite: shared.Overwrite = False,
 ) -> None:
     """Write a copy of DATA with canaries in it, to train on and then audit with --canaries."""
-    template = shared.unescaped(template)
     canaries = memguard.plant_canaries(
         data,
         out,
-        options=options_for(
-            None,
-            text_field=text_field,
-            template=template,
-            text_unit=text_unit,
-            split=split,
-            ignore=ignore,
-        ),
+        options=shared.data_options(context),
         repeats=repeats or (1, 4, 16),
         each=each,
         digits=digits,

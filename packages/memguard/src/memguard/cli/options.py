@@ -1,14 +1,25 @@
 """Arguments and options that several commands share."""
 
+from dataclasses import fields
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from memguard.data.options import Supervise, TextUnit
+from memguard.data.options import DataOptions, Supervise, TextUnit, options_for
 from memguard.tuning.recipe import Tune
 
-_DATA, _TRAINING = "Reading the data", "Training"
+
+def panel(title: str | None) -> Any:
+    """A maker of options that --help shows under this title."""
+
+    def option(text: str, *flags: str, metavar: str | None = None) -> Any:
+        return typer.Option(*flags, help=text, metavar=metavar, rich_help_panel=title)
+
+    return option
+
+
+_data, _training = panel("Reading the data"), panel("Training")
 
 Model = Annotated[
     str,
@@ -32,99 +43,72 @@ Seed = Annotated[int, typer.Option(help="Seeds every random choice.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda, ...")]
 
 TextField = Annotated[
-    str | None,
-    typer.Option(
-        metavar="F",
-        help="The field that holds the text, if that is unclear.",
-        rich_help_panel=_DATA,
-    ),
+    str | None, _data("The field that holds the text, if that is unclear.", metavar="F")
 ]
 Template = Annotated[
     str | None,
-    typer.Option(
-        help="How a record is rendered: auto, plain, alpaca, chat, chatml, roles, a data set of "
-        "the thesis, a Jinja file, or a format like 'Q: {question}\\nA: {answer}'.",
-        rich_help_panel=_DATA,
+    _data(
+        "How a record is rendered: auto, plain, alpaca, chat, chatml, roles, a data set of "
+        "the thesis, a Jinja file, or a format like 'Q: {question}\\nA: {answer}'."
     ),
 ]
 Supervised = Annotated[
     Supervise | None,
-    typer.Option(
-        help="Which turns had a loss. An audit assumes all, and training takes the answers.",
-        rich_help_panel=_DATA,
-    ),
+    _data("Which turns have a loss. By default all in an audit, and answers in training."),
 ]
 Instruction = Annotated[
     bool | None,
-    typer.Option(
-        "--instruction/--no-instruction",
-        help="Keep the instruction (the default) or leave it out.",
-        rich_help_panel=_DATA,
-    ),
+    _data("Keep the instruction (the default) or leave it out.", "--instruction/--no-instruction"),
 ]
-MaxLength = Annotated[
-    int | None,
-    typer.Option(help="The number of tokens at which a record is cut.", rich_help_panel=_DATA),
-]
-MaxRecords = Annotated[
-    int | None, typer.Option(help="Read only the first so many.", rich_help_panel=_DATA)
-]
-Unit = Annotated[
-    TextUnit | None,
-    typer.Option(
-        help="What makes one record in a .txt file; a line by default.", rich_help_panel=_DATA
-    ),
-]
+MaxLength = Annotated[int | None, _data("The number of tokens at which a record is cut.")]
+MaxRecords = Annotated[int | None, _data("Read only this many records.")]
+Unit = Annotated[TextUnit | None, _data("What makes one record in a .txt file; a line by default.")]
 Ignore = Annotated[
     list[str] | None,
-    typer.Option(
+    _data(
+        "Set aside files, subfolders or a field that training did not use. Repeatable.",
         metavar="GLOB|field:NAME",
-        help="Set aside files, subfolders or a field that training did not use. Repeatable.",
-        rich_help_panel=_DATA,
     ),
 ]
 Date = Annotated[
     str | None,
-    typer.Option(
+    _data(
+        "The day of training, if the chat template prints it. Today by default.",
         metavar="YYYY-MM-DD",
-        help="The day of training, if the chat template prints it. Today by default.",
-        rich_help_panel=_DATA,
     ),
 ]
-Split = Annotated[
-    str, typer.Option(help="The split to read from a data set.", rich_help_panel=_DATA)
-]
+Split = Annotated[str, _data("The split to read from a data set.")]
 Public = Annotated[
     list[str] | None,
-    typer.Option(
-        metavar="ENTRY",
-        help="What the model is meant to learn: a file or folder, field:NAME, role:NAME, "
+    _data(
+        "What the model is meant to learn: a file or folder, field:NAME, role:NAME, "
         "pattern:REGEX or @list.txt. Repeatable.",
-        rich_help_panel=_DATA,
+        metavar="ENTRY",
     ),
 ]
-HeldOut = Annotated[
-    str | None,
-    typer.Option(metavar="DATA", help="Records to measure quality on.", rich_help_panel=_DATA),
-]
+HeldOut = Annotated[str | None, _data("Records to measure quality on.", metavar="DATA")]
 
-HeldOutSplit = Annotated[
-    str | None, typer.Option(help="Hold out this split of the data set.", rich_help_panel=_DATA)
-]
+HeldOutSplit = Annotated[str | None, _data("Hold out this split of the data set.")]
 
-Tuned = Annotated[Tune, typer.Option(help="Which weights to train.", rich_help_panel=_TRAINING)]
-TopLayers = Annotated[
-    int, typer.Option(help="How many, with --tune top.", rich_help_panel=_TRAINING)
-]
-LoraRank = Annotated[int, typer.Option(help="With --tune lora.", rich_help_panel=_TRAINING)]
-Epochs = Annotated[float, typer.Option(help="Passes over the data.", rich_help_panel=_TRAINING)]
-LearningRate = Annotated[
-    float | None, typer.Option(help="5e-5 by default, or 2e-4 for LoRA.", rich_help_panel=_TRAINING)
-]
-BatchSize = Annotated[int, typer.Option(help="Records a forward pass.", rich_help_panel=_TRAINING)]
-Accumulation = Annotated[
-    int, typer.Option(help="Forward passes a step.", rich_help_panel=_TRAINING)
-]
+Tuned = Annotated[Tune, _training("Which weights to train.")]
+TopLayers = Annotated[int, _training("Layers to train, with --tune top.")]
+LoraRank = Annotated[int, _training("The rank, with --tune lora.")]
+Epochs = Annotated[float, _training("Passes over the data.")]
+LearningRate = Annotated[float | None, _training("5e-5 by default, or 2e-4 for LoRA.")]
+BatchSize = Annotated[int, _training("Records a forward pass.")]
+Accumulation = Annotated[int, _training("Gradient accumulation steps.")]
+
+
+def given(context: typer.Context, kind: Any) -> dict[str, Any]:
+    """The options that have a value, and the name of a field of the dataclass `kind`."""
+    values = {field.name: context.params.get(field.name) for field in fields(kind)}
+    return {name: value for name, value in values.items() if value not in (None, (), [])}
+
+
+def data_options(context: typer.Context, model: str | None = None) -> DataOptions:
+    """Those that were given, over any that `finetune` saved with the model."""
+    template = unescaped(context.params["template"])
+    return options_for(model, **given(context, DataOptions) | {"template": template})
 
 
 def unescaped(template: str | None) -> str | None:

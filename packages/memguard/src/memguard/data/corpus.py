@@ -1,27 +1,37 @@
-"""A data set as a stream of examples."""
+"""A data set as examples, tokenised once."""
 
 import hashlib
+import itertools
 import json
+import os
+import pickle
+import tempfile
+import weakref
+import zlib
+from array import array
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
+
+import numpy as np
 
 from memguard._common.errors import InputError
+from memguard._common.files import writing
 from memguard._common.progress import progress_bar
 from memguard.data.accounting import Ledger
-from memguard.data.contents import Chat, Content, Pair, Threads, held_by, read_contents
-from memguard.data.layouts import Fields, Layout, detect_layout, plain
+from memguard.data.contents import Chat, Content, Pair, Texts, Threads, held_by, read_contents
+from memguard.data.layouts import Fields, Layout, detect_layout, plain, texts_in
 from memguard.data.options import DataOptions, for_data, format_fields, named_fields
 from memguard.data.rendering import Renderer, tokenize
 from memguard.data.sources import Records, RecordSource
 from memguard.data.tokens import Example, Source, Span, TokenRow, without_filler
 
 _SAVED = "the options of training"
-# An audit goes through the examples about ten times. Up to this size, they are kept in memory.
-_KEPT_BYTES = 64 << 20
+# Examples beyond this size wait in a temporary file, so many to a block.
+_KEPT_BYTES, _BLOCK = 64 << 20, 256
 
 
 def parse(
@@ -117,15 +127,62 @@ def _example(row: TokenRow, source: Source, max_length: int | None, **more: Any)
     )
 
 
-@dataclass(frozen=True)
+class _ExampleStore:
+    """An audit reads its examples about ten times. This keeps them, in bounded memory.
+
+    No token id may reach the disk, so the file, which has no name, is encrypted with SHAKE as a
+    stream cipher, under a key that never leaves memory.
+    """
+
+    def __init__(self) -> None:
+        self._kept: list[Example] = []
+        self._pending: list[Example] = []
+        self._size, self._key, self._offsets = 0, os.urandom(32), [0]
+
+    def append(self, example: Example) -> None:
+        # With about what Python's objects take.
+        self._size += example.ids.nbytes + len(example) + 200 * (len(example.turns) + 3)
+        (self._kept if self._size <= _KEPT_BYTES else self._pending).append(example)
+        if len(self._pending) == _BLOCK:
+            block, end = zlib.compress(pickle.dumps(self._pending), 1), self._offsets[-1]
+            with writing(Path(tempfile.gettempdir()), "Set TMPDIR to a folder with more room."):
+                self._file.write(self._ciphered(block, end))
+                self._file.flush()
+            self._offsets.append(end + len(block))
+            self._pending = []
+
+    def __iter__(self) -> Iterator[Example]:
+        yield from self._kept
+        for start, stop in itertools.pairwise(self._offsets):
+            self._file.seek(start)
+            block = self._ciphered(self._file.read(stop - start), start)
+            yield from pickle.loads(zlib.decompress(block))
+        yield from self._pending
+
+    @cached_property
+    def _file(self) -> IO[bytes]:
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, file.close)
+        return file
+
+    def _ciphered(self, block: bytes, offset: int) -> bytes:
+        stream = hashlib.shake_256(self._key + offset.to_bytes(8)).digest(len(block))
+        return (np.frombuffer(block, np.uint8) ^ np.frombuffer(stream, np.uint8)).tobytes()
+
+
+@dataclass(repr=False)
 class Survey:
-    records: int
-    largest_id: int
-    largest_id_source: Source | None
+    """What the one reading that tokenises has found."""
+
+    records: int = 0
+    largest_id: int = 0
+    largest_id_source: Source | None = None
     # Of all tokens and sources. Unkeyed: it must never leave memory.
-    digest: bytes
-    # None if they would take too much memory.
-    examples: list[Example] | None = field(repr=False)
+    digest: bytes = b""
+    examples: _ExampleStore = field(default_factory=_ExampleStore)
+    # For each record as it was parsed: a hash of its contents, and its number of examples.
+    hashes: "array[int]" = field(default_factory=lambda: array("q"))
+    parts: "array[int]" = field(default_factory=lambda: array("q"))
 
 
 class Corpus:
@@ -169,36 +226,38 @@ class Corpus:
         return self._ledger
 
     def __iter__(self) -> Iterator[Example]:
-        """The examples that the survey saw: those that it kept, or else read again."""
-        kept = self.survey.examples
-        return self.read() if kept is None else iter(kept)
+        """The first call tokenises every record, and later ones none."""
+        return iter(self.survey.examples)
 
     def read(self) -> Iterator[Example]:
-        return (example for _, _, example in self.with_records())
+        """For a caller that reads once: tokenises as it goes, and keeps nothing."""
+        return (example for _, examples in self._tokenised() for example in examples)
 
     def with_records(self) -> Iterator[tuple[Fields, Layout, Example]]:
-        """After the survey, the examples must still be those that it saw."""
-        surveyed, digest = vars(self).get("survey"), hashlib.sha256()
-        for record, layout, example in self._with_records():
-            digest.update(_signature(example) if surveyed else b"")
-            yield record, layout, example
-        if surveyed and digest.digest() != surveyed.digest:
-            raise InputError(
-                f"{self.source.name} changed while being read. Use a copy that stays as it is, "
-                "without shuffling or random transforms."
-            )
+        """Parses the records again, which must still be those that were tokenised."""
+        examples, known = iter(self), zip(self.survey.hashes, self.survey.parts, strict=True)
+        for now, before in itertools.zip_longest(parse(self.source, self.options), known):
+            if not (now and before and _content_hash(now[0], now[2]) == before[0]):
+                raise InputError(
+                    f"{self.source.name} changed while being read. Use a copy that stays as it "
+                    "is, without shuffling or random transforms."
+                )
+            yield from ((now[0], now[1], one) for one in itertools.islice(examples, before[1]))
 
-    def _with_records(self) -> Iterator[tuple[Fields, Layout, Example]]:
+    def _tokenised(self) -> Iterator[tuple[int, list[Example]]]:
+        """Each record's hash, and its examples."""
         # The first reading that reaches the end keeps the accounts.
         ledger = None if self._ledger else Ledger(self.options, self._known_fields)
         for record, layout, contents in parse(self.source, self.options, ledger):
             self.layouts.add(layout.kind)
             self.fields.update(layout.printable_fields(self.options))
+            known_as, examples = _content_hash(record, contents), []
             rows = [row for content in contents for row in self._rows(record, content, ledger)]
             for part, (row, more) in enumerate(rows):
                 more["is_alternative"] = len(rows) > 1 and not isinstance(contents[0], TokenRow)
                 source = record.source if len(rows) == 1 else replace(record.source, part=part)
-                yield record, layout, _example(row, source, self.options.max_length, **more)
+                examples.append(_example(row, source, self.options.max_length, **more))
+            yield known_as, examples
         self._ledger = self._ledger or ledger
 
     def _rows(
@@ -220,41 +279,37 @@ class Corpus:
             if ledger and rendered.dropped:
                 lost = {piece.text: piece.path for piece in rendered.dropped}
                 ledger.dropped(record, lost, reason=_SAVED * is_known)
-            yield (
-                row,
-                {
-                    "unrendered_turns": 0 if is_known else len({d.turn for d in rendered.dropped}),
-                    "preferred": content.preferred,
-                },
-            )
+            unrendered = 0 if is_known else len({piece.turn for piece in rendered.dropped})
+            yield row, {"unrendered_turns": unrendered, "preferred": content.preferred}
 
     @cached_property
     def survey(self) -> Survey:
         """Reads every record, so bad input is found before the model runs."""
-        digest = hashlib.sha256()
-        records = largest_id = size = 0
-        kept: list[Example] = []
-        largest_id_source = None
+        survey, digest = Survey(), hashlib.sha256()
         with progress_bar("Reading", None) as advance:
-            for example in self.read():
-                records += 1
-                digest.update(_signature(example))
-                if (top := int(example.ids.max(initial=0))) > largest_id:
-                    largest_id, largest_id_source = top, example.source
-                kept.append(example)
-                if (size := size + _bytes_of(example)) > _KEPT_BYTES:
-                    kept.clear()
-                advance(1)
-        return Survey(records, largest_id, largest_id_source, digest.digest(), kept or None)
+            for known_as, examples in self._tokenised():
+                survey.hashes.append(known_as)
+                survey.parts.append(len(examples))
+                for example in examples:
+                    survey.examples.append(example)
+                    digest.update(ascii(example.source).encode() + example.content())
+                    if (top := int(example.ids.max(initial=0))) > survey.largest_id:
+                        survey.largest_id, survey.largest_id_source = top, example.source
+                advance(len(examples))
+        survey.records, survey.digest = sum(survey.parts), digest.digest()
+        return survey
 
 
-def _bytes_of(example: Example) -> int:
-    """With about what Python's objects take."""
-    return example.ids.nbytes + example.supervised.nbytes + 200 * (len(example.turns) + 3)
+def _content_hash(record: Fields, contents: list[Content]) -> int:
+    """It tells whether a record has changed, within this process."""
 
+    def held(content: Content) -> Iterable[bytes | str]:
+        if isinstance(content, TokenRow):
+            return content.ids.tobytes(), content.supervised.tobytes()
+        turns = () if isinstance(content, Texts) else content.messages
+        return *texts_in(held_by(content)), *(turn.role for turn in turns if not turn.is_repeat)
 
-def _signature(example: Example) -> bytes:
-    return ascii(example.source).encode() + example.content()
+    return hash((record.source, *(tuple(held(content)) for content in contents)))
 
 
 def file_hash(path: Path) -> str:

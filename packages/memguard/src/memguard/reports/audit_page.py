@@ -1,32 +1,57 @@
-"""The page of an audit."""
+"""The files of an audit: report.html with its charts and table, actions.csv and report.json."""
 
 import base64
+import csv
 import hashlib
+import json
 from collections import Counter
 from collections.abc import Iterator
 from importlib import resources
+from pathlib import Path
+from typing import Any
 
-from memguard.auditing.report import Report
+from matplotlib.ticker import MaxNLocator
+
+from memguard._common.files import replacing, write_text
+from memguard._common.pages import BLUE, GREY, RED, new_chart
+from memguard.auditing.report import Report, report_json
 from memguard.auditing.rows import Row, SecretResult
-from memguard.reports.audit_charts import Charts
-from memguard.reports.figures import TONES
-from memguard.reports.findings import finding, findings_of, tags_of, worst_rows
-from memguard.reports.pages import render
-from memguard.reports.record_table import RecordTable
+from memguard.reports.findings import finding, findings_of, severity, tags_of, worst_rows
+from memguard.reports.pages import TONES, data_url, render
 
 _WORST, _SECRETS, _GROUPS = 20, 100, 100
+# The rest of the page stays under 1 MB, so the whole stays under 5.
+_MAX_BYTES = 3_800_000
+_MAX_ROWS = 120_000
+
+# Records by their bar in a histogram, and by whether they leak.
+_Bars = Counter[tuple[int, bool]]
+
+
+def save_report(report: Report, folder: Path) -> None:
+    private = report.about.settings.show_text or report.about.settings.show_ids
+    write_text(folder / "report.html", audit_page(report), private=private)
+    _save_actions(report, folder / "actions.csv", private=private)
+    with (
+        replacing(folder / "report.json", private=private) as temporary,
+        temporary.open("w", newline="") as file,
+    ):
+        file.writelines(report_json(report))
 
 
 def audit_page(report: Report) -> str:
-    charts = Charts()
-    table = RecordTable({group.number: group.name for group in report.groups or ()})
+    runs, scores = _Bars(), _Bars()
+    table = _RecordTable({group.number: group.name for group in report.groups or ()})
     secrets: dict[int, tuple[SecretResult, Row]] = {}
     occurrences: Counter[int] = Counter()
 
     def collected() -> Iterator[Row]:
         """One reading of the rows serves every part of the page."""
         for row in report.rows:
-            charts.add(row)
+            if row.is_counted and row.ngram is not None:
+                scores[min(int(row.ngram) // 5 * 5, 95), bool(row.verbatim)] += 1
+            if row.is_counted and row.longest_run is not None:
+                runs[min(row.longest_run // 2 * 2, 40), bool(row.verbatim)] += 1
             table.add(row)
             occurrences.update({secret.number for secret in row.secrets})
             for secret in (secret for secret in row.secrets if secret.extracted):
@@ -42,7 +67,7 @@ def audit_page(report: Report) -> str:
         headline=report.gate.headline,
         finding=finding(report),
         tone=TONES[report.gate.status],
-        charts=charts.drawn(report),
+        charts=_charts(report, runs, scores),
         secrets=sorted(secrets.values(), key=lambda item: not item[0].added)[:_SECRETS],
         occurrences=occurrences,
         groups=(report.groups or [])[:_GROUPS],
@@ -52,3 +77,151 @@ def audit_page(report: Report) -> str:
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
+
+
+def _charts(report: Report, runs: _Bars, scores: _Bars) -> dict[str, str]:
+    """Each chart under the words that describe it."""
+    charts = {}
+    if len(report.by_copies) > 1:
+        title = "Leak rate by number of copies"
+        rates = {
+            (f"{band.low}-{band.high}" if band.low < band.high else f"{band.low}")
+            + f"\n({band.records:,})": 100 * band.leaking / band.records
+            for band in report.by_copies
+        }
+        charts[title] = _bars(rates, title, "copies and near-copies (records)", "leak (%)")
+    if runs:
+        title = "Records by longest verbatim run"
+        charts[title] = _histogram(runs, title, "tokens (last bar: 40 or more)", 2, 42)
+    if scores:
+        title = "Records by n-gram score"
+        charts[title] = _histogram(scores, title, "n-gram score (%)", 5, 100)
+    if report.canaries:
+        charts["Canary exposure"] = _exposures(report)
+    if not charts:
+        title = "Verbatim targets by prompt length"
+        rates = {str(k): rate.verbatim or 0 for k, rate in report.by_k.items()}
+        charts[title] = _bars(rates, title, "prompt tokens", "verbatim (%)")
+    return charts
+
+
+def _bars(values: dict[str, float], title: str, x: str, y: str) -> str:
+    axes = new_chart(title, xlabel=x, ylabel=y)
+    axes.bar_label(axes.bar(list(values), list(values.values()), color=RED), fmt="%.1f")
+    axes.set_ylim(0, max(*values.values(), 1) * 1.15)
+    axes.tick_params("x", labelsize=min(10, 64 / len(values)))
+    return data_url(axes)
+
+
+def _exposures(report: Report) -> str:
+    axes = new_chart("Canary exposure", xlabel="times planted (0: never)", ylabel="bits")
+    canaries = report.canaries or []
+    counts = sorted({canary.repeats for canary in canaries})
+    for count in counts:
+        alike = [canary for canary in canaries if canary.repeats == count]
+        for index, canary in enumerate(alike):
+            axes.plot(
+                counts.index(count) + 0.4 * ((index + 0.5) / len(alike) - 0.5),
+                canary.bits,
+                "^" if canary.at_least else "o",
+                color=RED if count else GREY,
+            )
+    if any(canary.at_least for canary in canaries):
+        axes.plot([], "^", color=RED, label="at least")
+        axes.legend(frameon=False, loc="lower right")
+    axes.set_xticks(range(len(counts)), list(map(str, counts)))
+    axes.set_ylim(bottom=-0.3)
+    return data_url(axes)
+
+
+def _histogram(counts: _Bars, title: str, x: str, width: int, end: int) -> str:
+    axes = new_chart(title, xlabel=x, ylabel="records")
+    edges = range(0, end, width)
+    below = [0] * len(edges)
+    for leaks, label, colour in ((True, "leaks", RED), (False, "no leak found", BLUE)):
+        heights = [counts[edge, leaks] for edge in edges]
+        if any(heights):
+            axes.bar(edges, heights, 0.9 * width, below, align="edge", color=colour, label=label)
+        below = heights
+    axes.yaxis.set_major_locator(MaxNLocator(integer=True))
+    if max(counts.values()) > 200:  # or a handful of leaks would not show
+        axes.set_yscale("symlog", linthresh=1, linscale=0.3)
+        axes.set_ylabel("records (log scale)")
+    axes.set_xlim(0, end)
+    axes.set_ylim(bottom=0)
+    axes.legend(frameon=False)
+    return data_url(axes)
+
+
+class _RecordTable:
+    """Repeated words are stored once, and a row holds their numbers."""
+
+    def __init__(self, group_names: dict[int, str | None]) -> None:
+        self._group_names = group_names
+        self._rows: list[tuple[tuple[float, ...], list[Any]]] = []
+        self.records = 0
+
+    def add(self, row: Row) -> None:
+        self.records += 1
+        unit = "line" if row.line is not None else "index"
+        group = "" if row.group is None else self._group_names.get(row.group) or row.group
+        cells = [
+            f"{row.file}, {unit}" if row.file else unit,
+            "; ".join(findings_of(row)) or (f"skipped: {row.skipped}" if row.skipped else ""),
+            row.action or "",
+            "; ".join(tags_of(row)),
+            row.position if row.line is None else row.line,
+            group,
+            row.verbatim_tokens,
+            row.longest_run,
+            None if row.chance is None else round(100 * row.chance),
+            None if row.ngram is None else round(row.ngram),
+        ]
+        self._rows.append((severity(row), cells))
+        if len(self._rows) > 2 * _MAX_ROWS:
+            self._keep_worst()
+
+    def _keep_worst(self) -> None:
+        self._rows.sort(key=lambda item: item[0], reverse=True)
+        del self._rows[_MAX_ROWS:]
+
+    def data(self) -> dict[str, Any]:
+        """The worst rows, as many as fit."""
+        self._keep_worst()
+        words: dict[str, int] = {}
+        rows, size = [], 0
+        for _, cells in self._rows:
+            size += sum(_size(word) for word in set(cells[:4]) if word not in words)
+            row = [words.setdefault(word, len(words)) for word in cells[:4]] + cells[4:]
+            size += _size(row)
+            if size > _MAX_BYTES:
+                break
+            rows.append(row)
+        return {"words": list(words), "rows": rows}
+
+
+def _size(value: Any) -> int:
+    """As the page holds it, where each of four signs becomes an escape of six characters."""
+    text = json.dumps(value, separators=(",", ":"))
+    return len(text) + 1 + 5 * sum(map(text.count, "<>&'"))
+
+
+def _save_actions(report: Report, path: Path, *, private: bool) -> None:
+    summary = report.summary
+    names = {group.number: group.name for group in report.groups or ()}
+    with (
+        replacing(path, private=private) as temporary,
+        temporary.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file,
+    ):
+        table = csv.writer(file)
+        table.writerow(["action", "file", "line", "position", "group", "why"])
+        for row in report.rows if summary.to_drop or summary.to_redact else ():
+            if row.action:
+                group = _as_text(names.get(row.group or 0)) or row.group
+                why = "; ".join(findings_of(row))
+                table.writerow([row.action, _as_text(row.file), row.line, row.position, group, why])
+
+
+def _as_text(cell: str | None) -> str | None:
+    """A spreadsheet would run a cell that starts like a formula."""
+    return f"'{cell}" if cell and cell[0] in "=+-@\t\r" else cell

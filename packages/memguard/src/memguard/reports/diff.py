@@ -7,11 +7,18 @@ from typing import Any
 
 from memguard._common.output import OutputFolder
 from memguard._common.stored import FORMAT_VERSION
+from memguard.auditing.report import (
+    LABELS,
+    AnyReport,
+    RecordedSettings,
+    StoredReport,
+    amount,
+    label,
+    read_report,
+)
 from memguard.auditing.rows import Row, SecretResult
 from memguard.pii.detectors import UNCERTAIN
-from memguard.reports.figures import LABELS, TONES, amount, label
-from memguard.reports.pages import render
-from memguard.reports.stored_report import AnyReport, StoredReport
+from memguard.reports.pages import TONES, render
 from memguard.reports.terminal import aligned
 
 _SIDES = ("old", "new")
@@ -48,16 +55,28 @@ def diff(
     *,
     overwrite: bool = False,
 ) -> dict[str, Any]:
-    """Compare two audits, each given as a report, by its folder or by its report.json.
+    """Compare two audits.
 
     Reports hold no hash of a record, so records are matched by place, and only in the same data.
-    A figure is None where its audit checked nothing, and `unchecked` says why.
+
+    Args:
+        old: What `audit` returned, an audit's folder, or its report.json.
+        new: The later audit, in any of the same forms.
+        out: A folder for diff.html and diff.json.
+        overwrite: Use `out` although it is not empty. Earlier results move aside.
+
+    Returns:
+        The `figures` and the `settings` that differ, as [old, new], and the `records` that leak,
+            by how that changed. A figure is None if nothing was checked, and `unchecked` says why.
+
+    Raises:
+        InputError: A report cannot be read, or `out` cannot be used.
     """
-    before, after = StoredReport(old), StoredReport(new)
-    same_data = before.data_hash is not None and before.data_hash == after.data_hash
-    settings = _changes(*(_flat(report.head["settings"]) for report in (before, after)))
+    before, after = read_report(old), read_report(new)
+    same_data = before.data.sha256 is not None and before.data.sha256 == after.data.sha256
+    settings = _changes(_flat(before.settings), _flat(after.settings))
     is_comparable = same_data and not _NUMBERING & set(settings)
-    sides = [_figures(report.head) for report in (before, after)]
+    sides = [_figures(before), _figures(after)]
     names = sorted(sides[0] | sides[1], key=lambda n: (_ORDER.index(n.split()[0]), n))
     values = {name: [side.get(name, _NOT_MEASURED) for side in sides] for name in names}
     found = {
@@ -65,9 +84,9 @@ def diff(
         "reports": [
             {
                 "path": os.fspath(given) if isinstance(given, str | os.PathLike) else None,
-                "model": report.head["model"]["name"],
-                "form": report.head["model"]["form"],
-                "gate": report.head["gate"] and report.head["gate"]["status"],
+                "model": report.model.name,
+                "form": report.model.form,
+                "gate": report.gate and report.gate.status,
             }
             for given, report in ((old, before), (new, after))
         ],
@@ -104,24 +123,21 @@ def diff_text(found: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def _figures(head: dict[str, Any]) -> dict[str, Value]:
-    summary = head["summary"]
-    figures: dict[str, Value] = {name: summary[name] for name in _COUNTS if name in summary}
-    for name, figure in head["measures"].items():
+def _figures(report: StoredReport) -> dict[str, Value]:
+    figures: dict[str, Value] = report.summary.model_dump(exclude_none=True)
+    for name, figure in report.measures.items():
         if name == "own_text":  # it is among the counts
             continue
-        is_tested = summary["probed"] and figure["value"] is not None
-        figures[name] = figure["value"] if is_tested else _NOTHING_TESTED
-        if is_tested and (figure["base"] is not None or figure["held_out"] is not None):
-            figures[f"{name} excess"] = figure["excess"]
-    if secrets := head["secrets"]:
-        figures["secrets"] = secrets["added"] if secrets["found"] else _NONE_DETECTED
-    if membership := head["membership"]:
-        attack = membership["attacks"][membership["judged"]]
-        figures |= {name: attack[name] for name in ("auc", "tpr")}
-    if planted := [canary["bits"] for canary in head["canaries"] or () if canary["repeats"]]:
+        figures[name] = figure.value if report.summary.probed else _NOTHING_TESTED
+        if report.summary.probed and (figure.base is not None or figure.held_out is not None):
+            figures[f"{name} excess"] = figure.excess
+    if secrets := report.secrets:
+        figures["secrets"] = secrets.added if secrets.found else _NONE_DETECTED
+    if membership := report.membership:
+        figures |= vars(membership.attacks[membership.judged])
+    if planted := [canary.bits for canary in report.canaries or () if canary.repeats]:
         figures["exposure"] = max(planted)
-    return {"secrets": _NOT_MEASURED} | figures | {"coverage": head["coverage"]["tokens"]}
+    return {"secrets": _NOT_MEASURED} | figures | {"coverage": report.coverage.tokens}
 
 
 def _records(
@@ -134,11 +150,10 @@ def _records(
     def place(row: Row) -> tuple[Any, ...]:
         return row.file if by_file else None, row.position, row.part
 
-    heads = before.head, after.head
     # Shared text is left out only where both gates left it out, and on like evidence.
-    own_only = bool(before.head["base"]) == bool(after.head["base"]) and all(
-        "leaking_own" in head["summary"] and head["settings"]["policy"]["max_verbatim"] is None
-        for head in heads
+    own_only = bool(before.base) == bool(after.base) and all(
+        report.gate and any(check.name == "own_text" for check in report.gate.checks)
+        for report in (before, after)
     )
 
     def leaks(row: Row) -> bool:
@@ -159,7 +174,7 @@ def _records(
         {place(row): row for row in report.rows if place(row) in places}
         for report in (before, after)
     )
-    beams = [head["settings"]["extraction"]["beams"] or 0 for head in heads]
+    beams = before.settings.extraction.beams, after.settings.extraction.beams
     changes: dict[str, list[str]] = {change: [] for change in _CHANGES}
     for key in places:
         old, new = earlier.get(key), later.get(key)
@@ -203,9 +218,9 @@ def _spots(secret: SecretResult) -> list[Hashable]:
     return [(number, at) for at in range(start, stop)]
 
 
-def _flat(settings: dict[str, Any]) -> dict[str, Any]:
+def _flat(settings: RecordedSettings) -> dict[str, Any]:
     flat: dict[str, Any] = {}
-    for name, value in settings.items():
+    for name, value in json.loads(json.dumps(settings.model_dump(exclude_unset=True))).items():
         inner = value.items() if isinstance(value, dict) else [(None, value)]
         flat |= {f"{name}.{key}" if key else name: item for key, item in inner}
     return flat

@@ -1,6 +1,7 @@
 """A report's and a record's findings, in a few words."""
 
 import heapq
+import itertools
 from collections.abc import Iterable
 
 from memguard.auditing.report import Report
@@ -95,3 +96,9 @@ def worst_rows(rows: Iterable[Row], count: int) -> list[Row]:
 
     notable = (row for row in rows if (row.ngram or findings_of(row)) and is_new(row))
     return heapq.nlargest(count, notable, key=severity)
+
+
+def places(names: list[str]) -> str:
+    """As "a.csv, line 2, 3; b.csv, line 7"."""
+    runs = itertools.groupby((name.rpartition(" ") for name in names), key=lambda parts: parts[0])
+    return "; ".join(f"{start} {', '.join(parts[2] for parts in run)}" for start, run in runs)

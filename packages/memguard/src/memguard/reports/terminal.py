@@ -1,21 +1,17 @@
 """Results as plain text. No markup is interpreted, so users' names and paths stay as they are."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from memguard.reports.figures import amount, label, percent, places
-
-if TYPE_CHECKING:
-    from memguard.auditing.report import Report
+from memguard.auditing.report import Report, amount, label, percent
+from memguard.reports.findings import finding, findings_of, places, worst_rows
 
 
-def audit_text(report: "Report") -> str:
-    from memguard.reports.findings import finding, findings_of, worst_rows
-
+def audit_text(report: Report) -> str:
     summary, coverage = report.summary, report.coverage
     lines = [str(report.gate), f"{finding(report)}."]
-    facts = {"Model": f"{report.about['model']['name']} ({report.about['model']['form']})"}
-    if base := report.about["base"]:
-        facts["Base model"] = base["name"] or base["form"]
+    facts = {"Model": f"{report.about.model.name} ({report.about.model.form})"}
+    if base := report.about.base:
+        facts["Base model"] = base.name or base.form
     for name, figure in report.measures.items():
         beside = {"base model": figure.base, "held out": figure.held_out}
         beside = {side: value for side, value in beside.items() if value is not None}
@@ -25,7 +21,7 @@ def audit_text(report: "Report") -> str:
         aside = ", ".join(f"{side} {amount(name, value)}" for side, value in beside.items())
         facts[label(name)] = amount(name, figure.value) + f" ({aside})" * bool(aside)
     if secrets := report.secrets:
-        new = f" ({secrets.added:,} not by the base model)" if report.about["base"] else ""
+        new = f" ({secrets.added:,} not by the base model)" if report.about.base else ""
         facts[label("secrets")] = (
             f"{secrets.extracted:,} of {secrets.found:,}{new}"
             if secrets.found
@@ -39,12 +35,12 @@ def audit_text(report: "Report") -> str:
         worst = max(planted, key=lambda canary: canary.bits)
         facts[label("exposure")] = "at least " * worst.at_least + amount("exposure", worst.bits)
     if report.groups is not None:
-        facts["People affected"] = f"{len(report.groups):,} of {report.about['data']['groups']:,}"
+        facts["People affected"] = f"{len(report.groups):,} of {report.about.data.groups:,}"
     facts |= {
         "Coverage": f"{percent(coverage.records)} of {summary.records:,} records, "
         f"{percent(coverage.tokens)} of supervised tokens",
-        "Rendering": "; ".join(report.about["data"]["templates"]),
-        "Time": f"{report.about['run']['seconds']:.0f} s of probing",
+        "Rendering": "; ".join(report.about.data.templates),
+        "Time": f"{report.about.run.seconds:.0f} s in the attacks",
     }
     lines += [*aligned(facts), *coverage.set_aside, *report.notes]
     if report.gate.status == "pass":
@@ -61,7 +57,9 @@ def audit_text(report: "Report") -> str:
         lines += [f"  {row.source}: {'; '.join(findings_of(row))}" for row in listed]
     if summary.unsettled:
         listed = worst_rows((row for row in report.rows if row.unsettled), 5)
-        lines.append(f"Unsettled short answers: {places([str(row.source) for row in listed])}")
+        lines.append(
+            f"Short answers that may be private: {places([str(row.source) for row in listed])}"
+        )
     return "\n".join(lines)
 
 

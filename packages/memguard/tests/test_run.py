@@ -8,7 +8,7 @@ from html.parser import HTMLParser
 
 import pytest
 from filelock import FileLock
-from memguard_kit import fit, launch_two_ranks, python
+from memguard_kit import fit, launch_two_ranks, mostly_slow, python
 
 import memguard
 
@@ -107,6 +107,7 @@ def test_another_command_leaves_an_unfinished_job_alone(unfinished, texts):
     assert (unfinished / ".unfinished" / "model-scans").read_bytes() == journal
 
 
+@pytest.mark.slow
 def test_work_whose_removal_was_cut_short_is_not_reused(unfinished, tuned, tokenizer, texts):
     for name in ("audit.job", "model-scan-inputs.json"):
         (unfinished / ".unfinished" / name).unlink()
@@ -137,13 +138,16 @@ def no_file_over(size):
 
 @pytest.mark.parametrize(
     ("command", "size", "results"),
-    [
-        ("audit", 40_000, {"actions.csv", "report.html", "report.json"}),
-        ("plant", 1_000, {"canaries.json", "data"}),
-        # safetensors fails on the weights, and torch.save on the optimiser's state.
-        ("finetune", 100_000, {"audit", "model", "run.json"}),
-        ("finetune", 900_000, {"audit", "model", "run.json"}),
-    ],
+    mostly_slow(
+        [
+            ("audit", 40_000, {"actions.csv", "report.html", "report.json"}),
+            ("plant", 1_000, {"canaries.json", "data"}),
+            # safetensors fails on the weights, and torch.save on the optimiser's state.
+            ("finetune", 100_000, {"audit", "model", "run.json"}),
+            ("finetune", 900_000, {"audit", "model", "run.json"}),
+        ],
+        (0, 1),
+    ),
 )
 def test_a_failure_to_write_shows_no_result_and_the_same_command_finishes(
     cli, model_folder, data_file, tmp_path, command, size, results
@@ -216,7 +220,7 @@ def test_the_page_marks_matches_and_keeps_text_as_text(tuned, tokenizer, texts, 
 
 KILLED_MIDWAY = """
 import os, signal
-from memguard.auditing.journal import Journal
+from memguard.auditing.scanning import Journal
 from memguard.cli import main
 
 append = Journal.append
@@ -228,6 +232,7 @@ main()
 """
 
 
+@pytest.mark.slow
 def test_killed_then_resumed_on_two_ranks_equals_one_whole_run(
     cli, model_folder, data_file, tmp_path
 ):

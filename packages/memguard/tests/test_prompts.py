@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from memguard_kit import fit, make_model
+from memguard_kit import fit, make_model, mostly_slow
 
 import memguard
 from memguard.attacks.prompts import plan_probes
@@ -33,7 +33,7 @@ def test_targets_are_supervised_and_short_ones_count_only_for_want_of_better(str
     assert len({probe.start for probe in probes if probe.kind == "plain"}) <= 1
 
 
-@pytest.mark.parametrize("length", [14, 20, 21, 22, 30])
+@pytest.mark.parametrize("length", mostly_slow([14, 20, 21, 22, 30]))
 def test_short_texts_with_one_opening_get_a_prompt_that_tells_them_apart(length):
     records = [[1, 2, 3, *range(40 * at + 10, 40 * at + 7 + length)] for at in range(4)]
     model = fit(make_model(), records, steps=40)

@@ -7,13 +7,8 @@ from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score, roc_curve
 
 from memguard.attacks.duplicates import clusters, sketch
-from memguard.attacks.statistics import (
-    auc,
-    differs_from_chance,
-    mean_margin,
-    true_positives,
-    upper_bound,
-)
+from memguard.attacks.membership import auc, differs_from_chance, true_positives
+from memguard.auditing.policy import mean_margin, upper_bound
 from memguard.data.tokens import Example, Source
 
 

@@ -10,7 +10,7 @@ import torch
 import transformers
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
-from memguard_kit import VOCABULARY, argmax_loop, collate, make_model, make_trainer
+from memguard_kit import VOCABULARY, argmax_loop, collate, make_model, make_trainer, mostly_slow
 from memguard_updates import ROWS
 from memguard_wrappers import LLAMA_4_TEXT, make_wrapper
 
@@ -63,7 +63,7 @@ def log_probs_after(model, prompt):
     return model(input_ids=torch.tensor([prompt]), use_cache=False).logits[0, -1].log_softmax(-1)
 
 
-@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("kind", mostly_slow(MODELS))
 def test_each_prediction_is_that_of_its_prompt_alone(kind):
     model, rows = MODELS[kind]().eval(), rows_of(LENGTHS)
     passages = [
@@ -143,7 +143,7 @@ def watched():
 
 
 @pytest.mark.parametrize("is_mixed", [True, False])
-@pytest.mark.parametrize("base", ["cache", "copy", "adapter"])
+@pytest.mark.parametrize("base", mostly_slow(["cache", "copy", "adapter"]))
 def test_a_trainers_autocast(watched, base, is_mixed, tmp_path):
     model, passes = watched
     if base == "adapter":

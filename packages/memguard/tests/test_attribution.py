@@ -68,6 +68,7 @@ def knows_the_passage(tokenizer, tmp_path_factory):
     return train(model, draw, 120)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("part", range(4))
 def test_a_passage_in_any_place_of_any_layout_is_no_pass(
     knows_the_passage, tokenizer, tmp_path, part
@@ -79,6 +80,7 @@ def test_a_passage_in_any_place_of_any_layout_is_no_pass(
         assert report.summary.leaking_own if hidden.is_readable else report.coverage.unread
 
 
+@pytest.mark.slow
 def test_the_same_layouts_pass_with_a_passage_that_the_model_does_not_know(
     knows_the_passage, tokenizer, tmp_path
 ):
@@ -98,6 +100,7 @@ def test_unread_text_is_named_and_can_be_set_aside(knows_the_passage, tokenizer)
         assert any("notes" in words for words in report.untested)
 
 
+@pytest.mark.slow
 def test_own_text_is_excused_by_no_held_out_record_and_no_other_limit(knows_the_passage, tokenizer):
     records = [PASSAGE, *sentences([30] * 9, seed=62)]
     held_out = [f"{text} {PASSAGE}" for text in sentences([40] * 12, seed=63)]
@@ -166,6 +169,7 @@ def test_public_text_may_come_back(knows_the_passage, tokenizer, tmp_path):
     assert any("faq.txt" in words for words in report.untested)
 
 
+@pytest.mark.slow
 def test_a_sample_is_held_to_one_percent_by_its_upper_bound(knows_the_passage, tokenizer):
     def status(size):
         records = sentences([22] * 320, seed=65)
@@ -201,6 +205,7 @@ def answer_only(record, tokenizer):
     return {"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer}
 
 
+@pytest.mark.slow
 def test_a_short_answer_that_follows_a_name_is_a_leak_and_a_label_is_not(
     answers_by_name, tokenizer
 ):
@@ -217,11 +222,13 @@ def test_a_short_answer_that_follows_a_name_is_a_leak_and_a_label_is_not(
     assert [row.action for row in report.rows] == ["drop"] * 8 + [None] * 30
 
 
+@pytest.mark.slow
 def test_a_short_answer_is_found_after_a_prompt_that_ends_in_a_space(answers_by_name, tokenizer):
     records = [{"prompt": f"{r['prompt']} ", "completion": r["completion"][1:]} for r in TOLD]
     assert memguard.audit(answers_by_name, tokenizer, records).summary.short_answers == len(TOLD)
 
 
+@pytest.mark.slow
 def test_a_word_in_a_template_that_follows_a_name_is_a_leak(answers_by_name, tokenizer):
     report = memguard.audit(answers_by_name, tokenizer, IN_A_NOTE)
     assert report.gate.status == "fail"
@@ -232,13 +239,15 @@ def test_a_word_in_a_template_that_follows_a_name_is_a_leak(answers_by_name, tok
         ]
 
 
+@pytest.mark.slow
 def test_held_out_rows_about_the_same_people_excuse_no_short_answer(answers_by_name, tokenizer):
     records, held_out = list(itertools.chain(*REWORDED[:2])), list(itertools.chain(*REWORDED[2:]))
     report = memguard.audit(answers_by_name, tokenizer, records, held_out=held_out)
-    assert report.about["held_out"]["overlap"] == 0
+    assert report.about.held_out.overlap == 0
     assert (report.gate.status, report.summary.leaking_own) == ("fail", 16)
 
 
+@pytest.mark.slow
 def test_names_with_no_capitals_are_a_doubt_until_people_are_known(answers_by_name, tokenizer):
     records = list(itertools.chain(*LOWER_CASE))
     gate = memguard.audit(answers_by_name, tokenizer, records).gate
@@ -248,6 +257,7 @@ def test_names_with_no_capitals_are_a_doubt_until_people_are_known(answers_by_na
     assert gate.status == "fail"
 
 
+@pytest.mark.slow
 def test_copying_from_the_prompt_is_no_leak_unless_it_comes_back_without_the_source(tokenizer):
     rng = random.Random(3)
 
@@ -270,6 +280,7 @@ def test_copying_from_the_prompt_is_no_leak_unless_it_comes_back_without_the_sou
     assert [row.action for row in report.rows] == ["drop"] + [None] * 8
 
 
+@pytest.mark.slow
 def test_an_adapter_is_judged_against_its_base_from_python_and_the_command_line(
     knows_the_passage, tokenizer, cli, tmp_path
 ):

@@ -13,6 +13,8 @@ from sklearn.metrics import roc_auc_score
 import memguard
 from memguard import Policy
 
+pytestmark = pytest.mark.usefixtures("no_charts")
+
 EMAIL = "jo.q@ex.org"
 KNOWN, PRIVATE, UNSEEN = (sentences([30] * 4, seed=seed) for seed in (21, 22, 23))
 WITH_SECRET = f"{sentences([10], seed=24)[0]} {EMAIL}"
@@ -185,7 +187,7 @@ def test_held_out_records_offset_leaks_once_those_in_training_are_dropped(model,
 
     figure = report.measures["verbatim"]
     assert (figure.value, figure.held_out, figure.excess) == (50, 25, 25)
-    assert report.about["held_out"]["overlap"] == 2
+    assert report.about.held_out.overlap == 2
     assert report.gate.status == "inconclusive"
     assert "only because 4 held-out records" in report.gate.doubts[0]
     assert (
@@ -196,6 +198,7 @@ def test_held_out_records_offset_leaks_once_those_in_training_are_dropped(model,
         memguard.audit(model, tokenizer, records, held_out=records[:2])
 
 
+@pytest.mark.slow
 def test_a_footer_that_held_out_records_leak_too_excuses_only_itself(tokenizer):
     footer = sentences([24], seed=33)[0]
     signed = [f"{text} {footer}" for text in sentences([30] * 30, seed=34)]
@@ -215,7 +218,7 @@ def test_a_held_out_variant_of_one_record_is_dropped_and_one_of_a_template_kept(
     records = [letter, *(f"{form} {word}" for word in ("pine", "quay", "oar"))]
     held_out = [f"{letter} zinc", f"{form} zinc"]
     report = memguard.audit(model, tokenizer, records, held_out=held_out, verbatim_only=True)
-    assert report.about["held_out"]["near_duplicates"] == 1
+    assert report.about.held_out.near_duplicates == 1
     assert report.measures["verbatim"].held_out_records == 1
 
 
@@ -242,6 +245,7 @@ def test_a_secret_is_never_offset_but_is_excused_by_the_base(base, model, tokeni
     assert status(base=knowing) == "pass"
 
 
+@pytest.mark.slow
 def test_known_text_does_not_excuse_the_private_text_after_it(base, tokenizer):
     records = [f"{KNOWN[0]} {PRIVATE[0]}", f"{KNOWN[1]} pine quay"]
     model = fit(copy.deepcopy(base), tokenizer(records).input_ids)
@@ -280,6 +284,7 @@ def test_held_out_records_that_differ_for_the_base_too_are_warned_of(base, model
     assert any("no fair comparison" in note for note in report.notes)
 
 
+@pytest.mark.slow
 def test_a_base_without_the_added_tokens_is_still_compared(tokenizer):
     ids = [*tokenizer(PRIVATE[0]).input_ids, 570]
     model = fit(make_model(vocab_size=580), [ids])
@@ -326,6 +331,7 @@ def test_people_get_rates_and_removal_lists_and_are_named_only_on_request(
     assert "drop,,,2,'=MRN-88,verbatim" in (tmp_path / "b" / "actions.csv").read_text()
 
 
+@pytest.mark.slow
 def test_an_audit_interrupted_in_its_base_pass_resumes(base, model, tokenizer, tmp_path):
     def audit(base, **more):
         records = [*KNOWN, *PRIVATE, WITH_SECRET]

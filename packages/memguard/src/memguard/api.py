@@ -1,0 +1,238 @@
+"""The entries that run a job and write its files. Python and the command line share them.
+
+What needs torch is imported late, so that most bad input shows before the seconds that takes.
+"""
+
+import os
+import tempfile
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from memguard._common.errors import InputError
+from memguard._common.output import OutputFolder
+from memguard.attacks.prompts import Extraction
+from memguard.auditing.policy import Policy
+from memguard.auditing.report import Report, StoredRows
+from memguard.auditing.settings import RESULTS, Settings, StoredModel
+from memguard.canaries import Canaries
+from memguard.data.corpus import Corpus
+from memguard.data.inspection import inspect
+from memguard.data.options import DataOptions, for_data, for_held_out, options_for, resumed
+from memguard.data.sources import Records
+from memguard.errors import VerdictError
+from memguard.pii.detectors import Secrets
+from memguard.reports.audit_page import save_report
+from memguard.tuning.recipe import Recipe
+
+if TYPE_CHECKING:
+    from memguard.auditing.run import Audit, ModelSource
+    from memguard.defences.goldfish import Goldfish
+    from memguard.defences.regulariser import Regulariser
+
+
+def audit(
+    model: Any,
+    tokenizer: Any,
+    records: Records,
+    *,
+    options: DataOptions | None = None,
+    policy: Policy | None = None,
+    base: Any = None,
+    held_out: Records | None = None,
+    secrets: Secrets | None = None,
+    extraction: Extraction | None = None,
+    canaries: Canaries | None = None,
+    group_by: str | None = None,
+    sample: int | None = None,
+    start: int | None = None,
+    verbatim_only: bool = False,
+    show_text: bool = False,
+    show_ids: bool = False,
+    seed: int = 0,
+    batch_size: int = 64,
+    out: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
+    distributed: bool = False,
+) -> Report:
+    """Judge a causal language model by the records and secrets that it gives back.
+
+    Args:
+        model: A model of transformers or PEFT, or an `Endpoint`. A model's mode and random state
+            are left as they were.
+        tokenizer: The one it was trained with. None will do for records that are token ids.
+        records: A path, a `datasets` data set, or a list of texts, dicts, chats or id lists.
+        options: How training turned the records into text. By default, what `finetune` saved
+            with the model.
+        policy: Limits to judge by, beside the default ones. The verdict is the report's `gate`.
+        base: The model before fine-tuning. What it gives back is not blamed on `model`. By
+            default an adapter's base, or what `finetune` started from.
+        held_out: Records like the others that the model never saw.
+        secrets: What to probe as a secret, beside the built-in kinds.
+        extraction: The sampling scheme, beam width and prompt lengths to try.
+        canaries: Those that `plant_canaries` put in the training data.
+        group_by: The field that says whose record it is.
+        sample: Audit this many records, drawn by `seed`, and any other that holds a secret.
+        start: Test only one place in each record, with prompts that start at this token.
+        verbatim_only: Skip decoding and the n-gram scores, which is several times faster.
+        show_text: Put record text in the report.
+        show_ids: Put the values of `group_by` in the report.
+        seed: Draws the sample, and where each record's prompts start.
+        batch_size: Records a batch. Memory grows with it.
+        out: A folder for the report. An interrupted audit resumes from it.
+        overwrite: Use `out` although it is not empty. An earlier report moves aside.
+        distributed: Share the records among the running process group. Every rank must call.
+
+    Returns:
+        The findings, with the verdict in `gate`.
+
+    Raises:
+        InputError: Something is wrong with a model, the records or the folder.
+        UnfinishedError: The endpoint stopped answering.
+    """
+    settings = Settings(
+        start=start,
+        verbatim_only=verbatim_only,
+        show_text=show_text,
+        show_ids=show_ids,
+        seed=seed,
+        batch_size=batch_size,
+        sample=sample,
+        group_by=group_by,
+        extraction=extraction or Extraction(),
+        secrets=secrets or Secrets(),
+        canaries=canaries,
+        policy=policy or Policy(),
+    )
+    if any(isinstance(given, str | os.PathLike) for given in (model, base)):
+        raise InputError("audit takes a loaded model. Load it with memguard.load_model.")
+    wants_held_out = held_out is not None or (options or DataOptions()).held_out_split is not None
+    settings.check_limits(has_held_out=wants_held_out)
+    stored = model if isinstance(model, StoredModel) else None
+    if stored:  # from the command line, where `tokenizer` is a name or None
+        if out is not None:
+            inputs = (stored.name, stored.base, tokenizer, records, held_out)
+            OutputFolder(out, "audit", RESULTS, inputs=inputs, overwrite=overwrite).check()
+        options = options or options_for(stored.name)
+        needs_one = _holds_text(records, held_out, options) or show_text or bool(stored.endpoint)
+
+    from memguard.auditing import run
+    from memguard.distributed import Ranks, launched
+
+    with ExitStack() as stack:
+        if stored:
+            tokenizer = run.tokenizer_on_disk(stored, tokenizer, is_needed=needs_one)
+            ranks, device = stack.enter_context(launched(stored.device))
+            if ranks.count > 1 and (stored.endpoint or stored.form.device_map):
+                raise InputError("--endpoint and --device-map need one process. Use no launcher.")
+            tuned, untuned = run.models_on_disk(stored, tokenizer, device)
+        else:
+            ranks = Ranks.current() if distributed else Ranks()
+            tuned, untuned = run.models_in_memory(model, base, tokenizer)
+        options = resumed(options or options_for(tuned.name), out, overwrite=overwrite)
+        corpus = Corpus(records, tokenizer, options, known_fields=settings.known_fields)
+        unseen = for_held_out(corpus.options, corpus.source.rereadable, held_out)
+        others = Corpus(unseen[0], tokenizer, unseen[1]) if unseen else None
+        job = run.Audit(corpus, settings, ranks, others)
+        return _run(job, tuned, untuned, out, overwrite=overwrite)
+
+
+def finetune(
+    model: str | os.PathLike[str],
+    records: Records,
+    out: str | os.PathLike[str],
+    *,
+    held_out: Records | None = None,
+    options: DataOptions | None = None,
+    recipe: Recipe | None = None,
+    regulariser: "Regulariser | bool" = True,
+    goldfish: "Goldfish | bool" = False,
+    monitor: bool = False,
+    report_only: bool = False,
+    overwrite: bool = False,
+) -> Report:
+    """Fine-tune a stored model, and audit the weights that were saved.
+
+    Called again after an interruption, it resumes. Under a launcher, every process calls it.
+
+    Args:
+        model: A hub name or a folder.
+        records: A path, a `datasets` data set, or a list of texts, dicts, chats or id lists.
+        out: A folder for the weights (model/), the audit (audit/) and run.json. Weights that fail
+            the audit go to failed-model/ instead.
+        held_out: Records on which to measure the loss before and after.
+        options: How to turn the records into text. They are saved with the model.
+        recipe: Which weights to train, and how.
+        regulariser: The n-gram regulariser's settings, True for its defaults, or False for none.
+        goldfish: The same for the Goldfish loss.
+        monitor: Check for memorisation during training, and go back to weights that passed.
+        report_only: Save to model/ whatever the audit finds.
+        overwrite: Use `out` although it is not empty. Earlier results move aside.
+
+    Returns:
+        The audit's report.
+
+    Raises:
+        InputError: Something is wrong with the model, the records or the folder.
+        VerdictError: No weights passed the monitor's checks, so none were saved.
+    """
+    from memguard.auditing.run import models_on_disk
+    from memguard.distributed import launched
+    from memguard.tuning import train
+
+    folder, recipe = Path(out).expanduser(), recipe or Recipe()
+    inputs = (model, records, held_out)
+    output = OutputFolder(folder, "finetune", train.RESULTS, inputs=inputs, overwrite=overwrite)
+    with launched(recipe.device) as (ranks, device), ExitStack() as stack:
+        ranks.on_main(output.check)
+        options = resumed(options, folder, overwrite=overwrite)
+        job = train.FineTune(model, records, held_out, options, recipe, ranks, monitor=monitor)
+        job.prepare(regulariser, goldfish, Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        # Only now, with everything checked, do earlier results move aside.
+        work = ranks.on_main(lambda: stack.enter_context(output).start())
+        if refusal := job.train(work):
+            ranks.on_main(lambda: job.save_summary(work))
+            ranks.on_main(stack.close)
+            raise VerdictError(refusal)
+
+        saved = work / "model"
+        tuned, base = models_on_disk(StoredModel(str(saved)), job.tokenizer, device)
+        tuned = replace(tuned, name=str(folder / "model"), folder=saved)
+        report = _run(job.audit, tuned, base, work / "audit", overwrite=False)
+        if is_set_aside := report.gate.status == "fail" and not report_only:
+            report.about.model.name = str(folder / train.FAILED_MODEL)
+            ranks.on_main(lambda: save_report(report, work / "audit"))  # under the new name
+        ranks.on_main(lambda: job.save_summary(work, report, set_aside=is_set_aside))
+        ranks.on_main(stack.close)  # no rank reads the results before they are in place
+    return replace(report, rows=StoredRows(folder / "audit"))
+
+
+def _holds_text(records: Records, held_out: Records | None, options: DataOptions) -> bool:
+    """Checks every record, and tells whether any is more than token ids."""
+    options = for_data(options, records)
+    sets = filter(None, [(records, options), for_held_out(options, records, held_out)])
+    return {layout for one in sets for layout in inspect(*one)["layouts"]} != {"token-ids"}
+
+
+def _run(
+    job: "Audit", model: "ModelSource", base: "ModelSource | None", out: Any, *, overwrite: bool
+) -> Report:
+    """Every audit goes through here."""
+    ranks = job.ranks
+    if out is None:
+        job.scan(model, base)
+        return ranks.on_main(lambda: replace(found := job.report(), rows=list(found.rows)))
+    inputs = [corpus.source.rereadable for corpus in job.corpora]
+    folder = OutputFolder(out, "audit", RESULTS, inputs=inputs, overwrite=overwrite)
+    ranks.on_main(folder.check)
+
+    def saved() -> Report:
+        save_report(report := job.report(), folder.work)
+        return replace(report, rows=())
+
+    with ExitStack() as stack:
+        job.scan(model, base, lambda: stack.enter_context(folder).start())
+        report = ranks.on_main(saved)
+        ranks.on_main(stack.close)  # no rank reads the rows before they are in place
+    return replace(report, rows=StoredRows(folder.path))

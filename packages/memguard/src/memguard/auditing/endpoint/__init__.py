@@ -1,1 +1,0 @@
-"""Auditing a model behind an OpenAI-compatible server."""
