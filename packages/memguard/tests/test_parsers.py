@@ -15,18 +15,16 @@ from memguard_layouts import seeded
 
 import memguard
 from memguard import DataOptions, InputError, Policy
-from memguard.auditing.endpoint.completions import read_reply
-from memguard.auditing.endpoint.transport import BadReplyError
-from memguard.auditing.journal import Journal
-from memguard.auditing.scanning import Scan
-from memguard.cli.audit_options import memory_limits
+from memguard.auditing.client import BadReplyError, read_reply
+from memguard.auditing.report import read_report
+from memguard.auditing.scanning import Journal, Scan
+from memguard.cli.auditing import memory_limits
 from memguard.data.corpus import Corpus
 from memguard.data.layouts import KNOWN_FIELDS, Fields, Layout
 from memguard.data.sources import RecordSource
 from memguard.data.tokens import Source, text_of
 from memguard.data.turn_spans import locate
-from memguard.integrations.block import Block
-from memguard.reports.stored_report import StoredReport
+from memguard.integrations.config import Block
 from memguard.secrets import marked_texts
 
 STORED = Path(__file__).parent / "stored" / "1"
@@ -221,7 +219,7 @@ def test_any_block_switches_on_what_it_names_or_is_refused(stored):
     with contextlib.suppress(InputError):
         block = Block.read(stored)
         assert bool(block.monitor) == (stored.get("monitor") is not False)
-        assert bool(block.choice.goldfish) == (stored.get("goldfish", False) is not False)
+        assert bool(block.defences.goldfish) == (stored.get("goldfish", False) is not False)
 
 
 @seeded
@@ -243,7 +241,7 @@ def test_a_servers_tokens_read_back_unless_the_reply_is_cut(ids, is_vllm, missin
 @seeded
 @given(st.floats(0, 1), st.binary(max_size=3))
 def test_a_torn_journal_keeps_its_whole_batches(save, share, garbage):
-    rows = [Scan(row, "", None, {}) for row in StoredReport(STORED).rows]
+    rows = [Scan(row, "", None, []) for row in read_report(STORED).rows]
     journal = Journal(path := save("journal", b""))
     for row in rows:
         journal.append([row], 1)

@@ -115,11 +115,11 @@ def test_templates_by_name_format_and_file(tokenizer, tmp_path):
 
 def test_the_report_names_the_rendering(tuned, tokenizer, chat_tokenizer, texts, tmp_path):
     chat = [[CHAT[1], {"role": "assistant", "content": texts[0]}]]
-    (name,) = memguard.audit(tuned(), tokenizer, chat).about["data"]["templates"]
+    (name,) = memguard.audit(tuned(), tokenizer, chat).about.data.templates
     assert "fallback" in name
     chat_tokenizer.save_pretrained(tmp_path)
     report = memguard.audit(tuned(), memguard.load_tokenizer(tmp_path), chat)
-    assert report.about["data"]["templates"] == ["the tokenizer's chat template"]
+    assert report.about.data.templates == ["the tokenizer's chat template"]
 
 
 def test_a_prompt_that_ends_in_a_space_is_cut_between_tokens(tuned, tokenizer, texts):

@@ -272,7 +272,7 @@ def test_an_audit_with_a_dated_template_resumes_on_the_next_day(
     day = Tomorrow.today()
     assert tokenizer.decode(later.ids).startswith(f"{day:%A} {day.day} {day:%b %Y}\n")
     report = memguard.audit(model, tokenizer, records, batch_size=2, out=tmp_path)
-    assert report.about["settings"]["date"] == str(today)
+    assert report.about.settings.date == str(today)
 
 
 @pytest.mark.parametrize("template", [CHATML, "{{ messages[-1].content }}"], ids=["all", "last"])

@@ -121,9 +121,11 @@ class ChatRenderer:
         template = self._templates.get("tool_use" if chat.tools else "", self._templates["default"])
         variables = {key: value for key, value in chat.variables.items() if key not in _RESERVED}
         # Some templates take a call's arguments only as an object, and others only as a string.
-        has_calls = any(turn.calls for turn in chat.messages)
-        for convert in (None, json.loads, _as_string) if has_calls else (None,):
-            turns = [self._as_dict(turn, convert) for turn in chat.messages]
+        tried = []
+        for convert in (None, json.loads, _as_string):
+            if (turns := [self._as_dict(turn, convert) for turn in chat.messages]) in tried:
+                continue
+            tried.append(turns)
             inputs = {"tools": chat.tools, **variables, "messages": turns}
             try:
                 return _Variant(self._name, template, inputs), self._apply(template, inputs)
