@@ -6,15 +6,16 @@ python benchmarks/probes/agreement.py --data FOLDER --out DIR, with the --out of
 import argparse
 from pathlib import Path
 
+import torch
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 
 from probes.corpus import Splits
-from probes.features.options import Extraction
-from probes.features.sources import load_features
-from probes.method.targets import Target, ancestor_labels
+from probes.features.activations import load_features
+from probes.features.options import FeatureSettings
+from probes.methods.classifiers import PROTOCOLS, ProbeTrainer
+from probes.methods.labels import Target, ancestor_labels
 from probes.readers.corpora import read_corpus
-from probes.studies.probing import Probing
 
 LAYER, LEVEL = 8, "parent2"
 
@@ -27,15 +28,14 @@ def main():
     corpora = Splits(
         *(read_corpus(arguments.data / f"treebanks/sst/{s}.txt") for s in Splits._fields)
     )
-    options = Extraction(layers=[LAYER], pooling="first", cache=arguments.out / "cache")
+    options = FeatureSettings(layers=[LAYER], pooling="first", cache=arguments.out / "cache")
     rows = load_features("google-bert/bert-base-cased", corpora, options).layer(LAYER)
     labels = (
         [one for s in c.sentences for one in ancestor_labels(s, s.labels, LEVEL)] for c in corpora
     )
     target = Target.of(LEVEL, Splits(*labels))
-    (ours,) = Probing.of("default", "linear", 1, 0, "cpu").fit({LAYER: rows}, [target])[
-        LAYER, LEVEL
-    ]
+    trainer = ProbeTrainer({LAYER: rows}, PROTOCOLS["default"], "linear", torch.device("cpu"))
+    ours = trainer.fit([target], 0)[LAYER, LEVEL]
     scaler = StandardScaler(copy=False)
     theirs = LogisticRegression(max_iter=200, tol=1e-3)
     theirs.fit(scaler.fit_transform(rows.train.float().numpy()), target.labels.train)

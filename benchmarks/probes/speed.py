@@ -12,15 +12,14 @@ from pathlib import Path
 
 import torch
 
+from probes.api import LEVELS
 from probes.corpus import Splits
-from probes.features import extraction, pieces
-from probes.features.network import Network
-from probes.features.options import Extraction
-from probes.method.classifiers import Trainer
-from probes.method.grid import PROTOCOLS
-from probes.method.targets import Target, ancestor_labels
+from probes.features import activations, alignment
+from probes.features.models import TextModel
+from probes.features.options import FeatureSettings
+from probes.methods.classifiers import PROTOCOLS, ProbeTrainer
+from probes.methods.labels import Target, ancestor_labels
 from probes.readers.corpora import read_corpus
-from probes.studies.ancestors import LEVELS
 
 MODEL = "google-bert/bert-base-cased"
 CPU = torch.device("cpu")
@@ -49,9 +48,9 @@ def loop(network, sentences):
 
 def time_extraction(corpus, dtype, batches, cache):
     """On whole batches spread evenly over the real run's, so that their sizes are the real ones."""
-    network, options = Network(MODEL, dtype, "cpu"), Extraction(pooling="first", cache=cache)
-    plan = pieces.batches(
-        pieces.encode(network, corpus.sentences, options), extraction.batch_pieces(CPU)
+    network, options = TextModel(MODEL, dtype, "cpu"), FeatureSettings(pooling="first", cache=cache)
+    plan = alignment.batches(
+        alignment.encode(network, corpus.sentences, options), activations.batch_tokens(CPU)
     )
     chosen = [plan[(2 * n + 1) * len(plan) // (2 * batches)] for n in range(batches)]
     sentences = [corpus.sentences[index] for batch in chosen for index in batch]
@@ -60,9 +59,9 @@ def time_extraction(corpus, dtype, batches, cache):
     made = {}
 
     def cached():
-        encoded = pieces.encode(network, sentences, options)
-        made["entry"] = extraction.entry_for(network, corpus, encoded, options)
-        extraction.fill(made["entry"], network, encoded, LAYERS, "Extracting")
+        encoded = alignment.encode(network, sentences, options)
+        made["entry"] = activations.cache_entry(network, corpus, encoded, options)
+        activations.extract_into(made["entry"], network, encoded, LAYERS, "Extracting")
 
     ours, plain = seconds(cached), seconds(lambda: made.update(plain=loop(network, sentences)))
     figures = {"sentences": len(sentences), "ours": ours, "loop": plain, "ratio": plain / ours}
@@ -91,9 +90,7 @@ def time_grid(sentences, layers, extracting):
 
     def grid(protocol):
         for group in (LAYERS[:7], LAYERS[7:]):  # as the full SST is grouped
-            Trainer({n: rows[n] for n in group}, protocol, "linear", CPU, bfloat16=True).fit(
-                targets, 0
-            )
+            ProbeTrainer({n: rows[n] for n in group}, protocol, "linear", CPU).fit(targets, 0)
 
     grid(dataclasses.replace(PROTOCOLS["thesis"], epochs=1))
     joint, wide = seconds(lambda: grid(PROTOCOLS["thesis"])), [own.float() for own in layers]

@@ -7,8 +7,8 @@ import pytest
 import transformers
 from probes_kit import save, splits, tiny
 
-from probes.cli.app import main
-from probes.studies.demo_treebank import write_treebank
+from probes.cli import main
+from probes.demos import write_treebank
 
 
 @pytest.fixture(autouse=True)

@@ -10,10 +10,9 @@ import typer.main
 from probes_kit import conllu, write
 
 import probes
-from probes.cli.app import app
-from probes.cli.options import for_api
+from probes.cli import app, for_api
+from probes.demos import SIZES
 from probes.features.options import FeatureOptions
-from probes.studies.demo_treebank import SIZES
 
 
 def flags(files):
@@ -24,7 +23,7 @@ def test_help_and_inspect_import_no_torch(sst):
     script = f"""
 import sys
 sys.path[:0] = {sys.path!r}
-from probes.cli.app import app
+from probes.cli import app
 app(["ancestors", "--help"], standalone_mode=False)
 app(["inspect", {str(sst.dev)!r}], standalone_mode=False)
 print("heavy:", sorted({{"torch", "transformers", "matplotlib"}} & set(sys.modules)))
@@ -144,9 +143,9 @@ def test_commands_refuse_the_wrong_kind_of_input(run, sst, ud, tmp_path):
 
 
 def test_the_demo_runs_on_any_model(run, bert, tmp_path, monkeypatch):
-    for name in ("classifiers", "geometry"):
-        monkeypatch.setattr(f"probes.method.{name}.MAX_ROUNDS", 1)
-        monkeypatch.setattr(f"probes.method.{name}.ROUND_STEPS", 2)
+    for name in ("classifiers", "structural"):
+        monkeypatch.setattr(f"probes.methods.{name}.MAX_ROUNDS", 1)
+        monkeypatch.setattr(f"probes.methods.{name}.ROUND_STEPS", 2)
     monkeypatch.setattr("probes.reports.publishing.write_page", lambda *_: None)  # for speed
     for split in SIZES:
         monkeypatch.setitem(SIZES, split, 30)

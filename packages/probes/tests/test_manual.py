@@ -41,9 +41,9 @@ def calls(code):
 @pytest.fixture
 def stand_ins(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name in ("classifiers", "geometry"):
-        monkeypatch.setattr(f"probes.method.{name}.MAX_ROUNDS", 1)
-        monkeypatch.setattr(f"probes.method.{name}.ROUND_STEPS", 1)
+    for name in ("classifiers", "structural"):
+        monkeypatch.setattr(f"probes.methods.{name}.MAX_ROUNDS", 1)
+        monkeypatch.setattr(f"probes.methods.{name}.ROUND_STEPS", 1)
     monkeypatch.setattr("probes.reports.publishing.write_page", lambda *_: None)  # for speed
     for seed, name in enumerate(MODELS):
         save(tiny("bert", transformers.AutoModelForMaskedLM, seed, num_hidden_layers=1), name)

@@ -18,15 +18,16 @@ from sklearn.naive_bayes import MultinomialNB
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.preprocessing import StandardScaler
 
+from probes import metrics
 from probes.corpus import Splits
-from probes.method import baselines, codelength, scoring, tree_scores
-from probes.method.classifiers import Trainer
-from probes.method.erasure import fit_erasers
-from probes.method.geometry import Forest
-from probes.method.grid import PROTOCOLS, Grid
-from probes.method.neighbours import mass_mask, soft_neighbours
-from probes.method.rows import moments
-from probes.method.targets import Target, control_task
+from probes.methods import controls, mdl, structural
+from probes.methods.classifiers import PROTOCOLS, ProbeGrid, ProbeTrainer
+from probes.methods.controls import control_task
+from probes.methods.labels import Target
+from probes.methods.leace import fit_erasers
+from probes.methods.rows import moments
+from probes.methods.structural import GoldTrees
+from probes.studies.vit import mass_mask, soft_neighbours
 
 CPU = torch.device("cpu")
 
@@ -48,7 +49,7 @@ def blobs(sizes=(1500, 500, 1000), seed=0, gap=1.0):
 
 
 def fit(layers, targets, protocol="default", probe="linear", seed=0):
-    return Trainer(layers, PROTOCOLS[protocol], probe, CPU).fit(targets, seed)
+    return ProbeTrainer(layers, PROTOCOLS[protocol], probe, CPU).fit(targets, seed)
 
 
 def accuracy(trained, target):
@@ -72,7 +73,7 @@ def test_the_linear_probe_agrees_with_scikit_learn():
 def test_the_thesis_protocol_is_a_plain_torch_loop():
     rows, target = blobs((320, 50, 200))
     rows = rows.map(lambda own: own / 300)
-    start = Grid([0], [target], 8, probe="linear", seed=3, from_zero=False, device=CPU)
+    start = ProbeGrid([0], [target], 8, probe="linear", seed=3, from_zero=False, device=CPU)
     plain = torch.nn.Linear(8, 3)
     plain.load_state_dict({"weight": start.weights[0][0], "bias": start.biases[0][0, :, 0]})
     optimiser, generator = (
@@ -131,7 +132,7 @@ def test_probes_trained_together_equal_those_trained_alone(protocol, probe):
 def test_the_gradients_written_by_hand_are_autograds(probe):
     labels = torch.tensor([[0, 2, -1, 1, 1], [1, -1, 0, 0, 1]])[: 1 if probe == "mlp" else 2]
     targets = [Target(name, tuple(name), len(name), None) for name in ("abc", "ab")][: len(labels)]
-    grid = Grid([0, 1], targets, 4, probe=probe, seed=0, from_zero=False, device=CPU)
+    grid = ProbeGrid([0, 1], targets, 4, probe=probe, seed=0, from_zero=False, device=CPU)
     batch = torch.randn(2, 5, 4, generator=torch.manual_seed(0))
     grid.set_gradients(batch, labels)
     parameters = [own.requires_grad_() for own in grid.parameters()]
@@ -198,9 +199,9 @@ def test_description_length_compresses_signal_and_not_noise():
         0: rows.map(lambda own: torch.randn(own.shape, generator=torch.manual_seed(0))),
         1: rows,
     }
-    bits = codelength.online_bits(layers, [target], [50] * 12, fit, 0)
-    assert codelength.uniform_bits(target, target.labels.train) == pytest.approx(600 * math.log2(3))
-    assert codelength.prior_bits(target) == pytest.approx(
+    bits = mdl.online_bits(layers, [target], [50] * 12, fit, 0)
+    assert mdl.uniform_bits(target, target.labels.train) == pytest.approx(600 * math.log2(3))
+    assert mdl.prior_bits(target) == pytest.approx(
         600 * stats.entropy(target.labels.train.bincount(), base=2)
     )
     assert bits[0, "blob"] == pytest.approx(600 * math.log2(3), rel=0.05)
@@ -222,7 +223,7 @@ def test_word_lookup_and_unseen_labels():
     target = Target.of("t", Splits(["n", "v", "v", "n", "n", None], ["n"], ["v", "n", "new"]))
     assert (target.classes, target.known) == (("n", "v", "new"), 2)
     train = ["run", "run", "run", "cat", "dog", "odd"]
-    assert baselines.word_lookup(target, train, ["run", "cat", "odd"]).tolist() == [1, 0, 0]
+    assert controls.word_lookup(target, train, ["run", "cat", "odd"]).tolist() == [1, 0, 0]
 
 
 def test_bag_of_words_is_naive_bayes():
@@ -234,7 +235,7 @@ def test_bag_of_words_is_naive_bayes():
     target = Target.of("t", Splits(*[list(map(str, labels[:200]))] * 3))
     counts = CountVectorizer(analyzer=list).fit(texts[:200])
     theirs = MultinomialNB().fit(counts.transform(texts[:200]), target.labels.train)
-    ours = baselines.bag_of_words(target, texts[:200], texts[200:])
+    ours = controls.naive_bayes(target, texts[:200], texts[200:])
     assert ours.tolist() == theirs.predict(counts.transform(texts[200:])).tolist()
 
 
@@ -242,11 +243,11 @@ def test_macro_f1_and_the_interval_match_their_oracles():
     random = np.random.default_rng(0)
     labels, sentence = random.integers(4, size=3000), np.arange(300).repeat(10)
     predicted = np.where((random.random(300) < 0.6)[sentence], labels, 4)  # errors come by sentence
-    assert scoring.macro_f1(predicted, labels, 6) == pytest.approx(
+    assert metrics.macro_f1(predicted, labels) == pytest.approx(
         f1_score(labels, predicted, labels=range(4), average="macro")
     )
-    tally = scoring.accuracy(predicted[None], labels, sentence)
-    low, high = scoring.Bootstrap(300, 0).interval(tally)
+    tally = metrics.accuracy(predicted[None], labels, sentence)
+    low, high = metrics.Bootstrap(300, 0).interval(tally)
     theirs = stats.bootstrap(
         [tally.earned / 10], np.mean, method="percentile", n_resamples=2000, random_state=0
     )
@@ -258,7 +259,7 @@ def test_resampled_macro_f1_is_scikit_learns_on_the_same_resample():
     random, sentence = np.random.default_rng(0), np.arange(12).repeat(3)
     labels, predicted = random.integers(-1, 9, 36), random.integers(10, size=(2, 36))
     predicted[:, ::2] = labels[::2].clip(min=0)
-    resamples = scoring.Bootstrap(12, 0)
+    resamples = metrics.Bootstrap(12, 0)
     found = resamples.macro_f1(predicted, labels, sentence)
     for value, counts in zip(found[:5], resamples._counts.astype(int), strict=False):
         rows = np.arange(36).repeat(counts[sentence] * (labels >= 0))
@@ -275,12 +276,12 @@ def test_tree_distances_and_spanning_trees_match_scipy(count, seed):
     graph = np.zeros((count, count))
     for word, head in enumerate(parents):
         graph[word, head] += head >= 0
-    paths, gold = csgraph.shortest_path(graph, directed=False), Forest([parents]).gold
+    paths, gold = csgraph.shortest_path(graph, directed=False), GoldTrees([parents]).gold
     assert np.array_equal(gold["distance"][0], paths)
     assert np.array_equal(gold["depth"][0], paths[parents.index(-1)])
     weights = random.random((count, count))
     weights += weights.T
-    edges = tree_scores.spanning_tree(weights, np.ones(count, bool))
+    edges = structural.spanning_tree(weights, np.ones(count, bool))
     theirs = zip(*csgraph.minimum_spanning_tree(weights).nonzero(), strict=True)
     assert set(map(frozenset, edges)) == set(map(frozenset, theirs))
 
@@ -290,19 +291,19 @@ def test_uuas_and_root_accuracy_drop_punctuation():
         [[2, 2, -1, 0], [-1], [-1, 0]],
         [np.array(own, bool) for own in ([1, 0, 1, 1], [1], [0, 0])],
     )
-    chains = [tree_scores.chain_distances(len(own)) for own in parents]
-    tally = tree_scores.uuas(chains, parents, kept)
+    chains = [structural.chain_distances(len(own)) for own in parents]
+    tally = structural.uuas(chains, parents, kept)
     assert (tally.earned.tolist(), tally.possible.tolist()) == ([1, 0, 0], [2, 0, 0])
-    roots = tree_scores.root_accuracy(
+    roots = structural.root_accuracy(
         [np.array(own) for own in ([2, 0, 1, 3], [5], [0, 1])], parents, kept
     )
     assert (roots.earned.tolist(), roots.possible.tolist()) == ([1, 1, 0], [1, 1, 0])
-    assert len(tree_scores.spanning_tree(np.zeros((3, 3)), np.ones(3, bool))) == 2
+    assert len(structural.spanning_tree(np.zeros((3, 3)), np.ones(3, bool))) == 2
 
 
 def test_spearman_is_averaged_within_lengths_then_over_5_to_50():
     random = np.random.default_rng(0)
-    gold = Forest([random_parents(random, count) for count in (4, 5, 5, 5, 9, 51)]).gold
+    gold = GoldTrees([random_parents(random, count) for count in (4, 5, 5, 5, 9, 51)]).gold
     for kind, own in gold.items():
         predicted = [tree.numpy() + random.normal(size=tree.shape) for tree in own]
         each = [
@@ -314,7 +315,7 @@ def test_spearman_is_averaged_within_lengths_then_over_5_to_50():
             )
             for p, g in zip(predicted, own, strict=True)
         ]
-        ours = tree_scores.spearman(predicted, [tree.numpy() for tree in own]).value
+        ours = structural.spearman(predicted, [tree.numpy() for tree in own]).value
         assert ours == pytest.approx((np.mean(each[1:4]) + each[4]) / 2), kind
 
 

@@ -11,8 +11,8 @@ from probes_kit import SPLITS, conllu, save, splits, tiny, tokenizer, write
 
 import probes
 from probes.features import cache
-from probes.features.network import Network
-from probes.features.options import Extraction
+from probes.features.models import TextModel
+from probes.features.options import FeatureSettings
 from probes.readers.corpora import read_corpus, read_splits
 from probes.readers.images import find_images, read_image
 
@@ -21,9 +21,9 @@ QUICK = {"protocol": "thesis", "levels": ["leaf"], "layers": [0], "seeds": 1}
 
 @pytest.fixture(autouse=True)
 def quickly(monkeypatch):
-    monkeypatch.setattr("probes.method.classifiers.MAX_ROUNDS", 1)
-    monkeypatch.setattr("probes.method.geometry.MAX_ROUNDS", 1)
-    monkeypatch.setattr("probes.method.geometry.ROUND_STEPS", 1)
+    monkeypatch.setattr("probes.methods.classifiers.MAX_ROUNDS", 1)
+    monkeypatch.setattr("probes.methods.structural.MAX_ROUNDS", 1)
+    monkeypatch.setattr("probes.methods.structural.ROUND_STEPS", 1)
     monkeypatch.setattr("probes.reports.pages.sweep_sections", lambda *_: [])
     monkeypatch.setattr(
         "probes.reports.publishing.write_page", lambda _, folder: (folder / "index.html").touch()
@@ -152,7 +152,7 @@ def test_a_sweep_says_when_its_models_skipped_different_sentences(tmp_path, run)
     flags += ["--protocol=thesis", "--layers=0", "--seeds=1", "--skip-long"]
     _, printed, _ = run("ancestors", *models, *flags, "--out", tmp_path / "out")
     for text in (printed, (tmp_path / "out/index.html").read_text()):
-        assert f"{models[1]}: test.txt: 1 of 2 sentences pass 16 pieces" in text
+        assert f"{models[1]}: test.txt: 1 of 2 sentences exceed 16 tokens" in text
         assert "were not scored on the same sentences" in text
 
 
@@ -178,14 +178,14 @@ def test_the_length_limit_of_robertas_relatives_is_the_real_one(kind):
         kind, **sizes, intermediate_size=8, max_position_embeddings=10, pad_token_id=1
     )
     pair = transformers.AutoModel.from_config(config), tokenizer("bytes")
-    network = Network(pair, "float32", "cpu")
-    network.hidden_states(torch.full((1, network.max_pieces), 5), [1])
-    assert network.max_pieces == 8
+    network = TextModel(pair, "float32", "cpu")
+    network.hidden_states(torch.full((1, network.max_tokens), 5), [1])
+    assert network.max_tokens == 8
 
 
 def test_a_deleted_layer_is_never_taken_as_done_while_it_is_remade(tmp_path, monkeypatch):
     content = {"dtype": "float32", "width": 1, "rows": 1}
-    entry, batches = cache.Entry(tmp_path, content, {}), []
+    entry, batches = cache.CacheEntry(tmp_path, content, {}), []
     entry.fill([0], [1], lambda *_: None, "")
     entry.path(0).unlink()
 
@@ -198,14 +198,14 @@ def test_a_deleted_layer_is_never_taken_as_done_while_it_is_remade(tmp_path, mon
         patch.setattr(cache, "write_json", stopping)
         with pytest.raises(KeyboardInterrupt):
             entry.fill([0], [1], lambda *_: None, "")
-    cache.Entry(tmp_path, content, {}).fill([0], [1], lambda n, _: batches.append(n), "")
+    cache.CacheEntry(tmp_path, content, {}).fill([0], [1], lambda n, _: batches.append(n), "")
     assert batches == [0]
     assert json.loads((entry.folder / "manifest.json").read_text())["done"] == {"0": 1}
 
 
 def test_a_tilde_in_the_cache_is_home(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
-    assert Extraction(cache="~/features").cache_folder == tmp_path / "features"
+    assert FeatureSettings(cache="~/features").cache_folder == tmp_path / "features"
 
 
 def test_split_folders_are_not_classes_and_32_bit_pixels_are_not_clipped(tmp_path):

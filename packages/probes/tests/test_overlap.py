@@ -44,7 +44,7 @@ STUDIES = {
 def test_every_study_scores_as_if_the_files_had_no_overlap(
     name, bert, sst, ud, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("probes.method.geometry.MAX_ROUNDS", 1)
+    monkeypatch.setattr("probes.methods.structural.MAX_ROUNDS", 1)
     clean = ud if name in ("structure", "heads") else sst
     shared = leaky(clean, tmp_path)
 

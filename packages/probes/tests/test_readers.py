@@ -12,7 +12,7 @@ from probes_kit import conllu, write
 
 import probes
 from probes.corpus import Splits, split_text
-from probes.method.targets import ancestor_labels
+from probes.methods.labels import ancestor_labels
 from probes.readers.brackets import read_brackets
 from probes.readers.corpora import read_corpus, read_splits
 from probes.readers.vectors import read_vectors

@@ -8,11 +8,11 @@ from probes_kit import SPLITS, write
 
 import probes
 from probes.corpus import Splits
-from probes.features import pieces
-from probes.features.network import Network
-from probes.features.options import Extraction
-from probes.method import baselines, tree_scores
-from probes.method.targets import Target, ancestor_labels
+from probes.features import alignment
+from probes.features.models import TextModel
+from probes.features.options import FeatureSettings
+from probes.methods import controls, structural
+from probes.methods.labels import Target, ancestor_labels
 from probes.readers.corpora import read_corpus, read_splits
 
 pytestmark = pytest.mark.real_data
@@ -29,7 +29,7 @@ def test_ssts_majority_and_lookup_rows(real_data):
             for c in corpora
         )
         target = Target.of(level, Splits(*labels))
-        guesses = 0, baselines.word_lookup(target, corpora.train.words, corpora.test.words)
+        guesses = 0, controls.word_lookup(target, corpora.train.words, corpora.test.words)
         rows.append(
             [round(100 * float((own == target.labels.test).double().mean()), 2) for own in guesses]
         )
@@ -41,8 +41,8 @@ def test_ssts_majority_and_lookup_rows(real_data):
 def test_ewts_chain_baseline(real_data):
     test = read_corpus(real_data / "treebanks/ud_english_ewt/en_ewt-ud-test.conllu")
     kept = [np.array(sentence.columns["upos"]) != "PUNCT" for sentence in test.sentences]
-    chains = [tree_scores.chain_distances(length) for length in test.lengths]
-    tally = tree_scores.uuas(chains, [sentence.parents for sentence in test.sentences], kept)
+    chains = [structural.chain_distances(length) for length in test.lengths]
+    tally = structural.uuas(chains, [sentence.parents for sentence in test.sentences], kept)
     assert (tally.earned.sum(), tally.possible.sum()) == (8589, 19952)
     assert (test.lengths.count(1), sum(not mask.any() for mask in kept)) == (151, 31)
 
@@ -65,8 +65,11 @@ def test_craft_has_shared_and_overlong_sentences(real_data):
     assert [len(corpus.sentences) for corpus in corpora] == [18951, 2780, 9099]
     (shared,) = (note for note in notes if "test sentences are also in train" in note)
     assert int(shared.split()[0]) / 9099 == pytest.approx(0.08, abs=0.01)
-    network = Network("google-bert/bert-base-cased", "auto", "cpu")
-    kept = [pieces.admit(network, corpus, Extraction(skip_long=True)).corpus for corpus in corpora]
+    network = TextModel("google-bert/bert-base-cased", "auto", "cpu")
+    kept = [
+        alignment.tokenize(network, corpus, FeatureSettings(skip_long=True)).corpus
+        for corpus in corpora
+    ]
     # A fourth, dev's line 1480, would be too long if its -LRB- and -RRB- were left escaped.
     assert [len(corpus.sentences) for corpus in kept] == [18951 - 3, 2780, 9099]
 

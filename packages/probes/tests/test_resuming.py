@@ -18,12 +18,12 @@ from probes_kit import SPLITS, save, splits, tiny, write
 
 import probes
 from probes.corpus import Splits
-from probes.features import extraction
-from probes.features.options import Extraction
-from probes.features.sources import load_features
-from probes.method.tuning import Tuner
+from probes.features import activations
+from probes.features.activations import load_features
+from probes.features.options import FeatureSettings
 from probes.readers.corpora import read_corpus
 from probes.reports import publishing
+from probes.studies.finetuning import FineTuner
 
 
 @pytest.fixture(scope="module")
@@ -47,17 +47,17 @@ class Calls:
 
 
 def test_extraction_resumes_and_is_then_shared(bert, corpora, tmp_path, monkeypatch, caplog):
-    calls = Calls(monkeypatch, extraction, "word_vectors")
-    whole, total = load_features(bert, corpora, Extraction(cache=tmp_path)), calls.count
+    calls = Calls(monkeypatch, activations, "word_vectors")
+    whole, total = load_features(bert, corpora, FeatureSettings(cache=tmp_path)), calls.count
     calls.count, calls.stop_at = 0, 5
     with pytest.raises(KeyboardInterrupt), caplog.at_level(logging.INFO, "probes"):
-        load_features(bert, corpora, Extraction())
+        load_features(bert, corpora, FeatureSettings())
     assert "MB of features" in caplog.text
-    resumed = load_features(bert, corpora, Extraction())
+    resumed = load_features(bert, corpora, FeatureSettings())
     assert calls.count == total + 1
     assert all(torch.equal(a, b) for a, b in zip(whole.layer(3), resumed.layer(3), strict=True))
     copy = shutil.copytree(bert, tmp_path / "moved")
-    load_features(copy, corpora, Extraction(layers=[1, 2]))
+    load_features(copy, corpora, FeatureSettings(layers=[1, 2]))
     assert calls.count == total + 1
 
 
@@ -68,21 +68,21 @@ import os, sys
 sys.path[:0] = {sys.path!r}
 import probes
 from probes.features import cache
-cache.COMMIT_SECONDS, write, calls = 0, cache.Entry.write, iter(range(10**6))
-cache.Entry.write = lambda *given: os.kill(os.getpid(), 9) if next(calls) == 18 else write(*given)
+cache.COMMIT_SECONDS, write, calls = 0, cache.CacheEntry.write, iter(range(10**6))
+cache.CacheEntry.write = lambda *given: os.kill(os.getpid(), 9) if next(calls) == 18 else write(*given)
 probes.ancestors({str(bert)!r}, {str(sst.dev)!r}, {str(sst.train)!r}, {str(sst.test)!r})
 """
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == -9
     (manifest,) = cache.glob("*/manifest.json")
     assert json.loads(manifest.read_text())["done"]["3"] == 4
     resumed, whole = (
-        load_features(bert, corpora, Extraction(cache=own)) for own in (cache, tmp_path)
+        load_features(bert, corpora, FeatureSettings(cache=own)) for own in (cache, tmp_path)
     )
     assert torch.equal(resumed.layer(3).train, whole.layer(3).train)
 
 
 def test_new_weights_or_data_under_an_old_name_never_get_old_features(corpora, tmp_path, caplog):
-    options, file = Extraction(layers=[1]), tmp_path / "data.txt"
+    options, file = FeatureSettings(layers=[1]), tmp_path / "data.txt"
 
     def vectors(text):
         corpus = read_corpus(write(file, text))
@@ -99,7 +99,7 @@ def test_new_weights_or_data_under_an_old_name_never_get_old_features(corpora, t
 
 
 def test_a_damaged_newer_or_oversized_cache_is_refused(bert, corpora, cache, monkeypatch):
-    options, one = Extraction(layers=[1]), Splits(*[corpora.dev] * 3)
+    options, one = FeatureSettings(layers=[1]), Splits(*[corpora.dev] * 3)
     load_features(bert, one, options)
     (manifest,) = cache.glob("*/manifest.json")
     stored = json.loads(manifest.read_text())
@@ -117,12 +117,12 @@ def test_a_damaged_newer_or_oversized_cache_is_refused(bert, corpora, cache, mon
     usage = shutil.disk_usage(cache)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=100))
     with pytest.raises(probes.InputError, match="fewer --layers"):
-        load_features(bert, one, Extraction(pooling="last"))
+        load_features(bert, one, FeatureSettings(pooling="last"))
 
 
 def test_the_cache_gives_up_its_oldest_features_and_nothing_else(bert, corpora, cache, monkeypatch):
     def extract(layer, pooling):
-        options, before = Extraction(layers=[layer], pooling=pooling), set(cache.iterdir())
+        options, before = FeatureSettings(layers=[layer], pooling=pooling), set(cache.iterdir())
         load_features(bert, Splits(*[corpora.dev] * 3), options)
         return next(iter(set(cache.iterdir()) - before), None)
 
@@ -160,7 +160,7 @@ def test_a_sweep_orders_by_step_warns_of_twins_holds_one_model_and_resumes(
             raise KeyboardInterrupt
         return load(model, *rest)
 
-    monkeypatch.setattr("probes.studies.ancestors.load_features", watched)
+    monkeypatch.setattr("probes.studies.classification.load_features", watched)
     monkeypatch.setattr(  # for speed
         "probes.reports.publishing.write_page", lambda _, folder: (folder / "index.html").touch()
     )
@@ -221,7 +221,7 @@ def test_tuning_learns_and_its_model_can_be_probed(name, reviews, tmp_path, monk
     assert result.best("label").value > 0.9 > result.best("label", condition="majority").value
     corpora = reviews.map(read_corpus)
     before, after = (
-        load_features(own, corpora, Extraction()) for own in (base, tmp_path / "tuned")
+        load_features(own, corpora, FeatureSettings()) for own in (base, tmp_path / "tuned")
     )
     assert not torch.equal(before.layer(3).test, after.layer(3).test)
 
@@ -231,14 +231,14 @@ def test_tuning_resumes_exactly_and_saves_an_ordinary_classifier(
 ):
     options = TUNING | {"checkpoints": 2, "freeze": 1}
     whole = probes.finetune(bert, *reviews, out=tmp_path / "whole", **options)
-    monkeypatch.setattr("probes.studies.tuning_run.SAVE_SECONDS", 0)
-    calls, out = Calls(monkeypatch, Tuner, "step"), tmp_path / "stopped"
+    monkeypatch.setattr("probes.studies.finetuning.SAVE_SECONDS", 0)
+    calls, out = Calls(monkeypatch, FineTuner, "step"), tmp_path / "stopped"
     calls.stop_at = 9
     with pytest.raises(KeyboardInterrupt):
         probes.finetune(bert, *reviews, out=out, **options)
     with pytest.raises(probes.InputError, match="differs in: learning_rate"):
         probes.finetune(bert, *reviews, out=out, **options | {"learning_rate": 0.5})
-    monkeypatch.setattr("probes.studies.tuning_run.SAVE_SECONDS", 300)
+    monkeypatch.setattr("probes.studies.finetuning.SAVE_SECONDS", 300)
     resumed = probes.finetune(bert, *reviews, out=out, **options)
     assert calls.count == 36 + 1
     assert resumed.details == whole.details
@@ -248,7 +248,7 @@ def test_tuning_resumes_exactly_and_saves_an_ordinary_classifier(
             for own in (out, tmp_path / "whole")
         )
         assert all(torch.equal(one[key], other[key]) for key in one)
-    corpora, exact = reviews.map(read_corpus), Extraction(dtype="float32")
+    corpora, exact = reviews.map(read_corpus), FeatureSettings(dtype="float32")
     before, after = (load_features(own, corpora, exact) for own in (bert, out))
     is_same = [torch.equal(before.layer(n).test, after.layer(n).test) for n in range(4)]
     assert is_same == [True, True, False, False]
@@ -260,7 +260,7 @@ def test_tuning_resumes_exactly_and_saves_an_ordinary_classifier(
 def test_tuning_that_stops_at_its_page_runs_again_with_every_checkpoint(
     bert, reviews, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("probes.studies.tuning_run.SAVE_SECONDS", 0)
+    monkeypatch.setattr("probes.studies.finetuning.SAVE_SECONDS", 0)
     monkeypatch.setattr(publishing, "write_page", lambda *_: None)  # for speed
     Calls(monkeypatch, publishing, "write_page").stop_at = 1
     options = TUNING | {"epochs": 1, "checkpoints": 2, "out": tmp_path}
@@ -298,7 +298,7 @@ def test_a_full_disk_is_a_message_and_the_same_call_then_works(
     study, options, bert, reviews, tmp_path, monkeypatch
 ):
     monkeypatch.setattr("probes.reports.publishing.write_page", lambda *_: None)  # for speed
-    monkeypatch.setattr("probes.method.classifiers.MAX_ROUNDS", 1)
+    monkeypatch.setattr("probes.methods.classifiers.MAX_ROUNDS", 1)
     with pytest.raises(probes.InputError, match="cannot write there"), files_up_to(2000):
         getattr(probes, study)(bert, *reviews, out=tmp_path / "out", **options)
     again = getattr(probes, study)(bert, *reviews, out=tmp_path / "out", **options)
@@ -313,7 +313,7 @@ def test_tuning_survives_kill_9_between_a_state_and_its_record(bert, reviews, tm
 import os, sys
 sys.path[:0] = {sys.path!r}
 import probes
-from probes.studies import tuning_run as run
+from probes.studies import finetuning as run
 run.SAVE_SECONDS, write, calls = 0, run.write_json, iter(range(10**6))
 run.write_json = lambda *given: os.kill(os.getpid(), 9) if next(calls) == 11 else write(*given)
 probes.finetune({str(bert)!r}, *{list(map(str, reviews))!r}, out="killed", **{TUNING!r})

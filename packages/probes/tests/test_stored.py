@@ -10,13 +10,13 @@ import torch
 from probes_kit import STORED, splits
 
 import probes
-from probes.features.cache import Entry
-from probes.features.network import Network
-from probes.features.options import Extraction
-from probes.features.sources import load_features
-from probes.method.tuning import Tuner
+from probes.features.activations import load_features
+from probes.features.cache import CacheEntry
+from probes.features.models import TextModel
+from probes.features.options import FeatureSettings
 from probes.readers.corpora import read_corpus
 from probes.readers.vectors import read_vectors
+from probes.studies.finetuning import FineTuner
 
 SST, UD = (splits(STORED / "data", suffix) for suffix in ("txt", "conllu"))
 
@@ -26,7 +26,7 @@ def copied(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "stored"))
     monkeypatch.setattr("probes.reports.publishing._write_sections", lambda *_: None)  # for speed
     # A job's record also holds this digest, which changes with releases of transformers.
-    monkeypatch.setattr(Network, "setup_digest", "stored")
+    monkeypatch.setattr(TextModel, "setup_digest", "stored")
 
 
 def stored(name):
@@ -72,17 +72,19 @@ def test_a_stored_result_compares_with_a_new_one():
 def test_cached_features_are_those_of_today():
     (path,) = Path().glob("cache/*/manifest.json")
     manifest = json.loads(path.read_text())
-    entry = Entry(Path("cache"), manifest["content"], manifest["origin"])
+    entry = CacheEntry(Path("cache"), manifest["content"], manifest["origin"])
     entry.refresh()
     assert (entry.folder, list(entry.done)) == (path.parent, [1])
     corpora = SST.map(lambda _: read_corpus(SST.dev))
-    today = load_features("model", corpora, Extraction(dtype="float32", layers=[1])).layer(1).dev
+    today = (
+        load_features("model", corpora, FeatureSettings(dtype="float32", layers=[1])).layer(1).dev
+    )
     torch.testing.assert_close(entry.layer(1), today)
 
 
 def test_a_stopped_tuning_run_resumes(monkeypatch):
-    taken, step = [], Tuner.step
-    monkeypatch.setattr(Tuner, "step", lambda tuner, n: taken.append(n) or step(tuner, n))
+    taken, step = [], FineTuner.step
+    monkeypatch.setattr(FineTuner, "step", lambda tuner, n: taken.append(n) or step(tuner, n))
     result = probes.finetune("model", *SST, out="tuning", epochs=1, batch_size=2, dtype="float32")
     assert taken == [2, 3]
     assert result.details["losses"][:2] == stored("tuning/.unfinished/run.json")["losses"]

@@ -13,10 +13,10 @@ from probes_kit import SPLITS, conllu, random_parents, save, splits, tiny, write
 
 import probes
 from probes.corpus import Splits
-from probes.features.network import Network
-from probes.features.options import Extraction
-from probes.features.own_loss import OwnLoss
-from probes.features.sources import load_features
+from probes.features.activations import load_features
+from probes.features.models import TextModel
+from probes.features.options import FeatureSettings
+from probes.methods.leace import LanguageModelLoss
 from probes.readers.corpora import read_corpus
 
 QUICK = {"seeds": 1, "dtype": "float32"}
@@ -26,8 +26,8 @@ QUICK = {"seeds": 1, "dtype": "float32"}
 def few_rounds():
     """Planted labels are separable, so their loss would go on falling for thousands of steps."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("probes.method.classifiers.MAX_ROUNDS", 4)
-        patch.setattr("probes.method.geometry.MAX_ROUNDS", 8)
+        patch.setattr("probes.methods.classifiers.MAX_ROUNDS", 4)
+        patch.setattr("probes.methods.structural.MAX_ROUNDS", 8)
         yield
 
 
@@ -127,7 +127,7 @@ def test_every_control_on_a_model(bert, ud, tmp_path):
     vectors = write(tmp_path / "glove.txt", "the 1 0\nthis 1 0\nnot 0 1\n")
     controls = ["random-weights", "control-task", "description-length", "erasure"]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("probes.method.codelength.FRACTIONS", (0.2, 1.0))
+        patch.setattr("probes.methods.mdl.FRACTIONS", (0.2, 1.0))
         result = probes.classify(
             bert,
             *ud,
@@ -157,14 +157,16 @@ def test_every_control_on_a_model(bert, ud, tmp_path):
 def test_own_loss_is_the_models_and_tampering_reaches_each_layer(layer, ud):
     model, tokenizer = tiny("gpt2", transformers.AutoModelForCausalLM)
     corpus = read_corpus(ud.dev)
-    features = load_features((model, tokenizer), Splits(*[corpus] * 3), Extraction(dtype="float32"))
-    loss, seen = OwnLoss(features, 0), []
+    features = load_features(
+        (model, tokenizer), Splits(*[corpus] * 3), FeatureSettings(dtype="float32")
+    )
+    loss, seen = LanguageModelLoss(features, 0), []
     ids = torch.tensor([[2, *tokenizer(corpus.sentences[3].text)["input_ids"]]])
     own = model(ids, labels=ids, output_hidden_states=True)
     assert loss.intact.earned[3] / loss.intact.possible[3] == pytest.approx(
         own.loss.item(), rel=1e-5
     )
-    zeroed = loss.under(lambda vectors: seen.append(vectors.clone()) or 0 * vectors, layer)
+    zeroed = loss.with_edit(lambda vectors: seen.append(vectors.clone()) or 0 * vectors, layer)
     assert abs(zeroed.value - loss.intact.value) > 0.01
     assert (torch.cat(seen) - own.hidden_states[layer][0, -1]).norm(dim=1).min() < 1e-4
 
@@ -224,7 +226,7 @@ def test_structure_recovers_a_planted_tree_and_nothing_in_noise(tmp_path):
 
 
 def test_parse_repeats_the_studys_tree_and_refuses_other_weights(bert, ud, tmp_path, monkeypatch):
-    monkeypatch.setattr("probes.method.geometry.MAX_ROUNDS", 1)
+    monkeypatch.setattr("probes.methods.structural.MAX_ROUNDS", 1)
     options = {"layers": [1], "ranks": [2, 8], "example": 3, "dtype": "float32"}
     example = probes.structure(bert, *ud, out=tmp_path / "run", **options).details["example"]
     found = probes.parse(
@@ -320,14 +322,14 @@ def test_compare_pairs_sentences(planted, sst, tmp_path):
 
 
 def test_random_weights_are_seeded_and_leave_the_global_generator_alone(bert):
-    network, state = Network(bert, "float32", "cpu"), torch.get_rng_state()
+    network, state = TextModel(bert, "float32", "cpu"), torch.get_rng_state()
     digests = [network.randomised(seed).weights_digest() for seed in (1, 1, 2)]
     assert digests[0] == digests[1] != digests[2] != network.weights_digest()
     assert torch.equal(state, torch.get_rng_state())
 
 
 def test_sentences_too_long_to_draw_are_scored_and_the_page_says_so(tmp_path, monkeypatch):
-    monkeypatch.setattr("probes.method.geometry.MAX_ROUNDS", 1)
+    monkeypatch.setattr("probes.methods.structural.MAX_ROUNDS", 1)
     for split in SPLITS:
         words = (f"{'ab'[n % 2]}/{n}/{'AB'[n % 2]}" for n in range(1, 101))
         write(tmp_path / f"{split}.conllu", conllu(f"{split}/0 {' '.join(words)}"))

@@ -9,9 +9,9 @@ import pytest
 from probes_kit import SPLITS, random_parents, splits, write
 
 import probes
-from probes.method.targets import ancestor_labels, column_labels
+from probes.methods.labels import ancestor_labels, column_labels
+from probes.readers.conllu import COLUMNS
 from probes.readers.corpora import read_corpus
-from probes.readers.dependencies import COLUMNS
 
 NO_WORDS = [
     "(NP-SBJ *pro*)",

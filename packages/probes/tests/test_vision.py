@@ -7,9 +7,9 @@ import transformers
 from PIL import Image
 
 import probes
-from probes.features.options import Extraction
-from probes.features.viewer import Viewer
+from probes.features.options import FeatureSettings
 from probes.readers.images import find_images, read_image
+from probes.studies.vit import VisionModel
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 16}
 SIZES |= {"patch_size": 4, "intermediate_size": 16, "initializer_range": 0.3}
@@ -59,7 +59,7 @@ def test_the_last_class_token_is_normed_once(model_type, tmp_path):
         weight.data += torch.rand(weight.shape) * ("norm" in name)
     model.save_pretrained(tmp_path / "vit")
     images = find_images(paint(tmp_path / "images", {"a": (90, 120, 200)}, 3))
-    viewer = Viewer(tmp_path / "vit", None, Extraction(dtype="float32"))
+    viewer = VisionModel(tmp_path / "vit", None, FeatureSettings(dtype="float32"))
     pixels = torch.tensor(np.stack([Image.open(path) for path in images.paths])) / 255
     pixels = (pixels - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor([0.229, 0.224, 0.225])
     own = model(pixels.permute(0, 3, 1, 2))
@@ -91,7 +91,7 @@ def test_the_same_weights_under_another_config_get_their_own_features(tmp_path):
     found = []
     for heads in (2, 4):
         tiny_vit(tmp_path / "vit", num_attention_heads=heads)
-        viewer = Viewer(tmp_path / "vit", None, Extraction(dtype="float32"))
+        viewer = VisionModel(tmp_path / "vit", None, FeatureSettings(dtype="float32"))
         found.append(viewer.class_tokens(images, "digest").layer(2))
     assert not torch.allclose(*found, atol=1e-3)
 

@@ -1,4 +1,4 @@
-"""Find where a transformer's layers hold hierarchy."""
+"""Find what a transformer's layers hold, with probes and controls."""
 
 import lazy_loader
 

@@ -1,3 +1,3 @@
-from probes.cli.app import main
+from probes.cli import main
 
 main()

@@ -1,4 +1,4 @@
-"""Sentences, their trees, and the three splits."""
+"""Sentences with their trees, the three splits, and the choice of a sentence to draw."""
 
 import hashlib
 import itertools
@@ -11,10 +11,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Generic, Literal, NamedTuple, TypeVar
 
+from probes._common.errors import InputError
+
 T_co = TypeVar("T_co", covariant=True)
 U = TypeVar("U")
 Span = tuple[int, int]
+Format = Literal["sentiment", "brackets", "conllu", "table"]
 NONE = "(none)"  # the class past the top of a tree, or of a word without the feature
+MAX_WORDS = 100  # of a sentence that is drawn
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +51,7 @@ class Sentence:
 @dataclass(frozen=True)
 class Corpus:
     path: Path
-    format: Literal["sentiment", "brackets", "conllu", "table"]
+    format: Format
     sentences: tuple[Sentence, ...]
     dropped: Mapping[str, int] = field(default_factory=dict)  # what was left out, and how many
     overlap: int = 0  # how many of the file's sentences an earlier split has too
@@ -60,6 +64,10 @@ class Corpus:
     @property
     def words(self) -> list[str]:
         return [word for sentence in self.sentences for word in sentence.words]
+
+    @property
+    def texts(self) -> list[tuple[str, ...]]:
+        return [sentence.words for sentence in self.sentences]
 
     def digest(self) -> str:
         """Of the content, so that a file saved another way is the same corpus."""
@@ -107,10 +115,43 @@ def split_text(text: str, line: int, label: str | None = None) -> Sentence:
     spans: list[Span] = []
     for found in re.finditer(r"\S+", text):
         start, end = found.span()
-        letters = [place for place in range(start, end) if not is_punctuation(text[place])] or [
-            start
-        ]
-        spans += itertools.pairwise(
-            [*range(start, letters[0] + 1), *range(letters[-1] + 1, end + 1)]
-        )
+        letters = [at for at in range(start, end) if not is_punctuation(text[at])] or [start]
+        cuts = [*range(start, letters[0] + 1), *range(letters[-1] + 1, end + 1)]
+        spans += itertools.pairwise(cuts)
     return Sentence(line, tuple(text[a:b] for a, b in spans), text, tuple(spans), label=label)
+
+
+def drawing_cost(sentence: Sentence) -> int:
+    """0 for a whole sentence of 8 to 12 words. It takes no account of how a probe does."""
+    is_long = len(sentence.words) > MAX_WORDS
+    return max(0, abs(len(sentence.words) - 10) - 2) + (sentence.words[-1] != ".") + is_long
+
+
+def is_drawable(sentence: Sentence, notes: list[str]) -> bool:
+    """A longer one could not be read, and its figure would take longer than the study."""
+    if is_long := len(sentence.words) > MAX_WORDS:
+        notes.append(f"Test sentences of over {MAX_WORDS} words are scored, but none is drawn.")
+    return not is_long
+
+
+def choose_example(corpus: Corpus, number: int | None, kept: Corpus | None = None) -> int:
+    """The file's sentence `number`, counting from 1, or else the first that is easy to read.
+
+    Returns its place in `kept`, the corpus without the sentences that were too long.
+    """
+    whole, sentences = corpus.whole or corpus, (kept or corpus).sentences
+    lengths = whole.lengths
+    if number is None:
+        return min(range(len(sentences)), key=lambda index: drawing_cost(sentences[index]))
+    if not 1 <= number <= len(lengths):
+        raise InputError(f"--example must be from 1 to {len(lengths):,}, for {corpus.path}.")
+    if lengths[number - 1] > MAX_WORDS:
+        raise InputError(f"Sentence {number} has over {MAX_WORDS} words. Choose another --example.")
+    if (chosen := whole.sentences[number - 1]) not in corpus.sentences:
+        raise InputError(
+            f"Sentence {number} is also in train or dev, so it is left out. "
+            "Choose another --example, or pass --keep-overlap."
+        )
+    if chosen not in sentences:
+        raise InputError(f"Sentence {number} is too long for the model. Choose another --example.")
+    return sentences.index(chosen)

@@ -1,1 +1,1 @@
-"""Models and sentences to vectors, through the cache."""
+"""Models and sentences to activations, through the cache."""

@@ -20,15 +20,16 @@ from probes._common.errors import InputError
 from probes._common.files import writing
 from probes._common.progress import progress_bar
 from probes._common.stored import read_json
-from probes.features.eviction import make_room, mark_used
 from probes.results import write_json
 
 COMMIT_SECONDS = 30.0
 _MANIFEST = "manifest.json"
 log = logging.getLogger("probes")
+_GRACE_SECONDS = 24 * 3600  # another process may be probing features that it read this recently
+_ENTRY = "[0-9a-f]" * 20
 
 
-class Entry:
+class CacheEntry:
     """The folder's name is a digest of `content`, so other content never finds it."""
 
     def __init__(self, root: Path, content: Mapping[str, Any], origin: Mapping[str, Any]) -> None:
@@ -46,7 +47,7 @@ class Entry:
 
     def layer(self, layer: int) -> Tensor:
         """[rows, width], mapped: it leaves memory when the tensor is dropped."""
-        mark_used(self.folder)
+        _mark_used(self.folder)
         mapped = torch.from_numpy(np.memmap(self.path(layer), np.uint8, mode="c"))
         return mapped.view(self.dtype).view(self.content["rows"], -1)
 
@@ -153,11 +154,11 @@ class Entry:
         write_json(self.folder / _MANIFEST, stored)
 
 
-def reserve(entries: Sequence[Entry], layers: Sequence[int], name: str) -> None:
+def reserve(entries: Sequence[CacheEntry], layers: Sequence[int], name: str) -> None:
     """Say how much the missing layers will take, make room, and refuse if it will not fit."""
     root = entries[0].folder.parent
     for entry in entries:
-        mark_used(entry.folder)
+        _mark_used(entry.folder)
         entry.refresh()
         entry.warn_of_stale()
     needed = sum(e.layer_bytes for e in entries for layer in layers if layer not in e.done)
@@ -165,7 +166,7 @@ def reserve(entries: Sequence[Entry], layers: Sequence[int], name: str) -> None:
         return
     with writing(root):
         root.mkdir(parents=True, exist_ok=True)
-        make_room(root, needed)
+        _evict(root, needed)
         free = shutil.disk_usage(root).free
     if needed > free:
         raise InputError(
@@ -177,3 +178,43 @@ def reserve(entries: Sequence[Entry], layers: Sequence[int], name: str) -> None:
 
 def _size(count: int) -> str:
     return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
+
+
+def _mark_used(folder: Path) -> None:
+    with contextlib.suppress(OSError):  # it is not made yet, or is another user's
+        os.utime(folder)
+
+
+def _evict(root: Path, needed: int) -> None:
+    """Delete what has gone unused the longest, until `needed` bytes fit the limit and the disk."""
+    stored = sorted(_stored(root))
+    over_limit = sum(size for _, size, _ in stored) + needed - _limit()
+    old = {folder: size for used, size, folder in stored if used < time.time() - _GRACE_SECONDS}
+    over_disk = needed - shutil.disk_usage(root).free
+    if over_disk > sum(old.values()):
+        return  # the run will be refused whatever is deleted
+    excess = max(over_limit, over_disk)
+    for folder, size in old.items():
+        if excess <= 0:
+            return
+        log.info("Deleting the least recently used features, in %s.", folder)
+        shutil.rmtree(folder, ignore_errors=True)
+        excess -= size
+
+
+def _limit() -> float:
+    text = os.environ.get("PROBES_CACHE_GB") or "50"
+    with contextlib.suppress(ValueError):
+        if (limit := float(text) * 1e9) >= 0:
+            return limit
+    raise InputError(f"PROBES_CACHE_GB must be a number of gigabytes, or inf, not {text!r}.")
+
+
+def _stored(root: Path) -> list[tuple[float, int, Path]]:
+    """Last use, size and folder of each entry, even a killed sweep's. --cache may hold more."""
+    found = []
+    for folder in (*root.glob(_ENTRY), *root.glob(f"sweep-*/{_ENTRY}")):
+        with contextlib.suppress(OSError):  # another process has just deleted it
+            if size := sum(layer.stat().st_size for layer in folder.glob("layer-*.bin")):
+                found.append((folder.stat().st_mtime, size, folder))
+    return found

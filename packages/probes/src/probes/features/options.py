@@ -29,7 +29,9 @@ class FeatureOptions(TypedDict, total=False):
 
 
 @dataclass(frozen=True)
-class Extraction:
+class FeatureSettings:
+    """Those keywords, checked and with their defaults."""
+
     layers: Sequence[int] | None = None
     dtype: Dtype = "auto"
     pooling: Pooling = "auto"
@@ -42,7 +44,7 @@ class Extraction:
     whole_sentences: bool = False
 
     @classmethod
-    def of(cls, given: Mapping[str, Any], **defaults: Any) -> "Extraction":
+    def of(cls, given: Mapping[str, Any], **defaults: Any) -> "FeatureSettings":
         """The user's options, over a study's defaults for those left at "auto"."""
         for name in given:
             check_choice("option", name, (field.name for field in fields(cls)[:-2]))

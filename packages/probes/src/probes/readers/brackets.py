@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from probes._common.errors import InputError, at_line
-from probes.corpus import Corpus, Sentence, joined
+from probes.corpus import Corpus, Format, Sentence, joined
 
 MAX_DEPTH = 400
 COMMENTS = ("#", "%", ";", "*", "<", "//")
@@ -55,10 +55,8 @@ def read_brackets(path: Path, lines: list[str], *, function_tags: bool = False) 
             tree = tree.children[0]
         sentences.append(_flatten(tree, line, function_tags))
     labels = {label for sentence in sentences for label in sentence.labels}
-    is_sentiment = labels <= set("01234")
-    return Corpus(
-        path, "sentiment" if is_sentiment else "brackets", tuple(sentences), dict(dropped)
-    )
+    kind: Format = "sentiment" if labels <= set("01234") else "brackets"
+    return Corpus(path, kind, tuple(sentences), dict(dropped))
 
 
 def _trees(path: Path, lines: list[str]) -> Iterator[_Node]:
@@ -81,9 +79,8 @@ def _trees(path: Path, lines: list[str]) -> Iterator[_Node]:
             if token == "(":
                 stack.append(_Node(number))
                 if len(stack) > MAX_DEPTH:
-                    raise at_line(
-                        path, stack[0].line, f"brackets nest over {MAX_DEPTH} deep. Is a ) missing?"
-                    )
+                    problem = f"brackets nest over {MAX_DEPTH} deep. Is a ) missing?"
+                    raise at_line(path, stack[0].line, problem)
             elif token == ")" and not stack:
                 raise at_line(path, number, "unbalanced brackets: a ) closes nothing. Remove it.")
             elif token == ")" or match[1]:

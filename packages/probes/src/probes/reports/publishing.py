@@ -3,25 +3,25 @@
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from probes import __version__
 from probes._common.files import write_bytes, write_text
 from probes._common.output import OutputFolder
 from probes._common.pages import render
-from probes.reports import drawings, label_pages, pages, tables
-from probes.reports.parts import Section
+from probes.reports import figures, pages, tables
+from probes.reports.pages import Section
 from probes.results import RESULT_FILES, Result, write_csv, write_json, write_result
+from probes.studies.trees import Parse
 
 SWEEP_FILES = RESULT_FILES | {"sweep.json", ".sweep.json", "runs"}
 PARSE_FILES = {"parse.json", "parse.csv", "index.html", "figures"}
 _OF_ONE_MODEL = {"weights", "tokenizer", "source"}
 _IN_DEMO = {"Every layer against every level", "One sentence", "By layer", "What they attend to"}
 _PAGES: Mapping[str, tuple[str, Callable[[Result], Iterable[Section]]]] = {
-    "ancestors": ("What each word knows of its ancestors", label_pages.probe_sections),
-    "classify": ("Which layers hold the label", label_pages.probe_sections),
-    "finetune": ("Fine-tuning on sentence labels", label_pages.tuning_sections),
-    "structure": ("The tree in each layer's geometry", pages.structure_sections),
+    "ancestors": ("Which layers hold each word's ancestors", pages.probe_sections),
+    "classify": ("Which layers hold the label", pages.probe_sections),
+    "finetune": ("Fine-tuning on sentence labels", pages.tuning_sections),
+    "structure": ("Dependency trees by structural probe", pages.structure_sections),
     "heads": ("Attention heads as dependency classifiers", pages.head_sections),
     "vision": ("What a vision transformer sees", pages.vision_sections),
     "compare": ("What changed", pages.comparison_sections),
@@ -62,25 +62,23 @@ def publish_sweep(
         {"model": result.model, "step": step, "folder": place}
         for result, step, place in zip(results, steps, places, strict=True)
     ]
+    pairs = zip(results, steps, strict=True)
     rows = [
-        {"model": result.model, "step": step, **vars(score)}
-        for result, step in zip(results, steps, strict=True)
-        for score in result.scores
+        {"model": own.model, "step": step, **vars(s)} for own, step in pairs for s in own.scores
     ]
     write_csv(folder / "scores.csv", rows)
     write_json(folder / "sweep.json", {"command": results[0].command, "runs": runs, "notes": notes})
     facts = {k: v for k, v in _facts(results[0]).items() if k not in _OF_ONE_MODEL}
     facts["minutes"] = f"{sum(result.minutes for result in results):.1f}"
-    links = {
-        f"{place}/index.html": result.model for result, place in zip(results, places, strict=True)
-    }
+    links = {f"{place}/index.html": own.model for own, place in zip(results, places, strict=True)}
     title, sections = _PAGES[results[0].command][0], pages.sweep_sections(results, steps)
     notes = [*notes, *tables.notes_across_models(results)]
     _write_sections(folder, title, f"{len(results)} models", sections, notes, facts, links)
 
 
-def publish_parse(found: Mapping[str, Any], probe: Result, folder: Path) -> None:
-    words, heads, depths = found["words"], found["heads"], found["depths"]
+def publish_parse(found: Parse, probe: Result, output: OutputFolder) -> None:
+    output.start()
+    words, heads, depths, folder = found.words, found.heads, found.depths, output.path
     rows = [
         {"id": index + 1, "word": word, "head": heads[index], "depth": depths[index]}
         for index, word in enumerate(words)
@@ -92,12 +90,10 @@ def publish_parse(found: Mapping[str, Any], probe: Result, folder: Path) -> None
         f"punctuation. On its test set this probe found {best.value:.1%} of the gold edges, "
         f"where a left-to-right chain finds {chain.value:.1%}."
     )
-    section = Section(" ".join(words), text, [drawings.arcs("tree", words, edges, depths)])
-    write_json(folder / "parse.json", {"model": probe.model, **found})
+    section = Section(" ".join(words), text, [figures.arcs("tree", words, edges, depths)])
+    write_json(folder / "parse.json", {"model": probe.model, **vars(found)})
     write_csv(folder / "parse.csv", rows)
-    _write_sections(
-        folder, "The tree that the probe finds", probe.model, [section], [], _facts(probe)
-    )
+    _write_sections(folder, "The probe's tree", probe.model, [section], [], _facts(probe))
 
 
 def publish_demo(results: Sequence[Result], folder: Path) -> None:
@@ -120,9 +116,7 @@ def publish_demo(results: Sequence[Result], folder: Path) -> None:
 def _facts(result: Result) -> dict[str, str]:
     facts = {}
     for split, own in result.data.items():
-        sizes = (
-            f"{own[unit]:,} {unit}" for unit in ("sentences", "words", "images") if unit in own
-        )
+        sizes = (f"{own[key]:,} {key}" for key in ("sentences", "words", "images") if key in own)
         facts[split] = f"{own['path']} ({', '.join(sizes)})"
     for name, value in result.settings.items():
         if value is not None and value != []:
@@ -145,14 +139,6 @@ def _write_sections(
         name += f"-{len(names)}" * (not name or name in names)
         names.add(name)
         write_bytes(folder / "figures" / f"{name}.svg", picture.svg)
-    page = render(
-        "page.html",
-        title=title,
-        subject=subject,
-        sections=sections,
-        notes=notes,
-        facts=facts,
-        links=links or {},
-        version=__version__,
-    )
+    header = {"title": title, "subject": subject, "version": __version__}
+    page = render("page.html", sections=sections, notes=notes, facts=facts, links=links, **header)
     write_text(folder / "index.html", page)

@@ -1,30 +1,28 @@
 """The tables that both the page and the terminal show."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
-from probes.reports.parts import Table
 from probes.results import MACRO_F1, MODEL, Result, Score, distinct
 
 # Those that are not shown as percentages, and their decimals.
 _PLAIN = {"Spearman": 3, "compression": 2, "kbits": 1, "own loss": 3, "own loss rise": 3}
 
 
-def scale(metric: str) -> int:
-    return 1 if metric in _PLAIN else 100
+@dataclass(frozen=True)
+class Table:
+    header: list[str]
+    rows: list[list[str]]
+    labels: int = 1  # leading columns of text; the rest are numbers
 
-
-def unit(metric: str) -> str:
-    return metric if metric in _PLAIN else f"{metric}, %"
-
-
-def number(value: float, metric: str, sign: str = "") -> str:
-    return f"{value * scale(metric):{sign}.{_PLAIN.get(metric, 2)}f}"
-
-
-def interval(score: Score, sign: str = "") -> str:
-    if score.low is None or score.high is None:
-        return ""
-    return f"{number(score.low, score.metric, sign)} to {number(score.high, score.metric, sign)}"
+    def lines(self) -> Iterator[str]:
+        """For the terminal."""
+        rows = [self.header, *self.rows]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        sides = [str.ljust] * self.labels + [str.rjust] * (len(widths) - self.labels)
+        for row in rows if self.rows else ():
+            cells = zip(sides, row, widths, strict=True)
+            yield "  ".join(pad(cell, width) for pad, cell, width in cells).rstrip()
 
 
 def summary(result: Result) -> Table:
@@ -35,10 +33,6 @@ def summary(result: Result) -> Table:
     if result.command == "structure":
         return by_condition(result, distinct(score.metric for score in result.scores))
     return by_condition(result, ["accuracy"] + [MACRO_F1] * (len(targets(result)) == 1))
-
-
-def targets(result: Result) -> list[str]:
-    return distinct(score.target for score in result.scores)
 
 
 def by_condition(result: Result, metrics: Sequence[str]) -> Table:
@@ -75,34 +69,21 @@ def by_condition(result: Result, metrics: Sequence[str]) -> Table:
 
 
 def _heads(result: Result) -> Table:
+    header = ["relation", "head", "attends from", "arcs", "accuracy, %", "95% interval"]
+    header += ["best offset", *["hidden arcs", "on the rest, %"] * result.settings["causal"]]
     rows = []
     for relation, found in result.details["relations"].items():
         best, offset = result.best(relation), result.best(relation, condition="offset")
         visible = result.rows(target=relation, metric="accuracy on visible arcs", condition=MODEL)
-        rows.append(
-            [
-                relation,
-                f"{found['layer']}-{found['head']}",
-                found["direction"].split()[0],
-                f"{found['arcs']:,}",
-                number(best.value, "accuracy"),
-                interval(best),
-                f"{number(offset.value, 'accuracy')} ({offset.variant})",
-                f"{found['hidden arcs']:,}",
-                number(visible[0].value, "accuracy") if visible else "",
-            ]
-        )
-    header = [
-        "relation",
-        "head",
-        "attends from",
-        "arcs",
-        "accuracy, %",
-        "95% interval",
-        "best offset",
-    ]
-    header += ["hidden arcs", "on the rest, %"] * result.settings["causal"]
-    return Table(header, [row[: len(header)] for row in rows], labels=3)
+        row = [relation, f"{found['layer']}-{found['head']}", found["direction"].split()[0]]
+        row += [f"{found['arcs']:,}", number(best.value, "accuracy"), interval(best)]
+        row += [f"{number(offset.value, 'accuracy')} ({offset.variant})"]
+        row += [
+            f"{found['hidden arcs']:,}",
+            number(visible[0].value, "accuracy") if visible else "",
+        ]
+        rows.append(row[: len(header)])
+    return Table(header, rows, labels=3)
 
 
 def _comparison(result: Result) -> Table:
@@ -110,31 +91,30 @@ def _comparison(result: Result) -> Table:
     for pair in result.details["pairs"]:
         before, after = Score(**pair["before"]), Score(**pair["after"])
         change = result.best(before.target, before.metric, pair["name"])
-        values = [
-            number(own.value, own.metric) + ("" if own.layer is None else f" ({own.layer})")
-            for own in (before, after)
-        ]
-        is_clear = (
-            change.low is not None and change.high is not None and change.low * change.high > 0
+        star = " *" if (change.low or 0) * (change.high or 0) > 0 else ""
+        row = [pair["name"]] * has_several + [f"{before.target}: {unit(before.metric)}"]
+        row += [_with_layer(before), _with_layer(after)]
+        rows.append([*row, number(change.value, change.metric, "+") + star, interval(change, "+")])
+    header = ["score (layer)", "first", "later", "change", "paired 95% interval"]
+    return Table(["run"] * has_several + header, rows, labels=1 + has_several)
+
+
+def across_models(results: Sequence[Result]) -> Table:
+    """Each model's selected score, and below them the first one's baselines."""
+    first = results[0]
+    columns = [first.best(target) for target in targets(first)]
+
+    def cells(result: Result, condition: str) -> list[str]:
+        found = (
+            result.rows(target=own.target, metric=own.metric, condition=condition, selected=True)
+            for own in columns
         )
-        rows.append(
-            [
-                *[pair["name"]] * has_several,
-                f"{before.target}: {unit(before.metric)}",
-                *values,
-                number(change.value, change.metric, "+") + (" *" if is_clear else ""),
-                interval(change, "+"),
-            ]
-        )
-    header = [
-        *["run"] * has_several,
-        "score (layer)",
-        "first",
-        "later",
-        "change",
-        "paired 95% interval",
-    ]
-    return Table(header, rows, labels=1 + has_several)
+        return ["".join(map(_with_layer, own)) for own in found]
+
+    baselines = distinct(score.condition for score in first.scores if score.layer is None)
+    rows = [[result.model, *cells(result, MODEL)] for result in results]
+    rows += [[condition, *cells(first, condition)] for condition in baselines]
+    return Table(["score (layer)", *(f"{s.target}: {unit(s.metric)}" for s in columns)], rows)
 
 
 def notes_across_models(results: Sequence[Result]) -> list[str]:
@@ -149,25 +129,27 @@ def notes_across_models(results: Sequence[Result]) -> list[str]:
     return shared + notes
 
 
-def across_models(results: Sequence[Result]) -> Table:
-    """Each model's selected score, and below them the first one's baselines."""
-    first = results[0]
-    columns = [first.best(target) for target in targets(first)]
+def targets(result: Result) -> list[str]:
+    return distinct(score.target for score in result.scores)
 
-    def cells(result: Result, condition: str) -> list[str]:
-        found = (
-            result.rows(target=own.target, metric=own.metric, condition=condition, selected=True)
-            for own in columns
-        )
-        return [
-            "".join(
-                number(s.value, s.metric) + ("" if s.layer is None else f" ({s.layer})")
-                for s in own
-            )
-            for own in found
-        ]
 
-    baselines = distinct(score.condition for score in first.scores if score.layer is None)
-    rows = [[result.model, *cells(result, MODEL)] for result in results]
-    rows += [[condition, *cells(first, condition)] for condition in baselines]
-    return Table(["score (layer)", *(f"{s.target}: {unit(s.metric)}" for s in columns)], rows)
+def scale(metric: str) -> int:
+    return 1 if metric in _PLAIN else 100
+
+
+def unit(metric: str) -> str:
+    return metric if metric in _PLAIN else f"{metric}, %"
+
+
+def number(value: float, metric: str, sign: str = "") -> str:
+    return f"{value * scale(metric):{sign}.{_PLAIN.get(metric, 2)}f}"
+
+
+def interval(score: Score, sign: str = "") -> str:
+    if score.low is None or score.high is None:
+        return ""
+    return f"{number(score.low, score.metric, sign)} to {number(score.high, score.metric, sign)}"
+
+
+def _with_layer(score: Score) -> str:
+    return number(score.value, score.metric) + ("" if score.layer is None else f" ({score.layer})")

@@ -1,1 +1,1 @@
-"""One module a command: from paths to a result."""
+"""One module a job: from sentences or images to a result."""

@@ -1,1 +1,0 @@
-"""The command line. Anything that imports torch is imported late, to keep --help quick."""

@@ -1,1 +1,0 @@
-"""The probes and their scores. Nothing here knows of files or terminals."""

@@ -1,0 +1,1 @@
+"""The probes, their controls and their baselines: tensors in, scores out."""
