@@ -5,10 +5,21 @@ from pathlib import Path
 
 import pytest
 import transformers
-from probes_kit import save, splits, tiny
+from probes_kit import (
+    SPLITS,
+    noise_and,
+    parent_sentiment,
+    save,
+    splits,
+    tiny,
+    write,
+)
 
+import probes
 from probes.cli import main
+from probes.corpus import Splits
 from probes.demos import write_treebank
+from probes.readers.corpora import read_corpus
 
 
 @pytest.fixture(autouse=True)
@@ -62,3 +73,48 @@ def run(monkeypatch, capsys):
         return stopped.value.code, *capsys.readouterr()
 
     return invoke
+
+
+@pytest.fixture(scope="session")
+def corpora(sst):
+    return Splits(read_corpus(sst.dev), read_corpus(sst.dev), read_corpus(sst.test))
+
+
+@pytest.fixture(scope="session")
+def reviews(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("reviews")
+    for split, count in zip(SPLITS, (48, 12, 12), strict=True):
+        lines = (
+            f"{'the ' * (n % 5)}{split[-1]} {['good', 'dull'][n % 2]},{['yes', 'no'][n % 2]}\n"
+            for n in range(count)
+        )
+        write(folder / f"{split}.csv", "text,label\n" + "".join(lines))
+    return splits(folder, "csv")
+
+
+@pytest.fixture
+def few_rounds(monkeypatch):
+    """Planted labels are separable, so their loss would go on falling for thousands of steps."""
+    monkeypatch.setattr("probes.methods.classifiers.MAX_ROUNDS", 4)
+    monkeypatch.setattr("probes.methods.structural.MAX_ROUNDS", 8)
+
+
+@pytest.fixture(scope="session")
+def planted(sst, tmp_path_factory):
+    out = tmp_path_factory.mktemp("planted")
+    arrays = noise_and(sst, parent_sentiment)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("probes.methods.classifiers.MAX_ROUNDS", 4)  # as `few_rounds` does
+        return probes.ancestors(arrays, *sst, levels=["parent1", "root"], seeds=2, out=out), out
+
+
+@pytest.fixture
+def quickly(monkeypatch):
+    """One round of training, and no figures."""
+    monkeypatch.setattr("probes.methods.classifiers.MAX_ROUNDS", 1)
+    monkeypatch.setattr("probes.methods.structural.MAX_ROUNDS", 1)
+    monkeypatch.setattr("probes.methods.structural.ROUND_STEPS", 1)
+    monkeypatch.setattr("probes.reports.pages.sweep_sections", lambda *_: [])
+    monkeypatch.setattr(
+        "probes.reports.publishing.write_page", lambda _, folder: (folder / "index.html").touch()
+    )

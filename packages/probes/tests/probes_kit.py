@@ -10,6 +10,9 @@ import transformers
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
 from probes.corpus import Splits
+from probes.methods.classifiers import PROTOCOLS, ProbeTrainer
+from probes.methods.labels import Target
+from probes.readers.corpora import read_corpus
 
 STORED = Path(__file__).parent / "stored" / "format-1"
 SPLITS = ("train", "dev", "test")
@@ -133,3 +136,82 @@ def random_parents(random, count):
 
 def splits(folder, suffix):
     return Splits(*(folder / f"{split}.{suffix}" for split in SPLITS))
+
+
+CPU = torch.device("cpu")
+
+
+def blobs(sizes=(1500, 500, 1000), seed=0, gap=1.0):
+    """Three overlapping classes, in correlated features of very different scales."""
+    random = np.random.default_rng(seed)
+    centres, mixing = (
+        gap * random.normal(size=(3, 8)) * 0.6,
+        np.eye(8) + 0.3 * random.normal(size=(8, 8)),
+    )
+    labels = [random.integers(3, size=size) for size in sizes]
+    rows = [
+        (centres[y] + random.normal(size=(len(y), 8))) @ mixing * np.logspace(-2, 3, 8) + 50
+        for y in labels
+    ]
+    target = Target.of("blob", Splits(*(list(map(str, y)) for y in labels)))
+    return Splits(*(torch.tensor(own, dtype=torch.float32) for own in rows)), target
+
+
+def fit(layers, targets, protocol="default", probe="linear", seed=0):
+    return ProbeTrainer(layers, PROTOCOLS[protocol], probe, CPU).fit(targets, seed)
+
+
+def accuracy(trained, target):
+    return float((trained.test == target.labels.test).float().mean())
+
+
+class Calls:
+    """Counts the calls of a real function, and can interrupt one."""
+
+    def __init__(self, monkeypatch, owner, name):
+        self.count, self.stop_at, real = 0, None, getattr(owner, name)
+
+        def counted(*arguments):
+            self.count += 1
+            if self.count == self.stop_at:
+                raise KeyboardInterrupt
+            return real(*arguments)
+
+        monkeypatch.setattr(owner, name, counted)
+
+
+TUNING = {"epochs": 6, "batch_size": 8, "learning_rate": 1e-2, "dtype": "float32"}
+
+
+def noise_and(files, signal, seed=0):
+    """Layer 0 is noise. Layer 1 has `signal(sentence)` under a little noise."""
+    random, arrays = np.random.default_rng(seed), {}
+    for split, file in zip(SPLITS, files, strict=True):
+        planted = np.concatenate([signal(s) for s in read_corpus(file).sentences])
+        noise = random.normal(size=(2, *planted.shape))
+        arrays[split] = np.stack([noise[0], planted + 0.02 * noise[1]])
+    return arrays
+
+
+def parent_sentiment(sentence):
+    return np.eye(5)[
+        [int(sentence.labels[sentence.parents[w]]) for w in range(len(sentence.words))]
+    ]
+
+
+ONE_PROBE = {"protocol": "thesis", "levels": ["leaf"], "layers": [0], "seeds": 1}
+
+
+def tables(folder, *labels):
+    for split, own in zip(SPLITS, labels, strict=True):
+        rows = (f"{split} {number},{label}\n" for number, label in enumerate(own.split()))
+        write(folder / f"{split}.csv", "text,label\n" + "".join(rows))
+    return splits(folder, "csv")
+
+
+def noise(files):
+    random = np.random.default_rng(0)
+    return {
+        split: random.normal(size=(len(read_corpus(file).words), 4))
+        for split, file in zip(SPLITS, files, strict=True)
+    }

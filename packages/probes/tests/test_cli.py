@@ -101,8 +101,8 @@ def test_a_run_prints_its_table_and_overwrites_only_when_asked(run, bert, ud, tm
         (["--example", "999"], "--example must be from 1 to 25"),
         (["--seeds", "0"], "seeds must be"),
         (["--device", "abacus"], "Device 'abacus'"),
-        (["--vectors", "absent.txt"], "absent.txt: cannot read it"),
-        (["--dev", "absent.txt"], "absent.txt: cannot read it"),
+        (["--vectors", "absent.txt"], "absent.txt: cannot be read"),
+        (["--dev", "absent.txt"], "absent.txt: cannot be read"),
     ],
 )
 def test_bad_flags_exit_2_before_any_weight_loads(change, message, run, bert, sst, tmp_path):
@@ -142,6 +142,7 @@ def test_commands_refuse_the_wrong_kind_of_input(run, sst, ud, tmp_path):
         assert (code, message in error) == (2, True), error
 
 
+@pytest.mark.slow
 def test_the_demo_runs_on_any_model(run, bert, tmp_path, monkeypatch):
     for name in ("classifiers", "structural"):
         monkeypatch.setattr(f"probes.methods.{name}.MAX_ROUNDS", 1)

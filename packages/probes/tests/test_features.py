@@ -7,7 +7,14 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
-from probes_kit import ARCHITECTURES, conllu, save, tiny, write
+from probes_kit import (
+    ARCHITECTURES,
+    conllu,
+    save,
+    tiny,
+    tokenizer,
+    write,
+)
 
 from probes import InputError
 from probes.corpus import Splits, split_text
@@ -19,11 +26,6 @@ from probes.readers.corpora import read_corpus
 from probes.studies.attention_heads import word_maps
 
 EXACT = {"dtype": "float32", "device": "cpu"}
-
-
-@pytest.fixture(scope="module")
-def corpora(sst):
-    return Splits(read_corpus(sst.dev), read_corpus(sst.dev), read_corpus(sst.test))
 
 
 def one_at_a_time(model, tokenizer, sentences, pooling, is_causal):
@@ -242,3 +244,22 @@ def test_arrays_come_from_a_folder_and_must_fit_the_data(corpora, tmp_path):
     arrays.dev[1, 2, 0] = np.nan
     with pytest.raises(InputError, match="dev array holds nan"):
         load_features(arrays._asdict(), corpora, FeatureSettings())
+
+
+def test_random_weights_are_seeded_and_leave_the_global_generator_alone(bert):
+    network, state = TextModel(bert, "float32", "cpu"), torch.get_rng_state()
+    digests = [network.randomised(seed).weights_digest() for seed in (1, 1, 2)]
+    assert digests[0] == digests[1] != digests[2] != network.weights_digest()
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("kind", ["xlm-roberta-xl", "data2vec-text", "roberta-prelayernorm", "esm"])
+def test_the_length_limit_of_robertas_relatives_is_the_real_one(kind):
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 9}
+    config = transformers.AutoConfig.for_model(
+        kind, **sizes, intermediate_size=8, max_position_embeddings=10, pad_token_id=1
+    )
+    pair = transformers.AutoModel.from_config(config), tokenizer("bytes")
+    network = TextModel(pair, "float32", "cpu")
+    network.hidden_states(torch.full((1, network.max_tokens), 5), [1])
+    assert network.max_tokens == 8

@@ -25,11 +25,6 @@ def leaky(clean, folder):
     return files
 
 
-@pytest.fixture
-def no_pages(monkeypatch):
-    monkeypatch.setattr("probes.reports.publishing.write_page", lambda *_: None)  # for speed
-
-
 STUDIES = {
     "ancestors": {"levels": ["root"], "layers": [1], "seeds": 1},
     "classify": {"layers": [1], "seeds": 1},
@@ -40,11 +35,8 @@ STUDIES = {
 
 
 @pytest.mark.parametrize("name", STUDIES)
-@pytest.mark.usefixtures("no_pages")
-def test_every_study_scores_as_if_the_files_had_no_overlap(
-    name, bert, sst, ud, tmp_path, monkeypatch
-):
-    monkeypatch.setattr("probes.methods.structural.MAX_ROUNDS", 1)
+@pytest.mark.usefixtures("quickly")
+def test_every_study_scores_as_if_the_files_had_no_overlap(name, bert, sst, ud, tmp_path):
     clean = ud if name in ("structure", "heads") else sst
     shared = leaky(clean, tmp_path)
 
@@ -65,6 +57,7 @@ def test_every_study_scores_as_if_the_files_had_no_overlap(
 
 
 @pytest.mark.parametrize("by_word", [True, False])
+@pytest.mark.usefixtures("quickly")
 def test_arrays_have_rows_for_the_whole_files(by_word, sst, ud, tmp_path):
     clean = ud if by_word else sst
 
@@ -107,6 +100,7 @@ def test_case_unicode_form_and_labels_do_not_make_a_sentence_new(tmp_path):
         read_splits(files._replace(test=write(tmp_path / "both.csv", "text,label\nb,1\nc,0")))
 
 
+@pytest.mark.usefixtures("quickly")
 def test_example_counts_the_files_sentences(bert, sst, tmp_path):
     files = leaky(sst, tmp_path)
     result = probes.ancestors(bert, *files, **STUDIES["ancestors"], example=7)
@@ -115,6 +109,7 @@ def test_example_counts_the_files_sentences(bert, sst, tmp_path):
         probes.ancestors(bert, *files, example=5)
 
 
+@pytest.mark.usefixtures("quickly")
 def test_runs_that_differ_in_overlap_are_not_compared_in_silence(bert, sst, tmp_path):
     files = leaky(sst, tmp_path)
     default, kept, other_seed = (
@@ -133,6 +128,7 @@ def test_runs_that_differ_in_overlap_are_not_compared_in_silence(bert, sst, tmp_
     assert "differ in: keep_overlap, dev data" in " ".join(probes.compare(runs).notes)
 
 
+@pytest.mark.usefixtures("quickly")
 def test_a_sweep_does_not_mix_the_two_ways(bert, sst, tmp_path):
     options = {**leaky(sst, tmp_path)._asdict(), **STUDIES["classify"], "out": tmp_path / "out"}
     probes.sweep(probes.classify, [bert], **options, keep_overlap=True)

@@ -8,7 +8,7 @@ import nltk
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from probes_kit import conllu, write
+from probes_kit import SPLITS, conllu, splits, write
 
 import probes
 from probes.corpus import Splits, split_text
@@ -235,3 +235,22 @@ def test_a_missing_label_of_r_is_never_a_class_in_silence(tmp_path):
 def test_bad_vectors(text, message, tmp_path):
     with pytest.raises(probes.InputError, match=message):
         read_vectors(write(tmp_path / "v.txt", text), {"a", "b"})
+
+
+def test_trees_labelled_0_and_1_get_a_note(tmp_path):
+    for split in SPLITS:
+        write(tmp_path / f"{split}.txt", f"(1 (0 {split}) (1 b))")
+    (note,) = read_splits(splits(tmp_path, "txt"))[1]
+    assert "0 is very negative, 1 is negative" in note
+
+
+def test_a_space_after_each_comma_and_the_bare_na_of_r(tmp_path):
+    spaced = write(tmp_path / "a.csv", 'text,label\n"a b", "pos"\n"c, d", "neg"\n')
+    assert [(s.text, s.label) for s in read_corpus(spaced).sentences] == [
+        ("a b", "pos"),
+        ("c, d", "neg"),
+    ]
+    rows = '"","text","label"\n"1","a","NA"\n"2","b","EU"\n'
+    assert [s.label for s in read_corpus(write(tmp_path / "r.csv", rows)).sentences] == ["NA", "EU"]
+    with pytest.raises(probes.InputError, match="line 4: label is empty"):
+        read_corpus(write(tmp_path / "r.csv", rows + '"3","c",NA\n'))

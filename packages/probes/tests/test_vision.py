@@ -5,11 +5,15 @@ import pytest
 import torch
 import transformers
 from PIL import Image
+from probes_kit import (
+    blobs,
+)
+from sklearn.neighbors import KNeighborsClassifier
 
 import probes
 from probes.features.options import FeatureSettings
 from probes.readers.images import find_images, read_image
-from probes.studies.vit import VisionModel
+from probes.studies.vit import VisionModel, mass_mask, soft_neighbours
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 16}
 SIZES |= {"patch_size": 4, "intermediate_size": 16, "initializer_range": 0.3}
@@ -120,3 +124,31 @@ def test_bad_images_are_named_before_the_model_loads(tmp_path):
     (folder / "b/0.png").rename(folder / "stray.png")
     with pytest.raises(probes.InputError, match=r"stray\.png is in no class folder"):
         probes.vision(tmp_path / "no model", folder)
+
+
+def test_soft_neighbours_match_a_weighted_scikit_learn_vote():
+    rows, target = blobs()
+    rows, labels = (rows.train - 50) / rows.train.std(0), target.labels.train
+    theirs = KNeighborsClassifier(30, metric="cosine", weights=lambda d: np.exp(-d / 0.1)).fit(
+        rows[:30], labels[:30]
+    )
+    ours = soft_neighbours(rows, labels, torch.arange(30), torch.arange(30, 600))
+    assert ours.tolist() == theirs.predict(rows[30:600]).tolist()
+
+
+def test_a_mask_is_the_fewest_patches_that_hold_the_mass():
+    maps = torch.tensor([[[0.05, 0.25], [0.15, 0.05]]])  # the other half went to the class token
+    assert mass_mask(maps, 0.6).tolist() == [[[False, True], [True, False]]]
+    assert [int(mass_mask(maps, share).sum()) for share in (0.4, 0.85, 1.0)] == [1, 3, 4]
+
+
+def test_split_folders_are_not_classes_and_32_bit_pixels_are_not_clipped(tmp_path):
+    for name in ("train/cat", "train/dog", "Val/cat"):
+        (tmp_path / name).mkdir(parents=True)
+        Image.new("RGB", (8, 8)).save(tmp_path / name / "1.png")
+    with pytest.raises(probes.InputError, match="splits, not classes"):
+        find_images(tmp_path)
+    assert find_images(tmp_path / "train").labels == ["cat", "dog"]
+    Image.fromarray(np.full((8, 8), 0.5, np.float32)).save(tmp_path / "a.tif")
+    with pytest.raises(probes.InputError, match=r"a.tif.*32-bit"):
+        read_image(tmp_path / "a.tif", 8)
