@@ -28,7 +28,7 @@ COLUMNS = (
     "Chosen / best",
     "Whole call / best",
 )
-TARGETS = [
+LARGE = [
     kit.temporal((4, 12, 256, 4, 32)),
     kit.spatial((1, 6, 1024, 4, 32), (32, 32), 1),
 ]
@@ -136,7 +136,7 @@ def main():
     parser.add_argument("--only", default="", help="keep the rows whose name holds this text")
     options = parser.parse_args()
     print(f"torch {torch.__version__}, {torch.get_num_threads()} thread(s)")
-    for cases, seconds in ((TARGETS, 3 * options.seconds), (MODEL, options.seconds)):
+    for cases, seconds in ((LARGE, 3 * options.seconds), (MODEL, options.seconds)):
         print(f"\n| {' | '.join(COLUMNS)} |", "|---" * len(COLUMNS) + "|", sep="\n")
         for case in cases:
             if options.only in str(case):

@@ -30,6 +30,7 @@ class Run(NamedTuple):
 
     device: str
     is_rehearsal: bool
+    operations: tuple[str, ...] = ("attention", "merging")
 
 
 class Stage(NamedTuple):
@@ -134,7 +135,8 @@ def run_all(chosen, run, seconds, out, header):
     return results
 
 
-def main(arguments=None):
+def main(arguments=None, operation=None):
+    """With an `operation`, only its cases run, and psvit is not trained."""
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
@@ -153,6 +155,9 @@ def main(arguments=None):
     run = Run("cpu" if options.rehearse else "cuda", options.rehearse)
     device = "A rehearsal on the CPU" if options.rehearse else torch.cuda.get_device_name()
     chosen = [stage for stage in stages() if not options.stages or stage.name in options.stages]
+    if operation:
+        run = run._replace(operations=(operation,))
+        chosen = [stage for stage in chosen if not stage.name.startswith("training")]
     header = f"# {device}, torch {torch.__version__}"
     results = run_all(chosen, run, 60 * options.minutes, options.out, header)
     print((options.out / "summary.md").read_text())

@@ -6,11 +6,11 @@ import statistics
 import time
 
 import kernels_kit as kit
+import kernels_launches
 import kernels_peers
 import torch
 
 from psvit_kernels import explain
-from psvit_kernels.fused.launch import Config
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 FINE, MIDDLE, COARSE = (16, 16), (8, 8), (4, 4)
@@ -35,14 +35,13 @@ REHEARSED = [kit.temporal((1, 3, 1, 1, 16)), kit.merge((1, 1, 5, 16), (2, 2))]
 
 def correctness(run):
     for dtype in DTYPES[1:2] if run.is_rehearsal else DTYPES:
-        for case in REHEARSED if run.is_rehearsal else kit.CASES:
+        for case in _cases(run, kit.CASES):
             yield f"{case} {dtype}", functools.partial(_check, case, dtype, run.device)
 
 
 def limits(run):
     """Batches that need more than 65,535 programs, with more than 2**31 elements in a tensor."""
-    cases = REHEARSED if run.is_rehearsal else [*MODEL[:2], MODEL[3], MODEL[-1]]
-    for case in cases:
+    for case in _cases(run, [*MODEL[:2], MODEL[3], MODEL[-1]]):
         elements = math.prod(case.shape[1:]) * (4 if case.operation == "patch_unmerge" else 1)
         clips = 3 if run.is_rehearsal else math.ceil(1.25 * 2**31 / elements)
         large = kit.Case(case.operation, (clips, *case.shape[1:]), case.options)
@@ -51,18 +50,17 @@ def limits(run):
 
 def warm_up(run):
     """Fills the compilers' caches from several processes, so that the timings need not wait."""
-    for case in REHEARSED if run.is_rehearsal else MODEL:
+    for case in _cases(run, MODEL):
         yield str(case), functools.partial(_compile_contenders, case, run)
 
 
 def timings(run):
-    for case in REHEARSED if run.is_rehearsal else MODEL:
+    for case in _cases(run, MODEL):
         yield str(case), functools.partial(_compare, case, run)
 
 
 def tuning(run):
-    cases = REHEARSED if run.is_rehearsal else [MODEL[i] for i in (0, 1, 3, 7, 8, 6, -1)]
-    for case in cases:
+    for case in _cases(run, [MODEL[i] for i in (0, 1, 3, 7, 8, 6, -1)]):
         yield str(case), functools.partial(_sweep, case, run)
 
 
@@ -104,6 +102,11 @@ def peak_bandwidth(run):
 
     device = driver.active.utils.get_device_properties(torch.cuda.current_device())
     return 2 * device["mem_clock_rate"] * 1e3 * device["mem_bus_width"] / 8
+
+
+def _cases(run, cases):
+    cases = REHEARSED if run.is_rehearsal else cases
+    return [case for case in cases if case.family in run.operations]
 
 
 def _tensors(case, run):
@@ -159,8 +162,6 @@ def _compile_contenders(case, run):
 
 def _compare(case, run):
     """A peer that refuses the shape is recorded with its message. Ours may not refuse."""
-    import kernels_launches
-
     tensors = {name: tensor.requires_grad_() for name, tensor in _tensors(case, run).items()}
     wanted = case(tensors, "torch").detach()
     grad, measured, refused = torch.randn_like(wanted), {}, {}
@@ -202,26 +203,13 @@ def _compare(case, run):
     }
 
 
-def _candidates(case):
-    if not case.is_attention:
-        return [
-            Config(*tile, warps, stages, block_k)
-            for tile, warps in (((128, 128), 8), ((128, 256), 8), ((64, 256), 4))
-            for block_k, stages in ((32, 4), (64, 3))
-        ]
-    if case.pattern.is_temporal:
-        return [Config(16, 16, warps) for warps in (1, 2, 4)]
-    tiles = (16, 16, 1), (16, 64, 2), (32, 64, 4), (64, 32, 4), (64, 64, 4)
-    return [Config(*tile, stages=2) for tile in tiles]
-
-
 def _sweep(case, run):
     """Bare launches under other configurations. The first, None, is the shipped one."""
-    import kernels_launches
     from triton.runtime.errors import OutOfResources
 
     tensors, times, too_large = _tensors(case, run), {"forward": {}, "backward": {}}, []
-    for config in [None, *_candidates(case)[: 1 if run.is_rehearsal else None]]:
+    candidates = kernels_launches.benchmark_of(case).candidates(case)
+    for config in [None, *candidates[: 1 if run.is_rehearsal else None]]:
         steps = kernels_launches.passes(case, tensors, config)
         try:
             for taken, step in zip(times.values(), steps, strict=True):

@@ -42,7 +42,7 @@ def main():
     for axes, title in zip(cells[0], ("t \u2212 2", "t \u2212 1", "frame t"), strict=True):
         axes.set_title(title, size=10)
     figure.supxlabel("The orange patch attends to itself and the blue ones.", size=9)
-    out = Path(__file__).resolve().parents[2] / "packages/kernels/patterns.png"
+    out = Path(__file__).resolve().parents[2] / "docs/kernels/patterns.png"
     figure.savefig(out, dpi=130)
 
 

@@ -1,13 +1,14 @@
 """Cases, guard bands and the accuracy rule. The GPU script checks a device with the same ones."""
 
 import contextlib
+import functools
 from dataclasses import dataclass, field
 
 import torch
 from torch.nn import functional
 
 import psvit_kernels
-from psvit_kernels import pattern
+from psvit_kernels import pattern, torch_attention
 
 GUARD = 256  # elements of NaN on each side of a guarded tensor
 
@@ -35,6 +36,10 @@ class Case:
     @property
     def is_attention(self):
         return self.operation.endswith("attention")
+
+    @property
+    def family(self):
+        return "attention" if self.is_attention else "merging"
 
     @property
     def pattern(self):
@@ -118,6 +123,8 @@ CASES = [
     unmerge((1, 3, 15, 21), (3, 5), bare=True),
     unmerge((1, 3, 16, 136), (5, 3)),
 ]
+ATTENTIONS = [case for case in CASES if case.is_attention]
+MERGES = [case for case in CASES if not case.is_attention]
 ONE_OF_EACH = [
     temporal((1, 5, 2, 1, 16), window=3),
     spatial((1, 1, 14, 1, 16), (3, 4), 1),
@@ -125,6 +132,26 @@ ONE_OF_EACH = [
     merge((1, 2, 9, 16), (2, 4)),
     unmerge((1, 2, 3, 16), (1, 2)),
 ]
+# A case that `auto` sends down each CPU path.
+BY_PATH = {
+    "sdpa": spatial((2, 2, 14, 2, 8), (3, 4), 1),
+    "chunked": temporal((2, 5, 130, 2, 8), window=3),
+    "one frame": temporal((2, 5, 7, 2, 8), q_frames=1, window=3),
+    "tiles 4x4": spatial((1, 2, 145, 2, 8), (11, 13), 1),
+    "tiles 2x2": spacetime((2, 3, 37, 2, 8), (5, 7), 1, window=2),
+    "tiles 1x2": spacetime((1, 3, 74, 2, 8), (8, 9), 1),
+}
+
+
+def fused(case):
+    return functools.partial(case, backend="triton")
+
+
+def forced(path, case, tensors):
+    """Attention by one of the torch paths, whichever `auto` would take."""
+    q, k, v = tensors.values()
+    seen = case.pattern.frames_seen(q.shape[1], k.shape[1])
+    return torch_attention.run(path, q, k[:, -seen:], v[:, -seen:], case.pattern)
 
 
 def guarded(tensor):

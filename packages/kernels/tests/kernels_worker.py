@@ -17,6 +17,13 @@ import pytest
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs triton")
 
 
+def slow_except(cases, *quick):
+    """As parameters, of which only those at the indices `quick` are in the default suite."""
+    kept = {index % len(cases) for index in quick}
+    marks = [[] if index in kept else [pytest.mark.slow] for index in range(len(cases))]
+    return [pytest.param(case, marks=mark) for case, mark in zip(cases, marks, strict=True)]
+
+
 def interpreted(test):
     return _elsewhere(test, interpret=True)
 

@@ -34,6 +34,7 @@ def test_the_flex_peer_computes_the_same_thing(case):
     torch.testing.assert_close(out, case(tensors, "reference"))
 
 
+@pytest.mark.slow
 def test_failures_and_crashes_are_recorded_and_earlier_results_kept(tmp_path):
     stage = gpu.Stage("toy", kernels_toy_stages.mixed, 1)
     results = gpu.run_all([stage], REHEARSAL, 600, tmp_path, "# Toy")
@@ -51,6 +52,12 @@ def test_a_stage_is_stopped_at_its_deadline(tmp_path):
     assert result["status"] == "out of time"
 
 
+@pytest.mark.parametrize(("operation", "word"), [("attention", "temporal"), ("merging", "merge")])
+def test_an_operations_benchmark_takes_only_its_own_cases(operation, word):
+    run = REHEARSAL._replace(operations=(operation,))
+    assert [word in name for name, _ in kernels_stages.timings(run)] == [True]
+
+
 def test_the_limits_stage_passes_both_limits():
     names = [name for name, _ in kernels_stages.limits(gpu.Run("cuda", is_rehearsal=False))]
     shapes = [torch.Size(map(int, name.split()[1].split("x"))) for name in names]
@@ -58,6 +65,7 @@ def test_the_limits_stage_passes_both_limits():
     assert min(shape[0] * shape[2] for shape in shapes) > 65_535
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stage", "key"),
     [

@@ -4,13 +4,16 @@ Attention takes (B, T, S, H, D): batch, frames, tokens of a frame, heads, head w
 (B, T, S, C). The S tokens are a rows x cols grid of patches in row-major order, then any registers.
 """
 
-from psvit_kernels.attention import spacetime_attention, spatial_attention, temporal_attention
-from psvit_kernels.choice import Backend, Choice
-from psvit_kernels.explanation import explain
-from psvit_kernels.merging import patch_merge, patch_unmerge
-from psvit_kernels.weights import (
+from psvit_kernels.backends import Backend, Choice
+from psvit_kernels.ops import (
+    explain,
+    patch_merge,
+    patch_unmerge,
+    spacetime_attention,
     spacetime_attention_weights,
+    spatial_attention,
     spatial_attention_weights,
+    temporal_attention,
     temporal_attention_weights,
 )
 

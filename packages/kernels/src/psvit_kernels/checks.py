@@ -34,16 +34,16 @@ def check_axes(name: str, tensor: Tensor, axes: str) -> None:
         raise TypeError(f"{name} must be floating point; got {tensor.dtype}")
 
 
-def check_companion(name: str, tensor: Tensor, shape: tuple[int, ...], leader: Tensor) -> None:
+def check_like(name: str, tensor: Tensor, shape: tuple[int, ...], first: Tensor) -> None:
     """A further argument, whose shape, device and dtype follow from the first one."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor; got {type(tensor).__name__}")
     if tensor.shape != shape:
         raise ValueError(f"{name} must have shape {tuple(shape)}; got {tuple(tensor.shape)}")
-    if tensor.device != leader.device:
-        raise ValueError(f"{name} must be on {leader.device}; got {tensor.device}")
-    if tensor.dtype != leader.dtype and compute_dtype(tensor) != compute_dtype(leader):
-        raise TypeError(f"{name} must have dtype {leader.dtype}; got {tensor.dtype}")
+    if tensor.device != first.device:
+        raise ValueError(f"{name} must be on {first.device}; got {tensor.device}")
+    if tensor.dtype != first.dtype and compute_dtype(tensor) != compute_dtype(first):
+        raise TypeError(f"{name} must have dtype {first.dtype}; got {tensor.dtype}")
 
 
 def check_attention(q: Tensor, k: Tensor, *values: Tensor) -> None:
@@ -51,13 +51,11 @@ def check_attention(q: Tensor, k: Tensor, *values: Tensor) -> None:
     check_axes("k", k, "BTSHD")
     batch, frames, tokens, heads, width = q.shape
     shape = batch, k.shape[1], tokens, heads, width
-    check_companion("k", k, shape, q)
+    check_like("k", k, shape, q)
     for v in values:
-        check_companion("v", v, shape, q)
+        check_like("v", v, shape, q)
     if frames > shape[1]:
-        raise ValueError(
-            f"q holds the last frames of k, so at most {shape[1]}; got {frames} frames"
-        )
+        raise ValueError(f"q holds the last frames of k, so at most {shape[1]}; got {frames}")
 
 
 def compute_dtype(tensor: Tensor) -> torch.dtype:

@@ -1,10 +1,23 @@
 """The definitions, written to be read. Attention here is quadratic in T * S."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from psvit_kernels.pattern import Pattern
+
+Grid = tuple[int, int]  # rows and columns of patches
+Blend = tuple[Tensor, Tensor] | None  # a skip connection, and its share of each channel
+
+
+class Norm(NamedTuple):
+    """LayerNorm's parameters."""
+
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    eps: float = 1e-5
 
 
 def attention_weights(q: Tensor, k: Tensor, pattern: Pattern) -> Tensor:
@@ -21,41 +34,27 @@ def attention(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern) -> Tensor:
     return torch.einsum("bhtsur,burhd->btshd", attention_weights(q, k, pattern), v)
 
 
-def merge(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    grid: tuple[int, int],
-    norm_weight: Tensor | None,
-    norm_bias: Tensor | None,
-    eps: float,
-) -> Tensor:
+def merge(x: Tensor, weight: Tensor, bias: Tensor | None, grid: Grid, norm: Norm) -> Tensor:
     count = grid[0] * grid[1]
     patches = x[:, :, :count].unflatten(2, grid)
     corners = [patches[:, :, row::2, col::2] for row in (0, 1) for col in (0, 1)]
     blocks = torch.cat(corners, -1).flatten(2, 3)
-    normed = functional.layer_norm(blocks, blocks.shape[-1:], eps=eps)
-    if norm_weight is not None:
-        normed = normed * norm_weight
-    if norm_bias is not None:
-        normed = normed + norm_bias
+    normed = functional.layer_norm(blocks, blocks.shape[-1:], eps=norm.eps)
+    if norm.weight is not None:
+        normed = normed * norm.weight
+    if norm.bias is not None:
+        normed = normed + norm.bias
     return torch.cat([functional.linear(normed, weight, bias).to(x.dtype), x[:, :, count:]], 2)
 
 
-def unmerge(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    grid: tuple[int, int],
-    skip: Tensor | None,
-    blend: Tensor | None,
-) -> Tensor:
+def unmerge(x: Tensor, weight: Tensor, bias: Tensor | None, grid: Grid, blending: Blend) -> Tensor:
     rows, cols = grid
     blocks = functional.linear(x[:, :, : rows * cols], weight, bias).unflatten(2, grid)
     fine = x.new_empty(*x.shape[:2], 2 * rows, 2 * cols, x.shape[-1])
     for corner, values in enumerate(blocks.chunk(4, -1)):
         fine[:, :, corner // 2 :: 2, corner % 2 :: 2] = values
     patches = fine.flatten(2, 3)
-    if skip is not None and blend is not None:
+    if blending is not None:
+        skip, blend = blending
         patches = patches.lerp(skip[:, :, : 4 * rows * cols].to(x.dtype), blend.to(x.dtype))
     return torch.cat([patches, x[:, :, rows * cols :]], 2)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from psvit_kernels.cpu import attention as chunked
+from psvit_kernels import chunked_attention
 from psvit_kernels.pattern import Pattern
 
 TILES = {"chunked": (), "tiles 1x2": (1, 2), "tiles 2x2": (2, 2), "tiles 4x4": (4, 4)}
@@ -20,7 +20,7 @@ def run(path: str, q: Tensor, k: Tensor, v: Tensor, pattern: Pattern) -> Tensor:
         return sdpa(q, k, v, pattern)
     if path == "one frame":
         return one_frame(q, k, v)
-    return chunked.attention(q, k, v, pattern, TILES[path])
+    return chunked_attention.attention(q, k, v, pattern, TILES[path])
 
 
 def sdpa(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern) -> Tensor:
@@ -34,7 +34,7 @@ def sdpa(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern) -> Tensor:
     is_plain = q.is_cpu and not torch.compiler.is_compiling() and type(q) is Tensor
     q, k, v = (x.flatten(axis, axis + 1).transpose(1, 2) for x in (q, k, v))
     is_kept = is_plain and q.shape[2] * k.shape[2] <= LARGEST_KEPT_MASK
-    bias = (_kept_bias if is_kept else _bias)(pattern, *sizes, q.dtype, q.device)
+    bias = (_kept_bias if is_kept else _bias)(pattern, sizes, q.dtype, q.device)
     return _in_pieces(q, k, v, bias).transpose(1, 2).reshape(shape)
 
 
@@ -58,14 +58,10 @@ def _in_pieces(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
 
 
 def _bias(
-    pattern: Pattern,
-    q_frames: int,
-    k_frames: int,
-    tokens: int,
-    dtype: torch.dtype,
-    device: torch.device,
+    pattern: Pattern, sizes: tuple[int, int, int], dtype: torch.dtype, device: torch.device
 ) -> Tensor | None:
     """The mask as SDPA would convert it, 0 or -inf; None if it hides nothing."""
+    q_frames, k_frames, tokens = sizes
     in_one_frame = pattern.window == 1 and not pattern.is_temporal
     if not pattern.patches and (q_frames == 1 or in_one_frame):
         return None

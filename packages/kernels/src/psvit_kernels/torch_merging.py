@@ -4,50 +4,38 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from psvit_kernels.reference import Blend, Grid, Norm
 
-def merge(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    grid: tuple[int, int],
-    norm_weight: Tensor | None,
-    norm_bias: Tensor | None,
-    eps: float,
-) -> Tensor:
+
+def merge(x: Tensor, weight: Tensor, bias: Tensor | None, grid: Grid, norm: Norm) -> Tensor:
     rows, cols = grid
     batch, frames, _, width = x.shape
-    patches, registers = split_registers(x, rows * cols)
+    patches, registers = _split_registers(x, rows * cols)
     blocks = patches.reshape(batch, frames, rows // 2, 2, cols // 2, 2 * width).transpose(3, 4)
     blocks = blocks.reshape(batch, frames, rows * cols // 4, 4 * width)
     # On a CPU, layer_norm would sum its parameters' gradients in half precision.
     dtype = torch.promote_types(x.dtype, torch.float32) if x.is_cpu else x.dtype
-    norm = [None if p is None else p.to(dtype) for p in (norm_weight, norm_bias)]
-    normed = functional.layer_norm(blocks.to(dtype), (4 * width,), norm[0], norm[1], eps).to(
+    scale, shift = (None if p is None else p.to(dtype) for p in (norm.weight, norm.bias))
+    normed = functional.layer_norm(blocks.to(dtype), (4 * width,), scale, shift, norm.eps).to(
         x.dtype
     )
-    return join_registers(functional.linear(normed, weight, bias).to(x.dtype), registers)
+    return _join_registers(functional.linear(normed, weight, bias).to(x.dtype), registers)
 
 
-def unmerge(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    grid: tuple[int, int],
-    skip: Tensor | None,
-    blend: Tensor | None,
-) -> Tensor:
+def unmerge(x: Tensor, weight: Tensor, bias: Tensor | None, grid: Grid, blending: Blend) -> Tensor:
     rows, cols = grid
     batch, frames, _, width = x.shape
-    patches, registers = split_registers(x, rows * cols)
+    patches, registers = _split_registers(x, rows * cols)
     blocks = functional.linear(patches.contiguous(), weight, bias).to(x.dtype)
     fine = blocks.view(batch, frames, rows, cols, 2, 2 * width).transpose(3, 4)
     fine = fine.reshape(batch, frames, 4 * rows * cols, width)
-    if skip is not None and blend is not None:
-        fine = fine.lerp(split_registers(skip, 4 * rows * cols)[0].to(x.dtype), blend.to(x.dtype))
-    return join_registers(fine, registers)
+    if blending is not None:
+        skip, blend = blending
+        fine = fine.lerp(_split_registers(skip, 4 * rows * cols)[0].to(x.dtype), blend.to(x.dtype))
+    return _join_registers(fine, registers)
 
 
-def split_registers(x: Tensor, patches: int) -> tuple[Tensor, Tensor | None]:
+def _split_registers(x: Tensor, patches: int) -> tuple[Tensor, Tensor | None]:
     """Unlike two slices, a split has a backward pass that fills no tensor with zeros."""
     if x.shape[2] == patches:
         return x, None
@@ -55,5 +43,5 @@ def split_registers(x: Tensor, patches: int) -> tuple[Tensor, Tensor | None]:
     return first, second
 
 
-def join_registers(patches: Tensor, registers: Tensor | None) -> Tensor:
+def _join_registers(patches: Tensor, registers: Tensor | None) -> Tensor:
     return patches if registers is None else torch.cat([patches, registers], 2)

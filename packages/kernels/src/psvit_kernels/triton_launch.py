@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from triton.language import constexpr
 
 
 class Config(NamedTuple):
@@ -43,8 +44,6 @@ def strided(tensor: Tensor, axes: int) -> tuple[Any, ...]:
 @functools.lru_cache(maxsize=256)
 def constants(geometry: Any) -> Any:
     """A named tuple as a kernel's constant. Triton 3.6 needs each field marked as well."""
-    from triton.language import constexpr
-
     return geometry._make(map(constexpr, geometry))
 
 

@@ -1,20 +1,206 @@
 # mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
-"""Attention kernels. Triton reads annotations as types of its own, so only constants have them.
+"""Attention in Triton: the registered operators, their launches, and then the kernels.
 
 A program owns one tile of one head: a run of frames of one token in temporal attention, and
 otherwise a block of patches, or of registers, in one frame. It walks over the others that the tile
 meets. Sight within a frame is mutual, so the same walk gives a key's queries as a query's keys.
 
 G is a `Geometry`. A tensor comes as (pointer, strides of B, T, S, H). Frames are numbered as in k,
-and q starts at frame `first`. Scores are in base 2.
+and q starts at frame `first`. Scores are in base 2. Triton reads annotations as types of its own,
+so in a kernel only constants have them.
 """
 
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
+
+from psvit_kernels.pattern import Pattern
+from psvit_kernels.triton_launch import Config, Launch, ceil_div, constants, padded, strided
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 # A running maximum starts finite, so that a row with nothing in sight yet gives 0 and not NaN.
 FLOOR = tl.constexpr(-1e38)
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern) -> Tensor:
+    out: Tensor = forward_op(q, k, v, pattern.encode())[0]
+    return out
+
+
+@torch.library.custom_op("psvit_kernels::fused_attention", mutates_args=())
+def forward_op(q: Tensor, k: Tensor, v: Tensor, pattern: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """The result, and each softmax's norms: its top score and 1 / sum."""
+    outputs = forward_outputs(q)
+    forward_launch((q, k, v, *outputs), Pattern.decode(pattern)).run()
+    return outputs
+
+
+@torch.library.custom_op("psvit_kernels::fused_attention_backward", mutates_args=())
+def backward_op(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    norms: Tensor,
+    grad: Tensor,
+    pattern: Sequence[int],
+) -> tuple[Tensor, Tensor, Tensor]:
+    gradients = backward_outputs(q, k, v)
+    backward_launch((q, k, v, out, norms, grad, *gradients), Pattern.decode(pattern)).run()
+    return gradients
+
+
+def forward_outputs(q: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    return q.new_empty(q.shape), q.new_empty(*q.shape[:-1], 2, dtype=torch.float32)
+
+
+def backward_outputs(q: Tensor, k: Tensor, v: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:
+    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    *tensors, ctx.pattern = inputs
+    ctx.save_for_backward(*tensors, *output)
+    ctx.mark_non_differentiable(output[1])
+
+
+def _gradients(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    return *backward_op(*ctx.saved_tensors, grad, ctx.pattern), None
+
+
+forward_op.register_fake(forward_outputs)
+backward_op.register_fake(backward_outputs)
+forward_op.register_autograd(_gradients, setup_context=_save)
+
+
+def forward_launch(
+    tensors: Sequence[Tensor], pattern: Pattern, config: Config | None = None
+) -> Launch:
+    """`tensors` are those of `attention_forward`."""
+    q, k = tensors[:2]
+    config = config or _default_config(pattern, q, k.shape[1], is_backward=False)
+    return _launch(attention_forward, tensors, q.shape[1], pattern, config)
+
+
+def backward_launch(
+    tensors: Sequence[Tensor], pattern: Pattern, config: Config | None = None
+) -> Launch:
+    """`tensors` are those of `attention_backward`."""
+    frames, grad = tensors[1].shape[1], tensors[5]
+    config = config or _default_config(pattern, grad, frames, is_backward=True)
+    if pattern.is_temporal and frames <= config.block_m:
+        without_outputs = *tensors[:3], *tensors[5:]
+        return _launch(short_temporal_backward, without_outputs, frames, pattern, config)
+    return _launch(attention_backward, tensors, frames, pattern, config)
+
+
+def _launch(
+    kernel: object, tensors: Sequence[Tensor], owned_frames: int, pattern: Pattern, config: Config
+) -> Launch:
+    q, frames = tensors[0], tensors[1].shape[1]
+    shape = _geometry(pattern, q, config)
+    programs = q.shape[0] * ceil_div(owned_frames, shape.span) * shape.tiles * shape.heads
+    times = frames - q.shape[1], frames, min(pattern.window or frames, frames)
+    arguments = *(strided(tensor, 4) for tensor in tensors), *times, constants(shape)
+    return Launch(kernel, programs, arguments, config, q.device)
+
+
+def _default_config(pattern: Pattern, q: Tensor, frames: int, *, is_backward: bool) -> Config:
+    """Small tiles that spill nothing on sm_80 and sm_90. None has been timed."""
+    width = padded(q.shape[-1])
+    if q.element_size() == 4:
+        # Exact float32 products run outside the tensor cores, with their operands in registers.
+        return Config(16, 16, 2 if width == 16 else 4 if width <= 64 else 8)
+    wide = 2 if width > 64 else 1
+    # Narrow heads get fewer warps, so that each thread still has 16 bytes to load.
+    most = width // 8
+    if pattern.is_temporal:
+        if frames <= 16 or (frames > 32 and width == 16):
+            return Config(16, 16, wide)
+        return Config(32, 32, min(2 * wide, most // 2))
+    if pattern.is_global:
+        return Config(64, 32, 4 * wide, 2) if is_backward else Config(64, 64 // wide, 4, 2)
+    return Config(32, 32, min(4, most)) if is_backward else Config(32, 64 // wide, 2 * wide, 2)
+
+
+class Geometry(NamedTuple):
+    """The constants of a kernel. Batch, frames and window are not among them."""
+
+    temporal: bool
+    shared: bool
+    heads: int
+    width: int
+    scale: float
+    tokens: int
+    patches: int
+    rows: int
+    cols: int
+    radius: int
+    block_m: int  # slots of a tile
+    block_n: int  # slots of a block that it meets
+    block_d: int
+    span: int  # frames of a tile
+    tiles: int  # in a span: those of patches, then those of registers
+    patch_tiles: int
+    tiles_across: int
+    tile_rows: int
+    tile_cols: int
+    halo_rows: int
+    halo_cols: int
+    patch_keys: int  # that a tile of patches meets in a frame
+    patch_steps: int
+    registers_see_from: int
+    register_steps: int
+
+
+def _geometry(pattern: Pattern, q: Tensor, config: Config) -> Geometry:
+    _, _, tokens, heads, width = q.shape
+    block_m, block_n = config.block_m, config.block_n
+    registers = tokens - pattern.patches
+    # As square as powers of two allow, which makes the halo smallest; thin grids get thin tiles.
+    tile_rows = 1 << (block_m.bit_length() - 1) // 2
+    while tile_rows >= 2 * pattern.rows > 0:
+        tile_rows //= 2
+    while block_m // tile_rows >= 2 * pattern.cols > 0 and tile_rows < pattern.rows:
+        tile_rows *= 2
+    tile_cols = block_m // tile_rows
+    halo_rows = min(tile_rows + 2 * pattern.radius, pattern.rows)
+    halo_cols = min(tile_cols + 2 * pattern.radius, pattern.cols)
+    tiles_across = ceil_div(pattern.cols, tile_cols)
+    patch_tiles = ceil_div(pattern.rows, tile_rows) * tiles_across
+    patch_keys = halo_rows * halo_cols + (registers if pattern.shared else 0)
+    registers_see_from = 0 if pattern.shared else pattern.patches
+    return Geometry(
+        temporal=pattern.is_temporal,
+        shared=pattern.shared,
+        heads=heads,
+        width=width,
+        scale=width**-0.5,
+        tokens=tokens,
+        patches=pattern.patches,
+        rows=pattern.rows,
+        cols=pattern.cols,
+        radius=pattern.radius,
+        block_m=block_m,
+        block_n=block_n,
+        block_d=padded(width),
+        span=block_m if pattern.is_temporal else 1,
+        tiles=tokens if pattern.is_temporal else patch_tiles + ceil_div(registers, block_m),
+        patch_tiles=patch_tiles,
+        tiles_across=tiles_across,
+        tile_rows=tile_rows,
+        tile_cols=tile_cols,
+        halo_rows=halo_rows,
+        halo_cols=halo_cols,
+        patch_keys=patch_keys,
+        patch_steps=ceil_div(patch_keys, block_n),
+        registers_see_from=registers_see_from,
+        register_steps=ceil_div(tokens - registers_see_from, block_n),
+    )
 
 
 @triton.jit(do_not_specialize=["first", "frames", "window"])

@@ -1,30 +1,39 @@
 """What `auto` does on a GPU, with the interpreted CPU standing in for one."""
 
 import contextlib
+import os
+import subprocess
+import sys
 import warnings
+from pathlib import Path
 from unittest import mock
 
 import kernels_kit as kit
 import kernels_properties as properties
 import pytest
 import torch
-from kernels_worker import interpreted
+from kernels_worker import interpreted, needs_triton, slow_except
 from torch.utils.checkpoint import checkpoint
 
-from psvit_kernels import choice, explain
-from psvit_kernels.fused import self_check
-from psvit_kernels.fused.launch import Launch
+import psvit_kernels
+from psvit_kernels import backends, explain, self_check
 
 TEMPORAL, SPATIAL, SPACETIME, MERGE, UNMERGE = kit.ONE_OF_EACH
 
 
 @contextlib.contextmanager
-def fresh_device(run=Launch.run):
-    """Yields the record of launches. A warning is an error."""
-    self_check.attention_fault.cache_clear()
-    self_check.merging_fault.cache_clear()
+def fresh_device(fault=None):
+    """Yields the record of launches. `fault` follows each. A warning is an error."""
+    from psvit_kernels.triton_launch import Launch
+
+    def run(launch, sound=Launch.run):
+        sound(launch)
+        if fault:
+            fault(launch)
+
+    self_check._answers.clear()
     with (
-        mock.patch.object(choice, "KERNEL_DEVICE", "cpu"),
+        mock.patch.object(backends, "_KERNEL_DEVICE", "cpu"),
         mock.patch.object(Launch, "run", autospec=True, side_effect=run) as launches,
         warnings.catch_warnings(),
     ):
@@ -43,7 +52,7 @@ def test_auto_never_takes_the_interpreter_by_itself():
 
 @pytest.mark.parametrize(
     "case",
-    [TEMPORAL, SPATIAL, pytest.param(SPACETIME, marks=pytest.mark.very_slow), MERGE, UNMERGE],
+    slow_except(kit.ONE_OF_EACH, 0, 3),
     ids=str,
 )
 @interpreted
@@ -58,15 +67,13 @@ def test_a_sound_kernel_is_checked_once_and_then_used(case):
     assert torch.get_rng_state().equal(state)
 
 
-def wrong_backward(launch, run=Launch.run):
-    run(launch)
+def wrong_backward(launch):
     if "backward" in launch.kernel.fn.__name__:
         written = [given[0] for given in launch.arguments if type(given) is tuple][-1]
         written.data[:, -1] *= 1.1
 
 
-def not_a_number(launch, run=Launch.run):
-    run(launch)
+def not_a_number(launch):
     [given[0] for given in launch.arguments if type(given) is tuple][-1].data[0, 0, 0] = torch.nan
 
 
@@ -112,9 +119,64 @@ def test_the_first_use_may_be_under_checkpointing():
     torch.testing.assert_close(got, kit.results(TEMPORAL, tensors))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [False, True])
 @interpreted
 def test_the_first_use_may_be_under_torch_compile(dynamic):
     with fresh_device() as launches:
         properties.assert_compiles(TEMPORAL, "auto", dynamic=dynamic)
         assert launches.call_count == 6, "a forward and a backward: checked, compiled, eager"
+
+
+@pytest.mark.parametrize("case", [TEMPORAL, MERGE], ids=str)
+@interpreted
+def test_a_triton_that_cannot_be_imported_warns_and_torch_serves(case):
+    tensors = case.tensors(torch.float16)
+    backend = "triton_attention" if case.is_attention else "triton_merging"
+    with (
+        fresh_device(),
+        mock.patch.dict(sys.modules, {f"psvit_kernels.{backend}": None}),
+        mock.patch.dict(vars(psvit_kernels)),
+    ):
+        vars(psvit_kernels).pop(backend, None)
+        with pytest.warns(RuntimeWarning, match="could not be checked"):
+            assert case(tensors).equal(case(tensors, "torch"))
+
+
+@needs_triton
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["auto", "triton"])
+def test_the_kernels_may_first_be_imported_under_torch_compile(backend):
+    program = f"""
+import sys
+sys.path[:0] = {[str(Path(psvit_kernels.__file__).parents[1]), str(Path(kit.__file__).parent)]}
+import kernels_kit as kit, torch
+from psvit_kernels import backends
+backends._KERNEL_DEVICE = "cpu"
+for case, name in zip(kit.ONE_OF_EACH[::3], ["attention", "merging"]):
+    def eager(tensors):
+        return case.function(**tensors, **case.options, backend={backend!r})
+    print(f"psvit_kernels.triton_{{name}}" in sys.modules)
+    tensors = case.tensors(torch.float16)
+    got = kit.results(torch.compile(eager, fullgraph=True, backend="aot_eager"), tensors)
+    print(f"psvit_kernels.triton_{{name}}" in sys.modules)
+    torch.testing.assert_close(got, kit.results(eager, tensors))
+"""
+    command = [sys.executable, "-W", "error:psvit_kernels uses torch", "-c", program]
+    variables = os.environ | {"TRITON_INTERPRET": "1"}
+    done = subprocess.run(command, env=variables, capture_output=True, text=True)
+    assert (done.returncode, done.stdout.split()) == (0, ["False", "True"] * 2), done.stderr
+
+
+def test_an_old_gpu_and_a_missing_triton_are_named(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+
+    def obstacle(capability, triton):
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+        with monkeypatch.context() as patch:
+            patch.setattr(self_check.importlib.util, "find_spec", lambda _: triton)
+            return self_check.device_obstacle.__wrapped__(torch.device("cuda", 0), torch.bfloat16)
+
+    assert obstacle((9, 0), "installed") == ""
+    assert "8.0 or more, and cuda:0 has 7.5" in obstacle((7, 5), "installed")
+    assert "pip install triton" in obstacle((9, 0), None)

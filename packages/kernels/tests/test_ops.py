@@ -1,17 +1,21 @@
+"""What the public operations refuse, and what holds on every torch path."""
+
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 import kernels_kit as kit
+import kernels_properties as properties
 import pytest
 import torch
+from kernels_worker import slow_except
 
 import psvit_kernels
-from psvit_kernels.fused import support
 
 TEMPORAL, SPATIAL, SPACETIME, MERGE, UNMERGE = kit.ONE_OF_EACH
 ones = torch.ones
+EVERY_PATH = [*kit.BY_PATH.values(), *kit.ONE_OF_EACH[3:]]
 
 
 @pytest.mark.parametrize(
@@ -48,34 +52,12 @@ def test_bad_input_is_refused_with_its_cause(case, change, error, message):
         case.function(**case.tensors() | case.options | change)
 
 
-@pytest.mark.parametrize("case", kit.ONE_OF_EACH, ids=str)
-def test_asking_for_triton_on_a_cpu_is_an_error(case, monkeypatch):
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    with pytest.raises(RuntimeError, match="need a CUDA device, and the tensors are on cpu"):
-        case(case.tensors(), "triton")
-    with pytest.raises(RuntimeError, match=r"not torch\.float64"):
-        case(case.tensors(torch.float64), "triton")
-
-
-def test_an_old_gpu_and_a_missing_triton_are_named(monkeypatch):
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-
-    def obstacle(capability, triton):
-        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-        with monkeypatch.context() as patch:
-            patch.setattr(support.importlib.util, "find_spec", lambda _: triton)
-            return support.device_obstacle.__wrapped__(torch.device("cuda", 0), torch.bfloat16)
-
-    assert obstacle((9, 0), "installed") == ""
-    assert "8.0 or more, and cuda:0 has 7.5" in obstacle((7, 5), "installed")
-    assert "pip install triton" in obstacle((9, 0), None)
-
-
 def test_explain_takes_only_the_operations():
     with pytest.raises(ValueError, match="one of the functions temporal_attention"):
         psvit_kernels.explain(torch.relu, ones(1))
 
 
+@pytest.mark.slow
 def test_the_package_trains_where_triton_cannot_be_imported():
     program = f"""
 import sys
@@ -86,3 +68,37 @@ print(all(kit.results(case, case.tensors())["out"].isfinite().all() for case in 
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.stdout == "True\n", done.stderr
+
+
+def test_no_module_outside_the_triton_backend_imports_it():
+    source = Path(psvit_kernels.__file__).parent
+    for path in set(source.glob("*.py")) - set(source.glob("triton_*.py")):
+        assert not re.search(r"^(from|import) .*triton", path.read_text(), re.MULTILINE), path
+
+
+@pytest.mark.parametrize("case", EVERY_PATH, ids=str)
+def test_a_gradient_with_zero_strides_is_read_rightly(case):
+    assert kit.check(case, "torch", summed=True) <= 2
+
+
+@pytest.mark.parametrize("case", EVERY_PATH, ids=str)
+def test_an_empty_batch_gives_an_empty_result(case):
+    tensors = {name: x[:0] if x.ndim > 2 else x for name, x in case.tensors().items()}
+    assert kit.results(case, tensors)["out"].shape == (0, *case(case.tensors()).shape[1:])
+
+
+@pytest.mark.parametrize("case", EVERY_PATH, ids=str)
+def test_autocast(case):
+    properties.assert_autocasts(case, "auto", torch.bfloat16)
+
+
+@pytest.mark.parametrize("case", slow_except(EVERY_PATH, 1, -1), ids=str)
+def test_compiles_to_one_graph(case):
+    properties.assert_compiles(case, "auto")
+
+
+@pytest.mark.very_slow
+@pytest.mark.parametrize("case", EVERY_PATH, ids=str)
+def test_compiles_with_inductor_and_with_dynamic_shapes(case):
+    properties.assert_compiles(case, "auto", "inductor")
+    properties.assert_compiles(case, "auto", dynamic=True)

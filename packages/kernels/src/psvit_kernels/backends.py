@@ -1,29 +1,36 @@
 """Which implementation serves a call, and why.
 
 The CPU rules come from `benchmarks/kernels/cpu.py`. No GPU has been timed, so its rules follow
-from the bytes that each path moves. `verdicts` is imported late: it loads torch's compiler.
+from the bytes that each path moves. `self_check` is imported late: it loads torch's compiler.
 """
 
 import operator
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor
 
 from psvit_kernels.checks import compute_dtype
-from psvit_kernels.cpu.tiles import tile_sizes
-from psvit_kernels.fused import support
+from psvit_kernels.chunked_attention import tile_sizes
 from psvit_kernels.pattern import Pattern
 
 Backend = Literal["auto", "triton", "torch", "reference"]
-BACKENDS = ("auto", "triton", "torch", "reference")
-KERNEL_DEVICE = "cuda"
-ASKED = "it was asked for"
-CHECKED = "the kernel moves the fewest bytes, and it matched the torch path on this device"
+"""The values of every operation's `backend`."""
+_KERNEL_DEVICE = "cuda"
+_WIDEST_HEAD, _WIDEST_MERGE = 128, 4096
+_MOST_ROWS = 2**31 - 1024  # programs and rows are counted in int32, with a tile to spare
+_ASKED = "it was asked for"
+_CHECKED = "the kernel moves the fewest bytes, and it matched the torch path on this device"
 
 
 class Choice(NamedTuple):
-    """A backend, the path within it, and the reason."""
+    """What `explain` says that a call would run.
+
+    Attributes:
+        backend: "triton", "torch" or "reference".
+        path: The implementation within it, such as "sdpa" or "chunked".
+        reason: Why, in words.
+    """
 
     backend: str
     path: str
@@ -31,13 +38,11 @@ class Choice(NamedTuple):
 
 
 def choose_attention(q: Tensor, k: Tensor, pattern: Pattern, backend: Backend) -> Choice:
-    if backend == "auto" and q.device.type == KERNEL_DEVICE:
-        objection = _attention_objection(q, k, pattern)
-        return (
-            Choice("torch", "sdpa", objection) if objection else Choice("triton", "fused", CHECKED)
-        )
     if backend not in ("auto", "torch"):
-        return _as_asked(backend, q, support.WIDEST_HEAD)
+        return _as_asked(backend, q, _WIDEST_HEAD)
+    if backend == "auto" and q.device.type == _KERNEL_DEVICE:
+        reason = _why_not_fused_attention(q, k, pattern)
+        return Choice("torch", "sdpa", reason) if reason else Choice("triton", "fused", _CHECKED)
     if q.device.type != "cpu":
         return Choice("torch", "sdpa", "the other torch paths are tuned for a CPU")
     path, reason = _cpu_attention(q, pattern)
@@ -46,42 +51,43 @@ def choose_attention(q: Tensor, k: Tensor, pattern: Pattern, backend: Backend) -
 
 def choose_merging(x: Tensor, operation: str, grid: tuple[int, int], backend: Backend) -> Choice:
     """`operation` is "merge", "unmerge" or "unmerge with skip"."""
-    if backend == "auto" and x.device.type == KERNEL_DEVICE:
-        objection = _merging_objection(x, operation, grid)
-        return (
-            Choice("torch", "linear", objection)
-            if objection
-            else Choice("triton", "fused", CHECKED)
-        )
     if backend not in ("auto", "torch"):
-        return _as_asked(backend, x, support.WIDEST_MERGE)
-    return Choice("torch", "linear", ASKED if backend == "torch" else "the kernels need a GPU")
+        return _as_asked(backend, x, _WIDEST_MERGE)
+    if backend == "auto" and x.device.type == _KERNEL_DEVICE:
+        reason = _why_not_fused_merging(x, operation, grid)
+        return Choice("torch", "linear", reason) if reason else Choice("triton", "fused", _CHECKED)
+    return Choice("torch", "linear", _ASKED if backend == "torch" else "the kernels need a GPU")
 
 
 def _as_asked(backend: Backend, x: Tensor, widest: int) -> Choice:
     if backend == "reference":
-        return Choice("reference", "definition", ASKED)
+        return Choice("reference", "definition", _ASKED)
     if backend != "triton":
-        raise ValueError(f"backend must be one of {', '.join(BACKENDS)}; got {backend!r}")
+        raise ValueError(f"backend must be one of {', '.join(get_args(Backend))}; got {backend!r}")
     if obstacle := _obstacle(x, widest):
         raise RuntimeError(f'backend="triton" cannot run: {obstacle}. Use backend="auto".')
-    return Choice("triton", "fused", ASKED)
+    return Choice("triton", "fused", _ASKED)
 
 
 def _obstacle(x: Tensor, widest: int) -> str:
-    from psvit_kernels.fused import verdicts
+    from psvit_kernels import self_check
 
-    obstacle: str = verdicts.device_obstacle(x.device, compute_dtype(x))
-    return obstacle or support.size_obstacle(x.shape, widest)
+    if obstacle := self_check.device_obstacle(x.device, compute_dtype(x)):
+        return obstacle
+    if x.shape[-1] > widest:
+        return f"the kernels take widths up to {widest}, not {x.shape[-1]}"
+    if x.shape.numel() > _MOST_ROWS * x.shape[-1]:
+        return f"the kernels take fewer than 2**31 rows, and the shape is {tuple(x.shape)}"
+    return ""
 
 
-def _attention_objection(q: Tensor, k: Tensor, pattern: Pattern) -> str:
-    from psvit_kernels.fused import verdicts
+def _why_not_fused_attention(q: Tensor, k: Tensor, pattern: Pattern) -> str:
+    from psvit_kernels import self_check
 
     frames = pattern.frames_seen(q.shape[1], k.shape[1])
     if pattern.is_global and (pattern.window == 1 or q.shape[1] == 1):
         return "attention with no mask is what SDPA is built for"
-    if obstacle := _obstacle(k, support.WIDEST_HEAD):
+    if obstacle := _obstacle(k, _WIDEST_HEAD):
         return obstacle
     if not pattern.is_temporal:
         # The frame count picks no other code here, and the torch path is quadratic in it.
@@ -92,21 +98,19 @@ def _attention_objection(q: Tensor, k: Tensor, pattern: Pattern) -> str:
     sizes = pattern.rows, pattern.cols, pattern.radius, int(pattern.shared), window
     numbers = tuple(operator.index(size) for size in sizes)
     shape = frames, *(operator.index(size) for size in q.shape[2:])
-    fault: str = verdicts.attention_fault(q.device, compute_dtype(q), numbers, shape)
-    return fault
+    return self_check.attention_fault(q.device, compute_dtype(q), numbers, shape)
 
 
-def _merging_objection(x: Tensor, operation: str, grid: tuple[int, int]) -> str:
-    from psvit_kernels.fused import verdicts
+def _why_not_fused_merging(x: Tensor, operation: str, grid: tuple[int, int]) -> str:
+    from psvit_kernels import self_check
 
-    if obstacle := _obstacle(x, support.WIDEST_MERGE):
+    if obstacle := _obstacle(x, _WIDEST_MERGE):
         return obstacle
     if compute_dtype(x) == torch.float32:
         return "in float32 the matrix product dominates, and torch's is tuned for it"
     rows, cols, width = (operator.index(size) for size in (*grid, x.shape[-1]))
     dtypes = x.dtype, compute_dtype(x)
-    fault: str = verdicts.merging_fault(x.device, dtypes, operation, (rows, cols), width)
-    return fault
+    return self_check.merging_fault(x.device, dtypes, operation, (rows, cols), width)
 
 
 def _cpu_attention(q: Tensor, pattern: Pattern) -> tuple[str, str]:
@@ -119,13 +123,13 @@ def _cpu_attention(q: Tensor, pattern: Pattern) -> tuple[str, str]:
         return "sdpa", "on a CPU, SDPA is fastest on few or long sequences"
     if pattern.is_global:
         return "sdpa", "on a CPU, SDPA is fastest when a frame is seen whole"
-    tile = _paying_tile(pattern, frames, tokens)
+    tile = _best_tile(pattern, frames, tokens)
     if tile:
         return tile, "on a CPU, tiles skip enough masked scores to pay for copying their halos"
     return "sdpa", "on a CPU, masked SDPA is fastest when the neighbourhood is much of the grid"
 
 
-def _paying_tile(pattern: Pattern, frames: int, tokens: int) -> str:
+def _best_tile(pattern: Pattern, frames: int, tokens: int) -> str:
     """Tiles need a frame with several times more tokens than a halo. More frames share the cost."""
     if tokens < 100 and (pattern.window == 1 or frames == 1):
         return ""

@@ -1,1 +1,0 @@
-"""Attention as batched matrix products on chunks that fit in a CPU's cache."""

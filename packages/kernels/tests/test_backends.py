@@ -1,0 +1,41 @@
+from unittest import mock
+
+import kernels_kit as kit
+import pytest
+import torch
+from kernels_worker import interpreted
+
+from psvit_kernels import explain, torch_attention
+
+TEMPORAL, SPATIAL, SPACETIME, MERGE, UNMERGE = kit.ONE_OF_EACH
+
+
+@pytest.mark.parametrize("path", kit.BY_PATH)
+def test_auto_takes_each_path_somewhere_and_says_so(path):
+    case = kit.BY_PATH[path]
+    choice = explain(case.function, **case.tensors(), **case.options)
+    assert choice[:2] == ("torch", path)
+    assert "CPU" in choice.reason
+    with mock.patch.object(torch_attention, "run", wraps=torch_attention.run) as run:
+        case(case.tensors())
+    assert run.call_args.args[0] == path
+
+
+@pytest.mark.parametrize("case", kit.ONE_OF_EACH, ids=str)
+def test_asking_for_triton_on_a_cpu_is_an_error(case, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    with pytest.raises(RuntimeError, match="need a CUDA device, and the tensors are on cpu"):
+        case(case.tensors(), "triton")
+    with pytest.raises(RuntimeError, match=r"not torch\.float64"):
+        case(case.tensors(torch.float64), "triton")
+
+
+@interpreted
+def test_what_the_kernels_cannot_do_is_refused():
+    with pytest.raises(RuntimeError, match="bfloat16 wrongly"):
+        kit.fused(TEMPORAL)(TEMPORAL.tensors(torch.bfloat16))
+    wide = kit.temporal((1, 2, 1, 1, 129))
+    with pytest.raises(RuntimeError, match="widths up to 128, not 129"):
+        kit.fused(wide)(wide.tensors())
+    with pytest.raises(RuntimeError, match=r"fewer than 2\*\*31 rows"):
+        kit.fused(TEMPORAL)(dict.fromkeys("qkv", torch.ones(16).expand(2**31, 1, 1, 1, 16)))
