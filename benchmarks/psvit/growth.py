@@ -15,7 +15,7 @@ from PIL import Image
 import psvit
 import simdata
 from psvit.data import splitting
-from psvit.data.framing import Framing
+from psvit.data.clips import Transform
 from psvit.data.sources import open_source
 
 sys.path.append(str(Path(__file__).parents[1]))
@@ -66,14 +66,16 @@ def simulated(folder, clips, shard_clips=None):
 
 def read(source, is_shuffled=True):
     """What training does to data that is too large to keep: split it, hash it, and read windows."""
-    data, digests = open_source(source), splitting.Digests()
-    splits = splitting.for_training(data, WINDOW, digests)
-    splitting.record(splits, digests, None), digests.of_data(data), splitting.unsampled_digest(data)
+    data, hashes = open_source(source), splitting.Hashes()
+    splits = splitting.for_training(data, WINDOW, hashes)
+    splitting.record(splits, hashes, None)
+    hashes.of_data(data)
+    splitting.hash_of_large_files(data)
     windows = [(c, t) for c in splits["train"] for t in range(0, c.length - WINDOW + 1, WINDOW)]
     if is_shuffled:
         np.random.default_rng(0).shuffle(windows)
     for clip, start in windows:
-        Framing(1, (32, 32), False).read(clip, start, start + WINDOW)
+        Transform(1, (32, 32), False).read(clip, start, start + WINDOW)
 
 
 def reading(kind, axis, folder, size):

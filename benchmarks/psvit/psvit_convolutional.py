@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from psvit import PSViT
-from psvit.model.config import stem_ages
+from psvit.config import stem_ages
 
 
 def _unit(inputs, outputs, side=3, stride=1):

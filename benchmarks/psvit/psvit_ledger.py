@@ -14,16 +14,14 @@ from filelock import FileLock, Timeout
 
 import psvit
 import simdata
-from psvit import storage
+from psvit import checkpoint, training
 from psvit._common import files
 from psvit._common.cli import keep_freed_memory
-from psvit.data.finding import find_clips
-from psvit.rollouts import Trials
-from psvit.scoring.summary import Summary
-from psvit.training import video
-from psvit.training.batches import batches
-from psvit.training.engine import Engine
-from psvit.training.processes import Processes
+from psvit.data.loader import batches, training_examples
+from psvit.data.sources import find_clips
+from psvit.distributed import Processes
+from psvit.evaluation import Rollouts, Scores
+from psvit.trainer import Engine
 
 # What a contender that names no preset starts from: `tiny` with the thesis's layer.
 BASE = {"ffns": 2}
@@ -53,8 +51,8 @@ class Contender:
     def in_place(self):
         """Within this, psvit trains and loads this contender's network."""
         with (
-            mock.patch.object(video, "PSViT", self.network),
-            mock.patch.object(storage, "PSViT", self.network),
+            mock.patch.object(training, "PSViT", self.network),
+            mock.patch.object(checkpoint, "PSViT", self.network),
         ):
             yield
 
@@ -155,8 +153,8 @@ def print_table(header, rows):
 
 def _scores(model, clips):
     """Every model is given the same true frames, whatever its context."""
-    summary = Summary(GIVEN, is_fields=False, full=False)
-    for batch in Trials.cut(clips, GIVEN, ROLLED).rolled_out(model):
+    summary = Scores(GIVEN, is_fields=False, full=False)
+    for batch in Rollouts.cut(clips, GIVEN, ROLLED).run(model):
         summary.add(*batch)
     metrics = summary.metrics()
     median, mean = metrics["divergence"]["model"], metrics["divergence_mean"]["model"]
@@ -177,15 +175,16 @@ def _timed_steps(contender, data):
     """The CPU time of eight steps, of which one is self-fed as in a run, again and again."""
     settings = dict(contender.settings)
     preset = settings.pop("preset", "tiny")
-    shape, training = video._divided(settings)
+    names = settings.keys() & psvit.PSViTConfig.__annotations__
+    shape = {name: settings.pop(name) for name in names}
     config = psvit.PSViTConfig.preset(preset, image_size=SIZE, channels=1, **shape)
-    recipe = psvit.Recipe.preset(preset, precision=PRECISION, **training)
+    recipe = psvit.Recipe.preset(preset, precision=PRECISION, **settings)
     engine = Engine(contender.network(config), recipe, Processes("cpu"))
-    examples = video._examples(data, data.splits["train"], config, recipe)[:2]
+    examples = training_examples(data, data.splits["train"], config, recipe)[:2]
     orders = ((step % 8 == 7, engine.examples_of(step)) for step in range(STEPS))
     source = batches(examples, orders, 0, torch.device("cpu"))
     while True:
         began = time.process_time()
         for step in range(8):
-            engine.step(next(source), step, 0.0, self_fed=step == 7)
+            engine.step(next(source), step, 0.0, scheduled_sampling=step == 7)
         yield time.process_time() - began

@@ -6,7 +6,7 @@ import tempfile
 from psvit_timing import step_against_sdpa
 
 import psvit
-from psvit.data.bouncing import bouncing_ball
+from psvit.data.datasets import bouncing_ball
 
 REHEARSED = {"width": 16, "heads": 1, "head_dim": 16, "ffn_dim": 16, "global_layers": 1}
 REHEARSED |= {"local_layers": 0, "context": 2}

@@ -11,9 +11,9 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import psvit_kernels
 from psvit import PSViT, PSViTConfig, Recipe
-from psvit.model import layers
-from psvit.training.engine import Engine
-from psvit.training.processes import Processes
+from psvit import model as layers
+from psvit.distributed import Processes
+from psvit.trainer import Engine
 
 
 @functools.cache
@@ -88,7 +88,7 @@ def step_against_sdpa(preset, *, batch, frames, rounds, device="cpu", precision=
 
     def step(name, context):
         with context():
-            losses[name] = engine.step(given, 0, 0.0, self_fed=False)
+            losses[name] = engine.step(given, 0, 0.0, scheduled_sampling=False)
 
     contenders = (("ours", contextlib.nullcontext), ("sdpa", plain_sdpa))
     ours, plain = side_by_side(

@@ -12,12 +12,11 @@ from psvit_timing import side_by_side, step_against_sdpa
 
 from psvit import PSViT, PSViTConfig, Recipe
 from psvit._common.cli import keep_freed_memory
-from psvit.data.finding import find_clips
-from psvit.data.framing import Framing, usual_size
-from psvit.training.batches import batches
-from psvit.training.engine import Engine
-from psvit.training.processes import Processes
-from psvit.training.video import _examples
+from psvit.data.clips import Transform, usual_size
+from psvit.data.loader import batches, training_examples
+from psvit.data.sources import find_clips
+from psvit.distributed import Processes
+from psvit.trainer import Engine
 
 
 @torch.no_grad()
@@ -47,12 +46,14 @@ def loading(path):
     size = usual_size(clips, step=8, longest=64, square=False)
     output = "linear" if clips[0].is_fields else "sigmoid"
     config = PSViTConfig.preset("tiny", image_size=size, channels=clips[0].shape[0], output=output)
-    Framing.of(config).check(clips, may_drop_colour=False)
+    Transform.of(config).check(clips, may_drop_colour=False)
     engine = Engine(PSViT(config), recipe, Processes("cpu"))
     orders = ((0, engine.examples_of(step)) for step in range(1000))
-    source = batches(_examples(data, clips, config, recipe)[:1], orders, 0, torch.device("cpu"))
+    source = batches(
+        training_examples(data, clips, config, recipe)[:1], orders, 0, torch.device("cpu")
+    )
     batch = [next(source) for _ in range(60)][-1]  # by now every file is open
-    step = functools.partial(engine.step, batch, 0, 0.0, self_fed=False)
+    step = functools.partial(engine.step, batch, 0, 0.0, scheduled_sampling=False)
     load, step = side_by_side([lambda: next(source), step], 15)
     print(f"loading: {path.name}: {1e3 * load:.1f} ms, {load / step:.1%} of a step")
 

@@ -15,7 +15,7 @@ import torch
 
 import psvit
 import psvit_kernels
-from psvit.storage import read_tensors
+from psvit.checkpoint import read_tensors
 
 STORED = Path(__file__).with_name("stored")
 SMALL = {"width": 16, "heads": 2, "head_dim": 8, "ffn_dim": 16, "global_layers": 1, "context": 3}
@@ -81,6 +81,11 @@ def write_video(path, video, *, fps=10, stamps=None, codec="libx264", rotation=0
 def last_weights(run):
     state, _ = read_tensors(Path(run) / "resume.safetensors")
     return {name: value for name, value in state.items() if name.startswith("model/")}
+
+
+def shorten_fits(monkeypatch, steps):
+    for name in ("probes._STEPS", "steering._FIT_STEPS"):
+        monkeypatch.setattr(f"psvit.analysis.{name}", steps)
 
 
 def flags(settings):

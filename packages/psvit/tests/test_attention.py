@@ -10,11 +10,10 @@ import pytest
 import torch
 
 import psvit
-from psvit.analysis.attention import Maps, attention_maps
-from psvit.analysis.following import Following, cover
-from psvit.data.finding import find_clips
-from psvit.data.tracks import Tracks
-from psvit.model import layers
+from psvit import model as layers
+from psvit.analysis.attention import Maps, StateCorrelations, attention_maps, cover
+from psvit.data.clips import Tracks
+from psvit.data.sources import find_clips
 
 LAYOUTS = [{}, {"layout": "GS+LT"}, {"layout": "LS+LT"}, {"layout": "LS+LT", "order": "joint"}]
 
@@ -54,6 +53,7 @@ def test_the_attention_shown_is_what_the_model_computes(changes):
     assert_shown_is_computed("auto", space_positions="rotary", **changes)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs triton")
 def test_it_is_what_the_fused_kernels_compute_too():
     shape = "image_size=(2, 8), merges=0, layout=layout, heads=1, head_dim=16, registers=1"
@@ -84,7 +84,8 @@ def test_planted_heads_follow_their_own_state_and_a_fixed_gaze_does_not_pass_the
     tracks = [
         clip.tracks() for clip in find_clips(kit.write_set(tmp_path / "a", {"test": 40})).clips()
     ]
-    following, covers = Following(tracks, (16, 16), 0), [cover(t, (16, 16), (4, 4)) for t in tracks]
+    following = StateCorrelations(tracks, (16, 16), 0)
+    covers = [cover(track, (16, 16), (4, 4)) for track in tracks]
     usual = torch.stack(covers).mean(dim=(0, 1)).expand(16, -1)
     for index, track in enumerate(tracks):
         speed = np.linalg.norm(track.positions[1] - track.positions[0])

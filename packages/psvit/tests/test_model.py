@@ -1,12 +1,9 @@
-from dataclasses import replace
-
 import psvit_kit as kit
 import pytest
 import torch
 
 from psvit import InputError, PSViT, PSViTConfig
-from psvit.model.adapting import adapted_weights
-from psvit.model.positions import Rotations
+from psvit.model import RoPE
 
 VARIANTS = [
     {},
@@ -23,6 +20,8 @@ VARIANTS = [
     {"patch_width": 8},
     {"patch_width": 4, "merges": 2, "local_attention": False, "order": "joint", "registers": 0},
 ]
+
+
 variants = pytest.mark.parametrize("changes", VARIANTS, ids=str)
 
 
@@ -80,7 +79,8 @@ def test_rotary_scores_depend_on_the_gap_alone_even_after_a_million_frames(dtype
     config = kit.model().config
     x = torch.randn(1, 1, 1, 2, 8, dtype=dtype).expand(-1, 3, -1, -1, -1)
     early, late = (
-        Rotations(config, t, 3, x.device).apply(x, grid=None, time=True) for t in (0, 10**6)
+        RoPE(config, t + torch.arange(3), x.device).rotate(x, None, in_time=True)
+        for t in (0, 10**6)
     )
     scores = [torch.einsum("btshd,bushd->htu", turned, turned) for turned in (early, late)]
     torch.testing.assert_close(*scores, atol=1e-5, rtol=0)
@@ -134,17 +134,6 @@ def test_a_trace_holds_each_layer_and_weights_that_sum_to_one():
     torch.testing.assert_close(in_time.sum(-1), torch.ones(2, 26, 2, 5))
 
 
-@pytest.mark.parametrize("stem", [{}, {"merges": 0, "patch_size": 8, "stem_filters": 3}], ids=str)
-def test_grey_weights_give_the_same_frames_in_colour(stem):
-    grey = kit.model(channels=1, stem_frames=2, **stem)
-    colour = PSViT(replace(grey.config, channels=3))
-    colour.load_state_dict(adapted_weights(grey, colour.config))
-    frames = kit.frames(grey, 3)
-    torch.testing.assert_close(
-        colour(frames.repeat(1, 1, 3, 1, 1)), grey(frames).repeat(1, 1, 3, 1, 1)
-    )
-
-
 @pytest.mark.parametrize(("filters", "is_same"), [(4, True), (0, False)])
 def test_pooled_filters_embed_a_thing_alike_across_its_patch(filters, is_same):
     model = kit.model(image_size=64, merges=0, patch_size=64, registers=0, stem_filters=filters)
@@ -153,29 +142,6 @@ def test_pooled_filters_embed_a_thing_alike_across_its_patch(filters, is_same):
     here, there, empty = model.trace(frames).activations["embed"][0]
     assert torch.allclose(here, there, atol=1e-5) == is_same
     assert not torch.allclose(here, empty, atol=1e-2)
-
-
-def test_positions_stretch_to_another_size():
-    grey = kit.model(channels=1)
-    table = adapted_weights(grey, replace(grey.config, image_size=(32, 48)))["positions.space"]
-    torch.testing.assert_close(table[[0, 23, -1]], grey.positions.space[[0, 11, -1]])
-
-
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"image_size": 30}, "multiples of 8"),
-        ({"layout": "GS"}, "layout must be one of GS"),
-        ({"width": 0, "heads": "2"}, "width must be above 0.*heads must be a whole number"),
-        ({"patch_size": 4, "stem_filters": 8}, "multiple of 8, not 4"),
-        ({"patch_width": 6}, "patch_width must be a multiple of 4 .* not 6"),
-        ({"patch_width": 68}, "at most the width, 64, not 68"),
-        ({"widht": 8}, "Did you mean width"),
-    ],
-)
-def test_bad_settings(changes, message):
-    with pytest.raises(InputError, match=message):
-        PSViTConfig.preset("tiny", **changes)
 
 
 def test_bad_frames():

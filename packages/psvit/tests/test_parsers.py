@@ -15,13 +15,13 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import psvit
-from psvit import InputError, train_options
-from psvit.data import bair, bouncing
+from psvit import InputError, cli
+from psvit.data import datasets
 from psvit.data.arrays import in_usual_order
 from psvit.data.clips import UNSPLIT, split_within
-from psvit.data.finding import find_clips
 from psvit.data.images import natural
-from psvit.reports.tables import column
+from psvit.data.sources import find_clips
+from psvit.reports.layout import column
 
 seeded = settings(derandomize=True, max_examples=60, deadline=None, database=None)
 SCALARS = st.booleans() | st.integers(-3, 40) | st.floats(-9, 9) | st.sampled_from(["GS+LT", "mse"])
@@ -39,8 +39,8 @@ def test_settings_come_back_from_toml_and_from_set(tmp_path_factory, values, enc
     path = tmp_path_factory.getbasetemp() / "run.toml"
     lines = [f"{name.title().replace('_', '-')} = {json.dumps(x)}" for name, x in values.items()]
     path.write_bytes(end.join([*lines[:1], "", "[table]", *lines[1:]]).encode(encoding))
-    assert train_options.from_toml(path) == values
-    assert train_options.from_assignments(f" {name} ={x}" for name, x in values.items()) == values
+    assert cli.from_toml(path) == values
+    assert cli.from_assignments(f" {name} ={x}" for name, x in values.items()) == values
 
 
 @seeded
@@ -54,11 +54,11 @@ def test_any_text_gives_options_or_an_input_error(tmp_path_factory, name, text):
     path = tmp_path_factory.getbasetemp() / "any.toml"
     path.write_text(line := f"{name}={text}", "utf-8")
     for parse, source in (
-        (train_options.from_toml, path),
-        (train_options.from_assignments, [line]),
+        (cli.from_toml, path),
+        (cli.from_assignments, [line]),
     ):
         with contextlib.suppress(InputError):
-            options = train_options.merged({"data": "a", "out": "b"}, parse(source))
+            options = cli.merged({"data": "a", "out": "b"}, parse(source))
             assert isinstance(options["data"], str)
 
 
@@ -66,14 +66,14 @@ def test_any_text_gives_options_or_an_input_error(tmp_path_factory, name, text):
 @given(st.integers(0, 999), st.sampled_from([".{}", "{}.", "0{}", "{}e-3", "{}E2", "+{}"]))
 def test_a_number_may_be_written_as_on_a_calculator(digits, form):
     text = form.format(digits)
-    assert train_options.from_assignments([f"lr={text}"]) == {"learning_rate": float(text)}
+    assert cli.from_assignments([f"lr={text}"]) == {"learning_rate": float(text)}
 
 
 @seeded
 @given(st.integers(1, 9999), st.integers(1, 9999), st.sampled_from(["x", " X ", "\u00d7"]))
 def test_a_size_comes_back(height, width, times):
     options = {"data": "a", "out": "b", "size": f"{height}{times}{width}"}
-    assert train_options.merged({}, options)["size"] == (height, width)
+    assert cli.merged({}, options)["size"] == (height, width)
 
 
 @seeded
@@ -154,7 +154,7 @@ def test_a_tfrecord_comes_back(tmp_path_factory, count, length, seed):
     clips = np.random.default_rng(seed).integers(256, size=(count, length, 64, 64, 3), dtype="u1")
     path = tmp_path_factory.getbasetemp() / "whole.tfrecords"
     path.write_bytes(kit.tfrecord(clips))
-    read = [clip.blocks(0, clip.length)[0] for clip in bair.tfrecord_clips(path)]
+    read = [clip.blocks(0, clip.length)[0] for clip in datasets.bair_clips(path)]
     assert np.array_equal(read, clips.transpose(0, 1, 4, 2, 3))
 
 
@@ -164,7 +164,7 @@ def test_a_damaged_tfrecord_is_read_or_named(tmp_path_factory, place, damage):
     path = tmp_path_factory.getbasetemp() / "damaged.tfrecords"
     path.write_bytes(damaged(kit.tfrecord([kit.numbered(1, (64, 64))]), place, damage))
     try:
-        outcome = str(bair.tfrecord_clips(path)[0].blocks(0, 1)[0].shape)
+        outcome = str(datasets.bair_clips(path)[0].blocks(0, 1)[0].shape)
     except InputError as error:
         outcome = str(error)
     assert outcome == "(1, 3, 64, 64)" or "damaged.tfrecords is corrupt" in outcome
@@ -178,7 +178,7 @@ def test_an_idx_file_is_read_or_named(tmp_path_factory, side, is_packed, place, 
     path = tmp_path_factory.getbasetemp() / "digits-idx3"
     path.write_bytes(whole[:place] if is_cut else damaged(whole, place, damage))
     try:
-        outcome = str(bouncing.moving_mnist(path).endless(0, 2).shape)
+        outcome = str(datasets.moving_mnist(path).endless(0, 2).shape)
     except InputError as error:
         outcome = str(error)
     assert outcome == "(2, 1, 64, 64)" or re.search("digits-idx3.* (corrupt|damaged)", outcome)

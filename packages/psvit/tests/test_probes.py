@@ -9,11 +9,11 @@ import torch
 from sklearn.linear_model import Ridge
 
 import psvit
-from psvit.analysis import features, probes
-from psvit.analysis.targets import targets_for
+from psvit.analysis import probes, probing
+from psvit.analysis.probing import Targets
 from psvit.data.sources import open_source
-from psvit.data.splitting import Digests
-from psvit.reports import probe_page
+from psvit.data.splitting import Hashes
+from psvit.reports.analysis import probe_text
 
 
 @pytest.fixture(autouse=True)
@@ -81,6 +81,7 @@ def test_a_planted_parameter_is_read_and_one_that_the_frames_lack_is_not(tmp_pat
     assert found["registers"]["linear"]["test"]["r2"] > 0.5
 
 
+@pytest.mark.slow
 def test_layers_of_different_widths_are_probed_and_mixed(tmp_path):
     data = kit.write_set(tmp_path / "data", {"train": 200, "val": 40, "test": 60}, 4)
     found = psvit.probe(kit.plain_model(**kit.HOURGLASS), data, tmp_path / "out")
@@ -103,10 +104,11 @@ def test_features_are_the_mean_of_each_stretch_of_frames(pooling, stretches):
     frames = kit.frames(network, 4)
     tokens = network.trace(frames).activations["middle.0"]
     expected = torch.cat([tokens[:, stretch].mean((1, 2)) for stretch in stretches], dim=1)
-    found = features.layer_features(network, frames, **pooling)["middle.0"]
+    found = probing.layer_features(network, frames, **pooling)["middle.0"]
     torch.testing.assert_close(found, expected)
 
 
+@pytest.mark.slow
 def test_more_contexts_reach_a_parameter_that_only_later_frames_show(tmp_path):
     network, values = kit.plain_model(), np.random.default_rng(0).random(200)
     context, items = network.config.context, []
@@ -125,7 +127,7 @@ def test_more_contexts_reach_a_parameter_that_only_later_frames_show(tmp_path):
 def test_the_random_control_keeps_the_scaling_and_none_of_the_weights():
     network = kit.plain_model()
     network.adapt_to(kit.frames(network, 2))
-    twin = features.untrained(network, 1)
+    twin = probing.untrained(network, 1)
     assert torch.equal(twin.mean, network.mean)
     for (name, ours), theirs in zip(network.named_parameters(), twin.parameters(), strict=True):
         assert ours.ndim == 1 or not torch.equal(ours, theirs), name
@@ -136,10 +138,10 @@ def test_no_clip_is_on_two_sides_or_tested_after_training_the_model(caplog):
         {"frames": clip, "parameters": {"g": torch.tensor(float(index)), "name": "text"}}
         for index, clip in enumerate(kit.drifting(50, 4))
     ]
-    data, digests = open_source(items), Digests()
+    data, hashes = open_source(items), Hashes()
     clips = data.clips()
     data.splits = {"train": clips[:20], "val": clips[18:30], "test": clips[29:] + clips[:1]}
-    found = targets_for(data, "g", 3, {"trained": [digests.of_clip(clips[40])]}, 0).splits
+    found = Targets(data, "g", 3, {"trained": [hashes.of_clip(clips[40])]}, 0).splits
     assert {
         name: sorted(clip.parameters["g"] for clip in part) for name, part in found.items()
     } == {
@@ -148,7 +150,7 @@ def test_no_clip_is_on_two_sides_or_tested_after_training_the_model(caplog):
         "test": [*range(30, 40), *range(41, 50)],
     }
     assert "3 test clips are left out" in caplog.text
-    doubled = targets_for(open_source(items * 2), "g", 3, {}, 0).splits.values()
+    doubled = Targets(open_source(items * 2), "g", 3, {}, 0).splits.values()
     assert sum(len({clip.parameters["g"] for clip in part}) for part in doubled) == 50
     with pytest.raises(psvit.InputError, match="needs 10 train clips"):
         psvit.probe(
@@ -158,9 +160,9 @@ def test_no_clip_is_on_two_sides_or_tested_after_training_the_model(caplog):
 
 
 def test_features_are_not_kept_in_memory_and_come_back_in_order(monkeypatch):
-    monkeypatch.setattr(features, "_CHUNK_ROWS", 16)
+    monkeypatch.setattr(probes, "_CHUNK_ROWS", 16)
     rows, alive = noise(100, 5), []
-    with features.FeatureStore() as store:
+    with probes.FeatureStore() as store:
         for part in rows.split(7):
             given = {"a": part.clone(), "b": -part}
             alive.append(weakref.ref(given["a"]))
@@ -173,7 +175,7 @@ def test_features_are_not_kept_in_memory_and_come_back_in_order(monkeypatch):
 
 def test_wide_features_are_narrowed_and_keep_their_distances():
     frames = noise(6, 40, 3, 8, 8)
-    narrow = features.pixel_features(frames)
+    narrow = probing.pixel_features(frames)
     assert narrow.shape == (6, 2048)
     torch.testing.assert_close(
         torch.pdist(narrow), torch.pdist(frames.flatten(1)), rtol=0.06, atol=0
@@ -184,4 +186,4 @@ def test_wide_features_are_narrowed_and_keep_their_distances():
 def test_the_headline_names_the_place_that_is_best_on_val(on_val, place):
     metrics = json.loads((kit.STORED / "metrics/probe.json").read_text())
     metrics["registers"]["linear"] |= {"val": {"mae": on_val}, "test": {"mae": 9 - on_val}}
-    assert re.search(f"reads rate from {place}", next(probe_page.text(metrics)))
+    assert re.search(f"reads rate from {place}", next(probe_text(metrics)))

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import psvit
-from psvit import train_options
-from psvit.data.finding import find_clips
-from psvit.data.framing import Framing
+from psvit import cli
+from psvit.data.clips import Transform
+from psvit.data.sources import find_clips
 
 
 def test_a_run_predicts_what_it_did():
@@ -31,7 +31,7 @@ def test_a_stopped_run_resumes_from_its_toml_file(tmp_path):
     folder = shutil.copytree(kit.STORED, tmp_path / "stored")
     for name in ("model.safetensors", "history.json"):
         (folder / "run" / name).unlink()
-    run = psvit.train(**train_options.from_toml(folder / "run.toml"))
+    run = psvit.train(**cli.from_toml(folder / "run.toml"))
     earlier = psvit.read_run(kit.STORED / "run")["progress"]["history"]
     assert run.history[0] == earlier[0]
     assert run.history[1]["loss"] == pytest.approx(earlier[1]["loss"], rel=1e-3)
@@ -46,8 +46,7 @@ def keys(value, path=""):
 
 @pytest.mark.parametrize("command", ["evaluate", "probe", "inspect", "intervene"])
 def test_metrics_keep_their_keys(tmp_path, monkeypatch, command):
-    for module in ("probes", "paths"):
-        monkeypatch.setattr(f"psvit.analysis.{module}._STEPS", 20)
+    kit.shorten_fits(monkeypatch, 10)
     getattr(psvit, command)(kit.STORED / "run", kit.STORED / "set", tmp_path)
     old, new = kit.STORED / f"metrics/{command}.json", tmp_path / "metrics.json"
     assert keys(json.loads(old.read_text())) <= keys(json.loads(new.read_text()))
@@ -58,7 +57,7 @@ def test_metrics_keep_their_keys(tmp_path, monkeypatch, command):
 )
 def test_each_kind_of_data_holds_three_greys(name):
     (clip,) = find_clips(kit.STORED / "data" / name).clips()
-    frames = Framing(1, (8, 8), False).read(clip, 0, clip.length).float()
+    frames = Transform(1, (8, 8), False).read(clip, 0, clip.length).float()
     torch.testing.assert_close(
         frames.mean(dim=(1, 2, 3)), torch.tensor([40.0, 120, 200]), atol=2, rtol=0
     )

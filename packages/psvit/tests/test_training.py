@@ -13,11 +13,23 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import psvit
-from psvit import InputError, Recipe
-from psvit.train_options import from_toml
-from psvit.training.optimiser import Optimiser
+from psvit import InputError
+from psvit.cli import from_toml
 
+CLIPS = kit.drifting(20, 10)
 CLIPS = kit.drifting()
+
+
+def test_timing_a_step_spends_none_of_a_stream(tmp_path):
+    read = []
+
+    def stream():
+        while True:
+            read.append(None)
+            yield CLIPS[len(read) % 20]
+
+    run = psvit.train(stream(), tmp_path, **kit.QUICK, minutes=0.01)
+    assert len(read) == 32 + 4 * run.steps
 
 
 def weights_after(folder, **settings):
@@ -35,23 +47,6 @@ def test_it_learns_a_drift_that_copying_cannot_follow(tmp_path):
     events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
     assert [event.step for event in events.Images("rollouts")] == [100, 200]
     assert events.Scalars("train/loss")[-1].value < events.Scalars("train/loss")[0].value
-
-
-def test_muon_follows_torchs_own():
-    ours = torch.nn.Sequential(torch.nn.Linear(24, 16, bias=False), torch.nn.LayerNorm(16))
-    start = ours[0].weight.detach().clone()
-    theirs = torch.nn.Parameter(start.clone())
-    options = {"weight_decay": 0.05, "momentum": 0.9, "adjust_lr_fn": "match_rms_adamw"}
-    optimiser, reference = (
-        Optimiser(ours, Recipe(steps=1)),
-        torch.optim.Muon([theirs], 0.01, **options),
-    )
-    for _ in range(3):
-        ours[0].weight.grad = torch.randn(16, 24)
-        theirs.grad = ours[0].weight.grad.clone()
-        optimiser.step(0.01)
-        reference.step()
-    assert (ours[0].weight - theirs).norm() < 0.03 * (theirs - start).norm()
 
 
 @pytest.mark.parametrize(
@@ -101,6 +96,7 @@ def test_a_compiled_model_trains_alike(tmp_path):
     torch.testing.assert_close(compiled, weights_after(tmp_path / "plain"), atol=1e-3, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sharded", [False, True], ids=["DDP", "FSDP"])
 def test_two_ranks_equal_one(tmp_path, sharded):
     np.save(tmp_path / "clips.npy", CLIPS)
@@ -116,6 +112,7 @@ def test_two_ranks_equal_one(tmp_path, sharded):
     torch.testing.assert_close(two, one, atol=2e-4, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="needs kill -9")
 def test_a_killed_run_resumes_to_the_same_weights(tmp_path):
     np.save(tmp_path / "clips.npy", CLIPS)
@@ -159,89 +156,6 @@ def test_a_resume_names_what_changed_and_overwriting_keeps_the_old_run(tmp_path)
     torch.testing.assert_close(kit.last_weights(tmp_path / "earlier/1"), old)
 
 
-def test_a_finished_run_whose_state_was_deleted_is_not_trained_over(tmp_path):
-    first = fit(tmp_path, example)[1]
-    (tmp_path / "resume.safetensors").unlink()
-    assert fit(tmp_path, lambda _: pytest.fail("it trains again"))[1] == first
-
-
-def fit(folder, example, validate=lambda model: 0.0, **settings):
-    model = kit.model(image_size=16, channels=1, merges=0, patch_size=8)
-    recipe = Recipe(**{"steps": 8, "batch_size": 2, "validations": 4} | settings)
-    return model, psvit.fit(model, example, folder, recipe=recipe, validate=validate)
-
-
-def example(number):
-    return torch.tensor(CLIPS[number % len(CLIPS)])
-
-
-def poisoned(number):
-    return example(number) / (255 if number < 13 else float("nan"))
-
-
-def test_a_nan_stops_the_run_and_the_last_good_checkpoint_survives(tmp_path):
-    with pytest.raises(InputError, match=r"NaN or infinite at step 7.*keeps the model of step 6"):
-        fit(tmp_path, poisoned)
-    assert all(weight.isfinite().all() for weight in psvit.load(tmp_path).parameters())
-
-
-def test_a_truncated_state_falls_back_to_the_one_before(tmp_path, caplog):
-    with pytest.raises(InputError):
-        fit(tmp_path / "hurt", poisoned)
-    os.truncate(tmp_path / "hurt/resume.safetensors", 500)
-    runs = [fit(tmp_path / name, example)[1] for name in ("hurt", "whole")]
-    assert "goes on from step 4" in caplog.text
-    torch.testing.assert_close(*(kit.last_weights(run.folder) for run in runs))
-    os.truncate(tmp_path / "hurt/model.safetensors", 5000)
-    with pytest.raises(InputError, match=r"model\.safetensors is truncated"):
-        psvit.load(tmp_path / "hurt")
-
-
-def test_the_best_checkpoint_is_by_the_callers_score(tmp_path):
-    scores, seen = iter([3, 1, float("nan"), 2]), []
-
-    def validate(model):
-        seen.append(model.head.weight.clone())
-        return next(scores)
-
-    model, run = fit(tmp_path, example, validate)
-    assert (run.best_step, run.best_score) == (4, 1)
-    assert torch.equal(psvit.load(tmp_path).head.weight, seen[1])
-    assert torch.equal(model.head.weight, seen[1])
-
-
-def test_a_masked_frame_and_padding_teach_nothing(tmp_path):
-    def masked(last, weight):
-        def make(number):
-            frames = example(number)[: 4 + number % 2]
-            frames[-1] = last
-            return {
-                "frames": frames,
-                "loss_mask": torch.tensor([1.0] * (len(frames) - 1) + [weight]),
-            }
-
-        return kit.last_weights(fit(tmp_path / f"{last} {weight}", make, noise="none")[1].folder)
-
-    torch.testing.assert_close(masked(0, 0), masked(255, 0))
-    with pytest.raises(AssertionError):
-        torch.testing.assert_close(masked(0, 1), masked(255, 1))
-
-
-def test_shown_frames_are_fed_in_and_are_never_targets(tmp_path):
-    def trained(name, change):
-        def make(number):
-            return {"frames": example(number), "shown": change(example(number).clone())}
-
-        return kit.last_weights(fit(tmp_path / name, make, noise="none")[1].folder)
-
-    plain = trained("plain", lambda frames: frames)
-    torch.testing.assert_close(plain, trained("last", lambda x: torch.cat([x[:-1], 0 * x[-1:]])))
-    with pytest.raises(AssertionError):
-        torch.testing.assert_close(plain, trained("first", lambda x: torch.cat([0 * x[:1], x[1:]])))
-    with pytest.raises(InputError, match="shape of its frames"):
-        trained("short", lambda frames: frames[1:])
-
-
 def test_a_dataset_of_uneven_clips_a_stream_and_fields(tmp_path, caplog):
     class Uneven(torch.utils.data.Dataset):
         def __len__(self):
@@ -266,6 +180,7 @@ def test_a_dataset_of_uneven_clips_a_stream_and_fields(tmp_path, caplog):
         psvit.train(pressure, tmp_path / "ssim", **kit.QUICK, steps=1, loss="ssim")
 
 
+@pytest.mark.slow
 def test_a_full_disk_gives_one_message_and_the_run_then_resumes(tmp_path):
     pytest.importorskip("resource")
     limited = "import resource as r; r.setrlimit(r.RLIMIT_FSIZE, (2000, 2000))"

@@ -12,14 +12,14 @@ from typing import Any
 
 import safetensors.torch
 
-from psvit import storage
+from psvit import checkpoint
 from psvit._common.errors import InputError, note
 from psvit._common.output import OutputFolder
-from psvit._common.stored import read_json
-from psvit.model.network import PSViT
+from psvit.checkpoint import CONFIG, HISTORY, METRICS, RUN, WEIGHTS, is_export, stamped_json
+from psvit.model import PSViT
 
 _CARD = "README.md"
-_RESULTS = (_CARD, storage.WEIGHTS, storage.RUN, storage.HISTORY, storage.CONFIG)
+_RESULTS = (_CARD, WEIGHTS, RUN, HISTORY, CONFIG)
 _SHARED = ("model", "recipe", "steps", "parameters")
 _SHARED_INPUTS = ("fps", "axes")
 _OWN = {*_SHARED, "format_version", "versions", "inputs", "data", "split", "progress", "is_export"}
@@ -33,41 +33,54 @@ def export(
     card: str | None = None,
     overwrite: bool = False,
 ) -> Path:
-    """Write the model with its settings, and no hash or name of its training data.
+    """Write a run's best model, with no hash or name of its training data. Returns the folder.
 
-    The `facts` that `fit` stored may hold anything, so they stay behind: give here those that
-    are to be shared. `card` is the text of README.md, in place of the usual one.
+    Args:
+        run: A run's folder, an export or a hub name.
+        out: The folder to write.
+        facts: JSON values to share. Those that `fit` stored may hold anything, and stay behind.
+        card: The text of README.md, in place of the usual model card.
+        overwrite: Move an export that is in `out` aside.
+
+    Raises:
+        InputError: If `out` is not empty, or holds a run or a report, which tell of the data.
     """
-    folder = storage.model_folder(run)
-    model, stored = storage.load(folder), storage.read_run(folder)
+    folder = checkpoint.model_folder(run)
+    model, stored = checkpoint.load(folder), checkpoint.read_run(folder)
     if left := sorted(stored.keys() - _OWN - set(facts or ())):
         note(f"These facts of the run are not exported: {', '.join(left)}.")
     progress = _rounded(stored["progress"]) if "progress" in stored else {}
     results: dict[str, str | bytes] = {
         _CARD: card or _card(model, stored, progress),
-        storage.WEIGHTS: safetensors.torch.save(storage.read_tensors(folder / storage.WEIGHTS)[0]),
+        WEIGHTS: safetensors.torch.save(checkpoint.read_tensors(folder / WEIGHTS)[0]),
     }
     if "inputs" in stored:
         shared = {name: stored[name] for name in _SHARED if name in stored}
         inputs = {name: x for name, x in stored["inputs"].items() if name in _SHARED_INPUTS}
         shared |= {"inputs": inputs, "is_export": True}
-        results[storage.RUN] = storage.stamped_json({**(facts or {}), **shared})
+        results[RUN] = stamped_json({**(facts or {}), **shared})
     if progress:
-        results[storage.HISTORY] = storage.stamped_json(progress)
-    results[storage.CONFIG] = storage.stamped_json({"model": dataclasses.asdict(model.config)})
+        results[HISTORY] = stamped_json(progress)
+    results[CONFIG] = stamped_json({"model": dataclasses.asdict(model.config)})
     with OutputFolder(out, "export", _RESULTS, inputs=[folder], overwrite=overwrite) as output:
-        _check_holds_no_hashes(output.path)
+        _check_holds_nothing_of_the_data(output.path)
         output.write(results)
     return output.path
 
 
-def _check_holds_no_hashes(out: Path) -> None:
-    """What `overwrite` moves aside stays in the folder, and would be uploaded with it."""
-    for path in out.rglob(storage.RUN):
-        if not read_json(path).get("is_export"):
+def _check_holds_nothing_of_the_data(out: Path) -> None:
+    """What is in the folder, even what `overwrite` moves aside, would be uploaded with it."""
+    for path in out.rglob(RUN):
+        if not is_export(path.parent):
             raise InputError(
                 f"{path} is of a run or of an export by version 0.1.0, and holds hashes of "
                 f"training data that would be shared with {out}. Choose a new folder for --out."
+            )
+    for path in out.rglob(METRICS):
+        if b'"format_version"' in path.read_bytes():
+            raise InputError(
+                f"{path.parent} holds a report, which names and shows your data, and would be "
+                f"shared with {out}. Move the report out, or choose a new folder for --out."
             )
 
 

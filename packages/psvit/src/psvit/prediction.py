@@ -8,18 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from psvit import storage
+from psvit import checkpoint, media
 from psvit._common.errors import InputError, note
 from psvit._common.output import OutputFile
 from psvit._common.progress import progress_bar
-from psvit.data.framing import Framing, as_floats
+from psvit.data.clips import Transform, clip_at
 from psvit.data.sources import Source, open_source
-from psvit.model.network import PSViT
-from psvit.reports import films
 
-_ENCODERS = {".gif": films.gif, ".mp4": films.mp4}
-_USUAL_FPS = 25.0
-_MOST_STEPS = 5000
+_ENCODERS = {".gif": media.gif, ".mp4": media.mp4}
+_USUAL_FPS, _MOST_STEPS = 25.0, 5000
 
 
 def predict(
@@ -36,55 +33,57 @@ def predict(
     device: str | torch.device = "auto",
     overwrite: bool = False,
 ) -> Tensor:
-    """Returns the new frames, (steps, C, H, W). The context ends the video, or begins at `start`.
+    """Continue a video, and return the new frames as (steps, C, H, W).
 
-    A .gif or .mp4 `out` shows the context and then the prediction; a .npy holds the new frames.
+    Args:
+        model: A run's folder, an export or a hub name.
+        video: A video file, or any data that `train` takes.
+        out: A `.gif` or `.mp4` for the context and the prediction, or a `.npy` for the new frames.
+        steps: How many frames to predict, up to 5,000.
+        clip: Which clip, where there are several. It counts within the test split, if any.
+        start: The first frame of the context. By default the context ends the clip.
+        fps: Resample the video to this rate. By default the rate that trained the model.
+        axes: The axes of an array, such as `NTHWC`. By default they are guessed.
+        grey: Turn a colour clip grey, for a grey model.
+        device: Where to run. `auto` takes a GPU if there is one.
+        overwrite: Move a file that is at `out` aside.
+
+    Raises:
+        InputError: If the video does not fit the model, or `out` exists or lies in an export.
     """
     if not 1 <= steps <= _MOST_STEPS:
         raise InputError(f"steps must be from 1 to {_MOST_STEPS:,}, not {steps}.")
-    if out is not None and Path(out).suffix.lower() not in (*_ENCODERS, ".npy"):
-        raise InputError(f"{out} must end in .gif, .mp4 or .npy.")
-    # No file of a model has such an ending, so `out` may lie in the model's folder.
+    if out is not None:
+        if Path(out).suffix.lower() not in (*_ENCODERS, ".npy"):
+            raise InputError(f"{out} must end in .gif, .mp4 or .npy.")
+        checkpoint.check_outside_exports(out)
+    # No file of a run has such an ending, so `out` may lie in the run's folder.
     file = out and OutputFile(out, "predict", inputs=[video], overwrite=overwrite)
     with file or nullcontext():
-        folder = storage.model_folder(model)
-        network = storage.load(folder, device=device)
-        fps = storage.frame_rate(storage.read_run(folder), fps)
-        found = open_source(video, fps=fps, axes=axes)
-        clips = found.splits.get("test") or found.clips()
-        if not 0 <= clip < len(clips):
-            raise InputError(f"There is no clip {clip}: they run from 0 to {len(clips) - 1}.")
-        chosen, framing, context = clips[clip], Framing.of(network.config), network.config.context
-        framing.check([chosen], may_drop_colour=grey)
+        folder = checkpoint.model_folder(model)
+        network = checkpoint.load(folder, device=device)
+        fps = checkpoint.frame_rate(checkpoint.read_run(folder), fps)
+        chosen = clip_at(open_source(video, fps=fps, axes=axes).clips("test"), clip)
+        transform, context = Transform.of(network.config), network.config.context
+        transform.check([chosen], may_drop_colour=grey)
         start = max(0, chosen.length - context) if start is None else start
         if not 0 <= start < chosen.length:
-            raise InputError(
-                f"{chosen.name} has {chosen.length} frames, so cannot start at {start}."
-            )
-        given = as_floats(framing.read(chosen, start, min(start + context, chosen.length)))
-        if len(given) < context:
-            note(f"The clip gives {len(given)} of the model's {context} frames of context.")
-        predicted = _rolled_out(network, given, steps)
-        if file:
-            rate = chosen.fps or fps or _USUAL_FPS
-            file.write(_encoded(file.path, given, predicted, framing.is_fields, rate))
-        return predicted
-
-
-def _rolled_out(network: PSViT, given: Tensor, steps: int) -> Tensor:
-    with progress_bar("Predicting", steps) as advance:
+            raise InputError(f"{chosen.name} has {chosen.length} frames, and no frame {start}.")
+        given = transform.stack([chosen], start, min(start + context, chosen.length))
+        if given.shape[1] < context:
+            note(f"The clip gives {given.shape[1]} of the model's {context} frames of context.")
 
         def counted(frame: Tensor) -> Tensor:
             advance(1)
             return frame
 
-        context = given[None].to(network.mean.device)
-        return network.rollout(context, steps, feedback=counted)[0].cpu()
-
-
-def _encoded(out: Path, given: Tensor, predicted: Tensor, is_fields: bool, fps: float) -> bytes:
-    if encoder := _ENCODERS.get(out.suffix.lower()):
-        return encoder(films.continued(given, predicted, is_fields), fps)
-    file = io.BytesIO()
-    np.save(file, predicted.numpy())
-    return file.getvalue()
+        with progress_bar("Predicting", steps) as advance:
+            frames = given.to(network.mean.device)
+            predicted = network.rollout(frames, steps, feedback=counted)[0].cpu()
+        if file and (encode := _ENCODERS.get(file.path.suffix.lower())):
+            film = media.Film(given[0], predicted, transform.is_fields)
+            file.write(encode(film, chosen.fps or fps or _USUAL_FPS))
+        elif file:
+            np.save(stored := io.BytesIO(), predicted.numpy())
+            file.write(stored.getvalue())
+        return predicted

@@ -1,1 +1,1 @@
-"""Looking inside a trained model: probes, attention, and changes to its activations."""
+"""Looking inside a trained model: probes, attention maps, ablations and steering."""

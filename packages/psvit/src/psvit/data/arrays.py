@@ -2,54 +2,30 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from psvit._common.errors import InputError, note
-from psvit.data.clips import Clip, reading
+from psvit.data.clips import Array, Clip, reading, row_clip
 from psvit.data.images import deep_white, over_black
-from psvit.data.tracks import Array
 
-_ORDER = "NTCHW"
-_BLOCK = 32
+_Reader = Callable[[int, int, int], Array]  # a row's frames, from a start to a stop
+_ORDER, _BLOCK = "NTCHW", 32
 # No frame is this narrow, so an axis that is must be channels.
 _MOST_CHANNELS = 7
 
 
-@dataclass(frozen=True)
-class Stack:
-    """An array that stays on disk. `axes` names its axes with letters of NTCHW."""
-
-    opened: Callable[[], Any]
-    axes: str
-    name: str
-    full: float | None = None  # the value of white; None for fields
-
-    def read(self, row: int, start: int, stop: int) -> Array:
-        picks = {"N": row, "T": slice(start, stop)}
-        with reading(self.name):
-            values = np.asarray(self.opened()[tuple(picks.get(a, slice(None)) for a in self.axes)])
-        axes = self.axes.replace("N", "")
-        values, axes = (values, axes) if "C" in axes else (values[..., None], axes + "C")
-        return values.transpose([axes.index(axis) for axis in _ORDER[1:]])
-
-    def blocks(self, row: int, start: int, stop: int) -> Iterator[Array]:
-        for first in range(start, stop, _BLOCK):
-            values = self.read(row, first, min(first + _BLOCK, stop))
-            if self.full is None:
-                yield values.astype(np.float32)
-            elif values.dtype == np.uint8 and self.full == 255:
-                yield over_black(values)
-            else:
-                yield over_black((values / self.full).astype(np.float32).clip(0, 1))
+def npy_clips(path: Path, axes: str | None) -> list[Clip]:
+    return array_clips(_opener(path), path, axes, floats_are_fields=False)
 
 
 def array_clips(
     opened: Callable[[], Any], path: Path, axes: str | None, *, floats_are_fields: bool
 ) -> list[Clip]:
+    """Of an array that stays on disk. `axes` names its axes with letters of NTCHW."""
     with reading(path):
         array = opened()
         if array.dtype.kind not in "buif" or not 3 <= array.ndim <= 5 or 0 in array.shape:
@@ -59,26 +35,39 @@ def array_clips(
             )
         axes = _checked_axes(axes, array.shape, path) if axes else _guessed_axes(array, path)
     sizes = {"N": 1, "C": 1} | dict(zip(axes, array.shape, strict=True))
-    stack, channels = Stack(opened, axes, str(path)), sizes["C"]
-    is_float = array.dtype.kind == "f"
-    if not (is_float and (floats_are_fields or channels not in (1, 3))):
-        stack = Stack(opened, axes, str(path), _white(stack, sizes, array.dtype))
-    if stack.full is not None:
+    read, channels = functools.partial(_read, opened, axes, path), sizes["C"]
+    is_fields = array.dtype.kind == "f" and (floats_are_fields or channels not in (1, 3))
+    if (white := None if is_fields else _white(read, sizes, array.dtype)) is not None:
         if channels > 4:
             raise InputError(f"{path} has {channels} channels of pixels. Give --axes, or floats.")
         channels -= channels in (2, 4)
-    return [
-        Clip(
-            f"{path}[{row}]" if "N" in axes else str(path),
-            (channels, sizes["H"], sizes["W"]),
-            sizes["T"],
-            functools.partial(stack.blocks, row),
-            (path,),
-            row,
-            is_fields=stack.full is None,
-        )
-        for row in range(sizes["N"])
-    ]
+    shape, clips = (channels, sizes["H"], sizes["W"]), []
+    for row in range(sizes["N"]):
+        blocks = functools.partial(_blocks, read, white, row)
+        clips.append(row_clip(path, row, shape, sizes["T"], blocks, is_fields=white is None))
+    return clips if "N" in axes else [replace(clips[0], name=str(path))]
+
+
+def _blocks(read: _Reader, white: float | None, row: int, start: int, stop: int) -> Iterator[Array]:
+    for first in range(start, stop, _BLOCK):
+        values = read(row, first, min(first + _BLOCK, stop))
+        if white is None:
+            yield values.astype(np.float32)
+        elif values.dtype == np.uint8 and white == 255:
+            yield over_black(values)
+        else:
+            yield over_black((values / white).astype(np.float32).clip(0, 1))
+
+
+def _read(
+    opened: Callable[[], Any], axes: str, path: Path, row: int, start: int, stop: int
+) -> Array:
+    picks = {"N": row, "T": slice(start, stop)}
+    with reading(path):
+        values = np.asarray(opened()[tuple(picks.get(axis, slice(None)) for axis in axes)])
+    axes = axes.replace("N", "")
+    values, axes = (values, axes) if "C" in axes else (values[..., None], axes + "C")
+    return values.transpose([axes.index(axis) for axis in _ORDER[1:]])
 
 
 def in_usual_order(array: Array, axes: str) -> Array:
@@ -87,10 +76,6 @@ def in_usual_order(array: Array, axes: str) -> Array:
     missing = [axis for axis in _ORDER if axis not in axes]
     array = array.reshape(*array.shape, *[1] * len(missing))
     return array.transpose([[*axes, *missing].index(axis) for axis in _ORDER])
-
-
-def npy_clips(path: Path, axes: str | None) -> list[Clip]:
-    return array_clips(_opener(path), path, axes, floats_are_fields=False)
 
 
 def is_table(path: Path) -> bool:
@@ -109,12 +94,13 @@ def _mapped(path: Path, modified: int) -> Any:
     return np.lib.format.open_memmap(path, mode="r")
 
 
-def _white(stack: Stack, sizes: dict[str, int], dtype: np.dtype[Any]) -> float | None:
+def _white(read: _Reader, sizes: dict[str, int], dtype: np.dtype[Any]) -> float | None:
+    """The value of white, or None where the values are float fields."""
     if dtype.kind == "b":
         return 1
     rows = np.unique(np.linspace(0, sizes["N"] - 1, 16).astype(int)).tolist()
     times = np.unique(np.linspace(0, sizes["T"] - 1, 8).astype(int)).tolist()
-    sample = np.concatenate([stack.read(row, t, t + 1) for row in rows for t in times])
+    sample = np.concatenate([read(row, t, t + 1) for row in rows for t in times])
     low, high = sample.min(), sample.max()
     if dtype.kind == "u" and dtype.itemsize == 2 and high > 1:
         return deep_white(high)
@@ -150,10 +136,9 @@ def _guessed_axes(array: Any, path: Path) -> str:
 
 def _is_time_first(array: Any) -> bool:
     """Neighbours in time are more alike than distant frames are. Clips have no such order."""
-    corner = np.asarray(array[:12, :12], np.float32) if min(array.shape[:2]) >= 6 else None
-    if corner is None:
+    if min(array.shape[:2]) < 6:
         return False
-    smoothness = []
+    corner, smoothness = np.asarray(array[:12, :12], np.float32), []
     for series in (corner, corner.swapaxes(0, 1)):
         near, far = (np.square(series[gap:] - series[:-gap]).mean() for gap in (1, 5))
         smoothness.append(near / far if far else 1)

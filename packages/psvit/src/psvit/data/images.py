@@ -10,8 +10,7 @@ from natsort import natsort_keygen, ns
 from PIL import Image, ImageOps
 
 from psvit._common.errors import InputError
-from psvit.data.clips import Clip, reading
-from psvit.data.tracks import Array
+from psvit.data.clips import Array, Clip, reading
 
 SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp", ".pgm", ".ppm"}
 # What a lossy codec leaves of colour in a grey picture.

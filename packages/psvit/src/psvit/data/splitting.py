@@ -1,8 +1,8 @@
 """Splitting data that comes without splits, and remembering the split by content."""
 
-import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from hashlib import file_digest, sha256
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +12,11 @@ from psvit.data.clips import UNSPLIT, Clip, Data, reading
 
 # With fewer clips than this, each is cut into blocks of time.
 _FEW_CLIPS = 5
-_MOST_CARVED = 256
-_PIECE, _PIECES = 2**20, 64
-_BLOCK = 32  # frames
+_MOST_VAL_CLIPS = 256  # of those taken from a train split
+_PIECE, _PIECES, _BLOCK = 2**20, 64, 32
 
 
-class Digests:
+class Hashes:
     """Names clips by what they hold. A large file is sampled at 64 places."""
 
     def __init__(self) -> None:
@@ -28,7 +27,7 @@ class Digests:
         if clip.digest:
             return clip.digest
         if clip.files not in self._known:
-            digest = hashlib.sha256()
+            digest = sha256()
             for path in clip.files:
                 with reading(path), path.open("rb") as file:
                     size = path.stat().st_size
@@ -46,27 +45,26 @@ class Digests:
         if clip.blocks not in self._clips:  # a part of a clip shares them with the whole
             times = (0, clip.length // 2, clip.length - 1)
             frames = (block.tobytes() for t in times for block in clip.blocks(t, t + 1))
-            self._clips[clip.blocks] = hashlib.sha256(b"".join(frames)).hexdigest()[:16]
+            self._clips[clip.blocks] = sha256(b"".join(frames)).hexdigest()[:16]
         return self._clips[clip.blocks]
 
     def of_data(self, data: Data) -> str:
-        listed = [
-            (name, self.of_files(c), c.row) for name, part in data.splits.items() for c in part
-        ]
-        return hashlib.sha256(repr(listed).encode()).hexdigest()
+        parts = data.splits.items()
+        listed = [(name, self.of_files(clip), clip.row) for name, part in parts for clip in part]
+        return sha256(repr(listed).encode()).hexdigest()
 
 
-def unsampled_digest(data: Data) -> str | None:
-    """Of all that `Digests.of_data` only samples or cannot see, if there is any."""
+def hash_of_large_files(data: Data) -> str | None:
+    """Of all that `Hashes.of_data` only samples or cannot see, if there is any."""
     paths = dict.fromkeys(path for clip in data.clips() for path in clip.files)
     large = [path for path in paths if path.stat().st_size // _PIECES > _PIECE]
-    linked, digest = [clip for clip in data.clips() if clip.is_linked], hashlib.sha256()
+    linked, digest = [clip for clip in data.clips() if clip.is_linked], sha256()
     if not (large or linked):
         return None
     with progress_bar("Hashing", len(large) + len(linked)) as advance:
         for path in large:
             with reading(path), path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
+                digest.update(file_digest(file, "sha256").digest())
             advance(1)
         for clip in linked:
             for start in range(0, clip.length, _BLOCK):
@@ -89,43 +87,35 @@ def long_enough(clips: Sequence[Clip], least: int, label: str) -> list[Clip]:
     return kept
 
 
-def for_training(data: Data, least: int, digests: Digests) -> dict[str, list[Clip]]:
+def for_training(data: Data, least: int, hashes: Hashes) -> dict[str, list[Clip]]:
     """Splits with a train and a val, whose clips have at least `least` frames."""
     splits = dict(data.splits)
     if UNSPLIT in splits:
         clips = long_enough(splits.pop(UNSPLIT), least, "clips")
-        splits = _divided(clips, ("val", "test"), least, digests)
+        splits = _divided(clips, ("val", "test"), least, hashes)
     elif "train" not in splits:
         raise InputError(f"The data has no train split, only {', '.join(splits)}.")
     elif "val" not in splits:
-        splits |= _divided(long_enough(splits["train"], least, "clips"), ("val",), least, digests)
+        splits |= _divided(long_enough(splits["train"], least, "clips"), ("val",), least, hashes)
     return splits | {s: long_enough(splits[s], least, f"{s} clips") for s in ("train", "val")}
 
 
 def record(
-    splits: Mapping[str, Sequence[Clip]], digests: Digests, earlier: Mapping[str, Any] | None
+    splits: Mapping[str, Sequence[Clip]], hashes: Hashes, earlier: Mapping[str, Any] | None
 ) -> dict[str, Any]:
     """What `for_evaluation` needs to keep away from the frames that trained a model.
 
     `earlier` is the record of the model that it started from, if any. An export's is empty.
     """
-    trained = {digests.of_clip(clip) for name in ("train", "val") for clip in splits[name]}
-    held_out = {
-        name: {
-            digests.of_clip(clip): [
-                _seconds(clip, clip.start),
-                _seconds(clip, clip.start + clip.length),
-            ]
-            for clip in splits.get(name, ())
-            if digests.of_clip(clip) in trained
-        }
-        for name in ("val", "test")
-    }
-    return {
-        "trained": sorted(trained.union((earlier or {}).get("trained", ()))),
-        "held_out": held_out,
-        "is_whole": earlier is None or is_whole(earlier),
-    }
+    trained = {hashes.of_clip(clip) for name in ("train", "val") for clip in splits[name]}
+    held_out: dict[str, dict[str, list[float]]] = {"val": {}, "test": {}}
+    for name, spans in held_out.items():
+        for clip in splits.get(name, ()):
+            if (key := hashes.of_clip(clip)) in trained:  # in seconds, which any --fps can use
+                spans[key] = [t / (clip.fps or 1) for t in (clip.start, clip.start + clip.length)]
+    trained.update((earlier or {}).get("trained", ()))
+    whole = earlier is None or is_whole(earlier)
+    return {"trained": sorted(trained), "held_out": held_out, "is_whole": whole}
 
 
 def is_whole(recorded: Mapping[str, Any]) -> bool:
@@ -143,21 +133,19 @@ def for_evaluation(data: Data, split: str, recorded: Mapping[str, Any]) -> list[
         carved = ("val", "test") if UNSPLIT in data.splits else ()
         raise unknown("split", split, dict.fromkeys([*carved, *data.splits, UNSPLIT]))
     if not recorded and split == "val":
-        raise InputError(
-            "The model has no record of which clips validated it. Give its run, or another --split."
-        )
+        raise InputError("The model has no record of which clips validated it. Give its run.")
     if not recorded and split not in data.splits:
         note("The model has no record of what trained it, so all of this data is scored.")
-    digests, trained = Digests(), set(recorded.get("trained", ()))
+    hashes, trained = Hashes(), set(recorded.get("trained", ()))
     held_out, clips = recorded.get("held_out", {}).get(split, {}), []
     # Beside the run's own val clips, those that it has not seen are its test clips.
-    is_own_val = split == "val" and any(digests.of_clip(clip) in held_out for clip in pool)
+    is_own_val = split == "val" and any(hashes.of_clip(clip) in held_out for clip in pool)
     takes_unseen = not is_own_val and data.splits.keys() & {UNSPLIT, split}
     for clip in pool:
-        if span := held_out.get(digests.of_clip(clip)):
+        if span := held_out.get(hashes.of_clip(clip)):
             start, stop = (min(round(end * (clip.fps or 1)), clip.length) for end in span)
             clips.append(replace(clip, start=start, length=stop - start))
-        elif takes_unseen and digests.of_clip(clip) not in trained:
+        elif takes_unseen and hashes.of_clip(clip) not in trained:
             clips.append(clip)
     if not clips:
         raise InputError("All of this data trained the model. Give other data, or --split all.")
@@ -166,23 +154,19 @@ def for_evaluation(data: Data, split: str, recorded: Mapping[str, Any]) -> list[
     return clips
 
 
-def _seconds(clip: Clip, frame: int) -> float:
-    return frame / (clip.fps or 1)
-
-
 def _divided(
-    clips: Sequence[Clip], held_out: Sequence[str], least: int, digests: Digests
+    clips: Sequence[Clip], held_out: Sequence[str], least: int, hashes: Hashes
 ) -> dict[str, list[Clip]]:
     """By content, so that copies of a clip fall on one side and names and seeds change nothing."""
-    keys = sorted({digests.of_clip(clip) for clip in clips}, key=_shuffled)
+    keys = sorted(set(map(hashes.of_clip, clips)), key=lambda x: sha256(x.encode()).digest())
     if len(keys) < _FEW_CLIPS:
         return _by_time(clips, held_out, least)
     count = max(1, round(len(keys) / 10))
-    count = count if "test" in held_out else min(count, _MOST_CARVED)
+    count = count if "test" in held_out else min(count, _MOST_VAL_CLIPS)
     homes = {key: name for i, name in enumerate(held_out) for key in keys[i * count :][:count]}
     splits: dict[str, list[Clip]] = {name: [] for name in ("train", *held_out)}
     for clip in clips:
-        splits[homes.get(digests.of_clip(clip), "train")].append(clip)
+        splits[homes.get(hashes.of_clip(clip), "train")].append(clip)
     note("Split by clip: " + ", ".join(f"{len(v):,} {name}" for name, v in splits.items()) + ".")
     return splits
 
@@ -202,7 +186,3 @@ def _by_time(clips: Iterable[Clip], held_out: Sequence[str], least: int) -> dict
         )
     note(f"With so few clips, the end of each is held out for {' and '.join(held_out)}.")
     return splits
-
-
-def _shuffled(key: str) -> bytes:
-    return hashlib.sha256(key.encode()).digest()

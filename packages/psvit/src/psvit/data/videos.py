@@ -6,7 +6,7 @@ import functools
 import itertools
 import os
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,14 +15,64 @@ import av
 import numpy as np
 
 from psvit._common.errors import InputError
-from psvit.data.clips import Clip, reading
-from psvit.data.images import is_grey, sampled_times
-from psvit.data.tracks import Array
+from psvit._common.files import is_clutter
+from psvit.data.clips import Array, Clip, reading
+from psvit.data.images import frame_folder, frames_among, is_grey, sampled_times
 
 SUFFIXES = {".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm"}
 SUFFIXES |= {".mpg", ".mpeg", ".ogv", ".wmv", ".flv", ".3gp", ".mts", ".m2ts", ".gif"}
 _MOST_FRAMES = 10**8
 Frames = Iterator[tuple[int, Any]]  # decoded, each with its number
+
+
+class Footage:
+    """One video's frames, upright and at an even rate. `len` counts them.
+
+    Args:
+        path: A video file, a GIF or a folder of frames. A bad one raises `InputError`.
+
+    Attributes:
+        size: The height and width of a frame.
+        fps: Frames a second, or None for a folder.
+    """
+
+    def __init__(self, path: str | Path) -> None:
+        self.path, self._video = Path(path), None
+        if not self.path.exists():
+            raise InputError(f"{path}: there is no such file or folder.")
+        if self.path.is_dir():
+            with reading(path):
+                names = [name for name in self.path.iterdir() if not is_clutter(name.name)]
+            if not (frames := frames_among(names)):
+                raise InputError(f"{path} holds no frames.")
+            self._clip = frame_folder(frames)
+        else:
+            self._video = open_video(self.path)
+            self._clip = self._video.clip(self._video.fps)
+        self.size: tuple[int, int] = self._clip.shape[1:]
+        self.fps: float | None = self._clip.fps
+
+    def __len__(self) -> int:
+        return self._clip.length
+
+    def frames(self, indices: Sequence[int]) -> Iterator[Array]:
+        """Yield frames, each as (3, H, W) uint8.
+
+        Args:
+            indices: Their numbers. They may repeat, but going back raises `InputError`.
+        """
+        wanted = np.asarray(indices, int)
+        if not len(wanted):
+            return
+        if wanted[0] < 0 or wanted[-1] >= len(self) or (np.diff(wanted) < 0).any():
+            raise InputError(f"{self.path}: give frames from 0 to {len(self) - 1}, in order.")
+        if self._video is not None:
+            blocks = self._video.sampled(self._video.fps, wanted)
+        else:
+            blocks = (block for i in wanted.tolist() for block in self._clip.blocks(i, i + 1))
+        for block in blocks:
+            frame = block[0] if block.dtype == np.uint8 else (255 * block[0]).round()
+            yield np.broadcast_to(frame.astype(np.uint8), (3, *frame.shape[1:]))
 
 
 @dataclass
@@ -60,18 +110,15 @@ class Video:
         """The usual frame's rate. A GIF's writer merges equal frames, so there the fastest's."""
         gaps = np.diff(self.stamps * self.tick, append=self.stamps[0] * self.tick + self.duration)
         gaps = gaps[gaps > 0]
-        usual = np.quantile(
-            gaps, 0.1 if self.path.suffix.lower() == ".gif" else 0.5, method="lower"
-        )
+        quantile = 0.1 if self.path.suffix.lower() == ".gif" else 0.5
+        usual = np.quantile(gaps, quantile, method="lower")
         # Timestamps are rounded, so 30 a second may stand as gaps of 33 and 34 ms.
         return round(float(1 / gaps[np.abs(gaps / usual - 1) < 0.34].mean()), 3)
 
     def clip(self, fps: float) -> Clip:
         length = max(1, round(self.duration * fps))
         if length > _MOST_FRAMES:
-            raise InputError(
-                f"{self.path} would have {length:,} frames at {fps:g} fps. Lower --fps."
-            )
+            raise InputError(f"{self.path} has {length:,} frames at {fps:g} fps. Lower --fps.")
         times = sampled_times(len(self.stamps) if self.is_seekable else min(len(self.stamps), 100))
         seen = (next(self._decoded(np.array([time]))) for time in times)
         first = next(seen)
@@ -199,27 +246,20 @@ def open_video(path: Path) -> Video:
         if not container.streams.video:
             raise InputError(f"{path} has no video stream. Take it out.")
         stream = container.streams.video[0]
-        packets = [
-            (
-                packet.pts,
-                packet.duration or 0,
-                packet.is_corrupt,
-                packet.is_discard,
-                packet.is_keyframe,
-            )
-            for packet in container.demux(stream)
-            if packet.size
-        ]
-        shown = [packet for packet in packets if not packet[3]]
+        count, is_cut, shown = 0, False, []
+        for packet in (packet for packet in container.demux(stream) if packet.size):
+            count, is_cut = count + 1, is_cut or packet.is_corrupt
+            if not packet.is_discard:
+                shown.append((packet.pts, packet.duration or 0, packet.is_keyframe))
         is_indexed = "mp4" in container.format.name
-        if not shown or any(packet[2] for packet in packets):
+        if is_cut or not shown:
             raise ValueError("it is cut short")
-        if is_indexed and len(packets) == len(shown) and len(packets) < stream.frames:
-            raise ValueError(f"it has {len(packets)} of its {stream.frames} frames")
+        if is_indexed and len(shown) == count < stream.frames:
+            raise ValueError(f"it has {count} of its {stream.frames} frames")
         rate = float(stream.average_rate or stream.guessed_rate or 25)
-        if any(packet[0] is None for packet in shown) or container.format.name == "avi":
+        if any(stamp is None for stamp, _, _ in shown) or container.format.name == "avi":
             return Video(path, np.arange(len(shown)), 1 / rate, len(shown) / rate, False)
-        stamps, tick = np.sort([packet[0] for packet in shown]), float(stream.time_base)
+        stamps, tick = np.sort([stamp for stamp, _, _ in shown]), float(stream.time_base)
         last = max(shown)[1] * tick or 1 / rate
         is_matroska = "matroska" in container.format.name
         # Its header has the length of its longest stream, and sound may outlast the picture.
@@ -229,5 +269,5 @@ def open_video(path: Path) -> Video:
         duration = float(np.ptp(stamps) * tick + last)
         if not (is_indexed or is_matroska):
             return Video(path, stamps, tick, duration, False)
-        keys = np.searchsorted(stamps, sorted(packet[0] for packet in shown if packet[4]))
+        keys = np.searchsorted(stamps, sorted(stamp for stamp, _, is_key in shown if is_key))
         return Video(path, stamps, tick, duration, True, Keyframes([0, *keys.tolist()]))

@@ -1,1 +1,1 @@
-"""Pages, pictures and terminal text."""
+"""Pages and terminal text."""

@@ -1,0 +1,330 @@
+"""The settings of a model and of its training, with the named presets."""
+
+import math
+import types
+import typing
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal, Self
+
+from psvit._common.errors import InputError, check_choice
+
+Positions = Literal["learned", "sinusoidal", "rotary"]
+Loss = Literal["cross-entropy", "mse", "l1", "ssim", "ms-ssim"]
+BUDGETS = ("steps", "minutes", "epochs")
+FILTER_STRIDE = 8
+
+_MODELS: Mapping[str, Mapping[str, Any]] = {
+    "tiny": {
+        "width": 64,
+        "heads": 4,
+        "head_dim": 16,
+        "ffn_dim": 128,
+        "ffns": 1,
+        "merges": 0,
+        "local_layers": 1,
+        "global_layers": 3,
+        "registers": 0,
+        "stem_frames": 3,
+        "stem_overlap": 2,
+    },
+    "hourglass": {
+        "width": 96,
+        "patch_width": 32,
+        "heads": 3,
+        "head_dim": 32,
+        "ffn_dim": 192,
+        "local_layers": 1,
+        "local_attention": False,
+        "global_layers": 3,
+        "order": "joint",
+        "registers": 0,
+    },
+    "small": {},
+    "medium": {"global_layers": 12, "head_dim": 128},
+    "thesis": {"time_positions": "learned"},
+}
+_RECIPES: Mapping[str, Mapping[str, Any]] = {
+    "tiny": {"steps": 5000},
+    "hourglass": {"steps": 10_000, "batch_size": 12, "extra_frames": 12, "rollout_frames": 12},
+    "small": {"steps": 50_000, "batch_size": 32, "learning_rate": 1e-3},
+    "medium": {"steps": 50_000, "batch_size": 32, "learning_rate": 1e-3},
+    "thesis": {
+        "epochs": 500,
+        "loss": "ssim",
+        "loss_power": 1.0,
+        "optimiser": "adam",
+        "learning_rate": 3e-5,
+        "weight_decay": 1e-4,
+        "schedule": "constant",
+        "batch_size": 32,
+        "extra_frames": 0,
+        "noise": "patches",
+        "noise_share": 0.2,
+        "self_feeding": 0.0,
+    },
+}
+# Any other number must be above 0.
+_LIMITS: Mapping[str, tuple[float, float]] = {
+    **dict.fromkeys(("local_layers", "registers", "radius", "workers"), (0, math.inf)),
+    **dict.fromkeys(("stem_overlap", "stem_lag", "stem_filters"), (0, math.inf)),
+    **dict.fromkeys(("weight_decay", "extra_frames", "rollout_frames"), (0, math.inf)),
+    **dict.fromkeys(("noise_share", "self_feeding", "self_feeding_from"), (0, 1)),
+    "dropout": (0, 0.99),
+    "merges": (0, 8),
+    "loss_power": (0.05, 1),
+    "seed": (0, 2**32 - 1),
+}
+_TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class PSViTConfig:
+    """The shape of a model. The defaults are the `small` preset; bad values raise `InputError`.
+
+    Attributes:
+        image_size: A side, or (height, width), in multiples of `patch_size * 2**merges`.
+        channels: 1 for grey, 3 for RGB, or any number for float fields.
+        output: `sigmoid` for pixels from 0 to 1, or `linear` for float fields.
+        context: How many frames each temporal attention sees.
+        patch_size: The side of a patch, in pixels.
+        width: The width of a token.
+        patch_width: If given, the width before any merge, which grows evenly to `width`.
+        heads: The number of heads in each attention.
+        head_dim: The width of a head.
+        ffn_dim: The hidden width of a feed-forward network (FFN).
+        merges: The depth of the U-Net: how many times 2x2 patches are merged into one.
+        local_layers: The number of layers before each merge, and after each unmerge.
+        local_attention: If false, a local layer is one FFN.
+        global_layers: The number of layers after the last merge.
+        radius: How far local attention reaches. 1 is 3x3 patches.
+        registers: The number of learned register tokens in each frame.
+        layout: Global or local attention in space, then the same patch or its neighbours in time.
+        order: Which attention comes first in a layer. `joint` makes the two into one.
+        ffns: 2 puts an FFN after each attention, and 1 after the last alone.
+        space_positions: The position embedding in space. `rotary` is RoPE.
+        time_positions: The same in time. Only RoPE keeps its KV cache beyond `context`.
+        stem_frames: How many frames the patch embedding sees.
+        stem_overlap: How many pixels beyond the patch it sees, unless `stem_filters` is set.
+        stem_lag: If above 0, it also sees the frame this far back.
+        stem_filters: If above 0, it is max-pooled convolutions that start with this many filters.
+        pixel_skip: Add the last frame, or the one `stem_lag` back, to the output.
+        dropout: The dropout rate on the output of each attention and FFN.
+        backend: The backend of `psvit_kernels` that computes attention and merges.
+    """
+
+    image_size: int | tuple[int, int] = 128
+    channels: int = 3
+    output: Literal["sigmoid", "linear"] = "sigmoid"
+    context: int = 12
+    patch_size: int = 8
+    width: int = 512
+    patch_width: int | None = None
+    heads: int = 12
+    head_dim: int = 64
+    ffn_dim: int = 2048
+    merges: int = 2
+    local_layers: int = 2
+    local_attention: bool = True
+    global_layers: int = 8
+    radius: int = 1
+    registers: int = 4
+    layout: Literal["GS+T", "GS+LT", "LS+LT"] = "GS+T"
+    order: Literal["space-first", "time-first", "joint"] = "space-first"
+    ffns: Literal[1, 2] = 2
+    space_positions: Positions = "learned"
+    time_positions: Positions = "rotary"
+    stem_frames: int = 1
+    stem_overlap: int = 0
+    stem_lag: int = 0
+    stem_filters: int = 0
+    pixel_skip: bool = False
+    dropout: float = 0.0
+    backend: Literal["auto", "triton", "torch", "reference"] = "auto"
+
+    def __post_init__(self) -> None:
+        if isinstance(self.image_size, int | list):
+            object.__setattr__(self, "image_size", tuple(self.size))
+        _check_fields(self)
+        step = self.patch_size << self.merges
+        if any(side % step for side in self.size):
+            raise InputError(
+                f"Frames of {self.size[0]}x{self.size[1]} do not divide into patches of "
+                f"{self.patch_size} merged {self.merges} times. Use multiples of {step}."
+            )
+        if self.stem_filters and self.patch_size % FILTER_STRIDE:
+            raise InputError(
+                f"stem_filters needs a patch_size that is a multiple of {FILTER_STRIDE}, not "
+                f"{self.patch_size}. Change it, or set stem_filters=0."
+            )
+        if self.head_dim % 2 or self.head_dim < 8 or self.width % 4:
+            raise InputError("head_dim must be even and at least 8, and width a multiple of 4.")
+        if self.patch_width and (self.patch_width % 4 or self.patch_width > self.width):
+            raise InputError(
+                f"patch_width must be a multiple of 4 and at most the width, {self.width}, "
+                f"not {self.patch_width}."
+            )
+
+    @classmethod
+    def preset(cls, name: str, **changes: Any) -> Self:
+        """Return a preset's shape. An unknown name or a bad value raises `InputError`.
+
+        Args:
+            name: `tiny`, `hourglass`, `small`, `medium` or `thesis`.
+            **changes: Fields to set in place of the preset's.
+        """
+        check_choice("preset", name, _MODELS)
+        check_names(changes, "model setting", cls)
+        return cls(**{**_MODELS[name], **changes})
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The height and width of a frame."""
+        size = self.image_size
+        return (size, size) if isinstance(size, int) else size
+
+    def grid(self, level: int = 0) -> tuple[int, int]:
+        """Return the rows and columns of patches.
+
+        Args:
+            level: After this many merges.
+        """
+        side = self.patch_size << level
+        return self.size[0] // side, self.size[1] // side
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """How a model is trained. Give exactly one budget; bad values raise `InputError`.
+
+    Attributes:
+        steps: The budget, in optimiser steps.
+        minutes: Or in minutes, which a short timing turns into steps once.
+        epochs: Or in passes over the data.
+        seed: Decides the first weights, the order of examples, the noise and the dropout.
+        loss: By default `cross-entropy` for pixels and `mse` for float fields.
+        loss_power: Each frame's loss is raised to this. Below 1, easy frames count for more.
+        optimiser: `muon` trains the matrices with Muon and the rest with Adam.
+        learning_rate: The peak rate. By default 30 / steps, kept within 0.001 to 0.01.
+        weight_decay: It applies to the matrices alone.
+        schedule: `linear` warms up, and then falls to zero.
+        batch_size: The number of clips in a step, over all processes.
+        extra_frames: Training clips run this far past the context, where time has RoPE.
+        noise: The input noise. `wear` blurs and fades what moves, and `patches` is Gaussian.
+        noise_share: The share of clips (`wear`) or of patches (`patches`) that get it.
+        self_feeding: Scheduled sampling: the share of late steps fed the model's own rollout.
+        self_feeding_from: The share of the run that passes before those steps begin.
+        rollout_frames: What `extra_frames` is in those steps.
+        validations: How many times to validate. By default once in 500 steps, and ten at most.
+        precision: `auto` is bf16 where the hardware has it, and otherwise fp32.
+        accumulation: Gradient accumulation: the number of parts to cut a batch into.
+        activation_checkpointing: Recompute activations in the backward pass, to save memory.
+        compile: Compile each layer with `torch.compile`.
+        workers: Data loader processes. `train` uses up to 4 on a GPU or with much video.
+    """
+
+    steps: int | None = None
+    minutes: float | None = None
+    epochs: float | None = None
+    seed: int = 0
+    loss: Loss | None = None
+    loss_power: float = 0.35
+    optimiser: Literal["muon", "adamw", "adam"] = "muon"
+    learning_rate: float | None = None
+    weight_decay: float = 0.05
+    schedule: Literal["linear", "constant"] = "linear"
+    batch_size: int = 8
+    extra_frames: int = 4
+    noise: Literal["wear", "patches", "none"] = "wear"
+    noise_share: float = 0.5
+    self_feeding: float = 0.25
+    self_feeding_from: float = 0.5
+    rollout_frames: int = 4
+    validations: int | None = None
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    accumulation: int = 1
+    activation_checkpointing: bool = False
+    compile: bool = False
+    workers: int | None = None
+
+    def __post_init__(self) -> None:
+        _check_fields(self)
+        if sum(getattr(self, name) is not None for name in BUDGETS) != 1:
+            raise InputError("Give one of steps, minutes and epochs.")
+
+    @classmethod
+    def preset(cls, name: str, **changes: Any) -> Self:
+        """Return a preset's recipe. An unknown name or a bad value raises `InputError`.
+
+        Args:
+            name: `tiny`, `hourglass`, `small`, `medium` or `thesis`.
+            **changes: Fields to set in place of the preset's. Any budget replaces its own.
+        """
+        check_choice("preset", name, _RECIPES)
+        check_names(changes, "training setting", cls)
+        settings = dict(_RECIPES[name])
+        if any(changes.get(budget) is not None for budget in BUDGETS):
+            settings |= dict.fromkeys(BUDGETS)
+        return cls(**settings | changes)
+
+
+def at_level(config: PSViTConfig, level: int) -> PSViTConfig:
+    """With the widths that tokens and FFNs have after `level` merges."""
+    if config.patch_width is None or level == config.merges:
+        return config
+    width = config.patch_width + (config.width - config.patch_width) * level // config.merges
+    width -= width % 4
+    ffn_dim = max(1, config.ffn_dim * width // config.width)
+    return replace(config, width=width, ffn_dim=ffn_dim, patch_width=None)
+
+
+def stem_ages(config: PSViTConfig) -> list[int]:
+    """How far back each frame is that the embedding sees."""
+    return [*[config.stem_lag] * bool(config.stem_lag), *reversed(range(config.stem_frames))]
+
+
+def grid_of(config: PSViTConfig, tokens: int) -> tuple[int, int]:
+    """The grid of the level whose frames have this many tokens, with the registers."""
+    grids = map(config.grid, range(config.merges + 1))
+    return next(grid for grid in grids if math.prod(grid) + config.registers == tokens)
+
+
+def check_names(given: Iterable[str], label: str, *kinds: type) -> None:
+    for name in given:
+        check_choice(label, name, (field.name for kind in kinds for field in fields(kind)))
+
+
+def _check_fields(settings: Any) -> None:
+    """Against their annotations and their limits."""
+    problems = []
+    for name, hint in typing.get_type_hints(type(settings)).items():
+        value = getattr(settings, name)
+        is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
+        kinds = typing.get_args(hint) if is_union else (hint,)
+        if not any(_is_a(value, kind) for kind in kinds):
+            wanted = " or ".join(_described(kind) for kind in kinds if kind is not type(None))
+            problems.append(f"{name} must be {wanted}, not {value!r}.")
+        elif isinstance(value, int | float) and not isinstance(value, bool):
+            low, high = _LIMITS.get(name, (math.ulp(0), math.inf))
+            span = f"from {low} to {high}" if high < math.inf else "above 0" if low else "0 or more"
+            if not (low <= value <= high and math.isfinite(value)):
+                problems.append(f"{name} must be {span}, not {value}.")
+    if problems:
+        raise InputError(" ".join(problems))
+
+
+def _is_a(value: object, kind: Any) -> bool:
+    if typing.get_origin(kind) is Literal:
+        return value in typing.get_args(kind)
+    if typing.get_origin(kind) is tuple:
+        sides = value if isinstance(value, tuple) else ()
+        return len(sides) == 2 and all(isinstance(side, int) and side > 0 for side in sides)
+    if isinstance(value, bool):
+        return kind is bool
+    return isinstance(value, int | float if kind is float else kind)
+
+
+def _described(kind: Any) -> str:
+    if typing.get_origin(kind) is Literal:
+        return "one of " + ", ".join(map(str, typing.get_args(kind)))
+    return _TYPE_NAMES.get(kind, "a height and a width in pixels")

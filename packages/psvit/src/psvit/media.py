@@ -1,0 +1,124 @@
+"""Frames as pictures, GIFs and MP4s."""
+
+import io
+from fractions import Fraction
+
+import av
+import numpy as np
+import torch
+from matplotlib import colormaps
+from PIL import Image
+from torch import Tensor
+
+from psvit.data.clips import Array
+from psvit.metrics import in_range_of
+
+_CELL, _BORDER, _GAP = 96, 2, 8  # in pixels
+_ORANGE = (230, 126, 34)
+
+
+def shown_steps(steps: int, columns: int = 8) -> list[int]:
+    return sorted(set(np.linspace(1, steps, columns).round().astype(int).tolist()))
+
+
+def film_strips(truth: Tensor, predicted: Tensor, is_fields: bool) -> Array:
+    """For each clip, a row of true frames over a row of predicted ones."""
+    steps, rows = predicted.shape[1], []
+    picks = [step - 1 for step in shown_steps(steps)]
+    for clip, rollout in zip(truth, predicted, strict=True):
+        for frames in (clip[-steps:], rollout):
+            rows.append(_coloured(frames[picks], is_fields, clip))
+    return _sheet(np.array(rows))
+
+
+def overlays(frames: Tensor, maps: Tensor, is_fields: bool) -> Array:
+    """A row for each of the maps, (rows, T, grid, grid), laid in orange over the frames."""
+    scene = _enlarged(_coloured(frames[:, :1] if is_fields else frames, is_fields), _CELL)
+    levels = maps - maps.amin(dim=(1, 2, 3), keepdim=True)
+    levels /= levels.amax(dim=(1, 2, 3), keepdim=True).clamp(min=1e-6)
+    opacity = 0.75 * torch.nn.functional.interpolate(levels, scene.shape[1:3]).numpy()[..., None]
+    return _sheet((scene * (1 - opacity) + opacity * _ORANGE).astype(np.uint8))
+
+
+def heat_maps(levels: Tensor) -> Array:
+    """(rows, columns, H, W), from 0 to 1."""
+    return _sheet(_enlarged(colormaps["viridis"](levels.numpy(), bytes=True)[..., :3], 2 * _CELL))
+
+
+def png(picture: Array) -> bytes:
+    file = io.BytesIO()
+    Image.fromarray(picture).save(file, "PNG")
+    return file.getvalue()
+
+
+class Film:
+    """The context, then the prediction in an orange border, with any `truth` on their left.
+
+    A frame is drawn when it is asked for, so a long film is never held whole.
+    """
+
+    def __init__(
+        self, context: Tensor, predicted: Tensor, is_fields: bool, truth: Tensor | None = None
+    ) -> None:
+        self._ours = _coloured(torch.cat([context, predicted]), is_fields, context)
+        self._truth = None if truth is None else _coloured(truth, is_fields, context)
+        self._context, self.length = len(context), len(self._ours)
+
+    def frame(self, time: int) -> Array:
+        pixels = _enlarged(self._ours[time])
+        for edge in (np.s_[:_BORDER], np.s_[-_BORDER:]) if time >= self._context else ():
+            pixels[edge] = pixels[:, edge] = _ORANGE
+        if self._truth is None:
+            return pixels
+        gap = np.full((len(pixels), _GAP, 3), 255, np.uint8)
+        return np.hstack([_enlarged(self._truth[time]), gap, pixels])
+
+
+def gif(film: Film, fps: float) -> bytes:
+    # One palette for all frames: a palette for each would flicker.
+    times = range(film.length)
+    sample = np.vstack([film.frame(t) for t in (*times[:: max(1, film.length // 6)], times[-1])])
+    palette = Image.fromarray(sample).quantize(255, Image.Quantize.MAXCOVERAGE)
+    images = (
+        Image.fromarray(film.frame(time)).quantize(palette=palette, dither=Image.Dither.NONE)
+        for time in times
+    )
+    file, delay = io.BytesIO(), max(20, 10 * round(100 / fps))
+    next(images).save(
+        file, "GIF", save_all=True, append_images=images, duration=delay, loop=0, optimize=False
+    )
+    return file.getvalue()
+
+
+def mp4(film: Film, fps: float) -> bytes:
+    height, width, _ = film.frame(0).shape
+    file, rate = io.BytesIO(), Fraction(fps).limit_denominator(1001)
+    with av.open(file, "w", format="mp4") as container:
+        stream = container.add_stream("libx264", rate=rate, options={"crf": "16"})
+        stream.height, stream.width = height + height % 2, width + width % 2
+        stream.pix_fmt = "yuv420p"
+        for time in range(film.length):
+            even = np.pad(film.frame(time), [(0, height % 2), (0, width % 2), (0, 0)], "edge")
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(even, format="rgb24")))
+        container.mux(stream.encode())
+    return file.getvalue()
+
+
+def _coloured(frames: Tensor, is_fields: bool, like: Tensor | None = None) -> Array:
+    """(T, C, H, W) as (T, H, W, 3) bytes. Fields are stacked, each over its range in `like`."""
+    if not is_fields:
+        pixels = (frames.nan_to_num().clamp(0, 1) * 255).round().to(torch.uint8)
+        return pixels.expand(-1, 3, -1, -1).permute(0, 2, 3, 1).contiguous().numpy()
+    levels = in_range_of(frames, frames if like is None else like).nan_to_num().clamp(0, 1)
+    return np.asarray(colormaps["viridis"](levels.flatten(1, 2).numpy(), bytes=True)[..., :3])
+
+
+def _sheet(cells: Array) -> Array:
+    """(rows, columns, H, W, 3) as one picture, with white between them."""
+    framed = np.pad(cells, [(0, 0), (0, 0), (1, 1), (1, 1), (0, 0)], constant_values=255)
+    return np.vstack([np.hstack(list(row)) for row in framed])
+
+
+def _enlarged(frames: Array, side: int = 256) -> Array:
+    zoom = max(1, side // max(frames.shape[-3:-1]))
+    return frames.repeat(zoom, axis=-3).repeat(zoom, axis=-2)

@@ -1,1 +1,0 @@
-"""The network. It knows nothing of files, losses or trainers."""

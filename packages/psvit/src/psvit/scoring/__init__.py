@@ -1,1 +1,0 @@
-"""Scores of predicted frames. Nothing here reads or writes a file."""

@@ -1,0 +1,179 @@
+"""`train`: from the user's clips to a run."""
+
+import functools
+import hashlib
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from psvit import checkpoint
+from psvit._common.devices import resolve_device, seeded
+from psvit._common.errors import note
+from psvit._common.output import check_apart
+from psvit.config import PSViTConfig, Recipe, check_names
+from psvit.data import splitting
+from psvit.data.clips import Clip, Data, Transform, usual_size
+from psvit.data.loader import training_examples
+from psvit.data.sources import Source, open_source, source_name
+from psvit.evaluation import Rollouts, Scores
+from psvit.media import film_strips
+from psvit.model import PSViT
+from psvit.trainer import Run, Validation, fit
+
+_VALIDATION_STEPS, _VALIDATION_TOKENS = 50, 1536
+_SAMPLE_CLIPS = 32
+_EPOCH_FRAMES = 100  # an epoch takes a window from each clip, or from each such part of a long one
+
+
+def train(
+    data: Source,
+    out: str | Path,
+    *,
+    preset: str = "tiny",
+    validation: Source | None = None,
+    init: str | Path | None = None,
+    size: int | tuple[int, int] | None = None,
+    fps: float | None = None,
+    axes: str | None = None,
+    grey: bool = False,
+    device: str | torch.device = "auto",
+    overwrite: bool = False,
+    **settings: Any,
+) -> Run:
+    """Train a model on clips, and return the run. The same call resumes a stopped one.
+
+    Args:
+        data: A file or folder, or an array, `Dataset` or iterable of clips (T, C, H, W).
+        out: The run's folder.
+        preset: `tiny`, `hourglass`, `small`, `medium` or `thesis`.
+        validation: Held-out clips. By default they are split from `data`.
+        init: A run, an export or a hub name to fine-tune. Its shape replaces the preset's.
+        size: A side, or (height, width). By default the data's, scaled down if it is large.
+        fps: Resample videos to this rate. By default their commonest.
+        axes: The axes of an array, such as `NTHWC`. By default they are guessed.
+        grey: Turn colour clips grey.
+        device: Where to train. `auto` takes a GPU if there is one.
+        overwrite: Move a run that is in `out` aside, and start again.
+        **settings: Any fields of `PSViTConfig` and `Recipe`, such as `minutes=20` or `context=8`.
+
+    Raises:
+        InputError: If the data or a setting is bad, `out` holds another run, or the loss is NaN.
+    """
+    check_apart(Path(out).expanduser(), (data, validation, init))
+    check_names(settings, "setting", PSViTConfig, Recipe)
+    shape = {name: settings.pop(name) for name in settings.keys() & PSViTConfig.__annotations__}
+    if size is not None:
+        shape["image_size"] = size
+    if grey:
+        shape["channels"] = 1
+    recipe = Recipe.preset(preset, **settings)
+    parent = None if init is None else checkpoint.model_folder(init)
+    trained = None if parent is None else checkpoint.load(parent)
+
+    found = open_source(data, fps=fps, axes=axes)
+    fps = next((clip.fps for clip in found.clips() if clip.fps), fps)
+    if validation is not None:
+        held_out = open_source(validation, fps=fps, axes=axes)
+        found.splits = {"train": found.clips("train"), "val": held_out.clips("val")}
+    config = _config_for(found, preset, trained, shape)
+    Transform.of(config).check(found.clips(), may_drop_colour="channels" in shape)
+    hashes = splitting.Hashes()
+    splits = splitting.for_training(found, config.context + 1, hashes)
+    clips = splits["train"]
+    if validation is not None:
+        seen = set(map(hashes.of_clip, clips))
+        if count := sum(hashes.of_clip(clip) in seen for clip in splits["val"]):
+            note(f"{count:,} validation clips are also training clips, so scores will be too good.")
+
+    earlier = None if parent is None else checkpoint.read_run(parent).get("split", {})
+    examples, long_examples, is_slow = training_examples(found, clips, config, recipe)
+    rollouts = Rollouts.cut(splits["val"], config.context, _VALIDATION_STEPS, quiet=True)
+    rollouts = rollouts.at_most(max(16, _VALIDATION_TOKENS // math.prod(config.grid())))
+    model = _initial_model(config, recipe.seed, clips, trained, init)
+    if found.is_sequential or recipe.workers is None:
+        helps = not found.is_sequential and (is_slow or resolve_device(device).type != "cpu")
+        recipe = replace(recipe, workers=min(4, (os.cpu_count() or 1) // 2) * helps)
+
+    inputs = {"data": hashes.of_data(found), "fps": fps, "axes": axes, "init": _hash(trained)}
+    if rest := splitting.hash_of_large_files(found):
+        inputs["content of the large files"] = rest
+    return fit(
+        model,
+        examples,
+        out,
+        recipe=recipe,
+        long_examples=long_examples,
+        validate=functools.partial(_validate, rollouts),
+        inputs=inputs,
+        facts={"data": source_name(data), "split": splitting.record(splits, hashes, earlier)},
+        epoch=None if found.endless else sum(math.ceil(c.length / _EPOCH_FRAMES) for c in clips),
+        device=device,
+        overwrite=overwrite,
+    )
+
+
+def _config_for(
+    data: Data, preset: str, trained: PSViT | None, given: Mapping[str, Any]
+) -> PSViTConfig:
+    """Frame size, channels and the kind of output come from the data, unless they are given."""
+    clips, base = data.clips(), trained.config if trained else PSViTConfig.preset(preset)
+    is_fields, longest = clips[0].is_fields, 64 if base.width <= 128 else 128
+    channels = clips[0].shape[0] if is_fields else max(clip.shape[0] for clip in clips)
+    found: dict[str, Any] = {"channels": channels, "output": "linear" if is_fields else "sigmoid"}
+    if trained:
+        found = {} if is_fields else {"channels": max(channels, base.channels)}
+        longest = max(longest, *base.size)
+    patch, merges = (given.get(name, getattr(base, name)) for name in ("patch_size", "merges"))
+    # Other values are refused by the config, in its own words.
+    is_valid = all(isinstance(value, int) and 0 <= value <= 4096 for value in (patch, merges))
+    step = max(1, patch << merges) if is_valid else 1
+    found["image_size"] = usual_size(clips, step=step, longest=longest, square=data.is_square)
+    return replace(base, **{**found, **given})
+
+
+def _initial_model(
+    config: PSViTConfig, seed: int, clips: Sequence[Clip], trained: PSViT | None, init: object
+) -> PSViT:
+    sampled = clips[:: max(1, len(clips) // _SAMPLE_CLIPS)]
+    sample = Transform.of(config).stack(sampled, 0, config.context + 1)
+    if trained is not None:
+        model = checkpoint.adapted(trained, config, init)
+        if config.output == "linear":  # other fields come in other units
+            model.scale_to(sample)
+        return model
+    with seeded(seed, torch.device("cpu")):
+        model = PSViT(config)
+    model.adapt_to(sample)
+    return model
+
+
+def _validate(rollouts: Rollouts, model: PSViT) -> Validation:
+    """The mean divergence where there are true positions, or else the rollout's error."""
+    is_fields, picture = model.config.output == "linear", None
+    scores = Scores(rollouts.context, is_fields=is_fields, full=False)
+    for truth, predicted, tracks in rollouts.run(model):
+        scores.add(truth, predicted, tracks)
+        if picture is None:
+            strips = film_strips(truth[:4], predicted[:4], is_fields)
+            picture = torch.from_numpy(strips).permute(2, 0, 1) / 255
+    metrics = scores.metrics()
+    figures = {"l1": float(np.mean(metrics["l1"]))}
+    if "lost" in metrics:
+        figures["median_divergence"] = metrics["divergence"]["model"][-1]
+        figures["lost"] = metrics["lost"]
+    return Validation(float(np.mean(list(scores.errors().values()))), figures, picture)
+
+
+def _hash(model: PSViT | None) -> str | None:
+    if model is None:
+        return None
+    digest = hashlib.sha256()
+    for value in model.state_dict().values():
+        digest.update(value.numpy().tobytes())
+    return digest.hexdigest()

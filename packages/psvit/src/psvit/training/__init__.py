@@ -1,1 +1,0 @@
-"""Training: the recipe, the objective, the loop and its checkpoints."""
