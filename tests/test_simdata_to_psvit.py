@@ -15,7 +15,7 @@ def generated(folder, system, clips=10, **options):
     return simdata.generate(simulator, folder / "data", clips=clips, workers=1).folder
 
 
-@pytest.mark.parametrize("size", [32, 128])
+@pytest.mark.parametrize("size", [32, pytest.param(128, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("system", ["pendulum", "moon", "roller", "balls2d"])
 def test_the_trackers_floor_on_lone_objects(tmp_path, system, size):
     ranges = {"count": 1} if system == "balls2d" else {}

@@ -7,7 +7,12 @@ import psvit
 
 
 @pytest.mark.parametrize(
-    ("layout", "order"), [("GS+LT", "time-first"), ("LS+LT", "space-first"), ("LS+LT", "joint")]
+    ("layout", "order"),
+    [
+        pytest.param("GS+LT", "time-first", marks=pytest.mark.slow),
+        pytest.param("LS+LT", "space-first", marks=pytest.mark.slow),
+        ("LS+LT", "joint"),
+    ],
 )
 def test_the_local_layouts_can_be_analysed(monkeypatch, layout, order):
     kit.shorten_fits(monkeypatch, 10)

@@ -118,7 +118,7 @@ def test_the_report_has_every_head_register_and_position(tmp_path, changes):
     assert (tmp_path / "out/index.html").read_text().count("<figure>") == 3 * depth
 
 
-@pytest.mark.parametrize("order", ["joint", "space-first"])
+@pytest.mark.parametrize("order", ["joint", pytest.param("space-first", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("registers", [0, 2])
 def test_where_a_frame_is_one_token_no_head_is_said_to_follow_places(tmp_path, order, registers):
     network = kit.plain_model(**kit.HOURGLASS | {"order": order, "registers": registers})

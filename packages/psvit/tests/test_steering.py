@@ -52,7 +52,7 @@ def test_steering_has_a_slope_of_one_where_the_layer_rules_the_motion(
     assert "A random direction" in (tmp_path / "index.html").read_text()
 
 
-@pytest.mark.parametrize("layer", ["down.0.0", "middle.0"])
+@pytest.mark.parametrize("layer", ["down.0.0", pytest.param("middle.0", marks=pytest.mark.slow)])
 def test_layers_of_any_width_can_be_steered(data, monkeypatch, layer):
     monkeypatch.setattr(steering, "_FIT_STEPS", 20)
     found = psvit.intervene(

@@ -16,7 +16,6 @@ import psvit
 from psvit import InputError
 from psvit.cli import from_toml
 
-CLIPS = kit.drifting(20, 10)
 CLIPS = kit.drifting()
 
 
@@ -26,7 +25,7 @@ def test_timing_a_step_spends_none_of_a_stream(tmp_path):
     def stream():
         while True:
             read.append(None)
-            yield CLIPS[len(read) % 20]
+            yield CLIPS[len(read) % len(CLIPS)]
 
     run = psvit.train(stream(), tmp_path, **kit.QUICK, minutes=0.01)
     assert len(read) == 32 + 4 * run.steps
