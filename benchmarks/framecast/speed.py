@@ -4,11 +4,12 @@ OMP_NUM_THREADS=1 python benchmarks/framecast/speed.py TASK=DATA ... [--run RUN]
 """
 
 import argparse
-import itertools
+import tempfile
 import time
+from collections import Counter
+from dataclasses import replace
 
 import numpy as np
-import torch
 
 import psvit
 from framecast import TASKS, dataset, generate
@@ -19,35 +20,33 @@ from framecast.readers import ReadOptions, read_examples
 from framecast.splits import Hasher
 from framecast.tasks import fitted, with_reader
 from framecast.training import resolve_settings
-from psvit.training.batches import batches
-from psvit.training.engine import Engine
-from psvit.training.processes import Processes
 
-
-def timed(work, *arguments):
-    began = time.process_time()
-    result = work(*arguments)
-    return time.process_time() - began, result
+STEPS = 20
 
 
 def rendering(task, examples):
     """Median CPU times, with the tiny preset, on a sample of the examples."""
-    chosen = resolve_settings("tiny", [task], {}, is_new=True)
-    recipe, sample = chosen.recipe, subsample(examples, 20 * chosen.recipe.batch_size)
+    chosen = resolve_settings("tiny", [task], {"steps": STEPS + 1, "workers": 0}, is_new=True)
+    size = chosen.recipe.batch_size
+    sample = subsample(examples, STEPS * size)
     task = fitted(task, sample)
+    sampler = Sampler([ClipDataset(task, sample, Hasher())], size, 0, whole_loss=False)
+    starts, rendered = {}, Counter()
+
+    def timed(number):
+        began, example = time.process_time(), sampler(number)
+        starts.setdefault(number // size, began)
+        rendered[number // size] += time.process_time() - began
+        return example
+
     shape = {"image_size": 64, "context": task.most_frames - 1} | chosen.model
-    engine = Engine(
-        psvit.PSViT(psvit.PSViTConfig.preset("tiny", **shape)), recipe, Processes("cpu")
-    )
-    sampler = Sampler([ClipDataset(task, sample, Hasher())], recipe.batch_size, 0, whole_loss=False)
-    orders = ((0, engine.examples_of(step)) for step in itertools.count())
-    source, times = batches([sampler], orders, 0, torch.device("cpu")), []
-    for _ in range(20):
-        loading, batch = timed(next, source)
-        times.append([loading, timed(lambda b: engine.step(b, 0, 0.0, self_fed=False), batch)[0]])
-    loading, learning = 1e3 * np.median(times, axis=0)
-    step = loading + learning
-    print(f"{task.name}: rendering is {loading / step:.1%} of a step of {step:.0f} ms", flush=True)
+    model = psvit.PSViT(psvit.PSViTConfig.preset("tiny", **shape))
+    recipe, unscored = replace(chosen.recipe, validations=1), psvit.Validation(0.0, {})
+    with tempfile.TemporaryDirectory() as out:
+        psvit.fit(model, timed, out, recipe=recipe, validate=lambda _: unscored, device="cpu")
+    step = 1e3 * np.median(np.diff([starts[n] for n in range(STEPS + 1)]))
+    share = 1e3 * np.median(list(rendered.values())) / step
+    print(f"{task.name}: rendering is {share:.1%} of a step of {step:.0f} ms", flush=True)
 
 
 def reading(model, clips):

@@ -13,7 +13,7 @@ from framecast import InputError
 
 STORED = Path(__file__).with_name("stored")
 TEXT = "text-classification"
-UNCHECKED = "MeanIoU with the training data could not be checked"
+UNCHECKED = "Overlap with the training data could not be checked"
 
 
 def strings(value):

@@ -27,7 +27,7 @@ from framecast.tasks import Example, Task, fitted
 
 MOST_CACHED_BYTES = 4 * 2**30
 _FRAME = (3, SIDE, SIDE)
-# ClipDataset of like length share a batch, within a pool of this many, so that little is padding.
+# Clips of like length share a batch, within a pool of this many, so that little is padding.
 _POOL_BATCHES = 64
 # Lengths this far apart still mix: a batch of one exact length may hold one kind of question only.
 _LENGTH_SLACK = 1.3

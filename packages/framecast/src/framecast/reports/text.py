@@ -58,7 +58,7 @@ def remarks(metrics: Mapping[str, Any]) -> Iterator[str]:
 def caveats(metrics: Mapping[str, Any]) -> Iterator[str]:
     if not metrics["overlap"]["can_be_checked"]:
         yield (
-            "MeanIoU with the training data could not be checked, so these scores may be too high. "
+            "Overlap with the training data could not be checked, so these scores may be too high. "
             "The model, or one that it started from, came without a record of its examples, as "
             "every export does."
         )
