@@ -1,7 +1,6 @@
 """memguard finetune, memguard compare and memguard demo."""
 
 import json
-from dataclasses import fields, replace
 from enum import StrEnum
 from typing import Annotated, Any
 
@@ -10,7 +9,6 @@ import typer
 import memguard
 from memguard.cli import options as shared
 from memguard.cli.auditing import is_main_process
-from memguard.data.options import DataOptions, options_for
 from memguard.reports.terminal import audit_text, comparison_text, demo_text, training_text
 from memguard.tuning.recipe import Recipe
 
@@ -79,18 +77,15 @@ def finetune(
         )
     if knobs and not forms:
         raise memguard.InputError("--strength and --threshold need --defence regulariser.")
-    options, recipe = _options_and_recipe(context.params)
-    regulariser = (
-        memguard.Regulariser.thesis() if Defence.THESIS in forms else memguard.Regulariser()
-    )
+    make = memguard.Regulariser.thesis if Defence.THESIS in forms else memguard.Regulariser
     report = memguard.finetune(
         model,
         data,
         out,
         held_out=held_out,
-        options=options,
-        recipe=recipe,
-        regulariser=replace(regulariser, **knobs) if forms else False,
+        options=shared.data_options(context),
+        recipe=Recipe(**shared.given(context, Recipe)),
+        regulariser=make(**knobs) if forms else False,
         goldfish=Defence.GOLDFISH in chosen,
         monitor=Defence.MONITOR in chosen,
         report_only=report_only,
@@ -137,14 +132,13 @@ def compare(
     overwrite: shared.Overwrite = False,
 ) -> None:
     """Train with each defence, plot leaks against quality, and recommend one. Resumable."""
-    options, recipe = _options_and_recipe(context.params)
     results = memguard.compare(
         models,
         data,
         out,
         held_out=held_out,
-        options=options,
-        recipe=recipe,
+        options=shared.data_options(context),
+        recipe=Recipe(**shared.given(context, Recipe)),
         seeds=seeds,
         looks=looks,
         audited=audited,
@@ -165,12 +159,3 @@ def demo(
 
     results = run_demo(out, model=model, device=device, seed=seed, overwrite=overwrite)
     print(f"{demo_text(results)}\n\nOpen {out / 'index.html'}")
-
-
-def _options_and_recipe(given: dict[str, Any]) -> tuple[DataOptions, Recipe]:
-    """Each field of the two has an option of the same name."""
-    given = given | {"template": shared.unescaped(given["template"])}
-    options = options_for(
-        None, **{field.name: given.get(field.name) for field in fields(DataOptions)}
-    )
-    return options, Recipe(**{field.name: given[field.name] for field in fields(Recipe)})

@@ -11,11 +11,9 @@ from memguard._common.files import write_text
 from memguard._common.output import OutputFolder
 from memguard.data.options import DataOptions, resumed
 from memguard.data.sources import Records
-from memguard.model_loading import load_tokenizer
 from memguard.reports.comparison_page import comparison_page
 from memguard.tuning.comparison import Arm, Comparison
 from memguard.tuning.recipe import Recipe
-from memguard.tuning.splits import make_split
 
 
 def compare(
@@ -66,11 +64,8 @@ def compare(
     output = OutputFolder(folder, "compare", files, inputs=inputs, overwrite=overwrite)
     output.check()
     options = resumed(options, folder, overwrite=overwrite)
-    splits = {
-        name: make_split(name, load_tokenizer(name), records, held_out, options, carve=True)
-        for name in names
-    }
-    comparison = Comparison(splits, recipe, arms, seeds=seeds, looks=looks, audited=audited)
+    sizes = {"seeds": seeds, "looks": looks, "audited": audited}
+    comparison = Comparison(names, records, held_out, options, recipe, arms, **sizes)
     with output:
         work = output.start()
         results = comparison.run(work)

@@ -15,17 +15,19 @@ from transformers import TrainerCallback
 
 from memguard._common.files import write_text
 from memguard._common.stored import FORMAT_VERSION
+from memguard.data.options import DataOptions
+from memguard.data.sources import Records
 from memguard.defences.defence import Defences
 from memguard.defences.goldfish import Goldfish
 from memguard.defences.regulariser import Regulariser
 from memguard.integrations.trainer import add_defences
-from memguard.model_loading import load_model
+from memguard.model_loading import load_model, load_tokenizer
 from memguard.monitor.rules import ThesisRule
 from memguard.provenance import package_versions, weights_digest
 from memguard.resuming import record_inputs
 from memguard.tuning.evaluation import Evaluator, Look
 from memguard.tuning.recipe import Recipe
-from memguard.tuning.splits import Split, TrainingRows
+from memguard.tuning.splits import Split, TrainingRows, make_split
 from memguard.tuning.trainer import build_trainer, collate
 
 UNDEFENDED, _BEST_LOSS = "No defence", "Stop at best loss"
@@ -53,7 +55,10 @@ class Comparison:
 
     def __init__(
         self,
-        splits: dict[str, Split],  # by model
+        models: list[str],
+        records: Records,
+        held_out: Records | None,
+        options: DataOptions,
         recipe: Recipe,
         arms: Mapping[str, Arm] | None,
         *,
@@ -61,9 +66,13 @@ class Comparison:
         looks: int,
         audited: int,
     ) -> None:
-        self._splits, self._recipe, self._seeds, self._looks = splits, recipe, seeds, looks
+        self._recipe, self._seeds, self._looks = recipe, seeds, looks
+        self._splits = splits = {
+            name: make_split(name, load_tokenizer(name), records, held_out, options, carve=True)
+            for name in models
+        }
         self._evaluators = {name: Evaluator(split, audited) for name, split in splits.items()}
-        self._first = next(iter(splits.values()))
+        self._first = splits[models[0]]
         self._arms = {UNDEFENDED: Arm(), **(_default_arms(self._first) if arms is None else arms)}
         for split, arm in itertools.product(splits.values(), self._arms.values()):
             rows = TrainingRows(split.train, split)
@@ -77,16 +86,15 @@ class Comparison:
             "looks": looks,
             "audited": audited,
         }
-        weights = (weights_digest(load_model(name, device="cpu")) for name in splits)
-        records = (split.digest() for split in splits.values())
-        self._digests = {"the models": b"".join(weights), "the records": b"".join(records)}
+        weights = (weights_digest(load_model(name, device="cpu")) for name in models)
+        tokens = (split.digest() for split in splits.values())
+        self._digests = {"the models": b"".join(weights), "the records": b"".join(tokens)}
 
     def run(self, work: Path) -> dict[str, Any]:
         """What comparison.json holds. Each finished run is kept in `work`, for a resume."""
         dates = (split.corpus.options.date for split in self._splits.values())
-        record_inputs(
-            work, self._settings | {"date": next(filter(None, dates), None)}, self._digests
-        )
+        dated = self._settings | {"date": next(filter(None, dates), None)}
+        record_inputs(work, dated, self._digests)
         return {
             "format_version": FORMAT_VERSION,
             "data": self._first.corpus.source.name,

@@ -139,7 +139,7 @@ def make_split(
 
 
 def _without_rejected(corpus: Corpus) -> tuple[list[Example], int]:
-    examples = list(corpus.read())
+    examples = list(corpus)
     kept = [example for example in examples if example.preferred is not False]
     return kept, len(examples) - len(kept)
 
