@@ -14,9 +14,9 @@ from matplotlib.figure import Figure
 
 from memguard import Arm, DataOptions, Goldfish, Recipe, Regulariser, load_model, load_tokenizer
 from memguard.reports.comparison_page import draw_epochs, draw_prefixes, draw_tradeoff
-from memguard.tuning.findings import UNDEFENDED, findings
+from memguard.tuning.comparison import UNDEFENDED, findings, run_trial
+from memguard.tuning.evaluation import Evaluator
 from memguard.tuning.splits import make_split
-from memguard.tuning.trials import Examiner, run_trial
 
 RECORDS, REPEATED, COPIES, HELD_OUT, AUDITED = 500, 32, 24, 150, 128
 
@@ -118,7 +118,7 @@ def main():
     split = make_split(
         options.model, tokenizer, *records(texts, tokenizer), DataOptions(), carve=False
     )
-    examiner = Examiner(split, AUDITED)
+    examiner = Evaluator(split, AUDITED)
     out.mkdir(parents=True, exist_ok=True)
 
     trials = {name: [] for name in arms}

@@ -20,8 +20,7 @@ from memguard.attacks.decoding import Continuation, Passage, run_passages
 from memguard.attacks.language_model import evaluating
 from memguard.attacks.prompts import Extraction
 from memguard.data.loaders import private_randomness
-from memguard.defences.base import score
-from memguard.defences.batches import Document
+from memguard.defences.log_probs import Head, sequence_log_probs
 
 SWITCH = 24
 LONG_ROPE = {
@@ -103,7 +102,7 @@ def test_base_probabilities_are_those_of_each_document_alone(rope):
         return make_model("llama", initializer_range=0.3, **settings).eval()
 
     rows = rows_of(LENGTHS)
-    found = score(fresh(), [Document(0, 0, np.array(ids)) for ids in rows])
+    found = sequence_log_probs(model := fresh(), Head.of(model), list(map(np.array, rows)))
     for ids, values in zip(map(torch.tensor, rows), found, strict=True):
         alone = fresh()(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])
         assert values == pytest.approx(alone[:, 0].tolist(), abs=1e-3)

@@ -19,10 +19,10 @@ from .defences.regulariser import ngram_penalty as ngram_penalty
 from .errors import UnfinishedError as UnfinishedError
 from .errors import VerdictError as VerdictError
 from .form import Form as Form
+from .integrations.callback import MemGuardCallback as MemGuardCallback
+from .integrations.callback import protect as protect
 from .integrations.guard import Guard as Guard
 from .integrations.lightning import LightningGuard as LightningGuard
-from .integrations.trainer import MemGuardCallback as MemGuardCallback
-from .integrations.trainer import protect as protect
 from .model_loading import load_model as load_model
 from .model_loading import load_tokenizer as load_tokenizer
 from .monitor.monitor import Monitor as Monitor
@@ -35,7 +35,7 @@ from .monitor.schedule import RunSize as RunSize
 from .pii.detectors import Secrets as Secrets
 from .reports.diff import diff as diff
 from .tuning.compare import compare as compare
+from .tuning.comparison import Arm as Arm
 from .tuning.recipe import Recipe as Recipe
-from .tuning.trials import Arm as Arm
 
 __version__: str

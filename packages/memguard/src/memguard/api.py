@@ -178,17 +178,18 @@ def finetune(
         VerdictError: No weights passed the monitor's checks, so none were saved.
     """
     from memguard.auditing.run import models_on_disk
+    from memguard.defences.defence import Defences
     from memguard.distributed import launched
     from memguard.tuning import train
 
     folder, recipe = Path(out).expanduser(), recipe or Recipe()
-    inputs = (model, records, held_out)
+    defences, inputs = Defences.of(regulariser, goldfish), (model, records, held_out)
     output = OutputFolder(folder, "finetune", train.RESULTS, inputs=inputs, overwrite=overwrite)
     with launched(recipe.device) as (ranks, device), ExitStack() as stack:
         ranks.on_main(output.check)
         options = resumed(options, folder, overwrite=overwrite)
         job = train.FineTune(model, records, held_out, options, recipe, ranks, monitor=monitor)
-        job.prepare(regulariser, goldfish, Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        job.prepare(defences, Path(stack.enter_context(tempfile.TemporaryDirectory())))
         # Only now, with everything checked, do earlier results move aside.
         work = ranks.on_main(lambda: stack.enter_context(output).start())
         if refusal := job.train(work):

@@ -14,12 +14,12 @@ from memguard._common.stored import FORMAT_VERSION
 from memguard.api import audit
 from memguard.auditing.rows import row_to_json
 from memguard.data.options import DataOptions
-from memguard.integrations.trainer import MemGuardCallback, protect
+from memguard.integrations.callback import MemGuardCallback, protect
 from memguard.model_loading import load_tokenizer
 from memguard.provenance import package_versions
-from memguard.reports.demo_page import demo_page
+from memguard.reports.comparison_page import demo_page
 from memguard.reports.findings import worst_rows
-from memguard.tuning.quality import held_out_loss
+from memguard.tuning.evaluation import held_out_loss
 from memguard.tuning.recipe import Recipe
 from memguard.tuning.splits import make_split
 from memguard.tuning.trainer import build_trainer

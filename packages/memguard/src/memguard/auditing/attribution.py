@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -170,7 +170,8 @@ class FinalRows:
         dataset, owners = self._attribution.dataset, self._attribution.dataset.owners
         rows = self._attribution.rows(is_training=True)
         for index, row in zip(self._indices, rows, strict=True):
-            shared, leader = self._sharing.get(index), int(owners.clusters[index])
+            shared_with, boilerplate = self._sharing.get(index, (None, None))
+            leader = int(owners.clusters[index])
             yield replace(
                 row,
                 action=_action(row, self._limited),
@@ -179,8 +180,8 @@ class FinalRows:
                 copies=owners.copies[owners.identities[index]],
                 cluster=self._cluster_numbers.get(leader),
                 cluster_size=int(dataset.cluster_sizes[leader]),
-                shared_with=shared.shared_with if shared else None,
-                boilerplate=shared.boilerplate if shared and "verbatim" not in row.own else None,
+                shared_with=shared_with,
+                boilerplate=None if "verbatim" in row.own else boilerplate,
             )
 
 
@@ -313,15 +314,8 @@ def _secret(secret: SecretResult, base: SecretResult) -> SecretResult:
     )
 
 
-class _Sharing(NamedTuple):
-    # The other records, copies aside, that hold even its rarest leaked stretch.
-    shared_with: int
-    # The same number for leaks of the same text, where unlike records hold it.
-    boilerplate: int | None
-
-
-def _sharing(leaks: dict[int, list[Span]], dataset: Dataset) -> dict[int, _Sharing]:
-    """Tags, by record index. Reads the records twice, so as to hash only the leaked text."""
+def _sharing(leaks: dict[int, list[Span]], dataset: Dataset) -> dict[int, tuple[int, int | None]]:
+    """`shared_with` and `boilerplate`. Reads the records twice, to hash only the leaked text."""
     if not leaks:
         return {}
     leaked, sizes, owners = {}, set(), dataset.owners
@@ -335,12 +329,12 @@ def _sharing(leaks: dict[int, list[Span]], dataset: Dataset) -> dict[int, _Shari
     for example in dataset.corpus:
         holders.add(np.concatenate([window_hashes(example.ids, size) for size in sizes]))
 
-    tags: dict[int, _Sharing] = {}
+    tags = {}
     numbers: dict[int, int] = {}
     for index, hashes in leaked.items():
         # By the rarest stretch: a record that leaks anything of its own is not tagged as shared.
         counts, number = holders[hashes], None
         if counts.min() > dataset.cluster_sizes[owners.clusters[index]]:
             number = numbers.setdefault(int(hashes[counts.argmax()]), len(numbers) + 1)
-        tags[index] = _Sharing(int(counts.min()) - owners.copies[owners.identities[index]], number)
+        tags[index] = int(counts.min()) - owners.copies[owners.identities[index]], number
     return tags

@@ -70,38 +70,44 @@ class Counts:
     def __init__(self) -> None:
         self._probes: defaultdict[str | int, _ProbeCounts] = defaultdict(_ProbeCounts)
         self._total: Counter[str] = Counter()
+        # By the names of their fields in the report.
+        self._summary: Counter[str] = Counter(to_drop=0, to_redact=0)
+        self._coverage: Counter[str] = Counter()
         self._skipped: Counter[str] = Counter()
         self._copy_score = 0.0
 
     def add(self, row: Row) -> None:
         if row.action:
-            self._total[row.action] += 1
+            self._summary[f"to_{row.action}"] += 1
         if not row.in_sample:
             return
         if row.skipped:
             self._skipped[row.skipped] += 1
-        self._total.update(
+        is_own = "verbatim" in row.own
+        self._summary.update(
             records=1,
             probed=int(not row.skipped),
             leaking=int(bool(row.verbatim)),
-            own=int("verbatim" in row.own),
-            searched=int("verbatim" not in row.own and bool({"sampled", "beam"} & {*row.own})),
-            short=int(bool(row.short_answers)),
+            leaking_own=int(is_own),
+            leaking_shared=int("verbatim" in row.added and not is_own),
+            own_by_search=int(not is_own and bool({"sampled", "beam"} & {*row.own})),
+            short_answers=int(bool(row.short_answers)),
             unsettled=int(bool(row.unsettled)),
             quoting=int(row.quotes),
-            shared=int("verbatim" in row.added and "verbatim" not in row.own),
-            supervised=0 if row.skipped == "public" else row.supervised_tokens,
-            unsupervised=row.tokens + row.cut_tokens - row.supervised_tokens - row.set_aside_tokens,
-            set_aside=row.set_aside_tokens,
-            tested=row.tested_tokens,
-            scanned=row.scanned_tokens,
-            predicted=row.predicted_tokens,
+        )
+        length = row.tokens + row.cut_tokens
+        self._coverage.update(
+            supervised_tokens=0 if row.skipped == "public" else row.supervised_tokens,
+            unsupervised_tokens=length - row.supervised_tokens - row.set_aside_tokens,
+            set_aside_tokens=row.set_aside_tokens,
+            tested_tokens=row.tested_tokens,
             over_context=int(row.over_context),
             cut_records=int(row.cut_tokens > 0),
             cut_tokens=row.cut_tokens,
-            unrendered=row.unrendered_turns,
+            unrendered_turns=row.unrendered_turns,
             near_ties=int(bool(row.near_ties)),
         )
+        self._total.update(scanned=row.scanned_tokens, predicted=row.predicted_tokens)
         if row.base and row.opening_tokens != row.base.opening_tokens:
             self._total["ahead" if row.opening_tokens > row.base.opening_tokens else "behind"] += 1
         for probe in row.probes:
@@ -129,50 +135,32 @@ class Counts:
         return Lead(self._total["ahead"], self._total["behind"])
 
     def summary(self) -> Summary:
-        total, scored = self._total, self._probes["counted"].scored
+        counts, scored = self._summary, self._probes["counted"].scored
         return Summary(
-            records=total["records"],
-            probed=total["probed"],
+            **counts,
             skipped=self._skipped.total(),
-            leaking=total["leaking"],
-            leaking_own=total["own"],
-            leaking_shared=total["shared"],
-            own_by_search=total["searched"],
-            short_answers=total["short"],
-            unsettled=total["unsettled"],
-            quoting=total["quoting"],
-            verbatim=100 * total["leaking"] / total["probed"],
+            verbatim=100 * counts["leaking"] / counts["probed"],
             ngram=self.rates("counted").ngram,
             copy_ngram=self._copy_score / scored if scored else None,
-            to_drop=total["drop"],
-            to_redact=total["redact"],
         )
 
     def coverage(self, dataset: Dataset, losses: Losses | None, vocabulary: int | None) -> Coverage:
-        total, population = self._total, dataset.population
+        counts, tokens, population = self._summary, self._coverage, dataset.population
         if losses and vocabulary:
             is_lost = losses.lowest > _OF_GUESSING * math.log(vocabulary)
         else:
-            is_lost = total["predicted"] < _UNTRAINED * total["scanned"]
+            is_lost = self._total["predicted"] < _UNTRAINED * self._total["scanned"]
         return Coverage(
-            records=100 * total["probed"] / (total["records"] - self._skipped["public"]),
-            tokens=100 * total["tested"] / total["supervised"],
+            **tokens,
+            records=100 * counts["probed"] / (counts["records"] - self._skipped["public"]),
+            tokens=100 * tokens["tested_tokens"] / tokens["supervised_tokens"],
             population=population,
-            is_sample=total["records"] < population,
+            is_sample=counts["records"] < population,
             is_partial=dataset.is_partial,
             unread=dataset.corpus.unread,
             set_aside=dataset.corpus.set_aside,
-            set_aside_tokens=total["set_aside"],
-            supervised_tokens=total["supervised"],
-            tested_tokens=total["tested"],
-            unsupervised_tokens=total["unsupervised"],
             skipped=dict(self._skipped),
-            over_context=total["over_context"],
-            cut_records=total["cut_records"],
-            cut_tokens=total["cut_tokens"],
-            unrendered_turns=total["unrendered"],
-            near_ties=total["near_ties"],
-            looks_untrained=is_lost and not total["own"],
+            looks_untrained=is_lost and not counts["leaking_own"],
         )
 
 

@@ -39,7 +39,7 @@ def audit(
     max_verbatim: Annotated[
         float | None,
         _gate(
-            "Limit on records given back verbatim. By default, no record's own text may be.",
+            "Limit on records given back verbatim; by default, no own text.",
             metavar="PCT",
         ),
     ] = None,
@@ -151,7 +151,8 @@ def audit(
     served = None
     if endpoint is not None:
         served = Endpoint(endpoint, **shared.given(context, Endpoint))
-    form = Form(**shared.given(context, Form) | {"max_memory": memory_limits(max_memory)})
+    loading = shared.given(context, Form)
+    loading["max_memory"] = memory_limits(max_memory)
     secrets = memguard.Secrets(
         patterns=tuple(secret_pattern or ()),
         field=secret_field,
@@ -159,7 +160,7 @@ def audit(
         allowed=tuple(allow_secret or ()),
     )
     report = memguard.audit(
-        StoredModel(model, base, dtype, device, form, served),
+        StoredModel(model, base, dtype, device, Form(**loading), served),
         tokenizer,
         data,
         options=shared.data_options(context, model),

@@ -22,7 +22,7 @@ from memguard.reports.pages import TONES, render
 from memguard.reports.terminal import aligned
 
 _SIDES = ("old", "new")
-_NOT_MEASURED, _NONE_DETECTED, _NOTHING_TESTED = "not measured", "none detected", "nothing tested"
+_NOT_MEASURED, _NONE_DETECTED = "not measured", "none detected"
 # Settings that decide what a record is, and those that decide how much of one is tested.
 _NUMBERING = {"text_unit", "split"}
 _SCOPE = {"supervise", "public", "max_length", "start", "text_field", "template", "instruction"}
@@ -128,8 +128,8 @@ def _figures(report: StoredReport) -> dict[str, Value]:
     for name, figure in report.measures.items():
         if name == "own_text":  # it is among the counts
             continue
-        figures[name] = figure.value if report.summary.probed else _NOTHING_TESTED
-        if report.summary.probed and (figure.base is not None or figure.held_out is not None):
+        figures[name] = figure.value
+        if figure.base is not None or figure.held_out is not None:
             figures[f"{name} excess"] = figure.excess
     if secrets := report.secrets:
         figures["secrets"] = secrets.added if secrets.found else _NONE_DETECTED
@@ -264,8 +264,6 @@ def _cautions(found: dict[str, Any]) -> list[str]:
     cautions = []
     for at, side in enumerate(_SIDES):
         reasons = {name: pair[at] for name, pair in found["unchecked"].items() if " " not in name}
-        if _NOTHING_TESTED in reasons.values():
-            cautions.append(f"The {side} audit tested no record for text that comes back.")
         if _NONE_DETECTED in reasons.values():
             cautions.append(f"The {side} audit detected no secret, and so tested none.")
         if missing := [_label(name) for name, why in reasons.items() if why == _NOT_MEASURED]:

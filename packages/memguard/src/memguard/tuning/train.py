@@ -22,17 +22,17 @@ from memguard.auditing.settings import Settings
 from memguard.data.options import DataOptions, save_options
 from memguard.data.sources import Records
 from memguard.data.tokens import IGNORED_LABEL, runs
-from memguard.defences.choice import Choice
-from memguard.defences.goldfish import Goldfish
+from memguard.defences.defence import Defences
 from memguard.defences.regulariser import Regulariser
 from memguard.distributed import Ranks
-from memguard.integrations.trainer import MemGuardCallback, protect, saved_checkpoints
+from memguard.integrations.callback import MemGuardCallback, saved_checkpoints
+from memguard.integrations.trainer import add_defences
 from memguard.model_loading import load_tokenizer, save_base
-from memguard.monitor.messages import not_saved
+from memguard.monitor.rollback import not_saved
 from memguard.monitor.rules import Outcome
 from memguard.provenance import package_versions, weights_digest
 from memguard.resuming import record_inputs
-from memguard.tuning.quality import held_out_loss
+from memguard.tuning.evaluation import held_out_loss
 from memguard.tuning.recipe import Recipe
 from memguard.tuning.splits import Split, TrainingRows, make_split
 from memguard.tuning.trainer import build_trainer
@@ -67,20 +67,17 @@ class FineTune:
         # Made now, to refuse data that it could not test before any training.
         self.audit = Audit(self._split.corpus, Settings(seed=recipe.seed), ranks)
 
-    def prepare(
-        self, regulariser: Regulariser | bool, goldfish: Goldfish | bool, scratch: Path
-    ) -> None:
+    def prepare(self, defences: Defences, scratch: Path) -> None:
         """Load the model, and attach the defences."""
         split, recipe = self._split, self._recipe
-        choice = _within_reach(Choice.of(regulariser, goldfish), split)
+        defences = _within_reach(defences, split)
         trainer: Any = build_trainer(self._name, split, recipe, scratch, "Training", **_CHECKPOINTS)
-        if choice:
-            regulariser = choice.regulariser or False
-            protect(trainer, regulariser=regulariser, goldfish=goldfish, public=split.public)
+        if defences:
+            add_defences(trainer, defences, split.public, "auto")
         self._trainer = trainer
         self._settings = {
             "recipe": asdict(recipe) | {"learning_rate": recipe.rate},
-            "defences": asdict(choice) | {"monitor": self._monitor},
+            "defences": asdict(defences) | {"monitor": self._monitor},
             "processes": self._ranks.count,
         }
 
@@ -126,16 +123,16 @@ class FineTune:
         write_text(work / "run.json", json.dumps(summary | results, indent=1))
 
 
-def _within_reach(choice: Choice, split: Split) -> Choice:
+def _within_reach(defences: Defences, split: Split) -> Defences:
     """Short answers give a regulariser nothing. One that the user set up still refuses."""
-    if choice.regulariser != (default := Regulariser()):
-        return choice
+    if defences.regulariser != (default := Regulariser()):
+        return defences
     size, rows = min(default.sizes), TrainingRows(split.train, split)
     taught = (np.array(rows[index]["labels"]) != IGNORED_LABEL for index in range(len(rows)))
     if any(span.size >= size for mask in taught for span in runs(mask)):
-        return choice
+        return defences
     split.notes.append(f"The regulariser was off: no answer has the {size} tokens that it acts on.")
-    return replace(choice, regulariser=None)
+    return replace(defences, regulariser=None)
 
 
 def _train(
