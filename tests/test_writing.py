@@ -13,7 +13,7 @@ import transformers
 from killing import held, run
 from public_surface import PROGRAMS, commands
 
-from probes.studies.demo_treebank import write_treebank
+from probes.demos import write_treebank
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs kill -9")
 SST, UD = (
