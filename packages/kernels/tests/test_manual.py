@@ -18,10 +18,14 @@ def examples(page):
     return re.findall(r"^```(python|pycon)\n(.*?)^```$", text, re.MULTILINE | re.DOTALL)
 
 
-PAGES = [page for page in (PACKAGE / "README.md", *sorted(DOCS.glob("*.md"))) if examples(page)]
+PAGES = [
+    pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name == "tutorial.md"))
+    for page in (PACKAGE / "README.md", *sorted(DOCS.glob("*.md")))
+    if examples(page)
+]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES)
 def test_a_pages_examples_run_in_order(page):
     names = {"__name__": "__main__"}
     for language, code in examples(page):
@@ -29,4 +33,5 @@ def test_a_pages_examples_run_in_order(page):
             exec(code, names)
         else:
             session = doctest.DocTestParser().get_doctest(code, names, page.name, None, 0)
-            assert not doctest.DocTestRunner().run(session).failed
+            assert not doctest.DocTestRunner().run(session, clear_globs=False).failed
+            names |= session.globs
