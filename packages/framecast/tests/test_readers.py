@@ -383,3 +383,10 @@ def test_a_link_to_no_boxes_is_named(tmp_path):
     (tmp_path / "groundtruth.txt").symlink_to(tmp_path / "gone.txt")
     with pytest.raises(InputError, match=r"groundtruth\.txt: cannot be read"):
         read("tracking", tmp_path)
+
+
+def test_a_note_on_columns_is_given_once_for_a_list_and_not_for_each_record(caplog):
+    rows = [row | {"sentence": "other"} for row in sentences(4)]
+    examples = read(TEXT, {"train": [*rows, framecast.Example(sentences()[4])]})
+    assert [e.place for e in examples] == [f"Train example {n}" for n in range(1, 6)]
+    assert caplog.text.count("is read as the text") == 1

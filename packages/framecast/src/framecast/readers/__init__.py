@@ -1,6 +1,7 @@
 """From what the user gives as DATA to examples with parsed fields."""
 
 import functools
+import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -122,12 +123,15 @@ def _python_examples(data: Data, task: Task, options: ReadOptions) -> Iterator[E
         if isinstance(records, str) or not isinstance(records, Iterable):
             wanted = f"The {part} split must" if part else "Data must be a path, or"
             raise InputError(f"{wanted} hold examples; got {type(items).__name__}.")
-        for number, item in enumerate(records, 1):
-            place = f"{part} example {number}".strip().capitalize()
-            if isinstance(item, Example):
-                yield replace(item, place=item.place or place, split=item.split or part or None)
+        prefix = f"{part} example".strip().capitalize()
+        rows = ((f"{prefix} {number}", item) for number, item in enumerate(records, 1))
+        # Plain records go on together, so that their columns are matched once.
+        for are_examples, alike in itertools.groupby(rows, lambda row: isinstance(row[1], Example)):
+            if are_examples:
+                for place, x in alike:
+                    yield replace(x, place=x.place or place, split=x.split or part or None)
             else:
-                yield from tables.row_examples([(place, item)], task.columns, options, part or None)
+                yield from tables.row_examples(alike, task.columns, options, part or None)
 
 
 def _path_examples(path: Path, task: Task, options: ReadOptions) -> Iterable[Example]:
