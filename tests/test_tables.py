@@ -18,8 +18,7 @@ import xlsxwriter
 import framecast
 import memguard
 import probes
-from framecast.readers.finding import read_examples
-from framecast.readers.options import Options
+from framecast.readers import ReadOptions, read_examples
 from memguard.data.corpus import parse
 from memguard.data.sources import RecordSource
 from probes.readers.corpora import read_corpus
@@ -45,7 +44,7 @@ def by_probes(path, text=None, label=None):
 
 
 def by_framecast(path, text=None, label=None):
-    options = Options({"text": text, "label": label} if text else {})
+    options = ReadOptions({"text": text, "label": label} if text else {})
     examples = read_examples(framecast.TASKS["text-classification"], path, options)
     return [(example.fields["text"], example.fields["label"]) for example in examples]
 

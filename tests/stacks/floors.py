@@ -38,8 +38,12 @@ class Check(NamedTuple):
 
 
 CHECKS = {
-    "simdata": Check("", "test_commands.py test_storage.py test_stored.py"),
-    "kernels": Check(None, "test_torch_paths.py test_refusals.py test_first_use.py"),
+    "simdata": Check(
+        "", "test_cli.py test_api.py test_generation.py test_storage.py test_stored.py"
+    ),
+    "kernels": Check(
+        None, "test_ops.py test_backends.py test_torch_attention.py test_self_check.py"
+    ),
     "probes": Check(
         "--model model",
         "test_readers.py test_features.py test_stored.py test_vision.py",
