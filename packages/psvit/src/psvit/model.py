@@ -365,13 +365,20 @@ class Merge(nn.Module):
 
     def __init__(self, config: PSViTConfig, level: int) -> None:
         super().__init__()
-        self.options: dict[str, Any] = {"grid": config.grid(level), "backend": config.backend}
+        self.grid, self.backend = config.grid(level), config.backend
         self.norm = nn.LayerNorm(4 * config.width)
         self.linear = nn.Linear(4 * config.width, config.width)
 
     def forward(self, x: Tensor) -> Tensor:
-        options = self.options | {"norm_weight": self.norm.weight, "norm_bias": self.norm.bias}
-        return kernels.patch_merge(x, self.linear.weight, self.linear.bias, **options)
+        return kernels.patch_merge(
+            x,
+            self.linear.weight,
+            self.linear.bias,
+            grid=self.grid,
+            norm_weight=self.norm.weight,
+            norm_bias=self.norm.bias,
+            backend=self.backend,
+        )
 
 
 class Unmerge(nn.Module):
@@ -379,13 +386,20 @@ class Unmerge(nn.Module):
 
     def __init__(self, config: PSViTConfig, level: int) -> None:
         super().__init__()
-        self.options: dict[str, Any] = {"grid": config.grid(level + 1), "backend": config.backend}
+        self.grid, self.backend = config.grid(level + 1), config.backend
         self.linear = nn.Linear(config.width, 4 * config.width)
         self.blend = nn.Parameter(torch.full((config.width,), 0.5))
 
     def forward(self, x: Tensor, skip: Tensor) -> Tensor:
-        options = self.options | {"skip": skip, "blend": self.blend}
-        return kernels.patch_unmerge(x, self.linear.weight, self.linear.bias, **options)
+        return kernels.patch_unmerge(
+            x,
+            self.linear.weight,
+            self.linear.bias,
+            grid=self.grid,
+            skip=skip,
+            blend=self.blend,
+            backend=self.backend,
+        )
 
 
 class WideningMerge(nn.Module):

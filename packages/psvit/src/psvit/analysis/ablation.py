@@ -32,7 +32,8 @@ def chosen_parts(model: PSViT, asked: Sequence[str] | None) -> list[str]:
 
 def ablate(model: PSViT, rollouts: Rollouts, parts: Sequence[str]) -> dict[str, Any]:
     """Each change is paired with the same clips' intact rollouts."""
-    is_fields, rows = model.config.output == "linear", []
+    is_fields = model.config.output == "linear"
+    rows: list[dict[str, Any]] = []
 
     def scored(full: bool) -> tuple[Array, dict[str, Any]]:
         scores = Scores(rollouts.context, is_fields=is_fields, full=full)

@@ -190,7 +190,8 @@ class Transform:
             others = " and other sizes" if len(sizes) > 1 else ""
             is_cropped = any(self._crop(*size)[2:] != size for size in sizes)
             verb = "centre-cropped and resized" if is_cropped else "resized"
-            note(f"{sizes.total():,} clips of {usual}{others} are {verb} to {ours}.")
+            noun, be = ("clip", "is") if sizes.total() == 1 else ("clips", "are")
+            note(f"{sizes.total():,} {noun} of {usual}{others} {be} {verb} to {ours}.")
 
     def _crop(self, height: int, width: int) -> tuple[int, int, int, int]:
         zoom = min(height / self.size[0], width / self.size[1])

@@ -97,7 +97,8 @@ def _endless(make: _Maker, name: str, held_out: int, files: tuple[Path, ...] = (
     for split in _SPLITS:
         for row in range(held_out):
             made = functools.partial(make, split, row)
-            blocks, tracks = (functools.partial(part, made) for part in (_blocks, _whole_tracks))
+            blocks = functools.partial(_blocks, made)
+            tracks = functools.partial(_whole_tracks, made)
             clip = Clip(f"{name}[{split} {row}]", shape, _LENGTH, blocks, files, row, tracks=tracks)
             data.splits.setdefault(split, []).append(clip)
     return data
