@@ -33,7 +33,7 @@ def export(
     card: str | None = None,
     overwrite: bool = False,
 ) -> Path:
-    """Write a run's best model, with no hash or name of its training data. Returns the folder.
+    """Write a run's best model with no hash or name of its training data, and return the folder.
 
     Args:
         run: A run's folder, an export or a hub name.

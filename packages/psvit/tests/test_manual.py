@@ -1,0 +1,113 @@
+"""The sizes and counts that the manual states are those of the code."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from psvit import PSViT, PSViTConfig, Recipe, evaluation, metrics, prediction, trainer, training
+from psvit.analysis import attention, probes, probing, steering
+from psvit.config import at_level
+from psvit.data import loader, sources, splitting
+
+MANUAL = Path(__file__).parents[3] / "docs/psvit"
+PRESETS = ("tiny", "hourglass", "small", "medium", "thesis")
+pytestmark = pytest.mark.skipif(not MANUAL.exists(), reason="needs the repository's manual")
+
+
+def text_of(page):
+    return " ".join((MANUAL / f"{page}.md").read_text(encoding="utf-8").split())
+
+
+def row(*cells):
+    return "| " + " | ".join(map(str, cells)) + " |"
+
+
+def blank_clips(count, length, size=(8, 8)):
+    return sources.open_source([np.full((length, 1, *size), n, np.uint8) for n in range(count)])
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_the_frame_size_that_each_preset_chooses(preset):
+    config = training._config_for(blank_clips(1, 1, (720, 1280)), preset, None, {})
+    step = config.patch_size << config.merges
+    expected = row(f"`{preset}`", max(config.size), step, "{}\u00d7{}".format(*config.size))
+    assert expected in text_of("data")
+
+
+@pytest.mark.parametrize("preset", PRESETS[:4])
+def test_the_shape_and_parameters_of_each_preset(preset):
+    side, channels, colour = (32, 1, "grey") if preset in PRESETS[:2] else (128, 3, "RGB")
+    config = PSViTConfig.preset(preset, image_size=side, channels=channels)
+    with torch.device("meta"):
+        millions = sum(weight.numel() for weight in PSViT(config).parameters()) / 1e6
+    shape = config.width, f"{config.heads} \u00d7 {config.head_dim}", f"{config.ffn_dim:,}"
+    counts = config.merges, config.global_layers, config.registers
+    size = f"{millions:.{2 if millions < 1 else 0}f}M", f"{side}\u00d7{side}, {colour}"
+    assert row(f"`{preset}`", *shape, *counts, *size) in text_of("model")
+
+
+def test_the_recipes():
+    tiny, hourglass, small, medium, thesis = map(Recipe.preset, PRESETS)
+    text = text_of("training")
+    numbers = ("loss_power", "noise_share", "self_feeding", "self_feeding_from", "batch_size")
+    for name in (*numbers, "extra_frames", "rollout_frames"):
+        assert row(f"`{name}`", *(f"{getattr(x, name):g}" for x in (tiny, thesis))) in text
+    for name in ("optimiser", "schedule", "noise"):
+        assert row(f"`{name}`", *(f"`{getattr(x, name)}`" for x in (tiny, thesis))) in text
+    assert (small, hourglass.batch_size) == (medium, hourglass.rollout_frames)
+    for words in (
+        f"`tiny` trains for {tiny.steps:,} steps, `hourglass` for {hourglass.steps:,}",
+        f"`medium` for {small.steps:,}, and `thesis` for {thesis.epochs} epochs",
+        f"`hourglass` has {hourglass.extra_frames} for `batch_size`, `extra_frames` and",
+        f"batches of {small.batch_size} at a rate of {small.learning_rate}",
+    ):
+        assert words in text
+
+
+def test_the_splits():
+    text = text_of("data")
+    by_clip = splitting.for_training(blank_clips(100, 2), 2, splitting.Hashes()).values()
+    assert f"splits the clips {'/'.join(str(len(clips)) for clips in by_clip)} by" in text
+    by_time = splitting.for_training(blank_clips(1, 100), 2, splitting.Hashes())
+    (val,), (test,) = by_time["val"], by_time["test"]
+    assert f"last {100 - test.start}% is for testing, and the {val.length}% before that" in text
+
+
+TINY, HOURGLASS = map(PSViTConfig.preset, PRESETS[:2])
+WIDTHS = " to ".join(str(at_level(HOURGLASS, level).width) for level in range(3))
+
+
+@pytest.mark.parametrize(
+    ("page", "words"),
+    [
+        ("data", f"so {TINY.context + 1} by default"),
+        ("data", f"up to {sources._FEW_PICTURES} pictures"),
+        ("data", f"fit in {loader._MOST_CACHED_BYTES / 2**30:g} GiB"),
+        ("data", f"validate, up to {splitting._MOST_VAL_CLIPS}."),
+        ("data", f"fewer than {splitting._FEW_CLIPS} clips"),
+        ("model", f"widen from {WIDTHS} as"),
+        ("model", f"`patch_size` ({TINY.patch_size})"),
+        ("model", f"`context` ({TINY.context})"),
+        ("model", f"`tiny` has {TINY.stem_frames} and {TINY.stem_overlap},"),
+        ("model", f"presets have {HOURGLASS.stem_frames} and {HOURGLASS.stem_overlap}."),
+        ("training", f"every {trainer._SAVE_SECONDS} seconds"),
+        ("training", f"only the first {sources._STREAM_HELD_OUT} clips"),
+        ("evaluation", f"under {metrics._LEAST_MASS:.0%} of its mass"),
+        ("evaluation", f"pixels of a {metrics._DIVERGENCE_SIDE} px frame"),
+        ("evaluation", f"median is over {evaluation.HORIZON_PIXELS} px"),
+        ("evaluation", f"predicts {evaluation._OPENSTL_FRAMES} frames from"),
+        ("evaluation", f"rollouts of {evaluation._FVD_FRAMES} steps or more"),
+        ("evaluation", f"fewer than {evaluation._FEW_CLIPS} clips"),
+        ("evaluation", f"up to {prediction._MOST_STEPS:,} steps"),
+        ("analysis", f"frames at {probing._PIXEL_CELLS}\u00d7{probing._PIXEL_CELLS}"),
+        ("analysis", f"More than {probing._WIDEST:,} are"),
+        ("analysis", f"hidden layers of {probes._HIDDEN}."),
+        ("analysis", f"over {attention._SHUFFLES} pairings"),
+        ("analysis", f"over {2 * steering._STRETCH} predicted frames"),
+        ("analysis", f"on {steering._STRETCH}-frame stretches"),
+    ],
+)
+def test_other_counts(page, words):
+    assert words in text_of(page)
