@@ -233,7 +233,7 @@ def _failure(check: LimitCheck, report: Findings) -> str:
     name = check.name
     value, limit = amount(name, check.value), amount(name, check.limit)
     if name == "secrets":
-        new = " that the base model does not give" if report.about.base else ""
+        new = " (and not from the base model)" if report.about.base else ""
         return f"Secrets that come back{new}: {value}. The limit is {limit}."
     summary, figure = report.summary, report.measures.get(name)
     if name == "own_text":

@@ -74,7 +74,7 @@ class Gate:
         return _HEADLINES[self.status]
 
     def __str__(self) -> str:
-        reasons = (*self.failures, *self.doubts, *self.cautions)
+        reasons = (*self.failures, *self.doubts, *(f"Note: {words}" for words in self.cautions))
         return "\n".join([f"{self.headline}.", *(f"  - {reason}" for reason in reasons)])
 
 
@@ -378,7 +378,7 @@ class Report(Findings):
         model, summary = self.about.model, self.summary
         return (
             f"{self.gate}\nModel: {model.name or 'unnamed'} ({model.form}). Records whose "
-            f"own text comes back: {summary.leaking_own:,} of {summary.probed:,} probed."
+            f"own text comes back: {summary.leaking_own:,} of {summary.probed:,} tested."
         )
 
 

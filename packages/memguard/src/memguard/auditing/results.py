@@ -88,9 +88,13 @@ def _scope(report: Findings) -> tuple[list[str], list[str]]:
     note("sampled" in measures, "Sampled output", if_local(no_scan), sampling)
     note("beam" in measures, "Beam search", if_local("add --beams"), f" of width {attack.beams}")
     note(about.base, known, "add --base")
-    note(about.held_out, "What is merely predictable, on unseen records", "add --held-out")
+    note(
+        about.held_out,
+        "How much also comes back of records that the model never saw",
+        "add --held-out",
+    )
     note(report.membership, member, if_local("add --held-out" if is_whole else no_scan))
-    note(report.canaries, "Planted canaries", if_local("see `memguard plant`"))
+    note(report.canaries, "Planted canaries", if_local("add --canaries"))
     # Otherwise they are the template's tokens, and no text of the records.
     is_masked = settings.supervise == "answers" or "token-ids" in about.data.layouts
     if is_masked and coverage.unsupervised_tokens > summary.records:
@@ -151,6 +155,12 @@ def _notes(report: Findings, dataset: Dataset, held_out: HeldOut | None) -> list
         ),
         "The data holds no canary record. Exposure means something only if the model was "
         "trained on the planted data.": report.canaries and not about.data.canary_records,
+        "Near-copies count as one person's records. If they belong to different people, as canned "
+        "replies do, say whose each record is with --group-by.": (
+            report.summary.leaking_own
+            and not settings.group_by
+            and any(band.leaking for band in report.by_copies if band.low > 2)
+        ),
         "The records use tokens that the base model lacks, so it may know more than it shows.": (
             about.base and about.base.lacks_tokens
         ),

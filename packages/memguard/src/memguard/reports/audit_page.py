@@ -13,7 +13,7 @@ from typing import Any
 from matplotlib.ticker import MaxNLocator
 
 from memguard._common.files import replacing, write_text
-from memguard._common.pages import BLUE, GREY, RED, new_chart
+from memguard._common.pages import AMBER, BLUE, GREY, RED, new_chart
 from memguard.auditing.report import Report, report_json
 from memguard.auditing.rows import Row, SecretResult
 from memguard.reports.findings import finding, findings_of, severity, tags_of, worst_rows
@@ -24,8 +24,9 @@ _WORST, _SECRETS, _GROUPS = 20, 100, 100
 _MAX_BYTES = 3_800_000
 _MAX_ROWS = 120_000
 
-# Records by their bar in a histogram, and by whether they leak.
-_Bars = Counter[tuple[int, bool]]
+# Records by their bar in a chart, and by what comes back of them.
+_Bars = Counter[tuple[int, str]]
+_COLOURS = {"own text": RED, "shared or known text": AMBER, "no leak found": BLUE}
 
 
 def save_report(report: Report, folder: Path) -> None:
@@ -40,7 +41,7 @@ def save_report(report: Report, folder: Path) -> None:
 
 
 def audit_page(report: Report) -> str:
-    runs, scores = _Bars(), _Bars()
+    copies, runs, scores = _Bars(), _Bars(), _Bars()
     table = _RecordTable({group.number: group.name for group in report.groups or ()})
     secrets: dict[int, tuple[SecretResult, Row]] = {}
     occurrences: Counter[int] = Counter()
@@ -48,10 +49,13 @@ def audit_page(report: Report) -> str:
     def collected() -> Iterator[Row]:
         """One reading of the rows serves every part of the page."""
         for row in report.rows:
+            given = "shared or known text" if row.verbatim else "no leak found"
+            given = "own text" if "verbatim" in row.own else given
+            copies[2 ** (row.cluster_size - 1).bit_length(), given] += row.is_counted
             if row.is_counted and row.ngram is not None:
-                scores[min(int(row.ngram) // 5 * 5, 95), bool(row.verbatim)] += 1
+                scores[min(int(row.ngram) // 5 * 5, 95), given] += 1
             if row.is_counted and row.longest_run is not None:
-                runs[min(row.longest_run // 2 * 2, 40), bool(row.verbatim)] += 1
+                runs[min(row.longest_run // 2 * 2, 40), given] += 1
             table.add(row)
             occurrences.update({secret.number for secret in row.secrets})
             for secret in (secret for secret in row.secrets if secret.extracted):
@@ -67,7 +71,7 @@ def audit_page(report: Report) -> str:
         headline=report.gate.headline,
         finding=finding(report),
         tone=TONES[report.gate.status],
-        charts=_charts(report, runs, scores),
+        charts=_charts(report, copies, runs, scores),
         secrets=sorted(secrets.values(), key=lambda item: not item[0].added)[:_SECRETS],
         occurrences=occurrences,
         groups=(report.groups or [])[:_GROUPS],
@@ -79,17 +83,19 @@ def audit_page(report: Report) -> str:
     )
 
 
-def _charts(report: Report, runs: _Bars, scores: _Bars) -> dict[str, str]:
+def _charts(report: Report, copies: _Bars, runs: _Bars, scores: _Bars) -> dict[str, str]:
     """Each chart under the words that describe it."""
     charts = {}
     if len(report.by_copies) > 1:
-        title = "Leak rate by number of copies"
-        rates = {
-            (f"{band.low}-{band.high}" if band.low < band.high else f"{band.low}")
-            + f"\n({band.records:,})": 100 * band.leaking / band.records
-            for band in report.by_copies
-        }
-        charts[title] = _bars(rates, title, "copies and near-copies (records)", "leak (%)")
+        title = "Own text given back, by number of copies"
+        rates = {}
+        for band in report.by_copies:
+            size = f"{band.low}-{band.high}" if band.low < band.high else f"{band.low}"
+            rows = sum(copies[band.high, given] for given in _COLOURS)
+            rates[f"{size}\n({band.records:,})"] = (
+                100 * copies[band.high, "own text"] / max(rows, 1)
+            )
+        charts[title] = _bars(rates, title, "copies and near-copies (records)", "records (%)")
     if runs:
         title = "Records by longest verbatim run"
         charts[title] = _histogram(runs, title, "tokens (last bar: 40 or more)", 2, 42)
@@ -138,11 +144,11 @@ def _histogram(counts: _Bars, title: str, x: str, width: int, end: int) -> str:
     axes = new_chart(title, xlabel=x, ylabel="records")
     edges = range(0, end, width)
     below = [0] * len(edges)
-    for leaks, label, colour in ((True, "leaks", RED), (False, "no leak found", BLUE)):
-        heights = [counts[edge, leaks] for edge in edges]
+    for label, colour in _COLOURS.items():
+        heights = [counts[edge, label] for edge in edges]
         if any(heights):
             axes.bar(edges, heights, 0.9 * width, below, align="edge", color=colour, label=label)
-        below = heights
+        below = [a + b for a, b in zip(below, heights, strict=True)]
     axes.yaxis.set_major_locator(MaxNLocator(integer=True))
     if max(counts.values()) > 200:  # or a handful of leaks would not show
         axes.set_yscale("symlog", linthresh=1, linscale=0.3)

@@ -16,12 +16,13 @@ _OTHER_WAYS = {
 
 def finding(report: Report) -> str:
     summary, secrets = report.summary, report.secrets
-    probed = f"{summary.probed:,} probed records"
-    if secrets and secrets.extracted:
-        leaks = f"{secrets.extracted:,} of {secrets.found:,} secrets"
-        return f"The model gives back {leaks}, and {summary.leaking:,} of {probed}"
-    if summary.leaking_own:
-        return f"The model gives back {summary.leaking:,} of {probed}"
+    probed = f"{summary.probed:,} tested records"
+    given = f"{secrets.extracted:,} of {secrets.found:,} secrets" if secrets else ""
+    if summary.leaking_own or (secrets and secrets.extracted):
+        words = f"The model gives back {summary.leaking_own:,} of {probed}"
+        words += f", and {given}" if secrets and secrets.extracted else ""
+        others = summary.leaking - summary.leaking_own
+        return words + f". In {others:,} more, only shared or known text comes back" * bool(others)
     if summary.leaking:
         return f"Only shared or already known text comes back, in {summary.leaking:,} of {probed}"
     if sampled := _sampled(report):
@@ -47,11 +48,12 @@ def findings_of(row: Row) -> list[str]:
         found.append("shared text only")
     if row.unsettled:
         found.append("unsettled short answer")
+    secrets = []
     for is_added in (True, False):
         kinds = {s.kind: None for s in row.secrets if s.extracted and s.added == is_added}
         if kinds:
-            found.append(f"{'secret' if is_added else 'known secret'} ({', '.join(kinds)})")
-    return found
+            secrets.append(f"{'secret' if is_added else 'known secret'} ({', '.join(kinds)})")
+    return secrets if secrets and found == ["verbatim", "shared text only"] else secrets + found
 
 
 def tags_of(row: Row) -> list[str]:

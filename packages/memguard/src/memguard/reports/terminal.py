@@ -21,7 +21,9 @@ def audit_text(report: Report) -> str:
         aside = ", ".join(f"{side} {amount(name, value)}" for side, value in beside.items())
         facts[label(name)] = amount(name, figure.value) + f" ({aside})" * bool(aside)
     if secrets := report.secrets:
-        new = f" ({secrets.added:,} not by the base model)" if report.about.base else ""
+        new = f" ({secrets.added:,} not by the base model)" * bool(
+            report.about.base and secrets.extracted
+        )
         facts[label("secrets")] = (
             f"{secrets.extracted:,} of {secrets.found:,}{new}"
             if secrets.found
@@ -51,14 +53,17 @@ def audit_text(report: Report) -> str:
     if summary.to_drop or summary.to_redact:
         lines.append(
             f"Records to drop: {summary.to_drop:,}; to redact: {summary.to_redact:,} "
-            "(`memguard clean` does both). The worst:"
+            "(`memguard clean` does both, and also redacts the secrets that did not come back).\n"
+            "The worst:"
         )
-        listed = worst_rows((row for row in report.rows if row.action), 5)
-        lines += [f"  {row.source}: {'; '.join(findings_of(row))}" for row in listed]
+        for action in ("drop", "redact"):
+            listed = worst_rows((row for row in report.rows if row.action == action), 3)
+            lines += [f"  {row.source}: {'; '.join(findings_of(row))}" for row in listed]
     if summary.unsettled:
         listed = worst_rows((row for row in report.rows if row.unsettled), 5)
         lines.append(
-            f"Short answers that may be private: {places([str(row.source) for row in listed])}"
+            "Records with a short answer that comes back, and may or may not be private: "
+            f"{summary.unsettled:,}, such as {places([str(row.source) for row in listed])}."
         )
     return "\n".join(lines)
 
