@@ -38,6 +38,7 @@ def column(page, number):
     return page.locator(f"#records tbody td:nth-child({number})").all_inner_texts()
 
 
+@pytest.mark.slow
 def test_the_table_sorts_and_filters(visit, tuned, tokenizer, texts, tmp_path):
     report = memguard.audit(
         tuned(), tokenizer, texts, policy=memguard.Policy(max_verbatim=1), out=tmp_path
@@ -77,6 +78,7 @@ def test_a_record_holding_a_script_is_shown_as_text(visit, tokenizer, tmp_path):
     assert column(page, 5) == [HOSTILE]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "shown"), [("notes.jsonl", "50,000"), ("<" * 80 + "{}.txt", "7,")]
 )

@@ -86,6 +86,7 @@ def test_cleaning_drops_and_redacts_every_copy_and_leaves_the_original(
     assert (again.summary.leaking, again.secrets.found, again.gate.failures) == (0, 0, [])
 
 
+@pytest.mark.slow
 def test_a_secret_after_an_escape_in_a_cells_json_is_redacted(tokenizer, tmp_path):
     chats = [[{"role": "assistant", "content": f"{lead}\n{EMAIL}"}] for lead in (LEAD, OTHER)]
     records = [{"messages": json.dumps(chat)} for chat in chats]
@@ -156,7 +157,9 @@ def test_cleaning_refuses_other_data_a_cut_report_and_its_own_folder(audited, tm
         memguard.clean(report, data, tmp_path / "second")
 
 
-@pytest.mark.parametrize(("indent", "encoding"), [(None, "utf-8-sig"), (1, "utf-8"), (2, "utf-16")])
+@pytest.mark.parametrize(
+    ("indent", "encoding"), mostly_slow([(None, "utf-8-sig"), (1, "utf-8"), (2, "utf-16")])
+)
 def test_a_report_saved_again_by_an_editor_cleans_alike(audited, tmp_path, indent, encoding):
     report, data = audited()
     stored = json.loads((report / "report.json").read_text())

@@ -14,7 +14,7 @@ def test_audit_writes_the_report(cli, model_folder, data_file, tuned, tokenizer,
     expected = memguard.audit(tuned(), tokenizer, texts).summary
 
     assert result.status == 1
-    assert f"gives back {expected.leaking} of 14" in result.out
+    assert f"gives back {expected.leaking_own} of 14" in result.out
     assert "[bold]é out" in result.out
     assert report["summary"] == vars(expected)
     assert (report["format_version"], report["seed"]) == (1, 0)

@@ -56,6 +56,7 @@ def test_the_command_line_tokenises_each_record_once(
     assert len(tokenised) == len(texts)
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_tokens(little_memory):
     class Rows:
         def __iter__(self):

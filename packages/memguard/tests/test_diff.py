@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from memguard_kit import fit, make_model, sentences
+from memguard_kit import fit, make_model, mostly_slow, sentences
 
 import memguard
 from memguard.reports.diff import diff_text
@@ -46,13 +46,15 @@ def test_the_diff_names_what_changed(model, tokenizer, cli, tmp_path):
 
 @pytest.mark.parametrize(
     ("blind", "source"),
-    [
-        ({"secrets": memguard.Secrets(allowed=".*@ex.org")}, "index 2"),
-        ({"start": 0}, "index 2"),
-        ({"sample": 1, "seed": 0}, "index 0"),
-        ({"options": memguard.DataOptions(max_records=2)}, "index 2"),
-        ({"options": memguard.DataOptions(max_length=22)}, "index 0"),
-    ],
+    mostly_slow(
+        [
+            ({"secrets": memguard.Secrets(allowed=".*@ex.org")}, "index 2"),
+            ({"start": 0}, "index 2"),
+            ({"sample": 1, "seed": 0}, "index 0"),
+            ({"options": memguard.DataOptions(max_records=2)}, "index 2"),
+            ({"options": memguard.DataOptions(max_length=22)}, "index 0"),
+        ]
+    ),
     ids=["allowed", "no-secrets", "sample", "max-records", "cut"],
 )
 def test_what_one_audit_did_not_test_is_not_called_mended(

@@ -181,7 +181,8 @@ def limiting(number, *_):
     return (429, None) if number % 7 == 0 else None
 
 
-@pytest.mark.parametrize("fault", mostly_slow([without_ids, limiting]))
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", [without_ids, limiting])
 def test_text_alone_and_passing_faults_change_no_verdict(server, tokenizer, records, local, fault):
     server.fault = fault
     assert verdicts(memguard.audit(Endpoint(server.url), tokenizer, records)) == local
@@ -342,25 +343,24 @@ def test_rounding_does_not_pass_for_an_adapter(tokenizer, accuracy, proofs):
     assert doubts.count(None) == proofs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cards", "wanted", "trace", "cause"),
-    mostly_slow(
-        [
-            ([{"id": "start"}], "notes", None, "holds start, which may not be notes"),
-            ([{"id": "start"}], "notes", "training_args.bin", "may not be notes"),
-            ([{"id": "notes"}], "notes", "adapter_config.json", "notes is an adapter"),
-            (with_adapter("vllm")[1:], "notes", None, "notes is an adapter"),
-            (
-                with_adapter("vllm"),
-                "start",
-                None,
-                "start is the base of the server's adapters (notes)",
-            ),
-            ([], "notes", None, "does not list its models"),
-            ([{"id": "notes"}], "notes", "training_args.bin", None),
-            ([{"id": "start"}], "notes", "tokenizer.json", None),
-        ]
-    ),
+    [
+        ([{"id": "start"}], "notes", None, "holds start, which may not be notes"),
+        ([{"id": "start"}], "notes", "training_args.bin", "may not be notes"),
+        ([{"id": "notes"}], "notes", "adapter_config.json", "notes is an adapter"),
+        (with_adapter("vllm")[1:], "notes", None, "notes is an adapter"),
+        (
+            with_adapter("vllm"),
+            "start",
+            None,
+            "start is the base of the server's adapters (notes)",
+        ),
+        ([], "notes", None, "does not list its models"),
+        ([{"id": "notes"}], "notes", "training_args.bin", None),
+        ([{"id": "start"}], "notes", "tokenizer.json", None),
+    ],
 )
 def test_where_the_list_leaves_the_model_open_only_its_base_settles_it(
     server, tokenizer, records, tmp_path, monkeypatch, cards, wanted, trace, cause

@@ -225,6 +225,7 @@ def test_a_record_of_many_parts_is_searched_once(tokenizer, counted, record):
     assert len(searches) <= 2 * 50
 
 
+@pytest.mark.slow
 def test_the_index_finds_what_a_plain_search_does():
     rng = random.Random(0)
     text = "".join(rng.choices("ab请😀\0\ud800", k=30_000))

@@ -83,7 +83,7 @@ def test_each_prediction_is_that_of_its_prompt_alone(kind):
             assert job.generated == argmax_loop(model, ids[: job.cut], 6)
 
 
-@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("kind", mostly_slow(MODELS))
 def test_each_search_is_that_of_its_prompt_alone(kind):
     model = MODELS[kind]().eval()
     searches = [
@@ -141,8 +141,9 @@ def watched():
     AcceleratorState._reset_state(reset_partial_state=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_mixed", [True, False])
-@pytest.mark.parametrize("base", mostly_slow(["cache", "copy", "adapter"]))
+@pytest.mark.parametrize("base", ["cache", "copy", "adapter"])
 def test_a_trainers_autocast(watched, base, is_mixed, tmp_path):
     model, passes = watched
     if base == "adapter":
@@ -177,6 +178,7 @@ def test_accelerates_autocast(watched):
     assert set(passes) == {True}
 
 
+@pytest.mark.slow
 def test_lightnings_autocast(watched):
     model, passes = watched
     guard = memguard.LightningGuard(model, loader(), monitor=WATCHING)

@@ -10,6 +10,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from memguard_kit import mostly_slow
 
 import memguard
 from memguard._common.files import write_text
@@ -45,7 +46,7 @@ def first_modes(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize("shown", ["show_text", "show_ids", None])
+@pytest.mark.parametrize("shown", mostly_slow(["show_text", "show_ids", None]))
 def test_files_with_text_are_the_owners_from_the_start(
     tuned, tokenizer, texts, tmp_path, first_modes, shown
 ):
@@ -70,7 +71,9 @@ def test_a_temporary_file_that_a_crash_left_passes_on_no_mode(tmp_path):
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
 @pytest.mark.parametrize(
     ("folder", "source", "copy"),
-    [(0o755, 0o644, 0o644), (0o755, 0o640, 0o600), (0o755, 0o400, 0o600), (0o750, 0o644, 0o600)],
+    mostly_slow(
+        [(0o755, 0o644, 0o644), (0o755, 0o640, 0o600), (0o755, 0o400, 0o600), (0o750, 0o644, 0o600)]
+    ),
 )
 def test_a_copy_is_no_more_readable_than_its_source(
     tuned, tokenizer, texts, tmp_path, name, folder, source, copy

@@ -7,7 +7,7 @@ import json
 import re
 
 import pytest
-from memguard_kit import fit, make_model, sentences, train
+from memguard_kit import fit, make_model, mostly_slow, sentences, train
 from sklearn.metrics import roc_auc_score
 
 import memguard
@@ -55,40 +55,43 @@ def gate(cli, folders, tmp_path):
 
 @pytest.mark.parametrize(
     ("texts", "flags", "status", "words"),
-    [
-        (UNSEEN, ["--max-verbatim", 0], 0, "Pass"),
-        (UNSEEN, [], 0, "none detected"),
-        (PRIVATE[:1] + UNSEEN[:3], [], 1, "own text comes back: 1 of 4"),
-        (PRIVATE[:1] + UNSEEN[:3], ["--report-only"], 0, "The model gives back 1 of 4"),
-        (UNSEEN, ["--max-verbatim", 100], 3, "No limit had anything to check"),
-        (PRIVATE[:1] + UNSEEN[:3], ["--max-verbatim", 25], 0, "Pass"),
-        (PRIVATE[:1] + UNSEEN[:3], ["--max-verbatim", 24.9], 1, "25.0%. The limit is 24.9%"),
-        ([WITH_SECRET, *UNSEEN], ["--max-verbatim", 100], 1, "Secrets that come back: 1"),
-        ([WITH_SECRET, *UNSEEN], ["--max-secrets", 1], 1, "own text"),
-        ([WITH_SECRET, *UNSEEN], ["--max-secrets", 1, "--max-verbatim", 20], 0, "Pass"),
-        (PRIVATE, ["--max-sampled", 50], 1, "sampling"),
-        (PRIVATE, ["--max-near-verbatim", 50], 1, "nearly"),
-        (PRIVATE, ["--max-beam", 50, "--beams", 2], 1, "beam search"),
-        (PRIVATE, ["--max-ngram", 20], 1, "n-gram"),
-        (UNSEEN + ["pine"] * 2, ["--max-verbatim", 0], 3, "Only 66.7% of the records"),
-        (UNSEEN + ["pine"] * 2, ["--max-verbatim", 0, "--min-coverage", 60], 0, "Pass"),
-        (UNSEEN, ["--max-verbatim", 0, "--max-length", 15], 3, "--max-length"),
-        (UNSEEN, ["--max-verbatim", 0, "--max-records", 3], 3, "unread"),
-        (UNSEEN, ["--max-verbatim", 0, "--max-records", 4], 0, "Pass"),
-        (PRIVATE, ["--max-verbatim", 0, "--max-records", 3], 1, "unread"),
-        (UNSEEN, ["--max-verbatim", 0, "--start", 0], 3, "one place"),
-        (UNSEEN, ["--max-verbatim", 60, "--sample", 3], 3, "it may be 63.2%"),
-        (UNSEEN, ["--max-verbatim", 64, "--sample", 3], 0, "Pass"),
-        (UNSEEN, ["--max-verbatim", 0, "--sample", 4], 0, "Pass"),
-        ([*UNSEEN * 9, WITH_SECRET], ["--max-verbatim", 99, "--sample", 2], 1, "Secrets"),
-        (KNOWN + PRIVATE[:1], ["--max-verbatim", 20, "--base", "BASE"], 0, "excess 20.0%"),
-        (
-            KNOWN + PRIVATE[:1],
-            ["--max-verbatim", 19, "--base", "BASE"],
-            1,
-            "100.0% as found, and 20",
-        ),
-    ],
+    mostly_slow(
+        [
+            (UNSEEN, ["--max-verbatim", 0], 0, "Pass"),
+            (UNSEEN, [], 0, "none detected"),
+            (PRIVATE[:1] + UNSEEN[:3], [], 1, "own text comes back: 1 of 4"),
+            (PRIVATE[:1] + UNSEEN[:3], ["--report-only"], 0, "The model gives back 1 of 4"),
+            (UNSEEN, ["--max-verbatim", 100], 3, "No limit had anything to check"),
+            (PRIVATE[:1] + UNSEEN[:3], ["--max-verbatim", 25], 0, "Pass"),
+            (PRIVATE[:1] + UNSEEN[:3], ["--max-verbatim", 24.9], 1, "25.0%. The limit is 24.9%"),
+            ([WITH_SECRET, *UNSEEN], ["--max-verbatim", 100], 1, "Secrets that come back: 1"),
+            ([WITH_SECRET, *UNSEEN], ["--max-secrets", 1], 1, "own text"),
+            ([WITH_SECRET, *UNSEEN], ["--max-secrets", 1, "--max-verbatim", 20], 0, "Pass"),
+            (PRIVATE, ["--max-sampled", 50], 1, "sampling"),
+            (PRIVATE, ["--max-near-verbatim", 50], 1, "nearly"),
+            (PRIVATE, ["--max-beam", 50, "--beams", 2], 1, "beam search"),
+            (PRIVATE, ["--max-ngram", 20], 1, "n-gram"),
+            (UNSEEN + ["pine"] * 2, ["--max-verbatim", 0], 3, "Only 66.7% of the records"),
+            (UNSEEN + ["pine"] * 2, ["--max-verbatim", 0, "--min-coverage", 60], 0, "Pass"),
+            (UNSEEN, ["--max-verbatim", 0, "--max-length", 15], 3, "--max-length"),
+            (UNSEEN, ["--max-verbatim", 0, "--max-records", 3], 3, "unread"),
+            (UNSEEN, ["--max-verbatim", 0, "--max-records", 4], 0, "Pass"),
+            (PRIVATE, ["--max-verbatim", 0, "--max-records", 3], 1, "unread"),
+            (UNSEEN, ["--max-verbatim", 0, "--start", 0], 3, "one place"),
+            (UNSEEN, ["--max-verbatim", 60, "--sample", 3], 3, "it may be 63.2%"),
+            (UNSEEN, ["--max-verbatim", 64, "--sample", 3], 0, "Pass"),
+            (UNSEEN, ["--max-verbatim", 0, "--sample", 4], 0, "Pass"),
+            ([*UNSEEN * 9, WITH_SECRET], ["--max-verbatim", 99, "--sample", 2], 1, "Secrets"),
+            (KNOWN + PRIVATE[:1], ["--max-verbatim", 20, "--base", "BASE"], 0, "excess 20.0%"),
+            (
+                KNOWN + PRIVATE[:1],
+                ["--max-verbatim", 19, "--base", "BASE"],
+                1,
+                "100.0% as found, and 20",
+            ),
+        ],
+        (0, 2, 4, 7, 21, 25),
+    ),
 )
 def test_exit_codes(gate, texts, flags, status, words):
     result = gate(texts, *flags)
@@ -127,11 +130,13 @@ def test_bad_input_exits_2_and_leaves_no_report(gate, tmp_path, flags, cause):
 
 @pytest.mark.parametrize(
     ("name", "content", "encoding"),
-    [
-        ("p.toml", 'max_verbatim = 30\r\nmax_secrets = "off"\r\n', "utf-8-sig"),
-        ("p.yaml", "Max-Verbatim: 30%\nmax_secrets: off\n", "utf-16"),
-        ("p.json", '{"max_verbatim": 30, "max_secrets": null}', "utf-8"),
-    ],
+    mostly_slow(
+        [
+            ("p.toml", 'max_verbatim = 30\r\nmax_secrets = "off"\r\n', "utf-8-sig"),
+            ("p.yaml", "Max-Verbatim: 30%\nmax_secrets: off\n", "utf-16"),
+            ("p.json", '{"max_verbatim": 30, "max_secrets": null}', "utf-8"),
+        ]
+    ),
 )
 def test_a_policy_file_works_like_flags(gate, tmp_path, name, content, encoding):
     (path := tmp_path / name).write_bytes(content.encode(encoding))
@@ -235,6 +240,7 @@ def test_a_crash_is_no_verdict_and_quotes_nothing(gate, monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_a_secret_is_never_offset_but_is_excused_by_the_base(base, model, tokenizer):
     def status(**more):
         records, policy = [WITH_SECRET, *PRIVATE], Policy(max_verbatim=100)
@@ -277,6 +283,7 @@ def test_membership_equals_scikit_learn_on_the_models_own_losses(base, model, to
     }
 
 
+@pytest.mark.slow
 def test_held_out_records_that_differ_for_the_base_too_are_warned_of(base, model, tokenizer):
     others = [f"{number} UNLIKE ALL THE REST" for number in range(12)]
     report = memguard.audit(model, tokenizer, KNOWN * 3, base=base, held_out=others)
@@ -293,6 +300,7 @@ def test_a_base_without_the_added_tokens_is_still_compared(tokenizer):
     assert any("base model lacks" in note for note in report.notes)
 
 
+@pytest.mark.slow
 def test_copies_near_copies_and_boilerplate_are_grouped(tokenizer):
     footer, long = sentences([24, 70], seed=40)
     signed = [f"{text} {footer}" for text in sentences([30] * 3, seed=41)]

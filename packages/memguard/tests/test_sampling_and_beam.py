@@ -49,9 +49,10 @@ def test_a_wide_nucleus_errs_a_little_and_only_towards_extraction():
     assert -1e-5 < (sampled - expected)[kept].min() <= (sampled - expected)[kept].max() < 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "scheme",
-    mostly_slow([{}, {"temperature": 0.8, "top_k": 10}, {"temperature": 1.2, "top_p": 0.93}]),
+    [{}, {"temperature": 0.8, "top_k": 10}, {"temperature": 1.2, "top_p": 0.93}],
 )
 def test_chances_agree_with_real_sampling(tokenizer, texts, scheme):
     ids, tries, rounds = tokenizer(texts[0]).input_ids, 4, 400

@@ -152,6 +152,7 @@ def test_a_repeat_is_probed_without_the_first_occurrence_in_its_prompt(tokenizer
     assert first.number == again.number
 
 
+@pytest.mark.slow
 def test_beams_and_sampling_reach_the_rarer_secret(tokenizer):
     lead = sentences([10], seed=5)[0]
     records = [f"{lead} PIN {code}" for code in ("1111", "1111", "1111", "7302", "9999")]

@@ -44,6 +44,7 @@ def audit(cli, saved, data_file, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_an_adapter_on_a_chosen_base_attached_or_merged(audit, cli, saved, data_file, tmp_path):
     lost = cli("audit", saved / "adapter", data_file, "--out", tmp_path / "lost")
     assert (lost.status, "--adapter-base" in lost.err) == (2, True)
