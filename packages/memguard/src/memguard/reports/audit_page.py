@@ -91,10 +91,8 @@ def _charts(report: Report, copies: _Bars, runs: _Bars, scores: _Bars) -> dict[s
         rates = {}
         for band in report.by_copies:
             size = f"{band.low}-{band.high}" if band.low < band.high else f"{band.low}"
-            rows = sum(copies[band.high, given] for given in _COLOURS)
-            rates[f"{size}\n({band.records:,})"] = (
-                100 * copies[band.high, "own text"] / max(rows, 1)
-            )
+            rows = max(sum(copies[band.high, given] for given in _COLOURS), 1)
+            rates[f"{size}\n({band.records:,})"] = 100 * copies[band.high, "own text"] / rows
         charts[title] = _bars(rates, title, "copies and near-copies (records)", "records (%)")
     if runs:
         title = "Records by longest verbatim run"
