@@ -6,6 +6,7 @@ The grammar and its words were written for this project, and its trees are model
 import random
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from probes._common.errors import check_at_least
 from probes._common.files import PathLike, write_bytes
 from probes._common.output import OutputFolder
 from probes.api import ancestors, heads, structure
+from probes.corpus import Splits
 from probes.features.activations import load_transformer
 from probes.features.options import FeatureSettings
 from probes.reports.publishing import publish_demo
@@ -63,15 +65,14 @@ def demo(
         load_transformer(model, "demo", FeatureSettings(device=device))
         home, cache = folder.path, folder.start() / "cache"
         write_treebank(home / "treebank", seed)
-        sst, ud = (
-            [home / f"treebank/{split}.{kind}" for split in SIZES] for kind in ("txt", "conllu")
-        )
+        paths = Splits(*(home / "treebank" / split for split in SIZES))
+        sst, ud = (paths.map(partial(Path.with_suffix, suffix=end)) for end in (".txt", ".conllu"))
         shared: dict[str, Any] = {"seed": seed, "device": device}
         untrained: dict[str, Any] = {"controls": ["random-weights"], "seeds": 1}
         results = [
             ancestors(model, *sst, out=home / "ancestors", cache=cache, **untrained, **shared),
             structure(model, *ud, out=home / "structure", ranks=(4, 32), cache=cache, **shared),
-            heads(model, *ud[1:], out=home / "heads", min_arcs=20, **shared),
+            heads(model, ud.dev, ud.test, out=home / "heads", min_arcs=20, **shared),
         ]
         publish_demo(results, home)
     return results

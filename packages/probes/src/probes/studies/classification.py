@@ -225,7 +225,7 @@ class _Study:
         for layer, seeds in own.items():
             counted = [seeds[test[layer].argmax()]] if on_test else seeds
             predicted = torch.stack([fit.test for fit in counted]).long().numpy()
-            fields = {
+            fields: dict[str, Any] = {
                 "layer": layer,
                 "selected": layer == best,
                 "spread": float(test[layer].std(ddof=1)) if len(seeds) > 1 else None,
