@@ -16,8 +16,7 @@ DOCS = Path(__file__).parents[3] / "docs" / "probes"
 PAGES = sorted(p for p in DOCS.glob("*.md") if p.stem not in ("results", "api", "cli"))
 pytestmark = pytest.mark.skipif(not PAGES or not shutil.which("bash"), reason="needs docs/, bash")
 # A folder with a hub model's name stands in for it.
-MODELS = ["MODEL", "google-bert/bert-base-cased", "openai-community/gpt2"]
-MODELS += [f"MODEL@step{step}" for step in (0, 1000, 2000)]
+MODELS = ["distilbert/distilbert-base-uncased", "sentence-transformers/all-MiniLM-L6-v2"]
 MODELS += [f"EleutherAI/pythia-70m@step{step}" for step in (0, 1000, 143000)]
 MODELS += ["run/step-0", "run/step-500"]
 
@@ -46,14 +45,15 @@ def stand_ins(tmp_path, monkeypatch):
         monkeypatch.setattr(f"probes.methods.{name}.ROUND_STEPS", 1)
     monkeypatch.setattr("probes.reports.publishing.write_page", lambda *_: None)  # for speed
     for seed, name in enumerate(MODELS):
-        save(tiny("bert", transformers.AutoModelForMaskedLM, seed, num_hidden_layers=1), name)
+        save(tiny("bert", transformers.AutoModelForMaskedLM, seed, num_hidden_layers=4), name)
     for split in SPLITS:
         shutil.copy(STORED / f"data/{split}.txt", ".")
         trees = (STORED / f"data/{split}.conllu").read_text()
         Path(f"{split}.conllu").write_text(trees.replace("NOUN\t_\t_", "NOUN\t_\tCase=Nom"))
         Path(f"{split}.csv").write_text(f"text,label\ngood {split},1\ndull {split},0\n")
-    shutil.copy(STORED / "data/vectors.txt", "glove.txt")
-    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 14}
+    rows = (f"film {n},{n // 2 % 2}\n" for n in range(40))
+    Path("reviews.csv").write_text("text,label\n" + "".join(rows))
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28}
     vision = transformers.Dinov2Model(transformers.Dinov2Config(**sizes))
     vision.save_pretrained("facebook/dinov2-small")
     Path("photos").mkdir()
