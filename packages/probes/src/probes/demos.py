@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from probes._common.errors import check_at_least
 from probes._common.files import PathLike, write_bytes
@@ -65,15 +64,17 @@ def demo(
         load_transformer(model, "demo", FeatureSettings(device=device))
         home, cache = folder.path, folder.start() / "cache"
         write_treebank(home / "treebank", seed)
-        paths = Splits(*(home / "treebank" / split for split in SIZES))
-        sst, ud = (paths.map(partial(Path.with_suffix, suffix=end)) for end in (".txt", ".conllu"))
-        shared: dict[str, Any] = {"seed": seed, "device": device}
-        untrained: dict[str, Any] = {"controls": ["random-weights"], "seeds": 1}
-        results = [
-            ancestors(model, *sst, out=home / "ancestors", cache=cache, **untrained, **shared),
-            structure(model, *ud, out=home / "structure", ranks=(4, 32), cache=cache, **shared),
-            heads(model, ud.dev, ud.test, out=home / "heads", min_arcs=20, **shared),
-        ]
+        sst, ud = (
+            Splits(*(home / "treebank" / f"{split}.{suffix}" for split in SIZES))
+            for suffix in ("txt", "conllu")
+        )
+        on_sst = partial(ancestors, model, *sst, controls=["random-weights"], seeds=1, cache=cache)
+        studies = {
+            "ancestors": on_sst,
+            "structure": partial(structure, model, *ud, ranks=(4, 32), cache=cache),
+            "heads": partial(heads, model, ud.dev, ud.test, min_arcs=20),
+        }
+        results = [run(out=home / name, seed=seed, device=device) for name, run in studies.items()]
         publish_demo(results, home)
     return results
 
