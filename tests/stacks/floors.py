@@ -50,7 +50,11 @@ CHECKS = {
         before_demo=TINY_BERT,
     ),
     # av could read a video's rotation long before it could write one, as that test does.
-    "psvit": Check("--minutes 0.05", "test_data.py test_stored.py -k 'not rotation'", ("kernels",)),
+    "psvit": Check(
+        "--minutes 0.05",
+        "test_sources.py test_videos.py test_datasets.py test_stored.py -k 'not rotation'",
+        ("kernels",),
+    ),
     "framecast": Check("--minutes 0.05", "test_readers.py test_stored.py", ("kernels", "psvit")),
     # Its demo has no budget, so test_cli.py runs it, on a tiny model.
     "memguard": Check(
