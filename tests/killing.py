@@ -16,7 +16,7 @@ from public_surface import program
 
 _PROCESSES = multiprocessing.get_context("forkserver")
 _PROCESSES.set_forkserver_preload(
-    ["memguard.tuning.train", "probes.demos", "psvit.demo", "framecast.demo"]
+    ["memguard.tuning.train", "probes.demos", "psvit.api", "framecast.demo"]
 )
 
 
