@@ -216,6 +216,23 @@ def check_apart(out: Path, inputs: Iterable[object]) -> None:
             raise InputError(f"{out} is part of the input {given}. Choose another --out.")
 
 
+def is_export(folder: Path) -> bool:
+    """Any folder may be asked, so a run.json of another program's is no error."""
+    with suppress(OSError):
+        return b'"is_export": true' in (folder / "run.json").read_bytes()
+    return False
+
+
+def check_outside_exports(out: PathLike) -> None:
+    """An export is uploaded whole, so nothing that names or shows the data may go into one."""
+    path = Path(out).expanduser().resolve()
+    if export := next(filter(is_export, (path, *path.parents)), None):
+        raise InputError(
+            f"{export} is an export, which is meant to be shared, and this output would name or "
+            "show your data. Choose an --out outside it."
+        )
+
+
 @contextmanager
 def locked(
     folder: Path, name: str = LOCK, place: Path | None = None, *, wait: float = 0

@@ -90,5 +90,8 @@ def test_an_export_answers_alone(joint, tmp_path, monkeypatch, capsys):
     assert (code, out.split()) == (0, ["blame", "light", "low", "praise"])
     assert framecast.evaluate(tmp_path / "moved", data[TEXT], task=TEXT)["examples"] == 60
     assert "blame, praise" in (tmp_path / "moved/README.md").read_text()
+    for job, name in ((framecast.predict, "answers.json"), (framecast.attention, "maps")):
+        with pytest.raises(InputError, match="is an export"):
+            job(tmp_path / "moved", ["it is bad"], out=tmp_path / "moved" / name)
     code, _, error = command(monkeypatch, capsys, "predict", tmp_path / "moved", "gone.png")
     assert (code, "gone.png is missing" in error) == (2, True)

@@ -10,7 +10,7 @@ import torch
 import psvit
 from framecast import evaluation, prediction
 from framecast._common.errors import InputError, check_at_least
-from framecast._common.output import OutputFile
+from framecast._common.output import OutputFile, check_outside_exports
 from framecast.checkpoint import Checkpoint, as_facts
 from framecast.dataset import load_data
 from framecast.readers import Data, ReadOptions, data_name
@@ -144,8 +144,10 @@ def predict(
     Raises:
         InputError: For a bad model or input, before any is answered.
     """
-    if out is not None and Path(out).suffix.lower() not in (".json", ".gif"):
-        raise InputError(f"{out} must end in .json, or in .gif for frames.")
+    if out is not None:
+        check_outside_exports(out)
+        if Path(out).suffix.lower() not in (".json", ".gif"):
+            raise InputError(f"{out} must end in .json, or in .gif for frames.")
     read = [*(Path(run, f"{name}.json") for name in ("config", "run", "history")), *inputs]
     file = None if out is None else OutputFile(out, "predict", inputs=read, overwrite=overwrite)
     with file or nullcontext():

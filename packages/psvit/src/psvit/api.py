@@ -9,10 +9,10 @@ import torch
 
 from psvit import evaluation
 from psvit._common.errors import InputError, check_at_least, check_choice, note
-from psvit._common.output import OutputFolder, optional_folder
+from psvit._common.output import OutputFolder, check_outside_exports, optional_folder
 from psvit.analysis import ablation, attention, probing
 from psvit.analysis.steering import Steering
-from psvit.checkpoint import METRICS, PAGE, check_outside_exports, stamped_json
+from psvit.checkpoint import METRICS, PAGE, stamped_json
 from psvit.data.datasets import bouncing_ball
 from psvit.data.sources import Source
 from psvit.evaluation import Rollouts, Setup

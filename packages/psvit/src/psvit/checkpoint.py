@@ -15,7 +15,7 @@ from torch import Tensor
 from psvit._common import files
 from psvit._common.devices import resolve_device
 from psvit._common.errors import InputError, first_line, note
-from psvit._common.output import OutputFolder
+from psvit._common.output import OutputFolder, check_outside_exports
 from psvit._common.stored import read_json, stamped, to_json
 from psvit.config import PSViTConfig, check_names, stem_ages
 from psvit.model import PSViT
@@ -86,23 +86,6 @@ def model_folder(source: str | Path) -> Path:
 def frame_rate(run: Mapping[str, Any], given: float | None) -> float | None:
     """Videos are read at the rate that the model was trained on, unless another is given."""
     return run.get("inputs", {}).get("fps") if given is None else given
-
-
-def is_export(folder: Path) -> bool:
-    """Any folder may be asked, so a run.json of another program's is no error."""
-    with suppress(OSError):
-        return b'"is_export": true' in (folder / RUN).read_bytes()
-    return False
-
-
-def check_outside_exports(out: str | Path) -> None:
-    """An export is uploaded whole, so nothing that names or shows the data may go into one."""
-    path = Path(out).expanduser().resolve()
-    if export := next(filter(is_export, (path, *path.parents)), None):
-        raise InputError(
-            f"{export} is an export, which is meant to be shared, and this output would name or "
-            "show your data. Choose an --out outside it."
-        )
 
 
 def adapted(trained: PSViT, config: PSViTConfig, source: object) -> PSViT:

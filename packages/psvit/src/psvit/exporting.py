@@ -14,8 +14,8 @@ import safetensors.torch
 
 from psvit import checkpoint
 from psvit._common.errors import InputError, note
-from psvit._common.output import OutputFolder
-from psvit.checkpoint import CONFIG, HISTORY, METRICS, RUN, WEIGHTS, is_export, stamped_json
+from psvit._common.output import OutputFolder, is_export
+from psvit.checkpoint import CONFIG, HISTORY, METRICS, RUN, WEIGHTS, stamped_json
 from psvit.model import PSViT
 
 _CARD = "README.md"

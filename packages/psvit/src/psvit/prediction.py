@@ -10,7 +10,7 @@ from torch import Tensor
 
 from psvit import checkpoint, media
 from psvit._common.errors import InputError, note
-from psvit._common.output import OutputFile
+from psvit._common.output import OutputFile, check_outside_exports
 from psvit._common.progress import progress_bar
 from psvit.data.clips import Transform, clip_at
 from psvit.data.sources import Source, open_source
@@ -56,7 +56,7 @@ def predict(
     if out is not None:
         if Path(out).suffix.lower() not in (*_ENCODERS, ".npy"):
             raise InputError(f"{out} must end in .gif, .mp4 or .npy.")
-        checkpoint.check_outside_exports(out)
+        check_outside_exports(out)
     # No file of a run has such an ending, so `out` may lie in the run's folder.
     file = out and OutputFile(out, "predict", inputs=[video], overwrite=overwrite)
     with file or nullcontext():

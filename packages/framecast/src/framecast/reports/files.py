@@ -12,7 +12,12 @@ import numpy as np
 from PIL import Image
 
 from framecast._common.errors import InputError
-from framecast._common.output import OutputFile, OutputFolder, optional_folder
+from framecast._common.output import (
+    OutputFile,
+    OutputFolder,
+    check_outside_exports,
+    optional_folder,
+)
 from framecast._common.pages import render, svg
 from framecast._common.stored import FORMAT_VERSION, stamped, to_json
 from framecast.checkpoint import Checkpoint
@@ -42,6 +47,8 @@ class FilmStrip:
 def report_folder(
     out: str | Path | None, command: str, *inputs: object, overwrite: bool
 ) -> AbstractContextManager[OutputFolder | None]:
+    if out is not None:
+        check_outside_exports(out)
     return optional_folder(out, command, (PAGE, _JSON[command]), inputs=inputs, overwrite=overwrite)
 
 
