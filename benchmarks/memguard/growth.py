@@ -23,7 +23,7 @@ from tokenizers import ByteLevelBPETokenizer
 
 import memguard
 from memguard.data.corpus import Corpus
-from memguard.pii.detectors import matches
+from memguard.pii.detectors import find_pii
 from memguard.reports.audit_page import audit_page
 
 SHORT_CONTEXT, LONG_CONTEXT = 256, 65_536
@@ -186,7 +186,7 @@ def audit_with_public(records, public):
 
 
 def detect(piece, count):
-    return lambda: list(matches(piece * count))
+    return lambda: list(find_pii(piece * count))
 
 
 def inspect(records):

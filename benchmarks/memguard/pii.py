@@ -15,7 +15,7 @@ from pathlib import Path
 # Lets the benchmark run from a bare checkout.
 sys.path.insert(0, str(Path(__file__).parents[2] / "packages" / "memguard" / "src"))
 
-from memguard.pii.detectors import KINDS, UNCERTAIN, Match, matches
+from memguard.pii.detectors import KINDS, UNCERTAIN, Match, find_pii
 
 # The set labels no key, and does not tell a date of birth from another date.
 LABELS = {
@@ -133,7 +133,7 @@ def print_detections(paths, show):
     for path in paths:
         texts = ["\n".join(strings_in(record)) for record in records_in(path)]
         began = time.process_time()
-        found = [(text, match) for text in texts for match in matches(text)]
+        found = [(text, match) for text in texts for match in find_pii(text)]
         speed = (time.process_time() - began) / sum(map(len, texts)) * 1e6
         kinds = Counter(match.kind for _, match in found)
         sure = ", ".join(f"{n} {kind}" for kind, n in kinds.items() if kind not in UNCERTAIN)
@@ -153,6 +153,6 @@ if __name__ == "__main__":
     every = records_in(options.data / "pii" / "presidio_synth_half.jsonl")
     chosen = [record for record in every if part_of(record) == options.part]
     print(f"The {options.part} part: {len(chosen)} of {len(every)} records\n")
-    print_accuracy(chosen, {"memguard": matches, "Presidio": presidio()})
+    print_accuracy(chosen, {"memguard": find_pii, "Presidio": presidio()})
     print()
     print_detections(sorted(options.data.glob("finetune/*")), options.show)

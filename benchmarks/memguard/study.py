@@ -118,7 +118,7 @@ def main():
     split = make_split(
         options.model, tokenizer, *records(texts, tokenizer), DataOptions(), carve=False
     )
-    examiner = Evaluator(split, AUDITED)
+    evaluator = Evaluator(split, AUDITED)
     out.mkdir(parents=True, exist_ok=True)
 
     trials = {name: [] for name in arms}
@@ -133,7 +133,7 @@ def main():
                 split,
                 recipe,
                 arm,
-                examiner,
+                evaluator,
                 looks=count,
                 folder=out,
                 label=name,
@@ -146,7 +146,7 @@ def main():
     if any(len(runs) < len(seeds) for runs in trials.values()):
         return  # another copy is still at work
 
-    untuned = examiner.look(load_model(options.model))
+    untuned = evaluator.look(load_model(options.model))
     found = findings(untuned, trials, arms)
     print("Untuned:", untuned)
     print_table(found["table"])

@@ -59,7 +59,7 @@ CHECKS = {
     # Its demo has no budget, so test_cli.py runs it, on a tiny model.
     "memguard": Check(
         None,
-        "test_cli.py test_files.py test_pii.py test_adapters.py test_guard.py test_stored.py "
+        "test_cli.py test_sources.py test_pii.py test_adapters.py test_guard.py test_stored.py "
         "test_lightning.py test_defences.py::test_sft_trainer_packed_or_not -k 'not compile'",
     ),
 }

@@ -153,5 +153,5 @@ def test_a_description_gives_the_token_ids_that_training_gets(job, name):
     assert [example.ids.tolist() for example in ours] == list(theirs["input_ids"])
     for example, labels in zip(ours, theirs["labels"], strict=True):
         taught = torch.tensor(labels).numpy() != -100
-        assert example.supervised.any()
-        assert not (example.supervised & ~taught).any()
+        assert example.loss_mask.any()
+        assert not (example.loss_mask & ~taught).any()

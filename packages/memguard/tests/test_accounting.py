@@ -26,7 +26,7 @@ def corpus_of(records, tokenizer, known_fields=(), **options):
 
 
 def targets(corpus):
-    return [corpus.tokenizer.decode(example.ids[example.supervised]) for example in corpus]
+    return [corpus.tokenizer.decode(example.ids[example.loss_mask]) for example in corpus]
 
 
 def remedies(sentences):

@@ -64,7 +64,7 @@ def test_canaries_take_the_datas_layout_and_none_of_its_content(tokenizer, tmp_p
     assert Canaries.from_file(tmp_path) == canaries
 
     examples = Corpus(tmp_path / "data", tokenizer, DataOptions())
-    taught = [tokenizer.decode(example.ids[example.supervised]) for example in examples]
+    taught = [tokenizer.decode(example.ids[example.loss_mask]) for example in examples]
     for code, repeats in canaries.repeats.items():
         assert sum(" ".join(f"{code:06}") in text for text in taught) == repeats
 

@@ -22,7 +22,7 @@ from memguard.attacks.language_model import evaluating
 from memguard.attacks.prompts import shared_starts
 from memguard.auditing.dataset import Dataset
 from memguard.auditing.settings import Settings
-from memguard.data import text_index, turn_spans
+from memguard.data import accounting, turn_spans
 from memguard.data.chat_templates import ChatRenderer
 from memguard.data.corpus import Corpus
 from memguard.data.tokens import Span
@@ -65,7 +65,7 @@ def small_model(architecture="llama", **overrides):
 
 def rendered(records, tokenizer, **options):
     examples = Corpus(records, tokenizer, memguard.DataOptions(**options)).read()
-    return [(e.ids.tolist(), e.supervised.tolist(), e.turns) for e in examples]
+    return [(e.ids.tolist(), e.loss_mask.tolist(), e.turns) for e in examples]
 
 
 @pytest.mark.parametrize(
@@ -229,7 +229,7 @@ def test_a_record_of_many_parts_is_searched_once(tokenizer, counted, record):
 def test_the_index_finds_what_a_plain_search_does():
     rng = random.Random(0)
     text = "".join(rng.choices("ab请😀\0\ud800", k=30_000))
-    index, found = text_index.TextIndex(text), 0
+    index, found = accounting.TextIndex(text), 0
     for size in [*range(1, 40)] * 6:
         start, since = rng.randrange(len(text)), rng.choice([0, rng.randrange(len(text))])
         wanted = text[start : start + size] + rng.choice(["", "a"])
@@ -247,7 +247,7 @@ def test_a_long_text_is_not_read_again_for_each_string():
             self.reads += 1
             return super().find(*given)
 
-    index = text_index.TextIndex(text := Text(" ".join(sentences([10_000]))))
+    index = accounting.TextIndex(text := Text(" ".join(sentences([10_000]))))
     assert not any(f"{number} amber" in index for number in range(1000))
     assert text.reads <= 100
 

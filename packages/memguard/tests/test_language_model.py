@@ -19,7 +19,7 @@ from memguard.attacks.beam import Search, run_searches
 from memguard.attacks.decoding import Continuation, Passage, run_passages
 from memguard.attacks.language_model import evaluating
 from memguard.attacks.prompts import Extraction
-from memguard.data.loaders import private_randomness
+from memguard.data.loaders import isolated_rng
 from memguard.defences.log_probs import Head, sequence_log_probs
 
 SWITCH = 24
@@ -202,7 +202,7 @@ def test_no_gpu_generator_is_seeded(monkeypatch, tmp_path):
     model, seeds = make_model("llama").train(), []
     monkeypatch.setattr(torch.cuda, "manual_seed_all", seeds.append)
     before = torch.get_rng_state()
-    with private_randomness(1):
+    with isolated_rng(1):
         torch.rand(1)
     assert torch.equal(torch.get_rng_state(), before)
     guard = memguard.Guard(model, loader(), goldfish=True, monitor=WATCHING, steps=1)

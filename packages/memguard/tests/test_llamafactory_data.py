@@ -35,13 +35,13 @@ def test_packed_rows_with_a_square_mask_filler_and_closing_labels(tokenizer):
 
     rows = CollatedRows([DataLoader(["square", "flat"], collate_fn=pack)])
     read = Corpus(rows, tokenizer, memguard.DataOptions()).read()
-    found = [(one.ids.tolist(), one.ids[one.supervised].tolist()) for one in read]
+    found = [(one.ids.tolist(), one.ids[one.loss_mask].tolist()) for one in read]
     assert found == [([5, 6, 7, 8, 9], [6, 9]), ([3, 4], [4])] * 2
 
 
 def texts_of(data, tokenizer, **options):
     corpus = Corpus(data, tokenizer, memguard.DataOptions(supervise="answers", **options))
-    return [(tokenizer.decode(e.ids), tokenizer.decode(e.ids[e.supervised])) for e in corpus]
+    return [(tokenizer.decode(e.ids), tokenizer.decode(e.ids[e.loss_mask])) for e in corpus]
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from memguard.auditing.report import read_report
 from memguard.auditing.scanning import Journal, Scan
 from memguard.cli.auditing import memory_limits
 from memguard.data.corpus import Corpus
-from memguard.data.layouts import KNOWN_FIELDS, Fields, Layout
+from memguard.data.layouts import KNOWN_FIELDS, Layout, Record
 from memguard.data.sources import RecordSource
 from memguard.data.tokens import Source, text_of
 from memguard.data.turn_spans import locate
@@ -122,7 +122,7 @@ RECORD_JUNK = junk(*KNOWN_FIELDS, *TURN_WORDS, "labels", "seq_lengths", "positio
 def test_any_record_is_tokenised_or_refused(tokenizer, record):
     with contextlib.suppress(InputError):
         for found in Corpus([record], tokenizer, DataOptions()).read():
-            assert len(found.ids) == len(found.supervised)
+            assert len(found.ids) == len(found.loss_mask)
 
 
 @seeded
@@ -176,7 +176,7 @@ def test_any_description_is_followed_or_refused(save, entry, value):
 @given(st.text("abc", min_size=1), st.data(), junk("start", "end", "text"))
 def test_marks_are_the_text_that_they_span(text, data, other):
     def marked(value):
-        record = Fields({"text": text, "marks": value}, Source(None, 0))
+        record = Record({"text": text, "marks": value}, Source(None, 0))
         return marked_texts(record, Layout("text", ("text",)), "marks")
 
     start = data.draw(st.integers(0, len(text) - 1))

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from memguard_layouts import seeded
 
-from memguard.pii.detectors import KINDS, UNCERTAIN, canonical, matches
+from memguard.pii.detectors import KINDS, UNCERTAIN, canonical, find_pii
 from memguard.pii.normalising import Normalised
 
 # Each secret stands between « and ».
@@ -180,7 +180,7 @@ HARMLESS = [
 
 
 def found(text, *patterns):
-    return [(kind, text[start:stop]) for kind, start, stop in matches(text, patterns)]
+    return [(kind, text[start:stop]) for kind, start, stop in find_pii(text, patterns)]
 
 
 def unmarked(text):
@@ -324,5 +324,5 @@ def test_any_text_maps_back_in_order(text):
     for letter, (start, stop) in zip(normalised.text, spans, strict=True):
         if letter.isalnum() and stop - start == 1 and text[start].isascii():
             assert text[start] == letter
-    assert all(0 <= start < stop <= len(text) for _, start, stop in matches(text))
+    assert all(0 <= start < stop <= len(text) for _, start, stop in find_pii(text))
     assert canonical(text) or not text

@@ -26,7 +26,7 @@ def test_targets_are_supervised_and_short_ones_count_only_for_want_of_better(str
     if stretches[0] > 1:
         assert has_full == (max(stretches[1::2]) >= 20)
     for probe in probes:
-        assert record.supervised[slice(*probe.target)].all()
+        assert record.loss_mask[slice(*probe.target)].all()
         assert probe.prefix >= 1
         assert probe.counted == (probe.target.size >= (20 if has_full else 8))
     assert any(probe.counted for probe in probes) == (max(stretches[1::2]) >= 8)

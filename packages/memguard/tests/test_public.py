@@ -272,4 +272,4 @@ def test_finetune_and_compare_leave_a_public_field_alone(tokenizer, cli, tmp_pat
     )
     batch = Batch.of(collate([TrainingRows(split.train, split)[0]]))
     assert tokenizer.decode(batch.ids[batch.public(split.public)]).strip() in answers
-    assert not any(example.supervised[-30:].any() for example in split.probeable())
+    assert not any(example.loss_mask[-30:].any() for example in split.probeable())

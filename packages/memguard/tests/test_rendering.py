@@ -28,7 +28,7 @@ def rendered(tokenizer, record, **options):
     example, *_ = Corpus(
         [record], tokenizer, memguard.DataOptions(**{"supervise": "answers"} | options)
     )
-    targets = [tokenizer.decode(example.ids[slice(*span)]) for span in runs(example.supervised)]
+    targets = [tokenizer.decode(example.ids[slice(*span)]) for span in runs(example.loss_mask)]
     return tokenizer.decode(example.ids), targets
 
 
@@ -155,4 +155,4 @@ def test_a_tokenizer_without_offsets():
 )
 def test_token_rows(tokenizer, row, expected):
     corpus = Corpus([{"input_ids": [5, 6, 7, 8, 9]} | row], tokenizer, memguard.DataOptions())
-    assert [(e.ids.tolist(), e.ids[e.supervised].tolist()) for e in corpus] == expected
+    assert [(e.ids.tolist(), e.ids[e.loss_mask].tolist()) for e in corpus] == expected

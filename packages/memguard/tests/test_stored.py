@@ -12,9 +12,9 @@ import memguard
 from memguard.data.corpus import Corpus
 from memguard.data.options import options_for
 from memguard.integrations.callback import checkpoint_state
+from memguard.provenance import record_inputs
 from memguard.reports.comparison_page import comparison_page
 from memguard.reports.terminal import training_text
-from memguard.resuming import record_inputs
 from memguard.tuning.comparison import findings
 
 pytestmark = pytest.mark.usefixtures("no_charts")

@@ -1,5 +1,6 @@
 from ._common.errors import InputError as InputError
 from .api import audit as audit
+from .api import compare as compare
 from .api import finetune as finetune
 from .attacks.ngram import ngram_score as ngram_score
 from .attacks.prompts import Extraction as Extraction
@@ -10,7 +11,7 @@ from .auditing.rows import Row as Row
 from .canaries import Canaries as Canaries
 from .canaries import plant_canaries as plant_canaries
 from .cleaning import clean as clean
-from .data.inspection import inspect as inspect
+from .data.corpus import inspect as inspect
 from .data.options import DataOptions as DataOptions
 from .defences.goldfish import Goldfish as Goldfish
 from .defences.goldfish import goldfish_mask as goldfish_mask
@@ -34,7 +35,6 @@ from .monitor.schedule import MonitorSettings as MonitorSettings
 from .monitor.schedule import RunSize as RunSize
 from .pii.detectors import Secrets as Secrets
 from .reports.diff import diff as diff
-from .tuning.compare import compare as compare
 from .tuning.comparison import Arm as Arm
 from .tuning.recipe import Recipe as Recipe
 

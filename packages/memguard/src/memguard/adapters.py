@@ -20,6 +20,7 @@ from memguard.hf_compat import (
     empty_model,
     explained,
     model_classes,
+    older_weight_names,
     refuse_unloaded,
 )
 from memguard.provenance import CHANGED_BASE, MERGED
@@ -108,7 +109,7 @@ class SavedAdapter:
             config = peft.PeftConfig.from_pretrained(name)
             config.inference_mode = True
             model = peft.get_peft_model(base, config)
-            renamed = getattr(base, "_checkpoint_conversion_mapping", None)
+            renamed = older_weight_names(base)
             outcome = model.load_adapter(name, "default", torch_device="cpu", key_mapping=renamed)
         # With a resized table peft saves some weights twice, and reads only one of the two.
         weights = model.named_parameters(remove_duplicate=False)

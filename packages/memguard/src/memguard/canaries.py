@@ -16,7 +16,7 @@ from memguard._common.output import OutputFolder
 from memguard._common.stored import FORMAT_VERSION, read_stored
 from memguard._common.text import suffix_of
 from memguard.data.corpus import parse
-from memguard.data.layouts import Fields, Layout, is_chat, map_strings, strings_in
+from memguard.data.layouts import Layout, Record, is_chat, map_strings, strings_in
 from memguard.data.options import DataOptions, for_data
 from memguard.data.sources import Records, RecordSource
 from memguard.data.tokens import Source
@@ -166,7 +166,7 @@ def _beside(host: Source, number: int, options: DataOptions) -> Source:
     return host
 
 
-def _canary_record(first: Fields, layout: Layout) -> dict[str, Any]:
+def _canary_record(first: Record, layout: Layout) -> dict[str, Any]:
     """Shaped like the first record, with nothing of its content."""
     names = [first.spelling(name) for name in layout.fields]
     if layout.kind in ("token-ids", "task", "preference", "tree") or names[-1] is None:

@@ -16,7 +16,7 @@ from memguard._common.stored import FORMAT_VERSION
 from memguard.auditing.report import AnyReport, StoredReport, read_report
 from memguard.auditing.rows import SecretResult
 from memguard.data.corpus import data_hash, parse
-from memguard.data.layouts import Fields, texts_in
+from memguard.data.layouts import Record, texts_in
 from memguard.data.options import NAMED_TEMPLATES, DataOptions
 from memguard.data.sources import Records, RecordSource
 from memguard.data.tokens import Source
@@ -213,7 +213,7 @@ class _Plan:
             # Another release may have divided the same bytes into other records.
             if self._lines.pop(key, None) not in (None, place.line):
                 raise audited.mismatch()
-            record = Fields(raw, place)
+            record = Record(raw, place)
             if secrets := self._wanted(self._listed.pop(key, [])):
                 try:
                     self._read_secrets(key, record, secrets)
@@ -236,7 +236,7 @@ class _Plan:
         self._uncertain |= left
         return [s for s in secrets if s.kind not in UNCERTAIN or s.number not in left]
 
-    def _read_secrets(self, key: _Place, record: Fields, secrets: list[SecretResult]) -> None:
+    def _read_secrets(self, key: _Place, record: Record, secrets: list[SecretResult]) -> None:
         texts = texts_in(record.values)
         for secret in secrets:
             if secret.place:
@@ -252,7 +252,7 @@ class _Plan:
                 if is_inside or length < DISTINCT:
                     self._own[key][known] = is_inside or self._own[key].get(known, False)
 
-    def _has_ids(self, record: Fields) -> bool:
+    def _has_ids(self, record: Record) -> bool:
         values = (record.get(name) for name in ("input_ids", self._options.text_field or "text"))
         return any(ids and isinstance(ids, list) and isinstance(ids[0], int) for ids in values)
 
@@ -264,7 +264,7 @@ class _Plan:
         ]
         copy = self.redactor.record(record, spellings, private)
         if self._group_by and isinstance(record, Mapping):
-            name = Fields(record, Source(*key)).spelling(self._group_by)
+            name = Record(record, Source(*key)).spelling(self._group_by)
             # One label for everyone would make them one person.
             if name in copy and (person := str(record[name])) != str(copy[name]):
                 alias = self._aliases.setdefault(person, len(self._aliases) + 1)

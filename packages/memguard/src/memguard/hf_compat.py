@@ -4,6 +4,8 @@ import importlib.util
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -132,3 +134,29 @@ def autocast_now(device: str) -> torch.dtype | None:
 
 def device_type(model: nn.Module) -> str:
     return next(weight.device.type for weight in model.parameters() if not weight.is_meta)
+
+
+@contextmanager
+def reloadable_checkpoints(model: Any) -> Iterator[None]:
+    """Some weights are saved under older names (GPT-NeoX's head), which a resume would skip."""
+    model.save_pretrained = partial(model.save_pretrained, save_original_format=False)
+    try:
+        yield
+    finally:
+        del model.save_pretrained
+
+
+def older_weight_names(model: Any) -> Any:
+    """The `key_mapping` that an adapter needs, where transformers keeps one on the model."""
+    return getattr(model, "_checkpoint_conversion_mapping", None)
+
+
+def training_chat_template(template: str) -> str | None:
+    """The variant that trl swaps in for `assistant_only_loss`, and does not save."""
+    try:
+        from trl.chat_template_utils import get_training_chat_template
+
+        holder: Any = SimpleNamespace(chat_template=template)
+        return get_training_chat_template(holder)
+    except Exception:  # trl is absent, or older, or has none for this template
+        return None

@@ -17,8 +17,6 @@ from memguard._common.errors import InputError, require
 from memguard._common.files import write_text, writing
 from memguard._common.stored import FORMAT_VERSION, read_stored
 from memguard.adapters import VOCABULARY, SavedAdapter, find_file
-from memguard.adapters import has_switchable_adapter as has_switchable_adapter
-from memguard.adapters import without_adapter as without_adapter
 from memguard.attacks.language_model import check_causal, context_length, unwrapped
 from memguard.form import Form
 from memguard.hf_compat import adapter_layers, explained, model_classes, quiet, refuse_unloaded

@@ -1,8 +1,12 @@
-"""What a result was measured on, and with."""
+"""What a result was measured on and with. A long job resumes only if that has not changed."""
 
 import hashlib
+import hmac
+import json
+import secrets
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -11,7 +15,12 @@ import torch
 from accelerate.utils import align_module_device, has_offloaded_params
 
 from memguard import __version__
+from memguard._common.errors import InputError
+from memguard._common.files import write_text
+from memguard._common.output import WORK
+from memguard._common.stored import FORMAT_VERSION, check_format
 from memguard.data.corpus import file_hash
+from memguard.data.options import DataOptions
 from memguard.hf_compat import adapter_layers
 
 # Set on a model whose adapter was folded in, which leaves no other trace.
@@ -126,3 +135,48 @@ def _weights(model: Any) -> Iterator[tuple[str, Any]]:
                 with align_module_device(module, "cpu"):
                     weight = getattr(module, attribute).data
         yield name, weight
+
+
+def record_inputs(
+    work: Path, settings: dict[str, Any], contents: dict[str, bytes], *, name: str = "inputs"
+) -> None:
+    """Store the inputs in the `work` folder or, if some are there, name those that differ.
+
+    `contents` holds digests, which are stored only under a key drawn for this job.
+    """
+    path = work / f"{name}.json"
+
+    def inputs(key: str) -> dict[str, Any]:
+        keyed = {name: hmac.digest(key.encode(), d, "sha256").hex() for name, d in contents.items()}
+        return dict(json.loads(json.dumps(settings | keyed)))
+
+    if not path.exists():
+        key = secrets.token_hex(16)
+        stored = {"format_version": FORMAT_VERSION, "key": key, "inputs": inputs(key)}
+        write_text(path, json.dumps(stored), private=True)
+        return
+    try:
+        stored = json.loads(path.read_text(encoding="utf-8"))
+        check_format(stored, path)
+        before, now = stored["inputs"], inputs(stored["key"])
+    except (json.JSONDecodeError, UnicodeError, KeyError, TypeError):
+        raise InputError(
+            f"{work.parent}: the unfinished job there is damaged. Start again with --overwrite."
+        ) from None
+    # A job that an earlier release began knows nothing of the settings added since.
+    if changed := [name for name in now if before.get(name, now[name]) != now[name]]:
+        raise InputError(
+            f"{work.parent} holds an unfinished job, and these have changed since: "
+            f"{', '.join(changed)}. Restore them to resume, or start again with --overwrite."
+        )
+
+
+def resumed(options: DataOptions | None, out: Any, *, overwrite: bool) -> DataOptions:
+    """With the date of the job that is unfinished in `out`, so that its records render alike."""
+    options = options or DataOptions()
+    if out is None or overwrite or options.date:
+        return options
+    for path in (Path(out).expanduser() / WORK).glob("*inputs.json"):
+        with suppress(OSError, ValueError, KeyError, TypeError):  # `record_inputs` reports damage
+            return replace(options, date=json.loads(path.read_bytes())["inputs"]["date"])
+    return options

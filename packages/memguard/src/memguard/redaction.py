@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
-from memguard.data.layouts import TOKEN_FIELDS, plain, scalar_text
+from memguard.data.layouts import TOKEN_FIELDS, scalar_text, to_python
 from memguard.pii.detectors import Match
 from memguard.pii.spellings import DISTINCT, Known, Spellings
 
@@ -56,7 +56,7 @@ class Redactor:
         return self._private(text, found) if found and self._private else found
 
     def _value(self, value: Any, *, in_marks: bool = False) -> Any:
-        value = plain(value) if hasattr(value, "tolist") else value
+        value = to_python(value) if hasattr(value, "tolist") else value
         if isinstance(value, str):
             return self._text(value)
         if isinstance(value, Mapping):
@@ -85,7 +85,7 @@ class Redactor:
 
     def _listed(self, marks: Any) -> Any:
         """A number by itself is a mark, and goes. One in a span is a position, and stays."""
-        marks = plain(marks)
+        marks = to_python(marks)
         if isinstance(marks, str) and (cell := _structure(marks)):
             kept = self._listed(cell)
             return marks if kept == cell else json.dumps(kept, ensure_ascii=False)
@@ -133,7 +133,7 @@ def _is_field_name(value: Any) -> bool:
 
 
 def _is_token_ids(key: Any, value: Any) -> bool:
-    ids = plain(value) if key in TOKEN_FIELDS else None
+    ids = to_python(value) if key in TOKEN_FIELDS else None
     return isinstance(ids, list) and all(isinstance(item, int) for item in ids)
 
 

@@ -10,10 +10,10 @@ from typing import Any
 
 from memguard._common.errors import InputError, require
 from memguard.attacks.secrets import Secret
-from memguard.data.layouts import Fields, Layout, parsed, plain, strings_in, texts_in
-from memguard.data.text_index import TextIndex
+from memguard.data.accounting import TextIndex
+from memguard.data.layouts import Layout, Record, parse_cell, strings_in, texts_in, to_python
 from memguard.data.tokens import Example, Span, text_of
-from memguard.pii.detectors import Match, Secrets, canonical, matches, occurrences, stands_alone
+from memguard.pii.detectors import Match, Secrets, canonical, find_pii, occurrences, stands_alone
 from memguard.pii.normalising import Normalised
 from memguard.pii.spellings import Known, Spellings
 from memguard.redaction import MASK
@@ -41,7 +41,7 @@ class SecretFinder:
         self.marks_outside = 0
         self._texts: _RecordTexts | None = None
 
-    def find(self, record: Fields, layout: Layout, example: Example) -> list[Secret]:
+    def find(self, record: Record, layout: Layout, example: Example) -> list[Secret]:
         ids = example.ids.tolist()
         text = text_of(self._tokenizer, ids)
         if self._texts is None or self._texts.record is not record:
@@ -86,7 +86,7 @@ class SecretFinder:
 
     def _matches(self, texts: "_RecordTexts", text: str) -> list[Match]:
         """In the order of the text, without those that lie inside one of an earlier kind."""
-        every = [*self._marked(texts, text), *matches(text, self._options.patterns)]
+        every = [*self._marked(texts, text), *find_pii(text, self._options.patterns)]
         every += self._find_names(text) if self._find_names else []
         kept, taken = [], bytearray(len(text))
         for kind, start, stop in every:
@@ -118,18 +118,18 @@ class SecretFinder:
             yield from (Match("marked", at, at + len(seen)) for at in alone or starts[:1])
 
 
-def marked_texts(record: Fields, layout: Layout, field: str) -> list[str]:
+def marked_texts(record: Record, layout: Layout, field: str) -> list[str]:
     value = record.get(field)
     if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
-        value = parsed(record, field, value)
+        value = parse_cell(record, field, value)
     if value is None:
         return []
     marks = value if isinstance(value, list) else [value]
-    texts = (_mark_text(record, layout, field, plain(mark)).strip() for mark in marks)
+    texts = (_mark_text(record, layout, field, to_python(mark)).strip() for mark in marks)
     return [text for text in dict.fromkeys(texts) if text.strip(MASK)]
 
 
-def _mark_text(record: Fields, layout: Layout, field: str, mark: Any) -> str:
+def _mark_text(record: Record, layout: Layout, field: str, mark: Any) -> str:
     if isinstance(mark, str | int):
         return str(mark)
     if isinstance(mark, Mapping):
@@ -249,7 +249,7 @@ def _token_finder_by_decoding(tokenizer: Any, ids: list[int]) -> Callable[[int, 
 class _RecordTexts:
     """What is read once from a record, for all its branches or packed documents."""
 
-    def __init__(self, record: Fields, layout: Layout, field: str | None, tokenizer: Any) -> None:
+    def __init__(self, record: Record, layout: Layout, field: str | None, tokenizer: Any) -> None:
         self.record, self._tokenizer = record, tokenizer
         self.marks = [] if field is None else marked_texts(record, layout, field)
         self._decoded: dict[str, str] = {}

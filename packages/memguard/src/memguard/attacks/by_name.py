@@ -92,7 +92,7 @@ class Counterfactuals:
                 groups.append((follows[-1], result, group, [places for _, places in swaps]))
                 cases += [
                     AttackInput(
-                        Plan(example, [], scan=True, short=tuple(runs(example.supervised))), []
+                        Plan(example, [], scan=True, short=tuple(runs(example.loss_mask))), []
                     )
                     for example, _ in swaps
                 ]

@@ -24,7 +24,7 @@ _MIXERS = (
 
 def sketch(example: Example) -> Sketch:
     """Without what was not trained on, or the system prompt, which would make all records alike."""
-    ids = example.ids[example.supervised & ~example.in_roles("system", "tools")]
+    ids = example.ids[example.loss_mask & ~example.in_roles("system", "tools")]
     if len(ids) < 2 * _SHINGLE:  # a one-word answer makes none alike either
         shingles = np.frombuffer(example.identity(), np.uint64)
     else:

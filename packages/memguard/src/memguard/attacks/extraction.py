@@ -65,7 +65,7 @@ class Measurement:
         targets = [outcome.probe.target for outcome in self.counted if outcome.verbatim]
         if self.hits is None:
             return targets
-        positions = np.flatnonzero(self.example.supervised)
+        positions = np.flatnonzero(self.example.loss_mask)
         leaked = np.zeros_like(self.hits)
         for run in self._supervised_runs():
             leaked[positions[slice(*run)]] = run.size >= TARGET_TOKENS
@@ -86,7 +86,7 @@ class Measurement:
 
     def _supervised_runs(self) -> list[Span]:
         """Counted in supervised tokens, so that a run goes on from one short turn to the next."""
-        return [] if self.hits is None else runs(self.hits[self.example.supervised])
+        return [] if self.hits is None else runs(self.hits[self.example.loss_mask])
 
     @property
     def ngram(self) -> float | None:
@@ -96,7 +96,7 @@ class Measurement:
     @property
     def tested(self) -> int:
         """How many tokens lie in a target that could have made this record leak."""
-        supervised = int(self.example.supervised.sum())
+        supervised = int(self.example.loss_mask.sum())
         if self.hits is not None and supervised >= TARGET_TOKENS:
             return supervised
         return tokens_in([outcome.probe.target for outcome in self.counted])
@@ -176,7 +176,7 @@ class Attacks:
         return found
 
     def _from_scan(self, measured: Measurement) -> AttackResult:
-        supervised = measured.example.supervised
+        supervised = measured.example.loss_mask
         if measured.scores is None or not supervised.any():
             return AttackResult(measured)
         plain, sampled = measured.scores.log_probs.clip(min=_FLOOR), measured.scores.sampled
@@ -272,7 +272,7 @@ class _RecordPasses:
     def __init__(self, plan: Plan, context: int, *, decode: bool) -> None:
         self._plan, self._decode = plan, decode
         self._pending = dict.fromkeys(plan.probes)
-        self._scanned = plan.example.supervised.copy()
+        self._scanned = plan.example.loss_mask.copy()
         for span in plan.watched:
             self._scanned[max(span.start, 1) : span.stop] = True
         self._windows = scan_windows(self._scanned, context) if plan.scan else {}
@@ -323,7 +323,7 @@ class _RecordPasses:
             found = self._passages[start].scores.part(slice(first - start, stop - start))
             for column, values in zip(scores, found, strict=True):
                 column[first : first + len(values)] = values
-        hits = example.supervised & (scores.predicted == example.ids)
+        hits = example.loss_mask & (scores.predicted == example.ids)
         return Measurement(example, outcomes, hits, scores)
 
     def _outcome(self, probe: Probe) -> Outcome:
@@ -343,7 +343,7 @@ def _likeliest(measured: Measurement) -> Span | None:
         return None
     plain = measured.scores.log_probs
     targets = [outcome.probe.target for outcome in measured.counted]
-    for span in runs(measured.example.supervised):
+    for span in runs(measured.example.loss_mask):
         if span.size >= TARGET_TOKENS:
             totals = sliding_window_view(plain[slice(*span)], TARGET_TOKENS).sum(1)
             first = span.start + int(totals.argmax())

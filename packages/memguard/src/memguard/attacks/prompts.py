@@ -91,7 +91,7 @@ def plan_probes(
     prefixes: tuple[int, ...] = (),
 ) -> Plan:
     """With `start`, the plain probe alone, from that token. `prefixes` adds prompt lengths."""
-    spans = runs(example.supervised)
+    spans = runs(example.loss_mask)
     targets: list[tuple[Kind, int, Span]] = []
     plain_start = _draw_start(spans, seed, PREFIX_LENGTHS) if start is None else start
     if plain_start is not None:

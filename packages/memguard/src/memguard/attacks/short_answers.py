@@ -95,7 +95,7 @@ class ShortAnswers:
     @property
     def is_tested(self) -> bool:
         """Whether it has a short answer, or only repeats its prompt, which is no leak."""
-        supervised = self.example.supervised[self.words.tokens[:, 0]]
+        supervised = self.example.loss_mask[self.words.tokens[:, 0]]
         return bool(self.candidates) or bool(supervised.any() and self.copied[supervised].all())
 
     @cached_property
@@ -205,14 +205,14 @@ class ShortAnswers:
         if not (told := list(words) if is_choice else new):
             return
         span = Span(int(self.words.tokens[told[0], 0]), int(self.words.tokens[told[-1], 1]))
-        if span.size < TARGET_TOKENS and self.example.supervised[slice(*span)].all():
+        if span.size < TARGET_TOKENS and self.example.loss_mask[slice(*span)].all():
             from_its_start = Span(int(self.words.tokens[words.start, 0]), span.stop)
             yield Candidate(kind, span, words, from_its_start, told, is_copied=not new)
 
     def _slots(self) -> Iterator[tuple[int, int, int]]:
         """Each new word after a name: its place, and hashes of its slot without and with it."""
         words = self.words
-        is_new = self.example.supervised[words.tokens[:, 0]] & ~self.copied
+        is_new = self.example.loss_mask[words.tokens[:, 0]] & ~self.copied
         is_new[: self._names[0].stop if self._names else None] = False
         for start, stop in self._names:
             # The rest of a name follows its start, as in "Leonardo da Vinci".
@@ -276,7 +276,7 @@ def _turns(example: Example) -> list[Span]:
     """The supervised stretches, cut where one turn or field ends and the next begins."""
     edges = np.array(sorted({turn.span.start for turn in example.turns}), np.int64)
     turns: list[Span] = []
-    for start, stop in runs(example.supervised):
+    for start, stop in runs(example.loss_mask):
         cuts = [start, *edges[slice(*edges.searchsorted([start + 1, stop]))].tolist(), stop]
         turns += map(Span, cuts, cuts[1:])
     return turns

@@ -225,7 +225,7 @@ def _changes(recall: _Recall | None, linked: list[Span], unsettled: list[Span]) 
 
 def _remembered(recall: _Recall, way: str) -> tuple[list[Span], int]:
     """The spans that are no mere quotation, and how many of the record's own tokens they hold."""
-    supervised, length = recall.example.supervised, len(recall.example)
+    supervised, length = recall.example.loss_mask, len(recall.example)
     positions = np.flatnonzero(supervised)
     came_back = mask_of(recall.spans[way], length)
     unaided = came_back if recall.unaided is None else mask_of(recall.unaided.get(way, []), length)

@@ -20,7 +20,7 @@ from memguard.attacks.short_answers import Patterns, ShortAnswers
 from memguard.auditing.report import DataInfo
 from memguard.auditing.settings import Settings
 from memguard.data.corpus import Corpus, data_hash
-from memguard.data.layouts import Fields
+from memguard.data.layouts import Record
 from memguard.data.public import Public
 from memguard.data.tokens import WORD, Example, Ids, Mask, Span, mask_of, text_of
 from memguard.secrets import SecretFinder
@@ -84,7 +84,7 @@ class Dataset:
         """With neither public text nor the shared system prompt as a target."""
         prompts = [span for key, span in _prompts(example) if key in self.shared_prompts]
         aside = self.public.mask(example) | mask_of(prompts, len(example))
-        return replace(example, supervised=example.supervised & ~aside)
+        return replace(example, loss_mask=example.loss_mask & ~aside)
 
     def short_answers(self, example: Example, index: int | None = None) -> ShortAnswers:
         """Of a training record by its index, or of a held-out one."""
@@ -167,11 +167,11 @@ class Dataset:
             differs = np.append(shared != ids[: len(shared)], True)
             self._shared_opening = shared[: differs.argmax()]
 
-    def _group(self, record: Fields) -> int | None:
+    def _group(self, record: Record) -> int | None:
         name = self.person(record)
         return self.group_numbers.setdefault(name, len(self.group_numbers) + 1) if name else None
 
-    def person(self, record: Fields) -> str:
+    def person(self, record: Record) -> str:
         value = record.get(self._settings.group_by) if self._settings.group_by else None
         if isinstance(value, float) and value.is_integer():  # a column of ids with a gap in it
             value = int(value)
@@ -241,7 +241,7 @@ def _prompts(example: Example) -> list[tuple[int, Span]]:
 def _lead(example: Example) -> int:
     """How many tokens come before the record's own words may begin."""
     starts = (turn.span.start for turn in example.turns if turn.role not in ("system", "tools"))
-    return max(next(starts, 0), int(example.supervised.argmax()))
+    return max(next(starts, 0), int(example.loss_mask.argmax()))
 
 
 def _words_of(name: str) -> set[str]:

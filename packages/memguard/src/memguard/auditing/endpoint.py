@@ -130,7 +130,7 @@ class _ServedScan:
         self._decode, self._example = decode, case.plan.example
         self._ids: list[int] = self._example.ids.tolist()
         self._boundaries = _character_boundaries(tokenizer, self._ids)
-        self._windows = list(scan_windows(self._example.supervised, complete.context).items())
+        self._windows = list(scan_windows(self._example.loss_mask, complete.context).items())
         self._hits: dict[int, bool] = {}
         self._near_ties = 0
 
@@ -141,9 +141,9 @@ class _ServedScan:
             self._scan()
             for start, stop in plan.short:
                 all(self._is_hit(at, stop - at) for at in range(start, stop))
-            measured.hits = np.zeros_like(self._example.supervised)
+            measured.hits = np.zeros_like(self._example.loss_mask)
             measured.hits[[at for at, is_hit in self._hits.items() if is_hit]] = True
-            measured.hits &= self._example.supervised
+            measured.hits &= self._example.loss_mask
         secrets = [SecretOutcome(secret, self._gives(secret)) for secret in self._case.secrets]
         return AttackResult(
             measured,
@@ -174,7 +174,7 @@ class _ServedScan:
 
     def _scan(self) -> None:
         """Finds every run of 20. Each window is tried from its end, so one miss skips all of it."""
-        positions, first = np.flatnonzero(self._example.supervised).tolist(), 0
+        positions, first = np.flatnonzero(self._example.loss_mask).tolist(), 0
         while (end := first + TARGET_TOKENS) <= len(positions):
             backwards = reversed(range(first, end))
             miss = next((at for at in backwards if not self._is_hit(positions[at], 1)), None)
@@ -189,7 +189,7 @@ class _ServedScan:
         if position not in self._hits:
             passed = bisect.bisect_right(self._windows, position, key=lambda item: item[1].stop)
             start, window = self._windows[passed]
-            (turn, *_) = runs(self._example.supervised[position : position + ahead])
+            (turn, *_) = runs(self._example.loss_mask[position : position + ahead])
             first = self._boundaries[bisect.bisect_right(self._boundaries, position) - 1]
             stop = self._boundary_from(position + turn.stop)
             target = Span(max(first, window.start), min(stop, window.stop))
@@ -368,7 +368,7 @@ def _places(examples: list[Example]) -> Iterator[tuple[Ids, int]]:
     for example in examples:
         prefix = 0
         for at, token in enumerate(example.ids.tolist()):
-            if example.supervised[at] and prefix not in seen:
+            if example.loss_mask[at] and prefix not in seen:
                 seen.add(prefix)
                 yield example.ids, at + 1
             prefix = hash((prefix, token))

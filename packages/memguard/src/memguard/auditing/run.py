@@ -15,7 +15,7 @@ import numpy as np
 
 from memguard._common.errors import InputError
 from memguard._common.progress import progress_bar
-from memguard.adapters import check_tokenizer
+from memguard.adapters import check_tokenizer, has_switchable_adapter, without_adapter
 from memguard.attacks.extraction import AttackInput, AttackResult, Attacks, Depth, log_likelihoods
 from memguard.attacks.language_model import evaluating, unwrapped
 from memguard.attacks.membership import Exposure, exposure
@@ -35,23 +35,21 @@ from memguard.hf_compat import forbid_repacking
 from memguard.model_loading import (
     check_base,
     find_tokenizer,
-    has_switchable_adapter,
     is_fine_tuned,
     load_model,
     load_tokenizer,
     loaded_from,
     recorded_base,
-    without_adapter,
 )
 from memguard.pii.detectors import printable
 from memguard.provenance import (
     describe_model,
     model_digest,
     package_versions,
+    record_inputs,
     stored_hashes,
     weights_digest,
 )
-from memguard.resuming import record_inputs
 
 # A resumed audit may change these settings: they alter no row that it would reuse,
 _FREE_TO_CHANGE = {"policy", "show_ids", "canaries"}

@@ -90,13 +90,13 @@ class Scanner:
         measured, example = result.measured, record.example
         leaks, hits = measured.leaks, measured.hits
         show_text = self.settings.show_text and self.is_training
-        private = int(example.supervised.sum())
-        set_aside = int(whole.supervised.sum()) - private
+        private = int(example.loss_mask.sum())
+        set_aside = int(whole.loss_mask.sum()) - private
         tested = private if hits is not None and record.is_tested else measured.tested
         skipped = None
         if not tested:
             skipped = "too short" if private + example.cut_tokens else "no supervised token"
-            if set_aside and not record.words.token_mask()[example.supervised].any():
+            if set_aside and not record.words.token_mask()[example.loss_mask].any():
                 skipped = "public"
         return Row(
             file=example.source.file,

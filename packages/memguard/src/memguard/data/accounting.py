@@ -12,13 +12,15 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from memguard._common.columns import looks_like_name
 from memguard._common.json_tables import KEY
-from memguard.data.layouts import TRAINED_FIELDS, Fields, first_few, plain
+from memguard.data.layouts import TRAINED_FIELDS, Record, first_few, to_python
 from memguard.data.options import DataOptions, fits_glob, named_fields
-from memguard.data.text_index import TextIndex
-from memguard.data.tokens import UNSPACED, Source
-from memguard.pii.detectors import UNCERTAIN, matches
+from memguard.data.tokens import UNSPACED, Ids, Source
+from memguard.pii.detectors import UNCERTAIN, find_pii
 
 # The keys that lead to a value, without list indices.
 FieldPath = tuple[str, ...]
@@ -88,17 +90,17 @@ class Ledger:
         self._aside: _Tallies = {}
         self._presence: Counter[FieldPath] = Counter()
         self._records = 0
-        self._paths: tuple[Fields, dict[str, FieldPath]] | None = None
+        self._paths: tuple[Record, dict[str, FieldPath]] | None = None
         self.used_globs: set[str] = set()
         # Sentences on whole files and on kinds of turn.
         self.also_unread: dict[str, None] = {}
         self.also_aside: dict[str, None] = {}
 
-    def without_ignored(self, record: Fields) -> Fields:
+    def without_ignored(self, record: Record) -> Record:
         """The record as if the fields that --ignore names were not in it."""
 
         def pruned(value: Any, path: FieldPath) -> Any:
-            value = plain(value)
+            value = to_python(value)
             if isinstance(value, list):
                 return [pruned(item, path) for item in value]
             if not isinstance(value, Mapping):
@@ -110,10 +112,10 @@ class Ledger:
                     kept[key] = pruned(item, inner)
             return kept
 
-        return Fields(pruned(record.values, ()), record.source) if self._globs else record
+        return Record(pruned(record.values, ()), record.source) if self._globs else record
 
     def check(
-        self, record: Fields, held: Any, *, reason: str = "", kept: Collection[str] = ()
+        self, record: Record, held: Any, *, reason: str = "", kept: Collection[str] = ()
     ) -> None:
         """Find the record's text that is not in `held`.
 
@@ -134,7 +136,7 @@ class Ledger:
                 is_kept = _is_within(path, inside)
                 self._leave(place, record.source, reason="" if is_kept else reason)
 
-    def dropped(self, record: Fields, lost: Mapping[str, FieldPath], *, reason: str) -> None:
+    def dropped(self, record: Record, lost: Mapping[str, FieldPath], *, reason: str) -> None:
         """Enter texts that a template drops, under their paths in the record, else as given."""
         if self._paths is None or self._paths[0] is not record:  # a tree asks for each branch
             self._paths = record, {text: at for at, text in leaves(record.values, record.decoded)}
@@ -241,7 +243,7 @@ def leaves(
     value: Any, decoded: Mapping[str, Any] | None = None, path: FieldPath = ()
 ) -> Iterator[tuple[FieldPath, str]]:
     """The strings in a value, with whole numbers that stand alone and keys that are sentences."""
-    value = plain(value)
+    value = to_python(value)
     if isinstance(value, bytes):
         value = value.decode(errors="ignore") if b"\0" not in value else None
     if isinstance(value, str) and decoded and value in decoded:
@@ -300,10 +302,10 @@ def _is_secret(name: str, value: str) -> bool:
         return False
     if name == KEY or (_ID_WORDS.intersection(words[-1:]) and words[-2:] != ("api", "key")):
         # Long numbers and random strings are what ids are made of.
-        found = () if value.isdecimal() else matches(value)
+        found = () if value.isdecimal() else find_pii(value)
         return any(match.kind not in {"key", *UNCERTAIN} for match in found)
     # The name says what a value is, as "password" or "date of birth" would in a sentence.
-    return any(match.kind not in UNCERTAIN for match in matches(f"{' '.join(words)}: {value}"))
+    return any(match.kind not in UNCERTAIN for match in find_pii(f"{' '.join(words)}: {value}"))
 
 
 @lru_cache(4096)
@@ -327,10 +329,61 @@ class TextSet:
         )
 
     @cached_property
-    def _letters(self) -> TextIndex:
+    def _letters(self) -> "TextIndex":
         return TextIndex("".join(map(_letters, self._texts)))
 
 
 def _letters(text: str) -> str:
     unescaped = _ESCAPE.sub(lambda found: chr(int(found[1], 16)) if found[1] else "", text)
     return re.sub(r"[\W_]+", "", unescaped)
+
+
+Hashes = NDArray[np.uint64]
+
+# An index pays only for a text longer than this, and after this many searches.
+_SHORT, _FEW = 20_000, 100
+_LONGEST_GRAM, _MIXER = 16, np.uint64(0x9E3779B97F4A7C15)
+
+
+class TextIndex:
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self._searches = 0
+        # By their length: the sorted hashes of the text's n-grams, and the place of each.
+        self._grams: dict[int, tuple[Hashes, Ids]] = {}
+
+    def __contains__(self, wanted: str) -> bool:
+        return next(self.places(wanted), None) is not None
+
+    def places(self, wanted: str, since: int = 0) -> Iterator[int]:
+        """Where `wanted` starts, in order. Its occurrences may overlap."""
+        self._searches += 1
+        if wanted and len(self.text) > _SHORT and self._searches > _FEW:
+            candidates = self._candidates(wanted, since)
+            yield from (at for at in candidates if self.text.startswith(wanted, at))
+        else:
+            while (at := self.text.find(wanted, since)) >= 0:
+                yield at
+                since = at + 1
+
+    def _candidates(self, wanted: str, since: int) -> Iterator[int]:
+        """The starts that the places of its rarest n-gram allow."""
+        size = min(1 << len(wanted).bit_length() - 1, _LONGEST_GRAM)
+        if size not in self._grams:
+            hashes = _hashes(self.text, size)
+            order = hashes.argsort(kind="stable")
+            self._grams[size] = hashes[order], order
+        (hashes, order), own = self._grams[size], _hashes(wanted, size)
+        firsts, stops = hashes.searchsorted(own), hashes.searchsorted(own, "right")
+        rarest = int((stops - firsts).argmin())
+        places = order[firsts[rarest] : stops[rarest]]
+        return (int(at) - rarest for at in places[places.searchsorted(since + rarest) :])
+
+
+def _hashes(text: str, size: int) -> Hashes:
+    """One for each stretch of `size` characters, a power of two."""
+    hashes = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32).astype(np.uint64)
+    for power in range(size.bit_length() - 1):
+        firsts = hashes[: -(1 << power)]
+        hashes = (firsts ^ firsts >> 32) * _MIXER + hashes[1 << power :]
+    return hashes

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from memguard._common.errors import InputError
@@ -243,13 +242,9 @@ class ChatRenderer:
         """The one that trl swaps in for `assistant_only_loss`, and does not save."""
         if self.is_built_in:
             return None
-        try:
-            from trl.chat_template_utils import get_training_chat_template
+        from memguard.hf_compat import training_chat_template  # late, since it imports torch
 
-            holder: Any = SimpleNamespace(chat_template=self._templates["default"])
-            return get_training_chat_template(holder)
-        except Exception:  # trl is absent, or older, or has none for this template
-            return None
+        return training_chat_template(self._templates["default"])
 
     def _try(self, template: str, inputs: Any, hides_tags: bool = False) -> str | None:
         """None if the template refuses the inputs. With `hides_tags` it sees no <think> tags."""

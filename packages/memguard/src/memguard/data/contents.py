@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from memguard.data.layouts import Fields, Layout, as_text, is_chat, parsed, plain
+from memguard.data.layouts import Layout, Record, as_text, is_chat, parse_cell, to_python
 from memguard.data.messages import (
     Message,
     read_history,
@@ -67,7 +67,7 @@ class Chat:
 Content = Texts | Pair | Chat | TokenRow
 
 
-def read_contents(record: Fields, layout: Layout, template: str) -> list[Content]:
+def read_contents(record: Record, layout: Layout, template: str) -> list[Content]:
     """One for each packed document, answer of a preference pair, or branch of a tree."""
     names = layout.fields
     match layout.kind:
@@ -102,11 +102,11 @@ class Threads:
         self._paths: dict[str, list[Message]] = {}
 
     @staticmethod
-    def fits(record: Fields, layout: Layout) -> bool:
+    def fits(record: Record, layout: Layout) -> bool:
         names = ("message_id", "parent_id", "role")
         return layout == Layout("text", ("text",)) and all(name in record for name in names)
 
-    def read(self, record: Fields) -> Chat | None:
+    def read(self, record: Record) -> Chat | None:
         """The message after its path. None if its parent is not among the rows before it."""
         if not record.has("parent_id"):
             self._paths, before = {}, []
@@ -129,7 +129,7 @@ def held_by(content: Content) -> list[Any]:
     return [*held, content.tools, content.variables] if isinstance(content, Chat) else held
 
 
-def _task(record: Fields, names: tuple[str, ...], template: str) -> Texts:
+def _task(record: Record, names: tuple[str, ...], template: str) -> Texts:
     values = [record[name] for name in names]
     try:
         texts = TASKS[template].read(*values)
@@ -143,7 +143,7 @@ def _task(record: Fields, names: tuple[str, ...], template: str) -> Texts:
     return Texts(texts, fields, "assistant")
 
 
-def _has_turns(record: Fields, names: tuple[str, ...]) -> bool:
+def _has_turns(record: Record, names: tuple[str, ...]) -> bool:
     """A list of objects in a string may be a chat in a table's cell, or an answer in JSON."""
     return any(
         is_chat(value) and re.search(r"""(['"])(role|from)\1""", value)
@@ -153,11 +153,11 @@ def _has_turns(record: Fields, names: tuple[str, ...]) -> bool:
     )
 
 
-def _text(record: Fields, role: str, name: str) -> Message:
+def _text(record: Record, role: str, name: str) -> Message:
     return Message(role, name, (as_text(record, name, record.get(name)),), is_prompt=role == "user")
 
 
-def _pair(record: Fields, asking: tuple[str, ...], answer: str, preferred: bool | None) -> Pair:
+def _pair(record: Record, asking: tuple[str, ...], answer: str, preferred: bool | None) -> Pair:
     return Pair(
         read_system(record) + read_history(record),
         _text(record, "user", asking[0]),
@@ -167,7 +167,7 @@ def _pair(record: Fields, asking: tuple[str, ...], answer: str, preferred: bool 
     )
 
 
-def _prompt(record: Fields, asking: tuple[str, ...]) -> list[Message]:
+def _prompt(record: Record, asking: tuple[str, ...]) -> list[Message]:
     if len(asking) > 1 and not _has_turns(record, asking):
         parts = filter(None, (_text(record, "user", name).content for name in asking))
         turns = [Message("user", asking[0], ("\n".join(parts),))]
@@ -176,19 +176,21 @@ def _prompt(record: Fields, asking: tuple[str, ...]) -> list[Message]:
     return [replace(turn, is_prompt=True) for turn in read_history(record) + turns]
 
 
-def _chat(record: Fields, messages: list[Message], preferred: bool | None) -> Chat:
+def _chat(record: Record, messages: list[Message], preferred: bool | None) -> Chat:
     if messages and messages[0].role != "system":
         is_repeat = messages[0].is_repeat
         messages = [replace(turn, is_repeat=is_repeat) for turn in read_system(record)] + messages
     name = "chat_template_kwargs"
-    variables = parsed(record, name, record.get(name)) or {}
+    variables = parse_cell(record, name, record.get(name)) or {}
     if not isinstance(variables, Mapping):
         raise record.error(f"the field {name!r} should be an object")
-    variables = {str(key): plain(value) for key, value in variables.items() if value is not None}
+    variables = {
+        str(key): to_python(value) for key, value in variables.items() if value is not None
+    }
     return Chat(messages, read_tools(record), variables, preferred)
 
 
-def _kto_label(record: Fields, names: tuple[str, ...]) -> bool | None:
+def _kto_label(record: Record, names: tuple[str, ...]) -> bool | None:
     """A 0 or 1 is more often a class, so it counts only in trl's own columns."""
     for name in ("kto_tag", "label"):
         labels = {"true": True, "false": False}
@@ -200,7 +202,7 @@ def _kto_label(record: Fields, names: tuple[str, ...]) -> bool | None:
 
 
 def _preferences(
-    record: Fields, asking: tuple[str, ...], chosen: str, rejected: str
+    record: Record, asking: tuple[str, ...], chosen: str, rejected: str
 ) -> tuple[Content, Content]:
     """The prompt is tested with the chosen answer, and is only context for the other."""
     if not _has_turns(record, (*asking, chosen, rejected)):
@@ -239,7 +241,7 @@ def _repeated(turns: list[Message]) -> list[Message]:
     return [replace(turn, is_repeat=True) for turn in turns]
 
 
-def _branches(record: Fields, name: str, node: Any, path: list[Message]) -> Iterator[list[Message]]:
+def _branches(record: Record, name: str, node: Any, path: list[Message]) -> Iterator[list[Message]]:
     """The path to each last reply. A turn is tested on the first path that holds it."""
     if not isinstance(node, Mapping):
         raise record.error("each of the 'replies' should be an object with a role and text")
@@ -247,7 +249,7 @@ def _branches(record: Fields, name: str, node: Any, path: list[Message]) -> Iter
     # No template reads a tree's other keys, so they stay unread.
     turns = read_turn(record, name, "a reply", turn)
     path = [*path, *(replace(turn, other={}, given=None) for turn in turns)]
-    replies = plain(node.get("replies")) or []
+    replies = to_python(node.get("replies")) or []
     if not isinstance(replies, list):
         raise record.error("the 'replies' should be a list")
     if not replies:
@@ -257,7 +259,7 @@ def _branches(record: Fields, name: str, node: Any, path: list[Message]) -> Iter
         path = _repeated(path)
 
 
-def _token_rows(record: Fields, name: str) -> list[TokenRow]:
+def _token_rows(record: Record, name: str) -> list[TokenRow]:
     """The row without its padding; several rows where documents were packed into one."""
     ids = _integers(record, name)
     if ids is None or not len(ids):
@@ -306,7 +308,7 @@ def _token_rows(record: Fields, name: str) -> list[TokenRow]:
     return [TokenRow(ids[part][present[part]], loss_mask[part][present[part]]) for part in parts]
 
 
-def _integers(record: Fields, name: str) -> Ids | None:
+def _integers(record: Record, name: str) -> Ids | None:
     value = record.get(name)
     if value is None:
         return None

@@ -9,7 +9,7 @@ import tempfile
 import weakref
 import zlib
 from array import array
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -21,13 +21,21 @@ import numpy as np
 from memguard._common.errors import InputError
 from memguard._common.files import writing
 from memguard._common.progress import progress_bar
+from memguard._common.stored import FORMAT_VERSION
 from memguard.data.accounting import Ledger
 from memguard.data.contents import Chat, Content, Pair, Texts, Threads, held_by, read_contents
-from memguard.data.layouts import Fields, Layout, detect_layout, plain, texts_in
+from memguard.data.layouts import (
+    Layout,
+    Record,
+    detect_layout,
+    printable_names,
+    texts_in,
+    to_python,
+)
 from memguard.data.options import DataOptions, for_data, format_fields, named_fields
 from memguard.data.rendering import Renderer, tokenize
 from memguard.data.sources import Records, RecordSource
-from memguard.data.tokens import Example, Source, Span, TokenRow, without_filler
+from memguard.data.tokens import Example, Source, Span, TokenRow, without_padding_loss
 
 _SAVED = "the options of training"
 # Examples beyond this size wait in a temporary file, so many to a block.
@@ -36,12 +44,12 @@ _KEPT_BYTES, _BLOCK = 64 << 20, 256
 
 def parse(
     source: RecordSource, options: DataOptions, ledger: Ledger | None = None
-) -> Iterator[tuple[Fields, Layout, list[Content]]]:
+) -> Iterator[tuple[Record, Layout, list[Content]]]:
     """Every record, checked, in a layout of its own. What is left out is entered in `ledger`."""
     layout, reason = None, _why_others_are_aside(options)
     pruner, threads = ledger or Ledger(options), Threads()
     for place, raw in source.read(partial(ledger.outside, reason=reason) if ledger else None):
-        whole = Fields(raw, place)
+        whole = Record(raw, place)
         record = pruner.without_ignored(whole)
         description = None if named_fields(options) else source.descriptions.get(place.file)
         if description:
@@ -80,7 +88,7 @@ def _why_others_are_aside(options: DataOptions) -> str:
 
 
 def _account(
-    ledger: Ledger, record: Fields, layout: Layout, held: Any, options: DataOptions
+    ledger: Ledger, record: Record, layout: Layout, held: Any, options: DataOptions
 ) -> None:
     if layout.kind == "token-ids":  # a trainer's rows keep the columns that they were made from
         ledger.check(record, held, reason="the token ids beside them")
@@ -110,7 +118,7 @@ def _turns_set_aside(contents: list[Content], options: DataOptions) -> Iterator[
 
 
 def _example(row: TokenRow, source: Source, max_length: int | None, **more: Any) -> Example:
-    supervised = row.supervised.copy()
+    supervised = row.loss_mask.copy()
     end = max_length or len(row.ids)
     supervised[:1] = False  # nothing comes before the first token to predict it from
     return Example(
@@ -233,7 +241,7 @@ class Corpus:
         """For a caller that reads once: tokenises as it goes, and keeps nothing."""
         return (example for _, examples in self._tokenised() for example in examples)
 
-    def with_records(self) -> Iterator[tuple[Fields, Layout, Example]]:
+    def with_records(self) -> Iterator[tuple[Record, Layout, Example]]:
         """Parses the records again, which must still be those that were tokenised."""
         examples, known = iter(self), zip(self.survey.hashes, self.survey.parts, strict=True)
         for now, before in itertools.zip_longest(parse(self.source, self.options), known):
@@ -261,11 +269,11 @@ class Corpus:
         self._ledger = self._ledger or ledger
 
     def _rows(
-        self, record: Fields, content: Content, ledger: Ledger | None
+        self, record: Record, content: Content, ledger: Ledger | None
     ) -> Iterator[tuple[TokenRow, dict[str, Any]]]:
         if isinstance(content, TokenRow):
             self.templates.add("token ids as given")
-            yield without_filler(content, self.tokenizer), {}
+            yield without_padding_loss(content, self.tokenizer), {}
             return
         if self.tokenizer is None:
             raise record.error("text needs a tokenizer", "Pass the model's tokenizer")
@@ -300,12 +308,12 @@ class Corpus:
         return survey
 
 
-def _content_hash(record: Fields, contents: list[Content]) -> int:
+def _content_hash(record: Record, contents: list[Content]) -> int:
     """It tells whether a record has changed, within this process."""
 
     def held(content: Content) -> Iterable[bytes | str]:
         if isinstance(content, TokenRow):
-            return content.ids.tobytes(), content.supervised.tobytes()
+            return content.ids.tobytes(), content.loss_mask.tobytes()
         turns = () if isinstance(content, Texts) else content.messages
         return *texts_in(held_by(content)), *(turn.role for turn in turns if not turn.is_repeat)
 
@@ -324,7 +332,7 @@ def data_hash(source: RecordSource) -> str | None:
     """
 
     def as_json(record: object) -> bytes:
-        return json.dumps(record, default=lambda value: repr(plain(value))).encode()
+        return json.dumps(record, default=lambda value: repr(to_python(value))).encode()
 
     records = (as_json(record) for _, record in source.whole())
     first = next(records, b"")
@@ -337,3 +345,67 @@ def data_hash(source: RecordSource) -> str | None:
         # A report names records by their file, so it fits no data that is divided otherwise.
         digest.update(as_json([place.file, record]) + b"\n")
     return digest.hexdigest()
+
+
+def inspect(records: Records, options: DataOptions | None = None) -> dict[str, Any]:
+    """Check every record as an audit would read it, without a model. No record is quoted.
+
+    Args:
+        records: A file, a folder, a hub data set's name, a `datasets` data set or a collection.
+        options: How to read them.
+
+    Returns:
+        What `memguard inspect --json` prints: the counts of `records`, `empty` ones, `files` and
+        `layouts`; the `fields` that are read and the `other_fields`; the `lengths`; and sentences
+        on text that is `unread` or `set_aside`, with other `notes`.
+
+    Raises:
+        InputError: If a file or a record cannot be read.
+    """
+    options = for_data(options or DataOptions(), records)
+    source = RecordSource(records, options)
+    layouts: Counter[str] = Counter()
+    used: dict[str, None] = {}
+    present: dict[str, None] = {}
+    lengths: dict[str, Counter[int]] = {}
+    ledger, seen = Ledger(options), set()
+    for record, layout, contents in parse(source, options, ledger):
+        if (record.source.file, layout) not in seen:
+            seen.add((record.source.file, layout))
+            absent = {name for name in layout.fields if name not in record}
+            used |= dict.fromkeys(n for n in layout.printable_fields(options) if n not in absent)
+            if len(record.names) > 1:
+                present |= dict.fromkeys(printable_names(record.names) or ())
+        for content in contents:
+            unit = "tokens" if isinstance(content, TokenRow) else "characters"
+            layouts[layout.kind] += 1
+            lengths.setdefault(unit, Counter())[_length(content)] += 1
+    return {
+        "format_version": FORMAT_VERSION,
+        "records": layouts.total(),
+        "empty": sum(counts[0] for counts in lengths.values()),
+        "files": len(source.files),
+        "layouts": dict(layouts),
+        "fields": list(used),
+        "other_fields": [name for name in present if name.lower() not in map(str.lower, used)],
+        "lengths": {unit: _spread(counts) for unit, counts in lengths.items()},
+        "unread": ledger.unread,
+        "set_aside": ledger.set_aside,
+        "notes": source.notes,
+    }
+
+
+def _length(content: Content) -> int:
+    if isinstance(content, TokenRow):
+        return len(content.ids)
+    return sum(len(turn.reasoning) + len(turn.content) for turn in content.messages)
+
+
+def _spread(counts: Counter[int]) -> dict[str, int]:
+    remaining = counts.total() / 2
+    for median in sorted(counts):
+        remaining -= counts[median]
+        if remaining <= 0:
+            break
+    total = sum(length * count for length, count in counts.items())
+    return {"min": min(counts), "median": median, "max": max(counts), "total": total}

@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field, ValidationError
 from memguard._common.errors import InputError, first_line, require
 from memguard._common.text import read_text
 from memguard.data.contents import Chat, Content, Texts, read_contents
-from memguard.data.layouts import REASONING_KEYS, Fields, Layout, as_list, first_few, parsed
+from memguard.data.layouts import REASONING_KEYS, Layout, Record, as_list, first_few, parse_cell
 from memguard.data.messages import Message
 
 _FILE = "dataset_info.json"
@@ -144,7 +144,7 @@ class DatasetEntry(BaseModel, frozen=True):
         except Exception as error:
             raise self._error(f"it did not load ({first_line(error)})") from error
 
-    def read(self, record: Fields) -> tuple[Layout, list[Content]]:
+    def read(self, record: Record) -> tuple[Layout, list[Content]]:
         """The record as LLaMA-Factory hands it to its template."""
         if missing := [name for name in self._needed if name not in record]:
             raise record.error(
@@ -158,7 +158,7 @@ class DatasetEntry(BaseModel, frozen=True):
             *values["messages"], values["chosen"], values["rejected"] = values["messages"]
         return Layout(layout.kind, self._needed), [
             replace(chat, messages=list(map(self._under_its_column, chat.messages)))
-            for chat in read_contents(Fields(values, record.source), layout, "auto")
+            for chat in read_contents(Record(values, record.source), layout, "auto")
             if isinstance(chat, Chat)
         ]
 
@@ -183,30 +183,30 @@ class DatasetEntry(BaseModel, frozen=True):
         first = self.column_names.get("prompt" if self.formatting == "alpaca" else "messages")
         return (first, *self._answer_columns) if first else ()
 
-    def _value(self, record: Fields, column: str) -> Any:
+    def _value(self, record: Record, column: str) -> Any:
         return record.get(name) if (name := self.column_names.get(column)) else None
 
-    def _list(self, record: Fields, column: str) -> list[Any]:
+    def _list(self, record: Record, column: str) -> list[Any]:
         return as_list(record, str(self.column_names.get(column)), self._value(record, column))
 
-    def _prompt(self, record: Fields) -> str:
+    def _prompt(self, record: Record) -> str:
         parts = [part for column in ("prompt", "query") if (part := self._value(record, column))]
         if not all(isinstance(part, str | int | float) for part in parts):
             raise record.error("the prompt and the query should be text")
         return "\n".join(map(str, parts))
 
-    def _chat(self, record: Fields) -> dict[str, Any]:
+    def _chat(self, record: Record) -> dict[str, Any]:
         system, tools = self._value(record, "system"), self._value(record, "tools")
         turns = self._pairs(record) if self.formatting == "alpaca" else self._turns(record)
         if turns and turns[0]["role"] == "system":
             system = turns.pop(0)["content"]
         if self.formatting == "openai" and isinstance(system, str | None):
             system = _openai_system(system or "", has_tools=bool(tools))
-        tools = parsed(record, "tools", tools)
+        tools = parse_cell(record, "tools", tools)
         label = self._value(record, "kto_tag")
         return {"messages": turns, "system": system, "tools": tools, "kto_tag": label}
 
-    def _pairs(self, record: Fields) -> list[dict[str, Any]]:
+    def _pairs(self, record: Record) -> list[dict[str, Any]]:
         pairs = self._list(record, "history")
         if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
             raise record.error("the history should be a list of [prompt, response] pairs")
@@ -215,10 +215,10 @@ class DatasetEntry(BaseModel, frozen=True):
         turns += [("assistant", record[name]) for name in self._answer_columns]
         return [{"role": role, "content": content} for role, content in turns]
 
-    def _turns(self, record: Fields) -> list[dict[str, Any]]:
+    def _turns(self, record: Record) -> list[dict[str, Any]]:
         who, what = self.tags["role_tag"], self.tags["content_tag"]
         roles = {name: role for tag, role in _ROLES.items() if (name := self.tags.get(tag))}
-        answers = [parsed(record, name, record[name]) for name in self._answer_columns]
+        answers = [parse_cell(record, name, record[name]) for name in self._answer_columns]
         turns = []
         for turn in (*self._list(record, "messages"), *answers):
             role = turn.get(who) if isinstance(turn, Mapping) else None

@@ -45,12 +45,12 @@ _PACKING = ("seq_lengths", "position_ids")
 _ABSENT = object()
 
 
-class Fields:
+class Record:
     """A record's values by name, whatever the name's case."""
 
     def __init__(self, record: Any, source: Source) -> None:
         self.source = source
-        record = plain(record)
+        record = to_python(record)
         if isinstance(record, str | list):
             record = {_name_for(record): record}
         elif isinstance(record, dict) and VALUE in record:
@@ -72,7 +72,7 @@ class Fields:
 
     def get(self, name: str) -> Any:
         value = self._find(name)
-        return None if value is _ABSENT else plain(value)
+        return None if value is _ABSENT else to_python(value)
 
     def has(self, name: str) -> bool:
         """Whether the field is filled. Tables give every record the columns of all."""
@@ -116,7 +116,7 @@ class Layout:
         return ["(the only one)"]
 
 
-def detect_layout(record: Fields, options: DataOptions) -> Layout:
+def detect_layout(record: Record, options: DataOptions) -> Layout:
     """The layout of one record. Its neighbours may have others."""
     if missing := [name for name in named_fields(options) if name not in record]:
         raise record.error(f"there is no field {missing[0]!r}", _choose_among(record))
@@ -157,7 +157,7 @@ def detect_layout(record: Fields, options: DataOptions) -> Layout:
     raise record.error("it is not clear which field holds the text", _choose_among(record))
 
 
-def _recognised(record: Fields, counts: Callable[[str], bool]) -> list[Layout]:
+def _recognised(record: Record, counts: Callable[[str], bool]) -> list[Layout]:
     """The layouts that fit, where one field that `counts` is enough for each."""
 
     def first(*names: str) -> str | None:
@@ -194,7 +194,7 @@ def _recognised(record: Fields, counts: Callable[[str], bool]) -> list[Layout]:
     return found
 
 
-def _tree_field(record: Fields) -> str | None:
+def _tree_field(record: Record) -> str | None:
     """OpenAssistant's trees are a first message with its replies, bare or under `prompt`."""
     if isinstance(record.get("replies"), list) and "role" in record:
         return "replies"
@@ -206,7 +206,7 @@ def _is_prose(value: Any) -> bool:
     return isinstance(value, str) and bool(value.strip()) and not is_chat(value)
 
 
-def _choose_among(record: Fields) -> str:
+def _choose_among(record: Record) -> str:
     names = printable_names(record.names)
     if names is None:
         return "Name the field with --text-field; a table needs a header row"
@@ -228,7 +228,7 @@ def _name_for(value: Any) -> str:
     return "text" if isinstance(value, str) else "messages" if is_chat(value) else "input_ids"
 
 
-def as_text(record: Fields, name: str, value: Any) -> str:
+def as_text(record: Record, name: str, value: Any) -> str:
     if value is None:
         return ""
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
@@ -244,14 +244,14 @@ def as_text(record: Fields, name: str, value: Any) -> str:
     return value
 
 
-def as_list(record: Fields, name: str, value: Any) -> list[Any]:
-    items = plain(parsed(record, name, value)) or []
+def as_list(record: Record, name: str, value: Any) -> list[Any]:
+    items = to_python(parse_cell(record, name, value)) or []
     if not isinstance(items, list):
         raise record.error(f"the field {name!r} should be a list, and holds {_type_of(items)}")
     return items
 
 
-def parsed(record: Fields, name: str, value: Any) -> Any:
+def parse_cell(record: Record, name: str, value: Any) -> Any:
     """The value or, for a string such as a table's cell, the list or object written in it."""
     if not isinstance(value, str):
         return value
@@ -267,7 +267,7 @@ def parsed(record: Fields, name: str, value: Any) -> Any:
     return found
 
 
-def plain(value: Any) -> Any:
+def to_python(value: Any) -> Any:
     """Arrays, tensors and tuples as lists; pandas' NaN for an empty cell as None."""
     if hasattr(value, "tolist"):
         value = value.tolist()
@@ -287,7 +287,7 @@ def is_chat(value: Any) -> bool:
 
 
 def map_strings(value: Any, change: Callable[[str], Any]) -> Any:
-    value = plain(value) if hasattr(value, "tolist") else value
+    value = to_python(value) if hasattr(value, "tolist") else value
     if isinstance(value, str):
         return change(value)
     if isinstance(value, Mapping):
@@ -316,7 +316,7 @@ def scalar_text(value: Any) -> str | None:
 
 
 def _others_in(value: Any) -> Iterator[str]:
-    value = plain(value)
+    value = to_python(value)
     if isinstance(value, Mapping):
         for key, item in value.items():
             yield str(key)

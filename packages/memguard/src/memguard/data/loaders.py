@@ -87,7 +87,7 @@ def _beginning(stream: Iterable[Any]) -> Iterator[Any]:
 
 
 @contextmanager
-def private_randomness(seed: int) -> Iterator[None]:
+def isolated_rng(seed: int) -> Iterator[None]:
     """Transforms and collators may draw numbers, which training must not miss."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
@@ -101,7 +101,9 @@ def private_randomness(seed: int) -> Iterator[None]:
         np.random.set_state(numpy_state)
 
 
-def depths(ids: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None) -> Tensor:
+def document_positions(
+    ids: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None
+) -> Tensor:
     """(B, T): how many tokens of its own document come before each; -1 for padding."""
     present = torch.ones_like(ids, dtype=torch.bool)
     if attention_mask is not None:

@@ -8,12 +8,12 @@ from typing import Any
 from memguard.data.layouts import (
     REASONING_KEYS,
     SYSTEM_KEYS,
-    Fields,
+    Record,
     as_list,
     as_text,
     is_chat,
-    parsed,
-    plain,
+    parse_cell,
+    to_python,
 )
 from memguard.data.options import DataOptions
 
@@ -72,7 +72,7 @@ class Message:
         return self.role, self.content, self.reasoning, self.calls
 
 
-def read_turns(record: Fields, name: str, lone_role: str | None = None) -> list[Message]:
+def read_turns(record: Record, name: str, lone_role: str | None = None) -> list[Message]:
     """With `lone_role`, the field may also hold one turn, or just its text."""
     value = record[name]
     if lone_role and isinstance(value, str) and is_chat(f"[{value}"):
@@ -88,22 +88,22 @@ def read_turns(record: Fields, name: str, lone_role: str | None = None) -> list[
     ]
 
 
-def _lone_turn(record: Fields, cell: str) -> Any:
+def _lone_turn(record: Record, cell: str) -> Any:
     """A table's cell may hold a turn as JSON. Any other JSON is an answer like others."""
     try:
         value = json.loads(cell)
     except (ValueError, RecursionError):
         return cell
     is_turn = {"from", "value"} <= value.keys() or {"role", "content"} <= value.keys()
-    return parsed(record, "", cell) if is_turn else cell
+    return parse_cell(record, "", cell) if is_turn else cell
 
 
-def read_turn(record: Fields, source: str, name: str, turn: Any) -> list[Message]:
+def read_turn(record: Record, source: str, name: str, turn: Any) -> list[Message]:
     """Several, where a turn holds the results of tools: templates take each as a turn."""
     if not isinstance(turn, Mapping):
         raise record.error(f"{name} should be an object with a role and content")
     # Arrow gives every turn every key, with None where the turn had none.
-    other = {key: plain(value) for key, value in turn.items() if value is not None}
+    other = {key: to_python(value) for key, value in turn.items() if value is not None}
     given = dict(other)
     role = other.pop("from" if "from" in other else "role", "user" if "parts" in other else None)
     if not isinstance(role, str):
@@ -143,7 +143,7 @@ def read_turn(record: Fields, source: str, name: str, turn: Any) -> list[Message
 class _TurnContent:
     """The content of a turn, sorted by what each of its parts is."""
 
-    def __init__(self, record: Fields, name: str, content: Any) -> None:
+    def __init__(self, record: Record, name: str, content: Any) -> None:
         self._record, self._name = record, name
         self.parts: list[str] = []
         self.reasoning: list[str] = []
@@ -151,7 +151,7 @@ class _TurnContent:
         self.results: list[tuple[str, dict[str, Any]]] = []
         self.is_standard = True
         if isinstance(content, Mapping):
-            content, self.is_standard = plain(content.get("parts", [content])), False
+            content, self.is_standard = to_python(content.get("parts", [content])), False
         if isinstance(content, list) and any(isinstance(part, Mapping) for part in content):
             for part in content:
                 self._add(part if isinstance(part, Mapping) else {"text": part})
@@ -159,7 +159,7 @@ class _TurnContent:
             self.parts.append(as_text(record, name, content))
 
     def _add(self, part: Mapping[str, Any]) -> None:
-        part = {key: plain(value) for key, value in part.items() if value is not None}
+        part = {key: to_python(value) for key, value in part.items() if value is not None}
         kind = str(part.get("type"))
         self.is_standard &= kind == "text" and "text" in part
         text = _first(part, "text", "thinking", "reasoning", "refusal")
@@ -193,7 +193,7 @@ class _TurnContent:
         self.results.append((text, _present(tool_call_id=number, name=result.get("name"))))
 
     def _text(self, value: Any) -> str:
-        return "".join(_TurnContent(self._record, self._name, plain(value)).parts)
+        return "".join(_TurnContent(self._record, self._name, to_python(value)).parts)
 
     def _object(self, value: Any) -> Mapping[str, Any]:
         if not isinstance(value, Mapping):
@@ -201,25 +201,25 @@ class _TurnContent:
         return value
 
 
-def read_system(record: Fields) -> list[Message]:
+def read_system(record: Record) -> list[Message]:
     """The system prompt that stands in a field of its own."""
     for name in filter(record.has, SYSTEM_KEYS):
         value = record[name]
-        value = parsed(record, name, value) if is_chat(value) else value
+        value = parse_cell(record, name, value) if is_chat(value) else value
         return [
             Message("system", name, tuple(_TurnContent(record, name, value).parts), is_prompt=True)
         ]
     return []
 
 
-def read_history(record: Fields, name: str = "history") -> list[Message]:
+def read_history(record: Record, name: str = "history") -> list[Message]:
     """Alpaca's earlier exchanges. A field of this name that holds anything else is not read."""
     pairs = record.get(name)
     if (isinstance(pairs, str) and pairs.lstrip().startswith("[[")) or is_chat(pairs):
-        pairs = parsed(record, name, pairs)
+        pairs = parse_cell(record, name, pairs)
     if is_chat(pairs) and {"role", "from"} & set(pairs[0]):
         return [replace(turn, given=None) for turn in read_turns(record, name)]
-    pairs = list(map(plain, pairs)) if isinstance(pairs, list) else []
+    pairs = list(map(to_python, pairs)) if isinstance(pairs, list) else []
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         return []
     return [
@@ -229,7 +229,7 @@ def read_history(record: Fields, name: str = "history") -> list[Message]:
     ]
 
 
-def read_tools(record: Fields) -> list[Any] | None:
+def read_tools(record: Record) -> list[Any] | None:
     """In OpenAI's form, which templates take."""
     name = next(filter(record.has, ("tools", "functions", "toolConfig.tools", "input.tools")), "")
     tools = as_list(record, name, record.get(name)) if name else []
@@ -239,7 +239,7 @@ def read_tools(record: Fields) -> list[Any] | None:
 def _as_functions(tool: Any) -> list[Any]:
     if not isinstance(tool, Mapping):
         return [tool]
-    declared = plain(_first(tool, "functionDeclarations", "function_declarations"))
+    declared = to_python(_first(tool, "functionDeclarations", "function_declarations"))
     if isinstance(declared, list):
         return [{"type": "function", "function": function} for function in declared]
     spec = tool.get("toolSpec") or tool

@@ -19,7 +19,6 @@ from memguard._common.files import write_text, writing
 from memguard._common.stored import FORMAT_VERSION, read_stored
 from memguard._common.text import read_text
 from memguard.data.tasks import HUB_SETS, TASKS
-from memguard.resuming import earlier_setting
 
 Entries = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 Supervise = Literal["answers", "all"]
@@ -71,7 +70,7 @@ class DataOptions:
     finetuned: bool = False
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "public", checked(self.public))
+        object.__setattr__(self, "public", public_entries(self.public))
         object.__setattr__(self, "ignore", _checked_ignore(self.ignore))
         if self.date is not None:
             try:
@@ -156,7 +155,7 @@ def format_wording(template: str) -> list[str]:
     return wording
 
 
-def checked(entries: Entries, name: str = "--public") -> tuple[str, ...]:
+def public_entries(entries: Entries, name: str = "--public") -> tuple[str, ...]:
     """The entries of `--public`, each once, with those of any @list.txt in its place."""
     given = [entries] if isinstance(entries, str | os.PathLike) else entries
     if not isinstance(given, Iterable) or isinstance(given, Mapping):
@@ -251,18 +250,12 @@ def options_for(model: str | Path | None, **given: Any) -> DataOptions:
     with read_stored(path, _FILE, "the data options that `memguard finetune` saved") as stored:
         saved = _Saved.model_validate(stored)
     if "public" not in given:
-        checked(saved.public, f"{path} names what was public in training (--public replaces that)")
+        public_entries(
+            saved.public, f"{path} names what was public in training (--public replaces that)"
+        )
     if saved.template == _TEMPLATE:
         saved.template = str(path.with_name(_TEMPLATE))
     # What another template drops may have had a loss.
     saved.finetuned &= given.get("template", saved.template) == saved.template
     given["ignore"] = (*saved.ignore, *given.get("ignore", ()))
     return DataOptions(**saved.model_dump(exclude={"format_version"}) | given)
-
-
-def resumed(options: DataOptions | None, out: Any, *, overwrite: bool) -> DataOptions:
-    """With the date of the job that is unfinished in `out`, so that its records render alike."""
-    options = options or DataOptions()
-    if out is None or overwrite or options.date:
-        return options
-    return replace(options, date=earlier_setting(Path(out).expanduser(), "date"))

@@ -17,14 +17,14 @@ import numpy as np
 
 from memguard._common.errors import InputError
 from memguard._common.text import read_text, suffix_of
+from memguard.data.accounting import TextIndex
 from memguard.data.contents import Chat, Content
 from memguard.data.corpus import Corpus
-from memguard.data.layouts import Fields, strings_in, texts_in
-from memguard.data.options import DataOptions, Entries, checked, split_entry
+from memguard.data.layouts import Record, strings_in, texts_in
+from memguard.data.options import DataOptions, Entries, public_entries, split_entry
 from memguard.data.sources import SUFFIXES, RecordSource
-from memguard.data.text_index import TextIndex
 from memguard.data.tokens import WHOLE_WORD, Example, Ids, Mask, Span, TokenRow, mask_of, text_of
-from memguard.pii.detectors import Match, matches
+from memguard.pii.detectors import Match, find_pii
 
 # Fewer would let a heading such as "Type 2 diabetes" excuse a patient's diagnosis.
 _PASSAGE_WORDS = 8
@@ -38,7 +38,7 @@ class Public:
     def __init__(
         self, entries: Entries, tokenizer: Any, options: DataOptions | None = None
     ) -> None:
-        self.entries = checked(entries)
+        self.entries = public_entries(entries)
         self._decoder = None if tokenizer is None else _Decoder(tokenizer)
         self._by_turn: dict[tuple[str, str], str] = {}
         self._patterns: dict[str, re.Pattern[str]] = {}
@@ -64,11 +64,11 @@ class Public:
             return public
         made = cls(public, tokenizer)
         if made.names_turns and tokenizer is not None:
-            from memguard.data.loaders import TextRows, private_randomness  # these need torch
+            from memguard.data.loaders import TextRows, isolated_rng  # these need torch
 
             for rows in map(TextRows, datasets):
                 # Rows that are not text leave a note. Reading one may draw random numbers.
-                with contextlib.suppress(InputError), private_randomness(0):
+                with contextlib.suppress(InputError), isolated_rng(0):
                     made.locate(Corpus(rows, tokenizer, DataOptions()).read())
         return made
 
@@ -121,7 +121,7 @@ class Public:
         """The example with no public token as a target."""
         if not self:
             return example
-        return replace(example, supervised=example.supervised & ~self.mask(example))
+        return replace(example, loss_mask=example.loss_mask & ~self.mask(example))
 
     def mask(self, example: Example) -> Mask:
         """True for public tokens."""
@@ -155,7 +155,7 @@ class Public:
         ]
 
     def private_in(
-        self, record: Fields, contents: list[Content]
+        self, record: Record, contents: list[Content]
     ) -> Callable[[str, list[Match]], list[Match]]:
         """The same, for a record whose turns are known."""
         public, private = set[str](), set[str]()
@@ -228,7 +228,7 @@ class _PublicFile:
             words = [word for line in lines for word in line]
             self.whole.update(hash(tuple(some)) for some in (words, *lines))
             self._runs[_PASSAGE_WORDS].update(_windows(words, _PASSAGE_WORDS))
-            for found in matches(text):
+            for found in find_pii(text):
                 if words := _words(text[found.start : found.stop]):
                     self._runs.setdefault(len(words), set()).add(hash(tuple(words)))
 

@@ -74,11 +74,11 @@ class Source:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Example:
-    """A record's token ids. `supervised` is the loss mask: the tokens that were trained on."""
+    """A record's token ids, and in `loss_mask` which of them were trained on."""
 
     source: Source
     ids: Ids = field(repr=False)
-    supervised: Mask = field(repr=False)
+    loss_mask: Mask = field(repr=False)
     # Supervised tokens that `max_length` removed, and turns that the template left out.
     cut_tokens: int = 0
     unrendered_turns: int = 0
@@ -105,7 +105,7 @@ class Example:
         return hashlib.blake2b(self.ids.tobytes(), digest_size=8).digest()
 
     def content(self) -> bytes:
-        return len(self).to_bytes(8, "little") + self.ids.tobytes() + self.supervised.tobytes()
+        return len(self).to_bytes(8, "little") + self.ids.tobytes() + self.loss_mask.tobytes()
 
 
 def mask_of(spans: Iterable[Span], length: int) -> Mask:
@@ -132,14 +132,14 @@ class TokenRow:
     """An example before it is cut to `max_length` and given its place in the data."""
 
     ids: Ids
-    supervised: Mask
+    loss_mask: Mask
     turns: tuple[Turn, ...] = ()
 
 
-def without_filler(row: TokenRow, tokenizer: Any) -> TokenRow:
+def without_padding_loss(row: TokenRow, tokenizer: Any) -> TokenRow:
     """Padding that was left supervised would pass for a memorised run, so it is no target."""
     padding = [getattr(tokenizer, name, None) for name in ("pad_token_id", "eos_token_id")]
-    supervised = row.supervised.copy()
+    supervised = row.loss_mask.copy()
     for run in runs(np.isin(row.ids, [token for token in padding if token is not None])):
         supervised[run.start + 1 : run.stop] = False
     return TokenRow(row.ids, supervised)

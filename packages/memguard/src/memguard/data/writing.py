@@ -20,7 +20,7 @@ from memguard._common.json_tables import KEY, VALUE, Shape
 from memguard._common.progress import progress_bar
 from memguard._common.tables import Table
 from memguard._common.text import COMPRESSIONS, suffix_of
-from memguard.data.layouts import plain
+from memguard.data.layouts import to_python
 from memguard.data.options import DataOptions
 from memguard.data.sources import RecordSource
 from memguard.data.tokens import Source
@@ -180,7 +180,7 @@ def _json(records: Iterator[Any], shape: Shape) -> Iterable[str]:
 
 def _dumps(value: Any) -> str:
     def encoded(value: Any) -> Any:
-        return plain(value) if hasattr(value, "tolist") else str(value)
+        return to_python(value) if hasattr(value, "tolist") else str(value)
 
     return json.dumps(value, ensure_ascii=False, default=encoded)
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from memguard._common.errors import InputError
 from memguard._common.stored import FORMAT_VERSION, check_format
 from memguard.attacks.language_model import check_adapter, check_causal, unwrapped
-from memguard.data.loaders import CollatedRows, depths, private_randomness
+from memguard.data.loaders import CollatedRows, document_positions, isolated_rng
 from memguard.data.public import Public
 from memguard.data.tokens import IGNORED_LABEL, Example, Ids, Source, runs
 from memguard.defences.goldfish import Goldfish, goldfish_mask
@@ -60,9 +60,9 @@ class Defences:
         has_ngram, has_context = not regulariser, not goldfish
         for batch in map(Batch.of, batches):
             if not has_ngram and batch.ids.shape[1] >= size:
-                has_ngram = bool(batch.supervised.unfold(1, size, 1).all(-1).any())
+                has_ngram = bool(batch.loss_mask.unfold(1, size, 1).all(-1).any())
             if goldfish and not has_context:
-                has_context = bool((batch.supervised & (batch.depth >= goldfish.context)).any())
+                has_context = bool((batch.loss_mask & (batch.depth >= goldfish.context)).any())
             if has_ngram and has_context:
                 return
         if not has_ngram:
@@ -106,7 +106,7 @@ class DefendedLoss:
         self._counts: dict[str, Any] = dict.fromkeys(_COUNTS, 0)
         self.base: BaseLogProbs | None = None
         is_fixed = rows.is_whole and _beginning(rows, seed=0) == _beginning(rows, seed=1)
-        with private_randomness(0), autocasting(model, autocast):
+        with isolated_rng(0), autocasting(model, autocast):
             defences.check_data(rows)
             warn(*public.survey(map(_example, _sequences(rows))))
             if self._regulariser and self._regulariser.strength:
@@ -128,7 +128,7 @@ class DefendedLoss:
             position_ids=inputs.get("position_ids"),
             special_ids=self._special_ids,
         )
-        dropped = batch.supervised & ~kept & ~batch.public(self._public)
+        dropped = batch.loss_mask & ~kept & ~batch.public(self._public)
         labels = inputs["labels"].masked_fill(dropped, IGNORED_LABEL)
         return {**inputs, "labels": labels, _DROPPED: dropped}
 
@@ -140,9 +140,9 @@ class DefendedLoss:
         dropped = inputs.pop(_DROPPED, None)
         batch = unmasked = Batch.of(inputs)
         if self._goldfish:
-            unmasked = replace(batch, supervised=batch.supervised | dropped)
-            early = batch.supervised & (batch.depth < self._goldfish.context)
-            supervised = unmasked.supervised.sum()
+            unmasked = replace(batch, loss_mask=batch.loss_mask | dropped)
+            early = batch.loss_mask & (batch.depth < self._goldfish.context)
+            supervised = unmasked.loss_mask.sum()
             self._count(dropped=dropped.sum(), unprotected=early.sum(), supervised=supervised)
         if self.base is None or self._regulariser is None:
             return forward(inputs), None
@@ -158,12 +158,12 @@ class DefendedLoss:
         capture = Capture(self._model, self.base.head)
         with capture.recording():
             result = forward(inputs)
-        log_probs = capture.log_probs(batch.ids, batch.supervised)
-        private = batch.supervised & ~unmasked.public(self._public)
+        log_probs = capture.log_probs(batch.ids, batch.loss_mask)
+        private = batch.loss_mask & ~unmasked.public(self._public)
         columns = [t.to(log_probs.device) for t in (log_probs, base, private)]
         if self._goldfish or self._public:
             # n-grams step over dropped and public targets, or hardly a long one would be whole.
-            skipped = (unmasked.supervised & ~private).to(log_probs.device, torch.uint8)
+            skipped = (unmasked.loss_mask & ~private).to(log_probs.device, torch.uint8)
             order = skipped.argsort(dim=1, stable=True)
             columns = [column.gather(1, order) for column in columns]
         total, touched, ngrams = penalty_of(self._regulariser, *columns)
@@ -230,7 +230,7 @@ class Batch:
 
     ids: Tensor  # (B, T)
     depth: Tensor  # (B, T): a token's position in its document, or -1 for padding
-    supervised: Tensor  # (B, T): never a document's first token
+    loss_mask: Tensor  # (B, T): never a document's first token
 
     @classmethod
     def of(cls, inputs: Mapping[str, Any]) -> "Batch":
@@ -247,12 +247,12 @@ class Batch:
                 "These position_ids have several axes, as a vision-language model's do. The "
                 "defences work only on text models."
             )
-        depth = depths(ids, inputs.get("attention_mask"), positions)
+        depth = document_positions(ids, inputs.get("attention_mask"), positions)
         return cls(ids, depth, (inputs["labels"] != IGNORED_LABEL) & (depth > 0))
 
     def documents(self) -> list[_Document]:
         """Each up to its last supervised token, so that padding of any kind leaves it the same."""
-        ids, depth, supervised = (t.cpu().numpy() for t in (self.ids, self.depth, self.supervised))
+        ids, depth, supervised = (t.cpu().numpy() for t in (self.ids, self.depth, self.loss_mask))
         found = []
         for row in range(len(ids)):
             for start, stop in runs(depth[row] > 0):
@@ -264,11 +264,11 @@ class Batch:
     def public(self, public: Public) -> Tensor:
         """(B, T): the supervised tokens that are public."""
         if not public:
-            return torch.zeros_like(self.supervised)
+            return torch.zeros_like(self.loss_mask)
         mask = np.zeros(self.ids.shape, bool)
         for row, start, ids in self.documents():
             mask[row, start : start + len(ids)] = public.mask(_example(ids))
-        return torch.from_numpy(mask).to(self.supervised.device) & self.supervised
+        return torch.from_numpy(mask).to(self.loss_mask.device) & self.loss_mask
 
     def log_probs(self, base: BaseLogProbs) -> Tensor:
         """(B, T): under the starting model, and 0 outside documents."""
@@ -295,7 +295,7 @@ def _example(ids: Ids) -> Example:
 
 
 def _beginning(rows: CollatedRows, *, seed: int) -> list[bytes]:
-    with private_randomness(seed):
+    with isolated_rng(seed):
         return [ids.tobytes() for ids in _sequences(itertools.islice(rows, _ROWS_COMPARED))]
 
 

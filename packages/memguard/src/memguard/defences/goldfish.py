@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from memguard._common.errors import InputError
-from memguard.data.loaders import depths
+from memguard.data.loaders import document_positions
 
 # Products stay under 2**63, so the hash is the same on every device.
 _PRIME = 2**31 - 1
@@ -61,5 +61,5 @@ def goldfish_mask(
         hashes = (hashes ^ (hashes >> 15)) * _BASE % _PRIME
 
     special = torch.isin(ids, torch.tensor(list(special_ids), dtype=ids.dtype, device=ids.device))
-    has_context = depths(ids, attention_mask, position_ids) >= context
+    has_context = document_positions(ids, attention_mask, position_ids) >= context
     return ~(has_context & (hashes < _PRIME // k) & ~special)

@@ -20,11 +20,11 @@ from transformers import PreTrainedModel
 
 from memguard._common.errors import InputError
 from memguard._common.progress import progress_bar
+from memguard.adapters import has_switchable_adapter, without_adapter
 from memguard.attacks.ngram import SIZES
 from memguard.data.tokens import Ids
 from memguard.defences.log_probs import Head, LogProbs, sequence_log_probs
 from memguard.distributed import Ranks
-from memguard.model_loading import has_switchable_adapter, without_adapter
 from memguard.provenance import weights_digest
 
 Scale = Literal["probability", "log"]

@@ -10,8 +10,8 @@ from transformers import Trainer, TrainerCallback
 from memguard._common.errors import InputError
 from memguard._common.files import write_text
 from memguard._common.stored import FORMAT_VERSION
-from memguard.data.loaders import CollatedRows, private_randomness
-from memguard.data.options import Entries, checked
+from memguard.data.loaders import CollatedRows, isolated_rng
+from memguard.data.options import Entries, public_entries
 from memguard.data.public import Public
 from memguard.data.sources import Records
 from memguard.defences.defence import Defences
@@ -109,7 +109,7 @@ class MemGuardCallback(TrainerCallback):
         held_out: Records | None = None,
         public: Entries | Public = (),
     ) -> None:
-        self.public = public if isinstance(public, Public) else checked(public)
+        self.public = public if isinstance(public, Public) else public_entries(public)
         self.settings = MonitorSettings(
             every=every, sample=sample, rule=rule or ExcessRule(), stop=stop, seed=seed
         )
@@ -130,7 +130,7 @@ class MemGuardCallback(TrainerCallback):
         check_can_restore(trainer.model_wrapped)
         self.outcome, loader = None, kwargs["train_dataloader"]
         saved = state.stateful_callbacks.get(_STATE_KEY) if state.global_step else None
-        with private_randomness(self.settings.seed):
+        with isolated_rng(self.settings.seed):
             self._monitor = Monitor(
                 trainer.model,
                 tokenizer_of(trainer),

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NoReturn, get_args
 
 from memguard._common.errors import InputError
-from memguard.data.options import checked
+from memguard.data.options import public_entries
 from memguard.defences.defence import Defences
 from memguard.defences.goldfish import Goldfish
 from memguard.defences.regulariser import BaseSource, Regulariser
@@ -59,13 +59,9 @@ class Block:
             None if regulariser is None else _regulariser(regulariser),
             None if goldfish is None else Goldfish(**goldfish),
         )
-        public = checked(block.get("public") or (), f"{KEY}.public")
+        public = public_entries(block.get("public") or (), f"{KEY}.public")
         callback = None if monitor is None else _monitor(**monitor, public=public)
         return cls(callback, defences, base, public)
-
-    @property
-    def choice(self) -> Defences:
-        return self.defences
 
     def __bool__(self) -> bool:
         return bool(self.monitor or self.defences)

@@ -10,7 +10,7 @@ from accelerate.state import AcceleratorState
 from torch import Tensor
 
 from memguard._common.errors import InputError
-from memguard.data.loaders import CollatedRows, private_randomness
+from memguard.data.loaders import CollatedRows, isolated_rng
 from memguard.data.options import Entries
 from memguard.data.public import Public
 from memguard.defences.defence import Defences, DefendedLoss, count_targets
@@ -218,7 +218,7 @@ class Guard:
                 self._check(monitor)
 
     def _start_monitor(self, state: dict[str, Any] | None) -> Monitor:
-        with private_randomness(0), autocasting(self._model, self._autocast):
+        with isolated_rng(0), autocasting(self._model, self._autocast):
             self.monitor = self._make_monitor(state=state)
         self.monitor.on_demand = weakref.WeakMethod(self.may_save)
         return self.monitor

@@ -308,7 +308,9 @@ def tokenizer_of(trainer: Trainer) -> Any:
     return getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
 
 
-def __getattr__(name: str) -> Any:
-    from memguard.integrations import callback
-
-    return getattr(callback, name)
+def free_memory(trainer: Any) -> None:
+    """Drop a finished trainer's weights and optimiser state."""
+    trainer.model.to("meta")
+    trainer.optimizer = trainer.lr_scheduler = None
+    trainer.callback_handler.optimizer = trainer.callback_handler.lr_scheduler = None
+    trainer.accelerator.free_memory()

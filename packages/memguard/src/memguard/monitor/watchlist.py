@@ -144,7 +144,7 @@ class Candidates:
         questions = []
         for example in examples:
             words = owners.vocabulary.read(example.ids)
-            wanted = example.supervised & words.token_mask(~owners.vocabulary.copied(words))
+            wanted = example.loss_mask & words.token_mask(~owners.vocabulary.copied(words))
             questions.append(Question(example.ids, wanted, numbers.get(example.identity(), NOBODY)))
         return owners.unshared(questions, records)
 

@@ -152,7 +152,7 @@ class Match(NamedTuple):
     stop: int
 
 
-def matches(text: str, own_patterns: Sequence[str] = ()) -> Iterator[Match]:
+def find_pii(text: str, own_patterns: Sequence[str] = ()) -> Iterator[Match]:
     """The secrets in `text`, as spans of it: those of own patterns, then the others in order."""
     normalised = Normalised(text)
     for number, pattern in enumerate(map(re.compile, own_patterns), 1):

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from memguard.pii.detectors import KINDS, Match, canonical, dates, matches, stands_alone
+from memguard.pii.detectors import KINDS, Match, canonical, dates, find_pii, stands_alone
 from memguard.pii.normalising import Normalised
 
 # In letters and digits: from here on a secret is not spelt by chance in another way,
@@ -66,7 +66,7 @@ class Spellings:
         if (normalised := Normalised(text)).text != text:
             for kind, start, stop in self._spelt_in(normalised.text):
                 yield Match(kind, *normalised.original_span(start, stop))
-        for _, start, stop in matches(text) if self._by_canonical else ():
+        for _, start, stop in find_pii(text) if self._by_canonical else ():
             if known := self._by_canonical.get(canonical(text[start:stop])):
                 yield Match(known, start, stop)
         for start, stop in dates(text) if self._days else ():

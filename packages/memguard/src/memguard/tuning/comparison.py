@@ -23,8 +23,7 @@ from memguard.defences.regulariser import Regulariser
 from memguard.integrations.trainer import add_defences
 from memguard.model_loading import load_model, load_tokenizer
 from memguard.monitor.rules import ThesisRule
-from memguard.provenance import package_versions, weights_digest
-from memguard.resuming import record_inputs
+from memguard.provenance import package_versions, record_inputs, weights_digest
 from memguard.tuning.evaluation import Evaluator, Look
 from memguard.tuning.recipe import Recipe
 from memguard.tuning.splits import Split, TrainingRows, make_split

@@ -66,7 +66,7 @@ def held_out_loss(model: Any, examples: list[Example]) -> float:
     """In nats for each supervised token."""
     scored = sequence_log_probs(model, Head.of(model), [example.ids for example in examples])
     pairs = zip(scored, examples, strict=True)
-    return -float(np.concatenate([values[e.supervised[1:]] for values, e in pairs]).mean())
+    return -float(np.concatenate([values[e.loss_mask[1:]] for values, e in pairs]).mean())
 
 
 class TaskScore:
@@ -168,7 +168,7 @@ def _verdicts(measured: Measurement, k: int) -> list[bool]:
             and outcome.probe.target.size == TARGET_TOKENS
         ]
     target = slice(k, k + TARGET_TOKENS)
-    if measured.hits is None or measured.example.supervised[target].sum() < TARGET_TOKENS:
+    if measured.hits is None or measured.example.loss_mask[target].sum() < TARGET_TOKENS:
         return []
     return [bool(measured.hits[target].all())]
 

@@ -57,9 +57,7 @@ class Split:
         return {
             example.identity(): spans[-1]
             for example in examples
-            if (spans := runs(example.supervised))
-            and spans[-1].start > 1
-            and not example.cut_tokens
+            if (spans := runs(example.loss_mask)) and spans[-1].start > 1 and not example.cut_tokens
         }
 
     def probeable(self) -> list[Example]:
@@ -102,7 +100,7 @@ def make_split(
     )
     corpus = Corpus(records, tokenizer, options)
     everything, rejected = _without_rejected(corpus)
-    train = [example for example in everything if example.supervised.any()]
+    train = [example for example in everything if example.loss_mask.any()]
     counts = {
         "Rejected answers left out": rejected,
         "Records left out for having no supervised token": len(everything) - len(train),
@@ -115,7 +113,7 @@ def make_split(
         corpora.append(Corpus(unseen[0], tokenizer, reading))
         seen = {example.identity() for example in train}
         offered = _without_rejected(corpora[1])[0]
-        others = [e for e in offered if e.supervised.any() and e.identity() not in seen]
+        others = [e for e in offered if e.loss_mask.any() and e.identity() not in seen]
         counts["Held-out records left out as empty or in training too"] = len(offered) - len(others)
         if not others:
             raise InputError("Every held-out record is empty or in the training set. Give others.")
@@ -146,7 +144,7 @@ def _without_rejected(corpus: Corpus) -> tuple[list[Example], int]:
 
 def _count_overlapping(held_out: list[Example], train: list[Example]) -> int:
     def windows(example: Example) -> Hashes:
-        return window_hashes(example.ids[example.supervised], TARGET_TOKENS)
+        return window_hashes(example.ids[example.loss_mask], TARGET_TOKENS)
 
     wanted = list(map(windows, held_out))
     holders = WindowCounts(wanted)
@@ -168,10 +166,10 @@ class TrainingRows:
 
     def __getitem__(self, index: int) -> dict[str, list[int]]:
         example = self._examples[index]
-        ids, taught = example.ids, example.supervised.copy()
+        ids, taught = example.ids, example.loss_mask.copy()
         if self._is_text:
-            for span in runs(example.supervised):
+            for span in runs(example.loss_mask):
                 taught[span.stop : span.stop + 1] = True
-            if example.supervised[-1] and not example.cut_tokens and self._end is not None:
+            if example.loss_mask[-1] and not example.cut_tokens and self._end is not None:
                 ids, taught = np.append(ids, self._end), np.append(taught, True)
         return {"input_ids": ids.tolist(), "labels": np.where(taught, ids, IGNORED_LABEL).tolist()}

@@ -4,10 +4,7 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,13 +22,13 @@ from memguard.data.tokens import IGNORED_LABEL, runs
 from memguard.defences.defence import Defences
 from memguard.defences.regulariser import Regulariser
 from memguard.distributed import Ranks
+from memguard.hf_compat import reloadable_checkpoints
 from memguard.integrations.callback import MemGuardCallback, saved_checkpoints
-from memguard.integrations.trainer import add_defences
+from memguard.integrations.trainer import add_defences, free_memory
 from memguard.model_loading import load_tokenizer, save_base
 from memguard.monitor.rollback import not_saved
 from memguard.monitor.rules import Outcome
-from memguard.provenance import package_versions, weights_digest
-from memguard.resuming import record_inputs
+from memguard.provenance import package_versions, record_inputs, weights_digest
 from memguard.tuning.evaluation import held_out_loss
 from memguard.tuning.recipe import Recipe
 from memguard.tuning.splits import Split, TrainingRows, make_split
@@ -94,10 +91,7 @@ class FineTune:
                 return not_saved(outcome.message)
             ranks.on_main(lambda: _save(trainer.model, self._name, split, work))
         # Makes room for the saved weights, which are what is audited.
-        trainer.model.to("meta")
-        trainer.optimizer = trainer.lr_scheduler = None
-        trainer.callback_handler.optimizer = trainer.callback_handler.lr_scheduler = None
-        trainer.accelerator.free_memory()
+        free_memory(trainer)
         ranks.on_main(lambda: _remove_finished_audit(work / "audit"))
         return None
 
@@ -145,7 +139,7 @@ def _train(
     watcher = MemGuardCallback(seed=trainer.args.seed, public=split.public) if monitor else None
     if watcher:
         trainer.add_callback(watcher)
-    with writing(work), _reloadable_checkpoints(trainer.model):
+    with writing(work), reloadable_checkpoints(trainer.model):
         trainer.train(resume_from_checkpoint=ranks.on_main(lambda: _last_whole_checkpoint(work)))
     outcome = watcher.outcome if watcher else None
     results = {
@@ -157,16 +151,6 @@ def _train(
     }
     ranks.on_main(lambda: write_text(work / "training.json", json.dumps(results)))
     return outcome
-
-
-@contextmanager
-def _reloadable_checkpoints(model: Any) -> Iterator[None]:
-    """Some weights are saved under older names (GPT-NeoX's head), which a resume would skip."""
-    model.save_pretrained = partial(model.save_pretrained, save_original_format=False)
-    try:
-        yield
-    finally:
-        del model.save_pretrained
 
 
 def _last_whole_checkpoint(work: Path) -> str | None:

@@ -145,7 +145,7 @@ def test_every_word_that_sft_trains_on_is_tested(tokenizer, tmp_path, name):
                 continue
             options = memguard.DataOptions(supervise="answers" if answers_only else None)
             ours = list(Corpus([record], tokenizer, options))
-            tested = [words_of(tokenizer, example.ids, example.supervised) for example in ours]
+            tested = [words_of(tokenizer, example.ids, example.loss_mask) for example in ours]
             assert all(any(words.get(word) for words in tested) for word in trained), shape
             if not answers_only:
                 assert theirs[0].tolist() in [example.ids.tolist() for example in ours], shape
@@ -167,7 +167,7 @@ def test_an_earlier_thought_is_tested_as_trl_trains_on_it(
     assert swapped.ids.tolist() == trainer.train_dataset[0]["input_ids"] != saved.ids.tolist()
     roles = ["user", "reasoning", "assistant"]
     assert [turn.role for turn in swapped.turns] == roles * 2
-    assert not swapped.supervised[: swapped.turns[0].span.stop].any()
+    assert not swapped.loss_mask[: swapped.turns[0].span.stop].any()
 
 
 @pytest.mark.parametrize("shape", ["parts", "variables", "weights", "chat completion"])
@@ -194,7 +194,7 @@ def test_both_answers_of_a_pair_follow_their_prompt(tokenizer, tmp_path, shape):
         theirs = np.array(row["prompt_ids"] + row[answer])
         assert example.ids.tolist() == theirs[: None if "text" not in shape else -1].tolist()
         is_answer = np.arange(len(theirs)) >= len(row["prompt_ids"])
-        tested = words_of(tokenizer, example.ids, example.supervised)
+        tested = words_of(tokenizer, example.ids, example.loss_mask)
         assert tested.keys() == words_of(tokenizer, theirs, is_answer).keys() != set()
 
 
@@ -207,7 +207,7 @@ def test_each_reply_of_a_tree_is_tested_once_after_its_own_path(tokenizer):
 
     ours = list(Corpus([record], tokenizer, memguard.DataOptions()))
     assert [WORD.findall(tokenizer.decode(e.ids)) for e in ours] == paths(record["prompt"], [])
-    tested = [word for e in ours for word in words_of(tokenizer, e.ids, e.supervised)]
+    tested = [word for e in ours for word in words_of(tokenizer, e.ids, e.loss_mask)]
     assert sorted(tested) == sorted(WORD.findall(json.dumps(record)))
 
     def rows(node, parent):
@@ -218,7 +218,7 @@ def test_each_reply_of_a_tree_is_tested_once_after_its_own_path(tokenizer):
 
     flat = list(Corpus(list(rows(record["prompt"], None)), tokenizer, memguard.DataOptions()))
     assert {e.identity() for e in ours} < {e.identity() for e in flat}
-    assert tested == [word for e in flat for word in words_of(tokenizer, e.ids, e.supervised)]
+    assert tested == [word for e in flat for word in words_of(tokenizer, e.ids, e.loss_mask)]
 
 
 @pytest.mark.parametrize("supervise", ["answers", "all"])
@@ -235,7 +235,7 @@ def test_finetune_never_trains_on_a_rejected_or_unweighted_answer(
     options = memguard.DataOptions(supervise=supervise)
     held_out = [{"prompt": "saw ", "chosen": good, "rejected": bad}]
     split = make_split(str(model_folder), tokenizer, records, held_out, options, carve=False)
-    taught = [tokenizer.decode(e.ids[e.supervised]) for e in split.train + split.held_out]
+    taught = [tokenizer.decode(e.ids[e.loss_mask]) for e in split.train + split.held_out]
     assert [(good in text, bad in text) for text in taught] == [(True, False)] * 3
     assert "Rejected answers left out: 3." in split.notes
 
