@@ -1,7 +1,9 @@
-"""Packages import and require only the siblings that the architecture allows."""
+"""Imports point one way: between the packages, and between the layers inside each."""
 
 import ast
+import os
 import re
+import subprocess
 import sys
 import tomllib
 from pathlib import Path
@@ -58,8 +60,28 @@ def test_a_package_keeps_to_its_imports_and_requirements(folder):
     assert not forbidden(source.name, required)
 
 
+def check_layers(config):
+    sources = os.pathsep.join(str(folder / "src") for folder in PACKAGES)
+    command = [Path(sys.executable).with_name("lint-imports"), "--no-cache", "--config", config]
+    environment = os.environ | {"PYTHONPATH": sources}
+    return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("folder", PACKAGES, ids=lambda folder: folder.name)
+def test_a_package_keeps_to_the_layers_in_its_pyproject(folder):
+    done = check_layers(folder / "pyproject.toml")
+    assert "1 kept, 0 broken" in done.stdout, done.stdout + done.stderr
+
+
+def test_layers_in_the_wrong_order_are_caught(tmp_path):
+    text = (PACKAGES[0] / "pyproject.toml").read_text()
+    upside_down = text.replace('"api",\n    "reports",', '"reports",\n    "api",')
+    (tmp_path / "pyproject.toml").write_text(upside_down)
+    assert "0 kept, 1 broken" in check_layers(tmp_path / "pyproject.toml").stdout
+
+
 def test_memguards_attacks_know_nothing_of_files_terminals_or_trainers():
-    inward = ("memguard.attacks.", "memguard.example.", "memguard._common.errors.")
+    inward = ("memguard.attacks.", "memguard.data.tokens.", "memguard._common.errors.")
     paths = list(Path(__file__).parents[1].glob("packages/memguard/src/memguard/attacks/*.py"))
     assert paths
     for path in paths:
