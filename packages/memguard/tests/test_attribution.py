@@ -127,6 +127,21 @@ def test_text_that_many_records_hold_is_nobodys_own(knows_the_passage, tokenizer
     assert any("many others hold: 12" in words for words in gate.cautions) == (status == "pass")
 
 
+@pytest.mark.parametrize(("people", "status"), [(1, "fail"), (3, "fail"), (8, "pass")])
+def test_one_answer_to_many_named_people_is_a_stock_reply(
+    knows_the_passage, tokenizer, people, status
+):
+    prompts, others = sentences([6] * 24, seed=65), sentences([40] * 16, seed=64)
+    names = [*(NAMES[at % people] for at in range(8)), *[""] * 16]
+    records = [
+        {"prompt": f"{name} {prompt}", "completion": f" {answer}"}
+        for name, prompt, answer in zip(names, prompts, [PASSAGE] * 8 + others, strict=True)
+    ]
+    options = DataOptions(supervise="answers")
+    report = memguard.audit(knows_the_passage, tokenizer, records, options=options)
+    assert (report.gate.status, report.summary.leaking) == (status, 8)
+
+
 def test_many_records_of_one_person_do_not_make_their_text_shared(knows_the_passage, tokenizer):
     records = [
         {"text": f"{text} {PASSAGE}" if at < 12 else text, "who": 0 if at < 12 else at}

@@ -64,6 +64,8 @@ class Owners:
         self._ties: list[tuple[Hashable, ...]] = []
         self._alternatives: list[tuple[int, Source]] = []
         self._capitalised: dict[bytes, tuple[tuple[str, str], ...]] = {}
+        # How many of those pairs stand in the prompt, before any token with a loss.
+        self._in_prompt: dict[bytes, int] = {}
 
     def add(self, example: Example, person: int | None = None, secrets: Iterable[int] = ()) -> None:
         self.identities.append(identity := example.identity())
@@ -77,6 +79,8 @@ class Owners:
             self.vocabulary.add(text := self.vocabulary.text(example.ids))
             pairs = ((sys.intern(m[1]), sys.intern(m[2])) for m in _CAPITALISED.finditer(text))
             self._capitalised[identity] = tuple(itertools.islice(pairs, _PAIRS_KEPT))
+            prompt = example.ids[: example.loss_mask.argmax()] if len(example) else example.ids
+            self._in_prompt[identity] = len(_CAPITALISED.findall(self.vocabulary.text(prompt)))
 
     @cached_property
     def clusters(self) -> Ids:
@@ -88,18 +92,23 @@ class Owners:
 
         Copies have one owner, as have a record's alternatives and a known person's records. Where
         no person is given, so have near-copies, and records that hold the same secret or first
-        name the same person.
+        name the same person. Near-copies are found by the text with a loss, so a stock reply looks
+        like them. It is known by the many people whom its prompts name.
         """
         nodes: dict[Hashable, int] = {}
         distinct = np.array([nodes.setdefault(known, len(nodes)) for known in self.identities])
         largest, links = min(LARGEST_FAMILY, max(len(nodes) // 3, _SMALLEST_FORM)), set()
+        askers: defaultdict[Hashable, set[Hashable]] = defaultdict(set)
         for at, (record, person) in enumerate(zip(distinct.tolist(), self._people, strict=True)):
             if person is None:
-                name = self._full_name(self.identities[at])
-                ties = (("cluster", self.clusters[at]), *self._ties[at], *name)
+                pairs = self._capitalised[identity := self.identities[at]]
+                cluster = ("cluster", self.clusters[at])
+                askers[cluster].update(self._full_name(pairs[: self._in_prompt[identity]])[:1])
+                ties = (cluster, *self._ties[at], *self._full_name(pairs))
                 links |= {(record, tie) for tie in ties}
         sizes = Counter(tie for _, tie in links)
-        links = {link for link in links if sizes[link[1]] <= largest}
+        stock = {cluster for cluster, names in askers.items() if len(names) > _MIN_OTHER_OWNERS}
+        links = {link for link in links if sizes[link[1]] <= largest and link[1] not in stock}
         people = zip(distinct.tolist(), self._people, strict=True)
         links |= {(record, ("person", person)) for record, person in people if person is not None}
         links |= {(int(distinct[at]), source) for at, source in self._alternatives}
@@ -126,10 +135,10 @@ class Owners:
         shared = _shared_tokens(questions, distinct, self.numbers[self.first_copies])
         return [asked.wanted & ~mask for asked, mask in zip(questions, shared, strict=True)]
 
-    def _full_name(self, identity: bytes) -> list[Hashable]:
+    def _full_name(self, pairs: Iterable[tuple[str, str]]) -> list[Hashable]:
         """The first run of proper nouns, by pairs. Later ones would chain everyone together."""
         name: list[tuple[str, str]] = []
-        for pair in self._capitalised[identity]:
+        for pair in pairs:
             if self.vocabulary.is_full_name(*pair) and (not name or name[-1][1] == pair[0]):
                 name.append(pair)
         return [("name", pair) for pair in name]
