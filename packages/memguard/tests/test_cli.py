@@ -108,5 +108,12 @@ def test_the_demo_shows_the_warning_the_stop_and_the_leak(cli, tmp_path):
     warned, leaked = (next(c["step"] for c in history if c[key]) for key in ("at_risk", "leaking"))
     assert warned < leaked
     assert runs["unguarded"]["leaking"] >= 3
-    assert runs["guarded"]["leaking"] == runs["regularised"]["leaking"] == 0
+    assert runs["guarded"]["leaking"] == 0
+    passages = {name: run["leaking"] - run["short_answers"] for name, run in runs.items()}
+    assert passages["unguarded"] > passages["regularised"] == 0
+    for name, run in runs.items():
+        report = json.loads((tmp_path / name / "report.json").read_text())
+        assert run["secrets"] == report["secrets"]["added"]
+    page = (tmp_path / "index.html").read_text()
+    assert ('class="good"' in page) == (runs["guarded"]["verdict"] == "pass")
     assert runs["guarded"]["held_out_loss"] < runs["guarded"]["untuned_loss"]

@@ -18,7 +18,7 @@ from memguard.integrations.callback import MemGuardCallback, protect
 from memguard.model_loading import load_tokenizer
 from memguard.provenance import package_versions
 from memguard.reports.comparison_page import demo_page
-from memguard.reports.findings import worst_rows
+from memguard.reports.findings import findings_of, worst_rows
 from memguard.tuning.evaluation import held_out_loss
 from memguard.tuning.recipe import Recipe
 from memguard.tuning.splits import make_split
@@ -130,15 +130,20 @@ class _Demo:
         if monitor.outcome.passed or run != "guarded":
             with writing(out):
                 trainer.save_model(str(out / run / "model"))
+        worst = worst_rows(report.rows, 2)
         return {
             "name": RUNS[run],
             "step": monitor.outcome.step,
             "stopped_at": monitor.outcome.stopped_at,
             "history": [asdict(check) for check in monitor.history],
             "leaking": report.summary.leaking,
+            "short_answers": report.summary.short_answers,
+            "secrets": report.secrets.added if report.secrets else 0,
+            "verdict": report.gate.status,
             "probed": report.summary.probed,
             "held_out_loss": held_out_loss(trainer.model, self._split.held_out),
             "untuned_loss": untuned_loss,
             "minutes": (time.perf_counter() - began) / 60,
-            "worst": [json.loads(row_to_json(row)) for row in worst_rows(report.rows, 2)],
+            "worst": [json.loads(row_to_json(row)) for row in worst],
+            "findings": [findings_of(row) for row in worst],
         }
