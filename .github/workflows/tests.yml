@@ -45,7 +45,7 @@ jobs:
         if: matrix.package == 'framecast'
         run: sudo apt-get update && sudo apt-get install -y --no-install-recommends tesseract-ocr
       - run: pip install ${{ matrix.siblings }} '.[test]'
-      - run: pytest
+      - run: pytest -m "not very_slow and not real_data"
 
   floors:
     name: ${{ matrix.package }}, on the lowest versions that it declares
@@ -74,6 +74,6 @@ jobs:
         with:
           python-version: "3.11"
       - run: python run.py lint
-      - run: python run.py test tests common
+      - run: python run.py test tests common -m "not very_slow and not real_data"
       - name: Install each wheel into an empty environment
         run: python run.py pytest -m very_slow tests/test_install.py -k wheel
