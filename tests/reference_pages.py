@@ -25,9 +25,9 @@ def _api_page(package):
     rows = []
     for name in names:
         value = getattr(module, name)
-        is_documented = inspect.isclass(value) or inspect.isfunction(inspect.unwrap(value))
-        summary = (inspect.getdoc(value) or "").partition("\n\n")[0] if is_documented else ""
-        rows.append(_row(f"`{name}`", " ".join(summary.split())))
+        if inspect.isclass(value) or inspect.isfunction(inspect.unwrap(value)):
+            summary = inspect.getdoc(value).partition("\n\n")[0]
+            rows.append(_row(f"`{name}`", " ".join(summary.split())))
     return [
         f"# `{package}` in Python",
         f"Import each of these names from `{package}` itself. The built manual goes on to describe "
