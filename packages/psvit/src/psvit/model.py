@@ -39,6 +39,10 @@ class PSViT(nn.Module):
 
     Args:
         config: The model's shape, which it keeps as `config`.
+
+    Attributes:
+        mean: (C, 1, 1), which is taken from each input channel. `scale_to` sets it.
+        std: (C, 1, 1), by which each is then divided.
     """
 
     mean: Tensor
