@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from framecast._common.errors import InputError
-from framecast._common.progress import progress_bar
+from framecast._common.progress import with_progress
 from framecast.codecs import SIDE, Array, Codec, Frames, as_rgb
 from framecast.codecs.text import draw_word
 from framecast.codecs.video import Segment, ShardClip
@@ -47,10 +47,8 @@ class TaskData:
         """Of every byte of those examples."""
         hasher, digest = FullHasher(), hashlib.sha256()
         examples = [*self.splits["train"].examples, *self.splits["val"].examples]
-        with progress_bar("Hashing", len(examples)) as advance:
-            for example in examples:
-                digest.update(hasher.of([example.fields[c.field] for c in self.task.codecs]))
-                advance(1)
+        for example in with_progress("Hashing", examples):
+            digest.update(hasher.of([example.fields[c.field] for c in self.task.codecs]))
         return digest.hexdigest()
 
     def sizes(self) -> dict[str, int]:
@@ -101,19 +99,17 @@ class ClipDataset:
         self._offsets = np.full((len(examples), len(task.codecs), 2), -1)  # offset and frames
         known: dict[object, tuple[int, int, list[str]]] = {}
         errors = bad or BadRecords()
-        with progress_bar("Checking", len(examples)) as advance:
-            for index, example in enumerate(examples):
-                with errors.at(example.place):
-                    changes = set()
-                    for number, codec in enumerate(task.codecs):
-                        value = example.fields[codec.field]
-                        key = number, _cache_key(value, hasher) if codec.is_slow else None
-                        if key not in known or not codec.is_slow:
-                            known[key] = self._check(codec, value)
-                        self._offsets[index, number] = known[key][:2]
-                        changes.update(known[key][2])
-                    self.changes.update(changes)
-                advance(1)
+        for index, example in enumerate(with_progress("Checking", examples)):
+            with errors.at(example.place):
+                changes = set()
+                for number, codec in enumerate(task.codecs):
+                    value = example.fields[codec.field]
+                    key = number, _cache_key(value, hasher) if codec.is_slow else None
+                    if key not in known or not codec.is_slow:
+                        known[key] = self._check(codec, value)
+                    self._offsets[index, number] = known[key][:2]
+                    changes.update(known[key][2])
+                self.changes.update(changes)
         if bad is None:
             errors.raise_any()
         self.lengths[:, 0] += self._offsets[:, :-1, 1].sum(axis=1)

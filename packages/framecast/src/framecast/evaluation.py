@@ -6,7 +6,7 @@ from typing import Any
 
 import psvit
 from framecast._common.errors import note
-from framecast._common.progress import progress_bar
+from framecast._common.progress import with_progress
 from framecast.checkpoint import Checkpoint
 from framecast.dataset import ClipDataset, TaskData, subsample
 from framecast.generate import Prediction, ceiling, perfect_predictions, predictions
@@ -68,14 +68,12 @@ def score(model: psvit.PSViT, clips: ClipDataset, checkpoint: Checkpoint) -> Eva
         learnt = task.baseline.learn(clips.examples, map(clips.truth, every))
         name += "" if learnt is None else " (fitted to the scored examples)"
     judged, guessed, unreadable, merits = [], [], 0, [0.0] * len(clips)
-    with progress_bar("Answering", len(clips)) as advance:
-        for one in predictions(model, clips, every):
-            guess = task.baseline.guess(learnt, clips.examples[one.index], one.truth)
-            guessed.append(task.metrics.judge(guess, one.truth))
-            judged.append(one.judged)
-            merits[one.index] = one.judged.merit
-            unreadable += one.answer is None
-            advance(1)
+    for one in with_progress("Answering", predictions(model, clips, every), len(clips)):
+        guess = task.baseline.guess(learnt, clips.examples[one.index], one.truth)
+        guessed.append(task.metrics.judge(guess, one.truth))
+        judged.append(one.judged)
+        merits[one.index] = one.judged.merit
+        unreadable += one.answer is None
     scores = {
         "task": task.name,
         "main": task.metrics.main,

@@ -14,7 +14,7 @@ import PIL.Image
 from pydantic import AfterValidator, BaseModel, Field
 
 from framecast._common.errors import InputError, check_choice, note
-from framecast._common.progress import progress_bar
+from framecast._common.progress import with_progress
 from framecast.codecs.text import tokenize
 from framecast.codecs.video import Segment, ShardClip
 from framecast.readers import BadRecords
@@ -239,15 +239,13 @@ def _by_time(items: Sequence[HashedExample], wanted: Sequence[str], length: int)
 def hash_examples(task: Task, examples: Sequence[Example], hasher: "Hasher") -> list[HashedExample]:
     """Without a group of its own, an example stands with those of the same first input."""
     bad, found = BadRecords(), []
-    with progress_bar("Reading", len(examples)) as advance:
-        for example in examples:
-            with bad.at(example.place):
-                first, *rest = (example.fields[codec.field] for codec in task.inputs)
-                keys = [hasher.of(value) for value in (first, *rest)]
-                own = hasher.of_video(first.video) if isinstance(first, Segment) else keys[0]
-                group = own if example.group is None else short_hash("group", str(example.group))
-                found.append(HashedExample(example, short_hash(*keys), group))
-            advance(1)
+    for example in with_progress("Reading", examples):
+        with bad.at(example.place):
+            first, *rest = (example.fields[codec.field] for codec in task.inputs)
+            keys = [hasher.of(value) for value in (first, *rest)]
+            own = hasher.of_video(first.video) if isinstance(first, Segment) else keys[0]
+            group = own if example.group is None else short_hash("group", str(example.group))
+            found.append(HashedExample(example, short_hash(*keys), group))
     bad.raise_any()
     return found
 

@@ -1,24 +1,21 @@
 """Frames as pictures, GIFs and MP4s."""
 
-import io
-from fractions import Fraction
-
-import av
 import numpy as np
 import torch
 from matplotlib import colormaps
-from PIL import Image
 from torch import Tensor
 
+from psvit._common.pictures import encode_gif, encode_mp4
 from psvit.data.clips import Array
 from psvit.metrics import in_range_of
 
 _CELL, _BORDER, _GAP = 96, 2, 8  # in pixels
+_COLUMNS = 8
 _ORANGE = (230, 126, 34)
 
 
-def shown_steps(steps: int, columns: int = 8) -> list[int]:
-    return sorted(set(np.linspace(1, steps, columns).round().astype(int).tolist()))
+def shown_steps(steps: int) -> list[int]:
+    return sorted(set(np.linspace(1, steps, _COLUMNS).round().astype(int).tolist()))
 
 
 def film_strips(truth: Tensor, predicted: Tensor, is_fields: bool) -> Array:
@@ -45,12 +42,6 @@ def heat_maps(levels: Tensor) -> Array:
     return _sheet(_enlarged(colormaps["viridis"](levels.numpy(), bytes=True)[..., :3], 2 * _CELL))
 
 
-def png(picture: Array) -> bytes:
-    file = io.BytesIO()
-    Image.fromarray(picture).save(file, "PNG")
-    return file.getvalue()
-
-
 class Film:
     """The context, then the prediction in an orange border, with any `truth` on their left.
 
@@ -75,33 +66,13 @@ class Film:
 
 
 def gif(film: Film, fps: float) -> bytes:
-    # One palette for all frames: a palette for each would flicker.
     times = range(film.length)
-    sample = np.vstack([film.frame(t) for t in (*times[:: max(1, film.length // 6)], times[-1])])
-    palette = Image.fromarray(sample).quantize(255, Image.Quantize.MAXCOVERAGE)
-    images = (
-        Image.fromarray(film.frame(time)).quantize(palette=palette, dither=Image.Dither.NONE)
-        for time in times
-    )
-    file, delay = io.BytesIO(), max(20, 10 * round(100 / fps))
-    next(images).save(
-        file, "GIF", save_all=True, append_images=images, duration=delay, loop=0, optimize=False
-    )
-    return file.getvalue()
+    sample = *times[:: max(1, film.length // 6)], times[-1]
+    return encode_gif(map(film.frame, times), map(film.frame, sample), fps)
 
 
 def mp4(film: Film, fps: float) -> bytes:
-    height, width, _ = film.frame(0).shape
-    file, rate = io.BytesIO(), Fraction(fps).limit_denominator(1001)
-    with av.open(file, "w", format="mp4") as container:
-        stream = container.add_stream("libx264", rate=rate, options={"crf": "16"})
-        stream.height, stream.width = height + height % 2, width + width % 2
-        stream.pix_fmt = "yuv420p"
-        for time in range(film.length):
-            even = np.pad(film.frame(time), [(0, height % 2), (0, width % 2), (0, 0)], "edge")
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(even, format="rgb24")))
-        container.mux(stream.encode())
-    return file.getvalue()
+    return encode_mp4(map(film.frame, range(film.length)), fps)
 
 
 def _coloured(frames: Tensor, is_fields: bool, like: Tensor | None = None) -> Array:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from simdata._common.errors import InputError
-from simdata._common.progress import progress_bar
+from simdata._common.progress import with_progress
 from simdata.clip import Array
 from simdata.storage import ShardReader, list_shards, read_manifest
 
@@ -63,20 +63,19 @@ def check_dataset(folder: Path) -> CheckReport:
     digests: dict[str, list[bytes]] = {split: [] for split in manifest["splits"]}
     laws: dict[str, list[Array]] = defaultdict(list)
     drawn: dict[str, dict[str, list[Array]]] = defaultdict(lambda: defaultdict(list))
-    with progress_bar("Clips", sum(shard.clips for shard in shards)) as advance:
-        for shard in shards:
-            try:
-                reader = ShardReader(shard)
-                reader.labels(0)  # which tests their checksum
-                videos = (reader.read(row)["frames"] for row in range(shard.clips))
-                digests[shard.split] += [hashlib.sha256(video).digest()[:12] for video in videos]
-                for law, values in reader.groups["errors"].items():
-                    laws[law].append(values)
-                for name, values in reader.groups["parameters"].items():
-                    drawn[name][shard.split].append(values)
-            except InputError as error:
-                broken.append(str(error))
-            advance(shard.clips)
+    total = sum(manifest["splits"].values())
+    for shard in with_progress("Clips", shards, total, lambda shard: shard.clips):
+        try:
+            reader = ShardReader(shard)
+            reader.labels(0)  # which tests their checksum
+            videos = (reader.read(row)["frames"] for row in range(shard.clips))
+            digests[shard.split] += [hashlib.sha256(video).digest()[:12] for video in videos]
+            for law, values in reader.groups["errors"].items():
+                laws[law].append(values)
+            for name, values in reader.groups["parameters"].items():
+                drawn[name][shard.split].append(values)
+        except InputError as error:
+            broken.append(str(error))
     parameters = {
         name: {split: np.concatenate(parts) for split, parts in by_split.items()}
         for name, by_split in drawn.items()

@@ -19,6 +19,7 @@ from framecast._common.output import (
     optional_folder,
 )
 from framecast._common.pages import render, svg
+from framecast._common.pictures import png
 from framecast._common.stored import FORMAT_VERSION, stamped, to_json
 from framecast.checkpoint import Checkpoint
 from framecast.codecs import SIDE, Array, Frames
@@ -156,11 +157,7 @@ def _temporal_chart(frames: Frames, weights: Mapping[str, Sequence[float]]) -> b
 
 def _pngs(frames: Array) -> list[bytes]:
     frames = frames if frames.dtype == np.uint8 else (255 * frames).round().astype(np.uint8)
-    pictures = []
-    for frame in frames:
-        Image.fromarray(frame.transpose(1, 2, 0)).save(file := io.BytesIO(), "PNG")
-        pictures.append(file.getvalue())
-    return pictures
+    return [png(frame.transpose(1, 2, 0)) for frame in frames]
 
 
 def _gif(frames: Frames) -> bytes:

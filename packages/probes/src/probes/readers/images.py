@@ -11,7 +11,7 @@ from PIL import Image, ImageOps
 
 from probes._common.errors import InputError, first_line
 from probes._common.files import is_clutter
-from probes._common.progress import progress_bar
+from probes._common.progress import with_progress
 
 _SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 _SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test", "testing"}
@@ -27,11 +27,9 @@ class Images:
     def digest(self) -> str:
         """Of the content and the classes. It also finds the files that are not what they seem."""
         digest = hashlib.sha256(repr(self.labels).encode())
-        with progress_bar("Checking images", len(self.paths)) as advance:
-            for path in self.paths:
-                read_image(path, 8)
-                digest.update(path.read_bytes())
-                advance(1)
+        for path in with_progress("Checking images", self.paths):
+            read_image(path, 8)
+            digest.update(path.read_bytes())
         return digest.hexdigest()[:16]
 
 

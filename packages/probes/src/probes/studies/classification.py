@@ -13,7 +13,7 @@ import torch
 
 from probes._common.devices import resolve_device
 from probes._common.errors import InputError, check_at_least, check_choice
-from probes._common.progress import progress_bar
+from probes._common.progress import progress_bar, with_progress
 from probes.corpus import Corpus, Sentence, Splits, choose_example, is_drawable
 from probes.features.activations import Controls, Features, load_features
 from probes.features.options import FeatureSettings, Model
@@ -261,11 +261,10 @@ class _Study:
             return {key: own[0] for key, own in self._fit(layers, some, self.seeds[:1]).items()}
 
         bits: dict[tuple[int, str], float] = {}
-        with progress_bar("Description length", len(features.layers)) as advance:
-            for group in self._layer_groups(features):
-                layers = {number: features.layer(number) for number in group}
-                bits |= mdl.online_bits(layers, self.targets, lengths, fit, self.run.seed)
-                advance(len(group))
+        groups = self._layer_groups(features)
+        for group in with_progress("Description length", groups, len(features.layers), len):
+            layers = {number: features.layer(number) for number in group}
+            bits |= mdl.online_bits(layers, self.targets, lengths, fit, self.run.seed)
         for target in (target for target in self.targets if target.known > 1):
             uniform = mdl.uniform_bits(target, target.labels.train)
             costs = [(MODEL, layer, bits[layer, target.name]) for layer in features.layers]

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from psvit._common.errors import InputError, check_choice, note
-from psvit._common.progress import progress_bar
+from psvit._common.progress import with_progress
 from psvit.analysis.attention import attentions
 from psvit.analysis.probing import NO_REGISTERS
 from psvit.data.clips import Array
@@ -44,15 +44,13 @@ def ablate(model: PSViT, rollouts: Rollouts, parts: Sequence[str]) -> dict[str, 
         return errors, scores.metrics()
 
     intact, metrics = scored(full=True)
-    with progress_bar("Ablating", len(parts)) as advance:
-        for part in parts:
-            with ablated(model, part):
-                errors, found = scored(full=False)
-            changes = errors - intact
-            noise = changes.std(ddof=1) / len(changes) ** 0.5 if len(changes) > 1 else None
-            row = {"part": part, "change": changes.mean(), "standard_error": noise}
-            rows.append(row | {"lost": found.get("lost")})
-            advance(1)
+    for part in with_progress("Ablating", parts):
+        with ablated(model, part):
+            errors, found = scored(full=False)
+        changes = errors - intact
+        noise = changes.std(ddof=1) / len(changes) ** 0.5 if len(changes) > 1 else None
+        row = {"part": part, "change": changes.mean(), "standard_error": noise}
+        rows.append(row | {"lost": found.get("lost")})
     rows.sort(key=lambda row: -row["change"])
     if "divergence" in metrics:
         score, copied = "divergence", metrics["divergence_mean"]["copy_last"][-1]

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from psvit._common.errors import InputError, note
-from psvit._common.progress import progress_bar
+from psvit._common.progress import with_progress
 from psvit.analysis.probing import NO_REGISTERS
 from psvit.config import grid_of
 from psvit.data.clips import Array, Clip, Tracks, clip_at
@@ -61,14 +61,13 @@ def measure_heads(
 
     # By the attention's name and what attends: heads in space, heads in time, or registers.
     reaches: dict[tuple[str, str], list[Tensor]] = defaultdict(list)
-    with progress_bar("Attention", len(clips)) as advance:
-        for index, frames in enumerate(x for part in setup.windows(clips, 0, length) for x in part):
-            for maps in attention_maps(setup.model, frames):
-                for kind, (signal, reach) in _signals(maps, config.context).items():
-                    reaches[maps.name, kind].append(reach)
-                    if correlations:
-                        correlations.add((maps.name, kind), index, signal, maps.grid)
-            advance(1)
+    each = itertools.chain.from_iterable(setup.windows(clips, 0, length))
+    for index, frames in enumerate(with_progress("Attention", each, len(clips))):
+        for maps in attention_maps(setup.model, frames):
+            for kind, (signal, reach) in _signals(maps, config.context).items():
+                reaches[maps.name, kind].append(reach)
+                if correlations:
+                    correlations.add((maps.name, kind), index, signal, maps.grid)
     found = setup.heading(split=split, seed=seed)
     found |= {"clips": len(clips), "frames": length, "heads": [], "registers": [], "positions": {}}
     for (name, kind), rows in reaches.items():

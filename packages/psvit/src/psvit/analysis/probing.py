@@ -13,7 +13,7 @@ from torch.nn.functional import adaptive_avg_pool2d
 
 from psvit._common.devices import seeded
 from psvit._common.errors import InputError, check_choice, note
-from psvit._common.progress import progress_bar
+from psvit._common.progress import with_progress
 from psvit.analysis import probes
 from psvit.analysis.probes import Chunks, FeatureStore, Probe
 from psvit.config import grid_of
@@ -42,13 +42,12 @@ def probe_layers(
         note(NO_REGISTERS)
     clips, control = [c for part in targets.splits.values() for c in part], untrained(model, seed)
     with FeatureStore() as store:
-        with progress_bar("Features", len(clips)) as advance:
-            for frames in setup.windows(clips, start, length):
-                for prefix, network in (("", model), (_RANDOM, control)):
-                    found = layer_features(network, frames, cells=cells, spans=spans * contexts)
-                    store.append({prefix + name: rows for name, rows in found.items()})
-                store.append({_PIXELS: pixel_features(frames)})
-                advance(len(frames))
+        windows = setup.windows(clips, start, length)
+        for frames in with_progress("Features", windows, len(clips), len):
+            for prefix, network in (("", model), (_RANDOM, control)):
+                found = layer_features(network, frames, cells=cells, spans=spans * contexts)
+                store.append({prefix + name: rows for name, rows in found.items()})
+            store.append({_PIXELS: pixel_features(frames)})
         return {
             **setup.heading(parameter=targets.parameter, start=start, **pooling, seed=seed),
             "clips": {name: len(clips) for name, clips in targets.splits.items()},
@@ -76,11 +75,8 @@ def _probed(store: FeatureStore, targets: "Targets", seed: int) -> dict[str, Any
     def mixed(chunks: Chunks) -> Iterator[tuple[Tensor, Tensor]]:
         return ((mix(x), y) for x, y in chunks())
 
-    fitted, stacked = {}, splits_of(layers)
-    with progress_bar("Probes", len(store.tables)) as advance:
-        for name in store.tables:
-            fitted[name] = _fitted(splits_of(name), seed)
-            advance(1)
+    fitted = {n: _fitted(splits_of(n), seed) for n in with_progress("Probes", store.tables)}
+    stacked = splits_of(layers)
     shares, mix = probes.fit_mix(stacked["train"], stacked["val"], seed)
     mean = _scored(lambda x: torch.zeros(len(x)), splits_of(_PIXELS))
     return by_layer("") | {

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from psvit._common.errors import InputError, check_choice
-from psvit._common.progress import progress_bar
+from psvit._common.progress import progress_bar, with_progress
 from psvit.analysis import probes
 from psvit.analysis.probing import Targets, layer_features
 from psvit.data.clips import Array, Clip, Tracks
@@ -55,12 +55,10 @@ class Steering:
         reader = probes.fit_mlp(train, val, self._seed, _FIT_STEPS)
         own = targets.standardised(self._rollouts.clips)
         asked = np.quantile(targets.standardised(targets.splits["train"]).numpy(), _QUANTILES)
-        with progress_bar("Steering", len(directions)) as advance:
-            for name, direction in directions.items():
-                pushes = ((value - own)[:, None] * direction for value in asked.tolist())
-                obtained = np.array([self._obtained(reader, layer, push) for push in pushes])
-                curves[name] = self._curve(asked, obtained)
-                advance(1)
+        for name, direction in with_progress("Steering", directions.items()):
+            pushes = ((value - own)[:, None] * direction for value in asked.tolist())
+            obtained = np.array([self._obtained(reader, layer, push) for push in pushes])
+            curves[name] = self._curve(asked, obtained)
         fit_mae = {}
         for name, push in (("true_frames", None), ("rollouts", 0 * own[:, None])):
             errors = np.abs(self._obtained(reader, layer, push) - own.numpy())

@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset
 
 from psvit._common.errors import InputError
-from psvit._common.progress import progress_bar
+from psvit._common.progress import with_progress
 from psvit.config import PSViTConfig, Recipe
 from psvit.data.clips import Array, Clip, Data, Transform, as_floats
 
@@ -60,10 +60,8 @@ class WindowSampler:
         frame_bytes = transform.channels * math.prod(transform.size)
         self.is_slow = frame_bytes * sum(clips[i].length for i in slow) > _MOST_CACHED_BYTES
         if slow and not self.is_slow:
-            with progress_bar("Decoding", len(slow)) as advance:
-                for index in slow:
-                    self._cached[index] = transform.read(clips[index], 0, clips[index].length)
-                    advance(1)
+            for index in with_progress("Decoding", slow):
+                self._cached[index] = transform.read(clips[index], 0, clips[index].length)
 
     def __call__(self, length: int, number: int) -> Tensor:
         ends = self._ends[length]

@@ -18,7 +18,7 @@ from torch.utils.data import IterableDataset
 
 from psvit._common.errors import InputError, note
 from psvit._common.files import is_clutter
-from psvit._common.progress import progress_bar
+from psvit._common.progress import with_progress
 from psvit.data import datasets, hdf5, images, videos
 from psvit.data.arrays import in_usual_order, is_table, npy_clips
 from psvit.data.clips import FIRST_TIMING_EXAMPLE, UNSPLIT, Array, Clip, Data, split_within
@@ -170,18 +170,16 @@ def _dataset_clips(items: Any, label: str) -> list[Clip]:
     if not len(items):
         raise InputError(f"The {label} is empty.")
     clips, is_fields = [], False
-    with progress_bar("Reading", len(items)) as advance:
-        for index in range(len(items)):
-            item, name = items[index], f"Item {index} of the {label}"
-            frames = _frames_of(item, name)
-            length, channels, height, width = frames.shape
-            is_pixels = frames.dtype == np.uint8 or 0 <= frames.min() <= frames.max() <= 1
-            is_fields |= not (is_pixels and channels in (1, 3))
-            blocks = functools.partial(_item_blocks, items, index, name)
-            digest, shape = hashlib.sha256(frames.tobytes()).hexdigest(), (channels, height, width)
-            own = _parameters_of(item)
-            clips.append(Clip(name, shape, length, blocks, digest=digest[:16], parameters=own))
-            advance(1)
+    for index in with_progress("Reading", range(len(items))):
+        item, name = items[index], f"Item {index} of the {label}"
+        frames = _frames_of(item, name)
+        length, channels, height, width = frames.shape
+        is_pixels = frames.dtype == np.uint8 or 0 <= frames.min() <= frames.max() <= 1
+        is_fields |= not (is_pixels and channels in (1, 3))
+        blocks = functools.partial(_item_blocks, items, index, name)
+        digest, shape = hashlib.sha256(frames.tobytes()).hexdigest(), (channels, height, width)
+        own = _parameters_of(item)
+        clips.append(Clip(name, shape, length, blocks, digest=digest[:16], parameters=own))
     return [replace(clip, is_fields=is_fields) for clip in clips]
 
 

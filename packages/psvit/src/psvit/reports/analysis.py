@@ -10,6 +10,7 @@ from torch import Tensor
 
 from psvit import media
 from psvit._common.pages import AMBER, BLUE, GREEN, GREY, RED, new_chart
+from psvit._common.pictures import png
 from psvit.analysis.attention import ClipAttention
 from psvit.config import PSViTConfig
 from psvit.reports.layout import Metrics, Table, cell, chart, column, page, text
@@ -98,13 +99,13 @@ def inspect_page(metrics: Metrics, clip: ClipAttention) -> str:
 
     def over_frames(maps: Tensor) -> tuple[list[str], bytes]:
         picture = media.overlays(clip.frames[times], maps[:, times], is_fields)
-        return [f"t={time}" for time in times], media.png(picture)
+        return [f"t={time}" for time in times], png(picture)
 
     layers = defaultdict(list)  # each picture has its attention, its axis and its columns' labels
     for name, maps in clip.space.items():
         layers[name.rpartition(".")[0]].append((name, "space", *over_frames(maps)))
     for name, maps in clip.time.items():
-        picture = media.png(media.heat_maps(maps[None] / maps[:, -1].amax(dim=1)[:, None, None]))
+        picture = png(media.heat_maps(maps[None] / maps[:, -1].amax(dim=1)[:, None, None]))
         labels = [f"head {head}" for head in range(len(maps))]
         layers[name.rpartition(".")[0]].append((name, "time", labels, picture))
     axes = [axis for axis in _DISTANCES if any(head["axis"] == axis for head in metrics["heads"])]

@@ -7,6 +7,7 @@ from matplotlib.ticker import MaxNLocator
 
 from psvit import media
 from psvit._common.pages import AMBER, BLUE, GREEN, GREY, RED, new_chart
+from psvit._common.pictures import png
 from psvit.evaluation import HORIZON_PIXELS, Example
 from psvit.reports.layout import Metrics, Table, aligned, caveats, chart, column, page
 
@@ -26,7 +27,7 @@ def evaluate_page(metrics: Metrics, examples: Iterable[Example]) -> str:
     for one in examples:
         strips = media.film_strips(one.truth[None], one.predicted[None], is_fields)
         film = media.Film(one.truth[: metrics["context"]], one.predicted, is_fields, one.truth)
-        shown.append((one, media.png(strips), media.gif(film, _FPS)))
+        shown.append((one, png(strips), media.gif(film, _FPS)))
     splits = [(title, x, _remarks(x), _tables(x), _charts(x)) for title, x in _splits(metrics)]
     steps = media.shown_steps(metrics["steps"])
     return page("evaluate", metrics, *_verdict(metrics), splits=splits, examples=shown, steps=steps)

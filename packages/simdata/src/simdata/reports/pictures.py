@@ -1,12 +1,12 @@
 """Clips as animations and contact sheets, and their parameters as histograms."""
 
-import io
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from simdata._common.pages import AMBER, BLUE, GREEN, GREY, new_chart, svg
+from simdata._common.pictures import encode_gif, encode_mp4, png
 from simdata.checking import Histogram
 from simdata.clip import Array, Clip
 
@@ -20,40 +20,12 @@ _SPLIT_COLOURS = {"train": BLUE, "val": GREEN, "test": GREY, "ood": AMBER}
 
 def gif(clips: Sequence[Clip]) -> bytes:
     videos = [_rgb(clip) for clip in clips]
-    # One palette for all frames: a palette for each would flicker.
-    some = _side_by_side([video[:: max(1, len(video) // 6)] for video in videos])
-    sample = np.vstack([np.asarray(page) for page in some])
-    palette = Image.fromarray(sample).quantize(255, Image.Quantize.MAXCOVERAGE)
-    # Made one at a time: in full colour, a long clip's pages would take gigabytes.
-    pages = (x.quantize(palette=palette, dither=Image.Dither.NONE) for x in _side_by_side(videos))
-    file = io.BytesIO()
-    next(pages).save(
-        file,
-        "GIF",
-        save_all=True,
-        append_images=pages,
-        duration=1000 // _FPS,
-        loop=0,
-        optimize=False,
-    )
-    return file.getvalue()
+    sample = _side_by_side([video[:: max(1, len(video) // 6)] for video in videos])
+    return encode_gif(_side_by_side(videos), sample, _FPS)
 
 
 def mp4(clips: Sequence[Clip]) -> bytes:
-    import av
-
-    file = io.BytesIO()
-    with av.open(file, "w", format="mp4") as container:
-        stream = container.add_stream("libx264", rate=_FPS, options={"crf": "16"})
-        stream.pix_fmt = "yuv420p"
-        for number, page in enumerate(_side_by_side([_rgb(clip) for clip in clips])):
-            even = ((0, page.height % 2), (0, page.width % 2), (0, 0))
-            pixels = np.pad(np.asarray(page), even, mode="edge")
-            if number == 0:
-                stream.height, stream.width = pixels.shape[:2]
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
-        container.mux(stream.encode())
-    return file.getvalue()
+    return encode_mp4(_side_by_side([_rgb(clip) for clip in clips]), _FPS)
 
 
 def contact_sheet(clips: Sequence[Clip]) -> bytes:
@@ -76,9 +48,7 @@ def contact_sheet(clips: Sequence[Clip]) -> bytes:
             label = f"t = {now}"
             ImageDraw.Draw(cell).text((6, 4), label, "white", font, stroke_width=1, stroke_fill=0)
             sheet.paste(cell, (column * (width + _GAP), top + _CAPTION))
-    file = io.BytesIO()
-    sheet.save(file, "PNG")
-    return file.getvalue()
+    return png(np.asarray(sheet))
 
 
 def histogram_chart(name: str, histogram: Histogram) -> bytes:
@@ -115,7 +85,8 @@ def _enlarged(frame: Array, zoom: int) -> Image.Image:
     return Image.fromarray(frame.repeat(zoom, axis=0).repeat(zoom, axis=1))
 
 
-def _side_by_side(videos: Sequence[Array]) -> Iterator[Image.Image]:
+def _side_by_side(videos: Sequence[Array]) -> Iterator[Array]:
+    """Made one at a time: in full colour, a long clip's pages would take gigabytes."""
     zoom = _zoom(videos[0])
     height, width = (zoom * side + _GAP for side in videos[0].shape[1:3])
     columns = min(len(videos), max(1, 1100 // width))
@@ -125,7 +96,7 @@ def _side_by_side(videos: Sequence[Array]) -> Iterator[Image.Image]:
         for number, frame in enumerate(frames):
             row, column = divmod(number, columns)
             page.paste(_enlarged(frame, zoom), (column * width, row * height))
-        yield page
+        yield np.asarray(page)
 
 
 def _mark(cell: Image.Image, paths: Array) -> None:
