@@ -7,6 +7,8 @@ import torch
 
 from .errors import InputError, first_line
 
+_CPU = torch.device("cpu")
+
 
 def resolve_device(name: str | torch.device, *, float64: bool = False) -> torch.device:
     """`auto` takes a GPU if there is one, but only a CUDA one for work that needs `float64`."""
@@ -26,7 +28,7 @@ def resolve_device(name: str | torch.device, *, float64: bool = False) -> torch.
 
 
 @contextmanager
-def seeded(seed: int, device: torch.device) -> Iterator[None]:
+def seeded(seed: int, device: torch.device = _CPU) -> Iterator[None]:
     """Seed the CPU and this device for a while. `torch.manual_seed` would seed every GPU."""
     others = [] if device.type == "cpu" else [device]
     with torch.random.fork_rng(others, device_type=device.type):

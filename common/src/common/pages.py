@@ -2,6 +2,7 @@
 
 import base64
 import io
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -26,13 +27,18 @@ def render(template: str, filters: Mapping[str, Callable[..., Any]] = {}, /, **v
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    pages.filters.update(filters, number="{:,}".format, data_url=data_url)
+    pages.filters.update(filters, number="{:,}".format, data_url=data_url, markdown=markdown)
     pages.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return pages.get_template(template).render(values)
 
 
 def data_url(image: bytes, kind: str = "svg+xml") -> str:
     return f"data:image/{kind};base64,{base64.b64encode(image).decode()}"
+
+
+def markdown(value: object) -> str:
+    """On one line, and with nothing that a model card would take for markup."""
+    return re.sub(r"[\\`*\[\]<>|&~$]|\b_|_\b", r"\\\g<0>", " ".join(str(value).split()))
 
 
 def new_chart(title: str, size: tuple[float, float] = (4.8, 3.3), **labels: Any) -> "Axes":

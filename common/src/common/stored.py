@@ -1,5 +1,6 @@
 """The JSON files that one release writes and every later one opens."""
 
+import hashlib
 import importlib
 import json
 from collections.abc import Iterator, Mapping
@@ -28,6 +29,14 @@ def to_json(value: Any, *, indent: int | None = 1, allow_nan: bool = True) -> st
         return other.tolist() if hasattr(other, "tolist") else str(other)
 
     return json.dumps(value, indent=indent, allow_nan=allow_nan, default=plain) + "\n"
+
+
+def weights_hash(model: Any) -> str:
+    """How a run names the torch model that it started from."""
+    digest = hashlib.sha256()
+    for value in model.state_dict().values():
+        digest.update(value.numpy().tobytes())
+    return digest.hexdigest()
 
 
 def check_format(stored: Mapping[str, Any], place: object) -> None:

@@ -11,6 +11,7 @@ import psvit
 from framecast import evaluation, prediction
 from framecast._common.errors import InputError, check_at_least
 from framecast._common.output import OutputFile, check_outside_exports
+from framecast._common.pages import render
 from framecast.checkpoint import Checkpoint, as_facts
 from framecast.dataset import load_data
 from framecast.readers import Data, ReadOptions, data_name
@@ -208,5 +209,7 @@ def export(run: str | Path, out: str | Path, *, overwrite: bool = False) -> Path
         InputError: If `run` is not a framecast model, or `out` cannot be used.
     """
     checkpoint = Checkpoint(run)
-    facts, card = as_facts(checkpoint.shareable()), files.model_card(checkpoint)
-    return psvit.export(run, out, facts=facts, card=card, overwrite=overwrite)
+    card = render("model_card.jinja", checkpoint=checkpoint)
+    return psvit.export(
+        run, out, facts=as_facts(checkpoint.shareable()), card=card, overwrite=overwrite
+    )

@@ -2,8 +2,6 @@
 
 import dataclasses
 import hashlib
-import importlib.util
-import sys
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -15,6 +13,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from framecast._common.errors import InputError, check_choice, unknown
+from framecast._common.plugins import import_file
 from framecast.codecs import AnswerCodec, Codec, Find
 from framecast.codecs.audio import Audio
 from framecast.codecs.boxes import Boxes
@@ -238,32 +237,17 @@ def find_task(task: TaskLike) -> Task:
     if isinstance(task, Task):
         return task
     if str(task).endswith(".py"):
-        return _import_task(Path(task).expanduser().resolve())
+        module = import_file(task)
+        found = [value for value in vars(module).values() if isinstance(value, Task)]
+        if len(found) != 1:
+            problem = f"defines {len(found)} instances of framecast.Task. Define one."
+            raise InputError(f"{module.__file__} {problem}")
+        return found[0]
     name = str(task).lower().replace("_", "-")
     name = name.replace("colour", "color").replace("isation", "ization")
     if name not in TASKS:
         raise unknown("task", task, [*TASKS, "or your own FILE.py"])
     return TASKS[name]
-
-
-def _import_task(path: Path) -> Task:
-    """Through `sys.path`, which worker processes inherit and need to unpickle its codecs."""
-    if not path.is_file():
-        raise InputError(f"{path}: there is no such file.")
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))
-    importlib.invalidate_caches()
-    spec = None if "." in path.stem else importlib.util.find_spec(path.stem)
-    if spec is None or Path(spec.origin or "").resolve() != path:
-        raise InputError(f"{path}: the name {path.stem} is taken or cannot be imported. Rename it.")
-    try:
-        module = importlib.import_module(path.stem)
-    except (SyntaxError, ImportError) as error:
-        raise InputError(f"{path}: cannot import it: {error}") from error
-    found = [value for value in vars(module).values() if isinstance(value, Task)]
-    if len(found) != 1:
-        raise InputError(f"{path} defines {len(found)} instances of framecast.Task. Define one.")
-    return found[0]
 
 
 def is_built_in(task: Task) -> bool:

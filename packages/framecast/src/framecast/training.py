@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,9 +11,10 @@ import numpy as np
 import torch
 
 import psvit
+from framecast._common.devices import seeded
 from framecast._common.errors import InputError, check_choice, note
 from framecast._common.output import OutputFolder
-from framecast._common.stored import read_json
+from framecast._common.stored import read_json, weights_hash
 from framecast.checkpoint import TaskRecord, as_facts, read_records
 from framecast.codecs import SIDE
 from framecast.dataset import Sampler, TaskData, load_data, subsample
@@ -125,7 +125,7 @@ def train(
         out,
         recipe=recipe,
         validate=functools.partial(_validate, sets),
-        inputs=inputs | {"whole_loss": chosen.whole_loss, "init": init and _hash(model)},
+        inputs=inputs | {"whole_loss": chosen.whole_loss, "init": init and weights_hash(model)},
         facts={"data": ", ".join(one.name for one in sets), **as_facts(records)},
         epoch=len(clips) * max(map(len, clips)),
         device=device,
@@ -198,8 +198,7 @@ def _model(preset: str, chosen: Settings, init: str | Path | None, context: int)
     shape: dict[str, Any] = {"image_size": SIDE, "channels": 3, "context": context} | chosen.model
     if init is not None:
         return psvit.load(init, **shape)
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(chosen.recipe.seed)
+    with seeded(chosen.recipe.seed):
         return psvit.PSViT(PSViTConfig.preset(preset, **shape))
 
 
@@ -214,8 +213,3 @@ def _validate(sets: Sequence[TaskData], model: psvit.PSViT) -> psvit.Validation:
         figures[f"{one.task.name}/{metrics.main}"] = score
         shortfalls.append(1 - score / metrics.scale)
     return psvit.Validation(float(np.mean(shortfalls)), figures)
-
-
-def _hash(model: psvit.PSViT) -> str:
-    weights = (value.numpy().tobytes() for value in model.state_dict().values())
-    return hashlib.sha256(b"".join(weights)).hexdigest()

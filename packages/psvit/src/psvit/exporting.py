@@ -5,7 +5,6 @@ hashes and names from which anyone who has a clip can tell whether it trained th
 """
 
 import dataclasses
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ import safetensors.torch
 from psvit import checkpoint
 from psvit._common.errors import InputError, note
 from psvit._common.output import OutputFolder, is_export
+from psvit._common.pages import markdown
 from psvit.checkpoint import CONFIG, HISTORY, METRICS, RUN, WEIGHTS, stamped_json
 from psvit.model import PSViT
 
@@ -137,9 +137,5 @@ This folder has no record of the training clips, so it cannot leave those out of
 
 
 def _table(values: Mapping[str, object]) -> str:
-    rows = [f"| {_text(name)} | {_text(x)} |" for name, x in values.items() if x is not None]
+    rows = [f"| {markdown(k)} | {markdown(x)} |" for k, x in values.items() if x is not None]
     return "\n".join(["| Setting | Value |", "|---|---|", *rows])
-
-
-def _text(value: object) -> str:
-    return re.sub(r"[\\`*\[\]<>|&~$]|\b_|_\b", r"\\\g<0>", " ".join(str(value).split()))

@@ -1,7 +1,6 @@
 """`train`: from the user's clips to a run."""
 
 import functools
-import hashlib
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -16,6 +15,7 @@ from psvit import checkpoint
 from psvit._common.devices import resolve_device, seeded
 from psvit._common.errors import note
 from psvit._common.output import check_apart
+from psvit._common.stored import weights_hash
 from psvit.config import PSViTConfig, Recipe, check_names
 from psvit.data import splitting
 from psvit.data.clips import Clip, Data, Transform, usual_size
@@ -100,7 +100,8 @@ def train(
         helps = not found.is_sequential and (is_slow or resolve_device(device).type != "cpu")
         recipe = replace(recipe, workers=min(4, (os.cpu_count() or 1) // 2) * helps)
 
-    inputs = {"data": hashes.of_data(found), "fps": fps, "axes": axes, "init": _hash(trained)}
+    inputs = {"data": hashes.of_data(found), "fps": fps, "axes": axes}
+    inputs["init"] = trained and weights_hash(trained)
     if rest := splitting.hash_of_large_files(found):
         inputs["content of the large files"] = rest
     return fit(
@@ -147,7 +148,7 @@ def _initial_model(
         if config.output == "linear":  # other fields come in other units
             model.scale_to(sample)
         return model
-    with seeded(seed, torch.device("cpu")):
+    with seeded(seed):
         model = PSViT(config)
     model.adapt_to(sample)
     return model
@@ -168,12 +169,3 @@ def _validate(rollouts: Rollouts, model: PSViT) -> Validation:
         figures["median_divergence"] = metrics["divergence"]["model"][-1]
         figures["lost"] = metrics["lost"]
     return Validation(float(np.mean(list(scores.errors().values()))), figures, picture)
-
-
-def _hash(model: PSViT | None) -> str | None:
-    if model is None:
-        return None
-    digest = hashlib.sha256()
-    for value in model.state_dict().values():
-        digest.update(value.numpy().tobytes())
-    return digest.hexdigest()

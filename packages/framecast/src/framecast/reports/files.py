@@ -1,7 +1,6 @@
 """The files that commands write: a page beside its JSON, `predict`'s answers, a model card."""
 
 import io
-import re
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -21,7 +20,6 @@ from framecast._common.output import (
 from framecast._common.pages import render, svg
 from framecast._common.pictures import png
 from framecast._common.stored import FORMAT_VERSION, stamped, to_json
-from framecast.checkpoint import Checkpoint
 from framecast.codecs import SIDE, Array, Frames
 from framecast.codecs.video import Segment
 from framecast.dataset import ClipDataset, subsample
@@ -78,13 +76,6 @@ def write_attention(
 def _write(folder: OutputFolder, command: str, stored: Mapping[str, Any], **values: Any) -> None:
     page = render(f"{command}.html", text=text, **values)
     folder.write({PAGE: page, _JSON[command]: to_json(stamped(stored, "psvit", "torch"))})
-
-
-def model_card(checkpoint: Checkpoint) -> str:
-    def markdown(value: object) -> str:
-        return re.sub(r"[\\`*\[\]<>|&~$]|\b_|_\b", r"\\\g<0>", " ".join(str(value).split()))
-
-    return render("model_card.jinja", {"markdown": markdown}, checkpoint=checkpoint)
 
 
 def write_answers(file: OutputFile, answers: Sequence[Any]) -> None:

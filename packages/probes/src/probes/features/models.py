@@ -16,7 +16,7 @@ import transformers
 from torch import Tensor, nn
 from transformers.models.auto import modeling_auto
 
-from probes._common.devices import resolve_device
+from probes._common.devices import resolve_device, seeded
 from probes._common.errors import InputError, first_line
 from probes._common.files import PathLike
 
@@ -104,8 +104,7 @@ class TextModel:
         if self.config.model_type in ("t5", "mt5", "umt5"):
             kind = transformers.AutoModelForTextEncoding
         config = copy.deepcopy(self.config)
-        with torch.random.fork_rng([]), quiet_transformers():
-            torch.default_generator.manual_seed(self.random_seed or 0)
+        with seeded(self.random_seed or 0), quiet_transformers():
             if self.random_seed is not None:
                 model = kind.from_config(config, dtype=self.compute_dtype)
             elif self.given is not None:

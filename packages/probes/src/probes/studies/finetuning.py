@@ -114,8 +114,7 @@ def _classifier(base: TextModel, target: Target, freeze: int, seed: int) -> Any:
     if getattr(config.get_text_config(), "pad_token_id", None) is None:
         choices = (tokenizer.pad_token_id, tokenizer.eos_token_id, 0)
         config.get_text_config().pad_token_id = next(own for own in choices if own is not None)
-    with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(seed)
+    with seeded(seed):
         kind, name = transformers.AutoModelForSequenceClassification, base.name
         model = models.load_weights(kind, name, new_head=True, config=config, dtype=torch.float32)
         _match_head(model, base.config, target.classes[: target.known])

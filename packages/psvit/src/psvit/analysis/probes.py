@@ -106,7 +106,7 @@ class _ScalarMix(nn.Module):
 def _trained(
     make: Callable[[], Network], scaler: _Scaler, train: Chunks, val: Chunks, seed: int, steps: int
 ) -> Network:
-    with seeded(seed, torch.device("cpu")), torch.enable_grad():
+    with seeded(seed), torch.enable_grad():
         network, kept = make(), []
         optimiser = torch.optim.AdamW(network.parameters(), _RATE, weight_decay=_DECAY, fused=True)
         for step, (x, y) in enumerate(itertools.islice(_batches(train, scaler), steps), 1):

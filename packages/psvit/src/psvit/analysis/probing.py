@@ -191,7 +191,7 @@ def pixel_features(frames: Tensor) -> Tensor:
 
 def untrained(model: PSViT, seed: int) -> PSViT:
     """The same shape and input scaling, with random weights."""
-    with seeded(seed, torch.device("cpu")):
+    with seeded(seed):
         twin = PSViT(model.config).to(model.mean.device).eval()
     twin.mean.copy_(model.mean)
     twin.std.copy_(model.std)

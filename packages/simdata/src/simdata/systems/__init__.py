@@ -8,6 +8,7 @@ from pathlib import Path
 from types import MappingProxyType, ModuleType
 
 from simdata._common.errors import InputError, unknown
+from simdata._common.plugins import import_file
 from simdata.system import System
 from simdata.systems.balls import Balls2D, Balls3D
 from simdata.systems.moving_mnist import MovingMnist
@@ -30,7 +31,7 @@ def find_system(system: str | Path | System) -> System:
     file, _, wanted = (text, "", "") if text.endswith(".py") else text.rpartition(":")
     if not file.endswith(".py"):
         raise unknown("system", text, [*SYSTEMS, "or your own FILE.py"])
-    module = _imported(Path(file).expanduser().resolve())
+    module = import_file(file)
     found = {
         name: value
         for name, value in inspect.getmembers(module, inspect.isclass)
@@ -51,19 +52,3 @@ def _complete(kind: type[System]) -> type[System]:
     if missing := missing + sorted(kind.__abstractmethods__):
         raise InputError(f"{kind.__name__} must define {' and '.join(missing)}.")
     return kind
-
-
-def _imported(path: Path) -> ModuleType:
-    """Through `sys.path`, which worker processes inherit and need to unpickle the system."""
-    if not path.is_file():
-        raise InputError(f"{path}: there is no such file.")
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))
-    importlib.invalidate_caches()
-    spec = None if "." in path.stem else importlib.util.find_spec(path.stem)
-    if spec is None or Path(spec.origin or "").resolve() != path:
-        raise InputError(f"{path}: the name {path.stem} is taken or cannot be imported. Rename it.")
-    try:
-        return importlib.import_module(path.stem)
-    except (SyntaxError, ImportError) as error:
-        raise InputError(f"{path}: cannot import it: {error}") from error
