@@ -6,9 +6,11 @@ import io
 import os
 import re
 import sys
+import tomllib
 import traceback
 from collections.abc import Mapping
-from typing import Annotated, NoReturn
+from contextlib import suppress
+from typing import Annotated, Any, NoReturn
 
 import typer
 
@@ -92,6 +94,16 @@ def run(
 def _fail(message: str, code: int = BAD_INPUT) -> NoReturn:
     print(printable(f"{PACKAGE}: {message}"), file=sys.stderr)
     sys.exit(code)
+
+
+def setting_value(text: str) -> Any:
+    """The VALUE of `--set NAME=VALUE`, as TOML reads it, or else as text."""
+    with suppress(ValueError, RecursionError):
+        return tomllib.loads(f"value = {text.lower()}")["value"]
+    for number in (int, float):  # TOML refuses 08 and .5
+        with suppress(ValueError):
+            return number(text)
+    return text
 
 
 def is_main_process() -> bool:

@@ -2,12 +2,11 @@
 
 import logging
 import tempfile
-import tomllib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 import framecast
 from framecast._common import cli
@@ -37,8 +36,7 @@ Columns = Annotated[
 GroupBy = Annotated[str | None, Option(help="A column, or speaker. Each value stays in one split.")]
 Media = Annotated[Path | None, Option(help="The folder that a table's paths start from.")]
 Settings = Annotated[
-    list[str] | None,
-    Option("--set", help="Change a setting, as in words=40. Repeatable."),
+    list[str] | None, Option("--set", help="Change a setting, as in words=40. Repeatable.")
 ]
 Seed = Annotated[int, Option(help="Decides the split and every other random choice.")]
 UnusedSeed = Annotated[int, Option("--seed", help="No effect: answering is deterministic.")]
@@ -50,6 +48,7 @@ app = cli.program(
 
 @app.command()
 def preview(
+    given: Context,
     task: Annotated[str, _TASK],
     data: Annotated[str, _DATA],
     out: Annotated[Path | None, Option(help="The folder to write to, or a temporary one.")] = None,
@@ -65,23 +64,13 @@ def preview(
 ) -> None:
     """Check the data, and show what the model will see and the best that it could score."""
     out = out or Path(tempfile.mkdtemp(prefix="framecast-"))
-    results = framecast.preview(
-        task,
-        data,
-        out,
-        preset=preset,
-        reader=reader,
-        columns=_pairs("--column", columns),
-        group_by=group_by,
-        media=media,
-        overwrite=overwrite,
-        **_settings(assignments, seed=seed),
-    )
+    results = framecast.preview(**_for_api(given, "device") | {"out": out})
     print(*text.preview_lines(results), f"Open {out / 'index.html'}", sep="\n")
 
 
 @app.command()
 def train(
+    given: Context,
     out: Out,
     task: Annotated[str | None, _TASK] = None,
     data: Annotated[str | None, _DATA] = None,
@@ -102,25 +91,15 @@ def train(
     if (task is None) != (data is None) or not (task or more):
         raise InputError("Give TASK and DATA, or --task TASK=DATA.")
     pairs = [*([(task, data)] if task else []), *_pairs("--task", more).items()]
-    run = framecast.train(
-        [name for name, _ in pairs],
-        [source for _, source in pairs],
-        out,
-        preset=preset,
-        init=init,
-        columns=_pairs("--column", columns),
-        group_by=group_by,
-        media=media,
-        device=device,
-        overwrite=overwrite,
-        **_settings(assignments, steps=steps, minutes=minutes, seed=seed),
-    )
+    tasks, sources = zip(*pairs, strict=True)
+    run = framecast.train(tasks, sources, **_for_api(given, "task", "data", "more"))
     if cli.is_main_process():
         print(*text.training_lines(run), sep="\n")
 
 
 @app.command()
 def evaluate(
+    given: Context,
     model: Model,
     data: Annotated[str, _DATA],
     out: Out,
@@ -138,19 +117,7 @@ def evaluate(
     overwrite: Overwrite = False,
 ) -> None:
     """Score a model on held-out examples, beside the baseline."""
-    metrics = framecast.evaluate(
-        model,
-        data,
-        out,
-        task=task,
-        split=split,
-        examples=examples,
-        reader=reader,
-        columns=_pairs("--column", columns),
-        media=media,
-        device=device,
-        overwrite=overwrite,
-    )
+    metrics = framecast.evaluate(model, **_for_api(given, "model", "seed"))
     print(*text.evaluation_lines(metrics), f"Open {out / 'index.html'}", sep="\n")
 
 
@@ -209,6 +176,13 @@ def demo(
     print(f"Open {out / 'index.html'}")
 
 
+def _for_api(given: Context, *left_out: str) -> dict[str, Any]:
+    """The flags that have a value, and the settings of `--set`, as keyword arguments."""
+    flags = {name: x for name, x in given.params.items() if x is not None and name not in left_out}
+    settings = _settings(flags.pop("assignments", None))
+    return flags | {"columns": _pairs("--column", flags.get("columns"))} | settings
+
+
 def _pairs(flag: str, items: Iterable[str] | None) -> dict[str, str]:
     found = {}
     for item in items or ():
@@ -221,17 +195,13 @@ def _pairs(flag: str, items: Iterable[str] | None) -> dict[str, str]:
     return found
 
 
-def _settings(assignments: Iterable[str] | None, **flags: Any) -> dict[str, Any]:
-    """`--set`, with those flags that the user gave."""
-    found = {name: value for name, value in flags.items() if value is not None}
+def _settings(assignments: Iterable[str] | None) -> dict[str, Any]:
+    found = {}
     for key, value in _pairs("--set", assignments).items():
         name = key.lower().replace("-", "_")
         if name in (*_NOT_SETTINGS, "reader", "overwrite"):
             raise InputError(f"{name} is not a setting. See --help for its own option.")
-        try:
-            found[name] = tomllib.loads(f"value = {value.lower()}")["value"]
-        except (tomllib.TOMLDecodeError, RecursionError):
-            found[name] = value
+        found[name] = cli.setting_value(value)
     return found
 
 

@@ -1,6 +1,5 @@
 """The command line, with `train`'s TOML file. Torch is imported late, to keep --help quick."""
 
-import contextlib
 import logging
 import os
 import re
@@ -22,6 +21,7 @@ _ALIASES = {"lr": "learning_rate", "gray": "grey"}
 _TYPES: dict[str, tuple[type, ...]] = {"fps": (int, float), "grey": (bool,), "overwrite": (bool,)}
 _TYPES |= dict.fromkeys((*_PATHS, "preset", "axes", "device"), (str,))
 _DATA = "Videos, folders of frames, a simdata set, .npy, HDF5, TFRecords or MNIST's idx file."
+_NO_SEED = "Has no effect: a rollout draws no random numbers."
 _DEVICE = "Where to run: auto (the default), cpu, cuda, cuda:1, ..."
 
 Model = Annotated[str, Argument(metavar="RUN", help="A run's folder, an export or a hub name.")]
@@ -34,7 +34,7 @@ Fps = Annotated[float | None, Option(help="Resample videos to this many frames a
 Axes = Annotated[str | None, Option(help="An array's axes, such as NTHWC, if they are misread.")]
 Grey = Annotated[bool, Option("--grey", "--gray", help="Turn colour clips grey.")]
 Seed = Annotated[int, Option(help="Decides every random choice.")]
-UnusedSeed = Annotated[int, Option(help="Has no effect: a rollout draws no random numbers.")]
+UnusedSeed = Annotated[int, Option(help=_NO_SEED, expose_value=False)]
 Device = Annotated[str, Option(help=_DEVICE)]
 Overwrite = Annotated[bool, Option("--overwrite", help="Move earlier results to earlier/N.")]
 
@@ -113,7 +113,7 @@ def evaluate(
     overwrite: Overwrite = False,
 ) -> None:
     """Score rollouts on held-out clips, beside simple baselines."""
-    _print("evaluate", psvit.evaluate(**_without_seed(given)), out)
+    _print("evaluate", psvit.evaluate(**given.params), out)
 
 
 @app.command()
@@ -133,7 +133,7 @@ def predict(
     overwrite: Overwrite = False,
 ) -> None:
     """Continue a video."""
-    psvit.predict(**_without_seed(given))
+    psvit.predict(**given.params)
     print(out)
 
 
@@ -222,10 +222,6 @@ def demo(
     _print("evaluate", demo(**given.params), out)
 
 
-def _without_seed(given: Context) -> dict[str, Any]:
-    return {name: value for name, value in given.params.items() if name != "seed"}
-
-
 def _print(job: str, metrics: dict[str, Any], out: Path) -> None:
     from psvit.reports import analysis, evaluation
 
@@ -269,17 +265,8 @@ def from_assignments(items: Iterable[str]) -> dict[str, Any]:
         name, equals, text = (part.strip() for part in item.partition("="))
         if not equals:
             raise InputError(f"--set takes NAME=VALUE, not {item!r}.")
-        pairs.append((name, _value(text)))
+        pairs.append((name, cli.setting_value(text)))
     return _named(pairs, "--set")
-
-
-def _value(text: str) -> Any:
-    with contextlib.suppress(ValueError, RecursionError):
-        return tomllib.loads(f"value = {text.lower()}")["value"]
-    for number in (int, float):  # TOML refuses 08 and .5
-        with contextlib.suppress(ValueError):
-            return number(text)
-    return text
 
 
 def merged(stored: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
