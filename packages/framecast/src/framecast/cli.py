@@ -64,7 +64,7 @@ def preview(
 ) -> None:
     """Check the data, and show what the model will see and the best that it could score."""
     out = out or Path(tempfile.mkdtemp(prefix="framecast-"))
-    results = framecast.preview(**_for_api(given, "device") | {"out": out})
+    results = framecast.preview(out=out, **_for_api(given, "out", "device"))
     print(*text.preview_lines(results), f"Open {out / 'index.html'}", sep="\n")
 
 

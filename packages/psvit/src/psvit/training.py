@@ -101,7 +101,7 @@ def train(
         recipe = replace(recipe, workers=min(4, (os.cpu_count() or 1) // 2) * helps)
 
     inputs = {"data": hashes.of_data(found), "fps": fps, "axes": axes}
-    inputs["init"] = trained and weights_hash(trained)
+    inputs["init"] = weights_hash(trained) if trained else None
     if rest := splitting.hash_of_large_files(found):
         inputs["content of the large files"] = rest
     return fit(

@@ -1,11 +1,9 @@
 """The nine built-in systems, and finding a system by its name or in the user's file."""
 
-import importlib.util
 import inspect
-import sys
 from collections.abc import Mapping
 from pathlib import Path
-from types import MappingProxyType, ModuleType
+from types import MappingProxyType
 
 from simdata._common.errors import InputError, unknown
 from simdata._common.plugins import import_file
