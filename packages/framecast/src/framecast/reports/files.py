@@ -1,4 +1,4 @@
-"""The files that commands write: a page beside its JSON, `predict`'s answers, a model card."""
+"""The files that commands write: a page beside its JSON, and `predict`'s answers."""
 
 import io
 from collections.abc import Mapping, Sequence

@@ -40,8 +40,6 @@ class Batch:
 
 
 class GoldTrees:
-    """The gold trees of a split."""
-
     def __init__(self, parents: Sequence[Sequence[int]]) -> None:
         self.parents = parents
         self.lengths = torch.tensor([len(own) for own in parents])
