@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from pydantic import ConfigDict, Field, ValidationError, create_model
 from scipy.special import betaincinv
 
 from memguard._common.errors import InputError, first_line
@@ -63,7 +62,13 @@ class Policy:
     confidence: float = 95
 
     def __post_init__(self) -> None:
-        _validate(vars(self))
+        for name, value in vars(self).items():
+            highest = _HIGHEST.get(name, 100)
+            is_number = isinstance(value, int | float) and not isinstance(value, bool)
+            is_off = value is None and name.startswith("max_")
+            if not (is_off or (is_number and 0 <= value <= highest)):
+                span = "0 or more" if highest > 100 else f"from 0 to {highest}"
+                raise InputError(f"{name} must be a number, {span}.")
         if not 50 <= self.confidence < 100:
             raise InputError("confidence is a percentage, from 50 to under 100.")
         if 0 < self.min_coverage <= 1:
@@ -96,41 +101,20 @@ class Policy:
         stored = _read(Path(path).expanduser())
         if not isinstance(stored, _Pairs) or not stored:
             raise InputError(f"{path} sets nothing. Write lines such as: max_verbatim = 1")
-        values = {}
+        values, known = {}, [field.name for field in fields(cls)]
         for key, value in stored:
             name = str(key).strip().lower().replace("-", "_")
+            if name not in known:
+                raise InputError(f"{path}: no limit is called {name!r}. Use {', '.join(known)}.")
             if name in values:
                 raise InputError(f"{path}: {name} is set twice. Keep one of the two.")
             is_off = isinstance(value, str) and value.strip().lower() == "off"
             # None would bring the limit on own text back.
             values[name] = 100 if is_off and name == "max_verbatim" else _number(value)
         try:
-            _validate(values)
             return cls(**values)
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
-
-
-# `Policy` stays a plain dataclass, whose values are stored as they were given.
-_LIMITS: dict[str, Any] = {
-    one.name: (
-        float | None if one.name.startswith("max_") else float,
-        Field(one.default, strict=True, allow_inf_nan=False, ge=0, le=_HIGHEST.get(one.name, 100)),
-    )
-    for one in fields(Policy)
-}
-_SCHEMA = create_model("Policy", __config__=ConfigDict(extra="forbid"), **_LIMITS)
-
-
-def _validate(values: dict[str, Any]) -> None:
-    try:
-        _SCHEMA.model_validate(values)
-    except ValidationError as error:
-        name = "".join(map(str, error.errors()[0]["loc"]))
-        if name not in _LIMITS:
-            raise InputError(f"no limit is called {name!r}. Use {', '.join(_LIMITS)}.") from None
-        span = "0 or more" if (highest := _HIGHEST.get(name, 100)) > 100 else f"from 0 to {highest}"
-        raise InputError(f"{name} must be a number, {span}.") from None
 
 
 class _Pairs(list[tuple[Any, Any]]):

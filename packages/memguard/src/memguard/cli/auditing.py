@@ -4,7 +4,7 @@ import json
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -27,6 +27,7 @@ _served = panel("Auditing a served model; its key goes in MEMGUARD_API_KEY")
 _other = panel(None)
 
 
+@shared.with_flags(f"{shared.READING} date held_out_split public", before="tokenizer")
 def audit(
     context: typer.Context,
     model: shared.Model,
@@ -110,18 +111,6 @@ def audit(
     verbatim_only: Annotated[
         bool, _attacks("Skip n-gram scores and near matches, for speed.", "--verbatim-only")
     ] = False,
-    text_field: shared.TextField = None,
-    template: shared.Template = None,
-    supervise: shared.Supervised = None,
-    instruction: shared.Instruction = None,
-    max_length: shared.MaxLength = None,
-    max_records: shared.MaxRecords = None,
-    text_unit: shared.Unit = None,
-    split: shared.Split = "train",
-    ignore: shared.Ignore = None,
-    date: shared.Date = None,
-    held_out_split: shared.HeldOutSplit = None,
-    public: shared.Public = None,
     tokenizer: Annotated[
         str | None, _loading("A name or folder, if MODEL has no tokenizer.")
     ] = None,
@@ -142,6 +131,7 @@ def audit(
     batch_size: Annotated[int, _other("Records a batch.")] = 64,
     seed: shared.Seed = 0,
     overwrite: shared.Overwrite = False,
+    **flags: Any,
 ) -> None:
     """Test what MODEL has memorised of DATA, and pass or fail it. Run it again to resume."""
     from memguard.auditing.policy import Policy
@@ -150,8 +140,8 @@ def audit(
     limits = Policy.from_file(policy) if policy else Policy()
     served = None
     if endpoint is not None:
-        served = Endpoint(endpoint, **shared.given(context, Endpoint))
-    loading = shared.given(context, Form)
+        served = Endpoint(endpoint, **shared.given(context.params, Endpoint))
+    loading = shared.given(context.params, Form)
     loading["max_memory"] = memory_limits(max_memory)
     secrets = memguard.Secrets(
         patterns=tuple(secret_pattern or ()),
@@ -163,11 +153,13 @@ def audit(
         StoredModel(model, base, dtype, device, Form(**loading), served),
         tokenizer,
         data,
-        options=shared.data_options(context, model),
-        policy=replace(limits, **shared.given(context, Policy)),
+        options=shared.data_options(flags, model),
+        policy=replace(limits, **shared.given(context.params, Policy)),
         held_out=held_out,
         secrets=secrets,
-        extraction=Extraction(**shared.given(context, Extraction), prefixes=tuple(prefix or ())),
+        extraction=Extraction(
+            **shared.given(context.params, Extraction), prefixes=tuple(prefix or ())
+        ),
         canaries=Canaries.from_file(canaries, rivals=rivals) if canaries else None,
         group_by=group_by,
         sample=sample,
@@ -186,19 +178,14 @@ def audit(
         raise typer.Exit(0 if report_only else report.gate.exit_code)
 
 
+@shared.with_flags("text_field template max_records text_unit split ignore")
 def inspect(
-    context: typer.Context,
     data: shared.Data,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-    text_field: shared.TextField = None,
-    template: shared.Template = None,
-    max_records: shared.MaxRecords = None,
-    text_unit: shared.Unit = None,
-    split: shared.Split = "train",
-    ignore: shared.Ignore = None,
+    **flags: Any,
 ) -> None:
     """Check DATA and show what was understood, without loading a model."""
-    found = memguard.inspect(data, shared.data_options(context))
+    found = memguard.inspect(data, shared.data_options(flags))
     print(json.dumps(found, indent=1) if as_json else inspection_text(found))
 
 

@@ -1,7 +1,7 @@
 """memguard plant, clean and diff."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -12,8 +12,8 @@ from memguard.reports.terminal import cleaning_text
 _REPORT = "An audit's folder, or its report.json."
 
 
+@shared.with_flags("text_field template text_unit split ignore", before="seed")
 def plant(
-    context: typer.Context,
     data: shared.Data,
     out: shared.Out,
     repeats: Annotated[
@@ -22,19 +22,15 @@ def plant(
     ] = None,
     each: Annotated[int, typer.Option(help="Canaries for each number of repeats.")] = 3,
     digits: Annotated[int, typer.Option(help="The length of a canary's code.")] = 6,
-    text_field: shared.TextField = None,
-    template: shared.Template = None,
-    text_unit: shared.Unit = None,
-    split: shared.Split = "train",
-    ignore: shared.Ignore = None,
     seed: shared.Seed = 0,
     overwrite: shared.Overwrite = False,
+    **flags: Any,
 ) -> None:
     """Write a copy of DATA with canaries in it, to train on and then audit with --canaries."""
     canaries = memguard.plant_canaries(
         data,
         out,
-        options=shared.data_options(context),
+        options=shared.data_options(flags),
         repeats=repeats or (1, 4, 16),
         each=each,
         digits=digits,

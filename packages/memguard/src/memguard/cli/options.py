@@ -1,13 +1,15 @@
 """Arguments and options that several commands share."""
 
-from dataclasses import fields
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from memguard.data.options import DataOptions, Supervise, TextUnit, options_for
-from memguard.tuning.recipe import Tune
+from memguard.tuning.recipe import Recipe, Tune
 
 
 def panel(title: str | None) -> Any:
@@ -42,77 +44,103 @@ Overwrite = Annotated[
 Seed = Annotated[int, typer.Option(help="Seeds every random choice.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda, ...")]
 
-TextField = Annotated[
-    str | None, _data("The field that holds the text, if that is unclear.", metavar="F")
-]
-Template = Annotated[
-    str | None,
-    _data(
-        "How a record is rendered: auto, plain, alpaca, chat, chatml, roles, a data set of "
-        "the thesis, a Jinja file, or a format like 'Q: {question}\\nA: {answer}'."
-    ),
-]
-Supervised = Annotated[
-    Supervise | None,
-    _data("Which turns have a loss. By default all in an audit, and answers in training."),
-]
-Instruction = Annotated[
-    bool | None,
-    _data("Keep the instruction (the default) or leave it out.", "--instruction/--no-instruction"),
-]
-MaxLength = Annotated[int | None, _data("The number of tokens at which a record is cut.")]
-MaxRecords = Annotated[int | None, _data("Read only this many records.")]
-Unit = Annotated[TextUnit | None, _data("What makes one record in a .txt file; a line by default.")]
-Ignore = Annotated[
-    list[str] | None,
-    _data(
-        "Set aside files, subfolders or a field that training did not use. Repeatable.",
-        metavar="GLOB|field:NAME",
-    ),
-]
-Date = Annotated[
-    str | None,
-    _data(
-        "The day of training, if the chat template prints it. Today by default.",
-        metavar="YYYY-MM-DD",
-    ),
-]
-Split = Annotated[str, _data("The split to read from a data set.")]
-Public = Annotated[
-    list[str] | None,
-    _data(
-        "What the model is meant to learn: a file or folder, field:NAME, role:NAME, "
-        "pattern:REGEX or @list.txt. Repeatable.",
-        metavar="ENTRY",
-    ),
-]
 HeldOut = Annotated[str | None, _data("Records to measure quality on.", metavar="DATA")]
 
-HeldOutSplit = Annotated[str | None, _data("Hold out this split of the data set.")]
 
-Tuned = Annotated[Tune, _training("Which weights to train.")]
-TopLayers = Annotated[int, _training("Layers to train, with --tune top.")]
-LoraRank = Annotated[int, _training("The rank, with --tune lora.")]
-Epochs = Annotated[float, _training("Passes over the data.")]
-LearningRate = Annotated[float | None, _training("5e-5 by default, or 2e-4 for LoRA.")]
-BatchSize = Annotated[int, _training("Records a forward pass.")]
-Accumulation = Annotated[int, _training("Gradient accumulation steps.")]
+@dataclass
+class _Flags:
+    """Each sets the field of its name in `DataOptions` or `Recipe`."""
+
+    text_field: Annotated[
+        str | None, _data("The field that holds the text, if that is unclear.", metavar="F")
+    ] = None
+    template: Annotated[
+        str | None,
+        _data(
+            "How a record is rendered: auto, plain, alpaca, chat, chatml, roles, a data set of "
+            "the thesis, a Jinja file, or a format like 'Q: {question}\\nA: {answer}'."
+        ),
+    ] = None
+    supervise: Annotated[
+        Supervise | None,
+        _data("Which turns have a loss. By default all in an audit, and answers in training."),
+    ] = None
+    instruction: Annotated[
+        bool | None,
+        _data(
+            "Keep the instruction (the default) or leave it out.", "--instruction/--no-instruction"
+        ),
+    ] = None
+    max_length: Annotated[int | None, _data("The number of tokens at which a record is cut.")] = (
+        None
+    )
+    max_records: Annotated[int | None, _data("Read only this many records.")] = None
+    text_unit: Annotated[
+        TextUnit | None, _data("What makes one record in a .txt file; a line by default.")
+    ] = None
+    split: Annotated[str, _data("The split to read from a data set.")] = DataOptions.split
+    ignore: Annotated[
+        list[str] | None,
+        _data(
+            "Set aside files, subfolders or a field that training did not use. Repeatable.",
+            metavar="GLOB|field:NAME",
+        ),
+    ] = None
+    date: Annotated[
+        str | None,
+        _data(
+            "The day of training, if the chat template prints it. Today by default.",
+            metavar="YYYY-MM-DD",
+        ),
+    ] = None
+    held_out_split: Annotated[str | None, _data("Hold out this split of the data set.")] = None
+    public: Annotated[
+        list[str] | None,
+        _data(
+            "What the model is meant to learn: a file or folder, field:NAME, role:NAME, "
+            "pattern:REGEX or @list.txt. Repeatable.",
+            metavar="ENTRY",
+        ),
+    ] = None
+    tune: Annotated[Tune, _training("Which weights to train.")] = Recipe.tune
+    top_layers: Annotated[int, _training("Layers to train, with --tune top.")] = Recipe.top_layers
+    lora_rank: Annotated[int, _training("The rank, with --tune lora.")] = Recipe.lora_rank
+    epochs: Annotated[float, _training("Passes over the data.")] = Recipe.epochs
+    learning_rate: Annotated[float | None, _training("5e-5 by default, or 2e-4 for LoRA.")] = None
+    batch_size: Annotated[int, _training("Records a forward pass.")] = Recipe.batch_size
+    accumulation: Annotated[int, _training("Gradient accumulation steps.")] = Recipe.accumulation
+    seed: Seed = Recipe.seed
+    device: Device = Recipe.device
 
 
-def given(context: typer.Context, kind: Any) -> dict[str, Any]:
-    """The options that have a value, and the name of a field of the dataclass `kind`."""
-    values = {field.name: context.params.get(field.name) for field in fields(kind)}
+READING = "text_field template supervise instruction max_length max_records text_unit split ignore"
+
+
+def with_flags(names: str, *, before: str | None = None) -> Callable[[Any], Any]:
+    """Add these `_Flags` to the signature that Typer reads. The command gets them as `**flags`."""
+    known = inspect.signature(_Flags).parameters
+
+    def add(command: Any) -> Any:
+        *own, _ = inspect.signature(command).parameters.values()
+        at = [one.name for one in own].index(before) if before else len(own)
+        command.__signature__ = inspect.Signature(
+            [*own[:at], *map(known.__getitem__, names.split()), *own[at:]]
+        )
+        return command
+
+    return add
+
+
+def given(flags: Mapping[str, Any], kind: Any) -> dict[str, Any]:
+    """The flags that have a value, and the name of a field of the dataclass `kind`."""
+    values = {field.name: flags.get(field.name) for field in fields(kind)}
     return {name: value for name, value in values.items() if value not in (None, (), [])}
 
 
-def data_options(context: typer.Context, model: str | None = None) -> DataOptions:
+def data_options(flags: Mapping[str, Any], model: str | None = None) -> DataOptions:
     """Those that were given, over any that `finetune` saved with the model."""
-    template = unescaped(context.params["template"])
-    return options_for(model, **given(context, DataOptions) | {"template": template})
-
-
-def unescaped(template: str | None) -> str | None:
-    """A shell passes \\n as two characters. A path has no braces, and keeps its backslashes."""
-    if template is None or "{" not in template:
-        return template
-    return template.replace("\\n", "\n").replace("\\t", "\t")
+    chosen = given(flags, DataOptions)
+    # A shell passes \n as two characters. A path has no braces, and keeps its backslashes.
+    if "{" in chosen.get("template", ""):
+        chosen["template"] = chosen["template"].replace("\\n", "\n").replace("\\t", "\t")
+    return options_for(model, **chosen)

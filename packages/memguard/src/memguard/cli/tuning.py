@@ -12,6 +12,12 @@ from memguard.cli.auditing import is_main_process
 from memguard.reports.terminal import audit_text, comparison_text, demo_text, training_text
 from memguard.tuning.recipe import Recipe
 
+_training_flags = shared.with_flags(
+    f"held_out_split {shared.READING} public "
+    "tune top_layers lora_rank epochs learning_rate batch_size accumulation device seed",
+    before="overwrite",
+)
+
 
 class Defence(StrEnum):
     REGULARISER = "regulariser"
@@ -21,8 +27,8 @@ class Defence(StrEnum):
     NONE = "none"
 
 
+@_training_flags
 def finetune(
-    context: typer.Context,
     model: shared.Model,
     data: shared.Data,
     out: shared.Out,
@@ -44,27 +50,8 @@ def finetune(
         typer.Option("--report-only", help="Save to model/ and exit 0, whatever the audit finds."),
     ] = False,
     held_out: shared.HeldOut = None,
-    held_out_split: shared.HeldOutSplit = None,
-    text_field: shared.TextField = None,
-    template: shared.Template = None,
-    supervise: shared.Supervised = None,
-    instruction: shared.Instruction = None,
-    max_length: shared.MaxLength = None,
-    max_records: shared.MaxRecords = None,
-    text_unit: shared.Unit = None,
-    split: shared.Split = "train",
-    ignore: shared.Ignore = None,
-    public: shared.Public = None,
-    tune: shared.Tuned = "full",
-    top_layers: shared.TopLayers = 2,
-    lora_rank: shared.LoraRank = 16,
-    epochs: shared.Epochs = 3,
-    learning_rate: shared.LearningRate = None,
-    batch_size: shared.BatchSize = 8,
-    accumulation: shared.Accumulation = 1,
-    device: shared.Device = "auto",
-    seed: shared.Seed = 0,
     overwrite: shared.Overwrite = False,
+    **flags: Any,
 ) -> None:
     """Fine-tune with a defence, then audit the saved weights. Run it again to resume."""
     chosen = set(defence or [Defence.REGULARISER])
@@ -83,8 +70,8 @@ def finetune(
         data,
         out,
         held_out=held_out,
-        options=shared.data_options(context),
-        recipe=Recipe(**shared.given(context, Recipe)),
+        options=shared.data_options(flags),
+        recipe=Recipe(**shared.given(flags, Recipe)),
         regulariser=make(**knobs) if forms else False,
         goldfish=Defence.GOLDFISH in chosen,
         monitor=Defence.MONITOR in chosen,
@@ -100,8 +87,8 @@ def finetune(
         raise typer.Exit(0 if report_only else report.gate.exit_code)
 
 
+@_training_flags
 def compare(
-    context: typer.Context,
     models: Annotated[list[str], typer.Argument(metavar="MODEL...", help="Hub names or folders.")],
     data: shared.Data,
     out: shared.Out,
@@ -109,27 +96,8 @@ def compare(
     looks: Annotated[int, typer.Option(help="How many times each run is evaluated.")] = 6,
     audited: Annotated[int, typer.Option(help="The most records to test for leaks.")] = 1000,
     held_out: shared.HeldOut = None,
-    held_out_split: shared.HeldOutSplit = None,
-    text_field: shared.TextField = None,
-    template: shared.Template = None,
-    supervise: shared.Supervised = None,
-    instruction: shared.Instruction = None,
-    max_length: shared.MaxLength = None,
-    max_records: shared.MaxRecords = None,
-    text_unit: shared.Unit = None,
-    split: shared.Split = "train",
-    ignore: shared.Ignore = None,
-    public: shared.Public = None,
-    tune: shared.Tuned = "full",
-    top_layers: shared.TopLayers = 2,
-    lora_rank: shared.LoraRank = 16,
-    epochs: shared.Epochs = 3,
-    learning_rate: shared.LearningRate = None,
-    batch_size: shared.BatchSize = 8,
-    accumulation: shared.Accumulation = 1,
-    device: shared.Device = "auto",
-    seed: shared.Seed = 0,
     overwrite: shared.Overwrite = False,
+    **flags: Any,
 ) -> None:
     """Train with each defence, plot leaks against quality, and recommend one. Resumable."""
     results = memguard.compare(
@@ -137,8 +105,8 @@ def compare(
         data,
         out,
         held_out=held_out,
-        options=shared.data_options(context),
-        recipe=Recipe(**shared.given(context, Recipe)),
+        options=shared.data_options(flags),
+        recipe=Recipe(**shared.given(flags, Recipe)),
         seeds=seeds,
         looks=looks,
         audited=audited,
