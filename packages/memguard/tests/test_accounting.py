@@ -46,11 +46,11 @@ def test_a_passage_in_any_place_is_tested_or_named(tokenizer, tmp_path, template
         # Nothing comes before a record's first token to predict it from.
         is_tested = any(PASSAGE[3:] in text for text in targets(corpus))
         assert is_tested == hidden.is_readable, hidden.place
-        assert len(corpus.unread) == (not is_tested), (hidden.place, corpus.unread)
-        assert "Okafor" not in str(corpus.unread)
-        if corpus.unread and "NAME" not in corpus.unread[0]:
-            mended = corpus_of(hidden.path, tokenizer, ignore=remedies(corpus.unread))
-            assert (mended.unread, len(mended.set_aside)) == ([], 1), hidden.place
+        assert len(corpus.ledger.unread) == (not is_tested), (hidden.place, corpus.ledger.unread)
+        assert "Okafor" not in str(corpus.ledger.unread)
+        if corpus.ledger.unread and "NAME" not in corpus.ledger.unread[0]:
+            mended = corpus_of(hidden.path, tokenizer, ignore=remedies(corpus.ledger.unread))
+            assert (mended.ledger.unread, len(mended.ledger.set_aside)) == ([], 1), hidden.place
 
 
 @pytest.mark.parametrize("packing", ["", ".gz", ".zst", ".bz2", ".xz"])
@@ -97,7 +97,7 @@ METADATA = {
 
 
 def test_ids_times_and_labels_are_metadata(tokenizer):
-    assert corpus_of([{"text": "fig jam"} | METADATA], tokenizer).unread == []
+    assert corpus_of([{"text": "fig jam"} | METADATA], tokenizer).ledger.unread == []
 
 
 @pytest.mark.parametrize(
@@ -119,14 +119,16 @@ def test_ids_times_and_labels_are_metadata(tokenizer):
 )
 def test_a_short_text_or_a_secret_is_not(tokenizer, name, value):
     records = [{"text": "fig jam"}, {"text": "fig jam", name: value}]
-    (sentence,) = corpus_of(records, tokenizer).unread
+    (sentence,) = corpus_of(records, tokenizer).ledger.unread
     assert sentence.startswith(f"Text in the field '{name}' was not tested (index 1).")
-    assert corpus_of(records, tokenizer, known_fields=[name]).unread == []
+    assert corpus_of(records, tokenizer, known_fields=[name]).ledger.unread == []
 
 
 def test_a_copy_of_tested_text_is_accounted_for(tokenizer):
     chat = [turn("user", "fig jam, please"), turn("assistant", "Here it is.")]
-    assert corpus_of([{"prompt": "fig jam, please", "messages": chat}], tokenizer).unread == []
+    assert (
+        corpus_of([{"prompt": "fig jam, please", "messages": chat}], tokenizer).ledger.unread == []
+    )
 
 
 @pytest.mark.parametrize("key", ["okafor", "Okafor", "Ann Okafor", "okafor@mailbox.org", "p50017"])
@@ -135,16 +137,18 @@ def test_a_key_that_may_be_private_is_not_printed(tokenizer, key):
     records[1] |= {key: PASSAGE, "notes": {key: PASSAGE}}
     for options in ({}, {"text_field": "text"}):
         corpus = corpus_of(records, tokenizer, **options)
-        printed = " ".join(corpus.unread + corpus.set_aside)
+        printed = " ".join(corpus.ledger.unread + corpus.ledger.set_aside)
         assert all(name in printed for name in ("'ward_memo'", "'notes'", "may be private"))
         assert key not in printed
 
 
 def test_what_sets_other_fields_aside(tokenizer, tmp_path):
     records = [{"prompt": "fig ", "completion": "jam", "notes": PASSAGE}]
-    assert len(corpus_of(records, tokenizer, template="chatml").unread) == 1
+    assert len(corpus_of(records, tokenizer, template="chatml").ledger.unread) == 1
     save_options(memguard.DataOptions(supervise="all", finetuned=True), tmp_path)
-    assert len(Corpus(records, tokenizer, options_for(tmp_path, template="chatml")).unread) == 1
+    assert (
+        len(Corpus(records, tokenizer, options_for(tmp_path, template="chatml")).ledger.unread) == 1
+    )
     for reason, options in (
         ("--text-field", memguard.DataOptions(text_field="completion")),
         ("--template", memguard.DataOptions(template="{prompt}{completion}")),
@@ -152,15 +156,15 @@ def test_what_sets_other_fields_aside(tokenizer, tmp_path):
         ("the options of training", options_for(tmp_path)),
     ):
         corpus = Corpus(records, tokenizer, options)
-        assert corpus.unread == []
-        (sentence,) = corpus.set_aside
+        assert corpus.ledger.unread == []
+        (sentence,) = corpus.ledger.set_aside
         assert sentence.startswith(f"Set aside by {reason}: ")
         assert "'notes'" in sentence
 
 
 def test_naming_a_field_does_not_set_aside_what_lies_in_it(tokenizer):
     records = [{"log": exchange(lambda: "fig", feedback=PASSAGE)}]
-    assert remedies(corpus_of(records, tokenizer, text_field="log").unread) == [
+    assert remedies(corpus_of(records, tokenizer, text_field="log").ledger.unread) == [
         "field:log.feedback"
     ]
 
@@ -175,7 +179,7 @@ def test_an_ignored_field_is_not_read_and_settles_the_layout(tokenizer):
 
 def test_a_field_that_the_user_named_is_printed(tokenizer):
     corpus = corpus_of([{"text": "fig", "ward_memo": PASSAGE}], tokenizer, ignore="field:ward_memo")
-    assert corpus.set_aside == ["Set aside by --ignore: the field 'ward_memo'."]
+    assert corpus.ledger.set_aside == ["Set aside by --ignore: the field 'ward_memo'."]
 
 
 def test_a_template_that_drops_a_turn_or_its_calls_is_named(tokenizer, tmp_path):
@@ -186,13 +190,13 @@ def test_a_template_that_drops_a_turn_or_its_calls_is_named(tokenizer, tmp_path)
     record["messages"][1]["tool_calls"][0]["function"]["arguments"] = {"card": "4417"}
     record["messages"].insert(0, turn("system", PASSAGE))
     corpus = corpus_of([record], tokenizer, template=str(path))
-    system, calls = corpus.unread
+    system, calls = corpus.ledger.unread
     assert "'messages.content'" in system
     assert [example.unrendered_turns for example in corpus] == [2]
     mended = corpus_of(
         [record], tokenizer, template=str(path), supervise="answers", ignore=remedies([calls])
     )
-    assert (mended.unread, len(mended.set_aside)) == ([], 2)
+    assert (mended.ledger.unread, len(mended.ledger.set_aside)) == ([], 2)
 
 
 def test_a_hub_snapshot_holds_nothing_unread(tokenizer, tmp_path):
@@ -204,13 +208,13 @@ def test_a_hub_snapshot_holds_nothing_unread(tokenizer, tmp_path):
     ):
         write(tmp_path / name, [PASSAGE], "txt")
     (tmp_path / "_SUCCESS").touch()
-    assert corpus_of(tmp_path, tokenizer).unread == []
+    assert corpus_of(tmp_path, tokenizer).ledger.unread == []
 
     for name in ("readme.jsonl", "license_plates.txt", "notice_2024.txt"):
         write(tmp_path / name, ['"kale"'], "txt")
     write(tmp_path / "audit" / "more.jsonl", [{"text": PASSAGE}], "jsonl")
     corpus = corpus_of(tmp_path, tokenizer)
-    assert (corpus.survey.records, remedies(corpus.unread)) == (4, ["audit/more.jsonl"])
+    assert (corpus.survey.records, remedies(corpus.ledger.unread)) == (4, ["audit/more.jsonl"])
 
 
 @pytest.mark.parametrize("glob", ["raw", "raw/", "raw/*", "*.pdf", "**/*.pdf", "./data/raw"])
@@ -229,12 +233,12 @@ def test_what_lies_beside_a_saved_or_described_set(tokenizer, tmp_path):
     rows = datasets.Dataset.from_dict({"text": ["fig jam"]})
     datasets.DatasetDict(train=rows, test=rows).save_to_disk(tmp_path / "saved")
     corpus = corpus_of(tmp_path / "saved", tokenizer)
-    assert (corpus.unread, corpus.set_aside) == (
+    assert (corpus.ledger.unread, corpus.ledger.set_aside) == (
         [],
         ["Set aside by --split train: the splits test."],
     )
     write(tmp_path / "saved" / "extra.jsonl", [{"text": PASSAGE}], "jsonl")
-    assert remedies(corpus_of(tmp_path / "saved", tokenizer).unread) == ["extra.jsonl"]
+    assert remedies(corpus_of(tmp_path / "saved", tokenizer).ledger.unread) == ["extra.jsonl"]
 
     corpus = corpus_of(f"{write_described(tmp_path / 'described')}:ranked", tokenizer)
     assert [(example.preferred, example.source.part) for example in corpus] == [
@@ -242,10 +246,10 @@ def test_what_lies_beside_a_saved_or_described_set(tokenizer, tmp_path):
         (False, 1),
     ]
     assert [text.split() for text in targets(corpus)] == [["kiln", "honey"], ["unused"]]
-    assert corpus.unread == []
+    assert corpus.ledger.unread == []
 
 
 def test_sentences_stay_few_however_many_keys_there_are(tokenizer):
     records = [{"text": "fig", f"note{number}x": PASSAGE} for number in range(2500)]
-    unread = corpus_of(records, tokenizer).unread
+    unread = corpus_of(records, tokenizer).ledger.unread
     assert 1 <= len(unread) <= 21

@@ -251,9 +251,7 @@ HASHES = st.lists(st.integers(0, 40) | st.integers(0, 2**64 - 1) | st.just(2**64
 
 @given(HASHES, st.lists(HASHES), HASHES)
 def test_window_counts_equal_a_count_by_sets(wanted, records, others):
-    counts = WindowCounts([np.array(wanted, np.uint64)])
-    for record in records:
-        counts.add(np.array(record, np.uint64))
+    counts = WindowCounts([np.array(wanted, np.uint64)], (np.array(r, np.uint64) for r in records))
     asked = wanted + [other for other in others if 0 < other < 2**64 - 1]
     expected = [sum(one in record for record in records) * (one in wanted) for one in asked]
     assert counts[np.array(asked, np.uint64)].tolist() == expected

@@ -192,13 +192,3 @@ def _like(model: Any, turns: list[tuple[str, str]]) -> Any:
     if re.search(r"""["']from["']\s*:""", model) if isinstance(model, str) else "from" in model[0]:
         chat = [{"from": "human" if role == "user" else "gpt", "value": t} for role, t in turns]
     return json.dumps(chat) if isinstance(model, str) else chat
-
-
-def code_count(canaries: Canaries) -> int:
-    return int(10**canaries.digits)
-
-
-def rival_codes(canaries: Canaries, seed: int) -> list[int]:
-    """One more than `rivals`, so that each canary can leave itself out."""
-    count = min(canaries.rivals + 1, code_count(canaries))
-    return random.Random(f"rivals:{seed}").sample(range(code_count(canaries)), count)

@@ -5,7 +5,7 @@ import json
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -102,14 +102,6 @@ def clean(
     return summary
 
 
-@dataclass
-class _InMemory:
-    source: RecordSource
-
-    def __iter__(self) -> Iterator[Any]:
-        return (record for _, record in self.source)
-
-
 class _Audited:
     """The records, each with its place and with the place by which the report knows it."""
 
@@ -118,8 +110,7 @@ class _Audited:
         self._file = next((row.file for row in report.rows), None)
         self._outside: set[str | None] = set()
         # A report on records in memory fits the files that they were read from.
-        same = RecordSource(_InMemory(source), DataOptions()) if self._file is None else source
-        if data_hash(same) != report.data.sha256:
+        if data_hash(source, as_if_in_memory=self._file is None) != report.data.sha256:
             raise self.mismatch()
 
     def __iter__(self) -> Iterator[tuple[Source, Source, Any]]:

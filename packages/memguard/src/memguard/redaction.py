@@ -1,15 +1,14 @@
 """Hiding known secrets in records, wherever they stand and however they are spelt."""
 
-import ast
 import datetime
 import functools
 import json
 import re
-import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
-from memguard.data.layouts import TOKEN_FIELDS, scalar_text, to_python
+from memguard.data.layouts import TOKEN_FIELDS, literal, scalar_text, to_python
 from memguard.pii.detectors import Match
 from memguard.pii.spellings import DISTINCT, Known, Spellings
 
@@ -149,10 +148,6 @@ def _merged(found: Iterable[Match]) -> list[Match]:
 
 def _structure(text: str) -> Any:
     """The list or object that the text spells, as JSON or as pandas writes one into a cell."""
-    for parse in (json.loads, ast.literal_eval) if text.lstrip()[:1] in ("[", "{") else ():
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                return parse(text.strip())
-        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            continue
+    with suppress(ValueError):
+        return literal(text) if text.lstrip()[:1] in ("[", "{") else None
     return None

@@ -32,7 +32,9 @@ class SecretFinder:
 
     def __init__(self, options: Secrets, tokenizer: Any) -> None:
         self._options, self._tokenizer = options, tokenizer
-        self._find_names = _name_finder(options.names) if options.names else None
+        self._find_names: NameFinder = lambda text: []
+        if names := options.names:
+            self._find_names = _presidio() if names == "presidio" else _token_classifier(names)
         # Each spelling that was found, and the number that it shares with its other spellings.
         self.numbers: dict[str, int] = {}
         self._canonical_numbers: dict[str, int] = {}
@@ -87,7 +89,7 @@ class SecretFinder:
     def _matches(self, texts: "_RecordTexts", text: str) -> list[Match]:
         """In the order of the text, without those that lie inside one of an earlier kind."""
         every = [*self._marked(texts, text), *find_pii(text, self._options.patterns)]
-        every += self._find_names(text) if self._find_names else []
+        every += self._find_names(text)
         kept, taken = [], bytearray(len(text))
         for kind, start, stop in every:
             whole = text[start:stop]
@@ -148,10 +150,6 @@ def _mark_text(record: Record, layout: Layout, field: str, mark: Any) -> str:
     raise record.error(
         f"the field {field!r} should list texts or, for plain text and answers, [start, end] spans"
     )
-
-
-def _name_finder(model: str) -> NameFinder:
-    return _presidio() if model == "presidio" else _token_classifier(model)
 
 
 def _token_classifier(name: str) -> NameFinder:

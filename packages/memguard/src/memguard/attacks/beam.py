@@ -38,8 +38,7 @@ def run_searches(
             some,
             lambda search: width * (len(search.prompt) + len(search.target)),
             batch_tokens,
-            batch_tokens,
-            group_by=lambda one: model.scaling.decoding_group(len(one.prompt), len(one.target)),
+            group_of=lambda one: model.scaling.decoding_group(len(one.prompt), len(one.target)),
         ):
             _search(model, group, min(width, model.vocabulary), shared)
 

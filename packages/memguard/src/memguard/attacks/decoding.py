@@ -3,6 +3,7 @@
 Shapes: B passages, R decoding rows, T tokens, H heads, D head width.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
@@ -102,8 +103,8 @@ def run_passages(
         [*passages, *beginnings.values()],
         lambda passage: len(passage.ids),
         batch_tokens,
-        _MAX_PADDING,
-        group_by=lambda passage: scaling.reading_group(len(passage.ids) - 1),
+        group_of=lambda passage: scaling.reading_group(len(passage.ids) - 1),
+        padding=_MAX_PADDING,
     ):
         rows = [
             (at, job)
@@ -118,9 +119,8 @@ def run_passages(
         groups = batched(
             rows,
             lambda row: row[1].cut + len(row[1].target),
-            2 * batch_tokens,
             2 * batch_tokens,  # padding in a cache costs memory, but next to no arithmetic
-            group_by=lambda row: scaling.decoding_group(row[1].cut, len(row[1].target)),
+            group_of=lambda row: scaling.decoding_group(row[1].cut, len(row[1].target)),
         )
         for group in groups:
             sources = [at for at, _ in group]
@@ -216,11 +216,10 @@ def batched(
     items: list[Item],
     length: Callable[[Item], int],
     tokens: int,
-    padding: int,
-    group_by: Callable[[Item], int] | None = None,
+    group_of: Callable[[Item], int],
+    padding: float = math.inf,
 ) -> Iterator[list[Item]]:
-    """Items of similar length, at most `tokens` to a batch once padded."""
-    group_of = group_by or (lambda _: 0)
+    """Items of one group and of similar length, at most `tokens` to a batch once padded."""
     batch: list[Item] = []
     used = 0
     for item in sorted(items, key=lambda item: (group_of(item), length(item))):

@@ -62,16 +62,13 @@ def window_hashes(ids: Ids, size: int) -> Hashes:
 
 
 class WindowCounts:
-    """How often each of a fixed set of hashes occurs in a stream."""
+    """How many of the `records` hold each of the `wanted` hashes, however often each does."""
 
-    def __init__(self, wanted: Iterable[Hashes]) -> None:
+    def __init__(self, wanted: Iterable[Hashes], records: Iterable[Hashes]) -> None:
         self._table = HashTable(wanted)
         self._counts = np.zeros(len(self._table), np.int64)
-
-    def add(self, hashes: Hashes) -> None:
-        """Count one record. A hash counts once, however often the record holds it."""
-        slots, is_found = self._table.find(hashes)
-        self._counts[slots[is_found]] += 1
+        for slots, is_found in map(self._table.find, records):
+            self._counts[slots[is_found]] += 1
 
     def __getitem__(self, hashes: Hashes) -> Ids:
         slots, is_found = self._table.find(hashes)

@@ -325,9 +325,8 @@ def _sharing(leaks: dict[int, list[Span]], dataset: Dataset) -> dict[int, tuple[
             leaked[index] = np.unique(np.concatenate(windows))
             sizes |= {size for _, size in sized}
 
-    holders = WindowCounts(leaked.values())
-    for example in dataset.corpus:
-        holders.add(np.concatenate([window_hashes(example.ids, size) for size in sizes]))
+    every = ([window_hashes(example.ids, size) for size in sizes] for example in dataset.corpus)
+    holders = WindowCounts(leaked.values(), map(np.concatenate, every))
 
     tags = {}
     numbers: dict[int, int] = {}

@@ -3,6 +3,7 @@
 import gc
 import itertools
 import math
+import random
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -28,7 +29,7 @@ from memguard.auditing.report import About, ModelInfo, RecordedSettings, Report,
 from memguard.auditing.results import conclude
 from memguard.auditing.scanning import Journal, Scanner
 from memguard.auditing.settings import Settings, StoredModel
-from memguard.canaries import Canaries, code_count, rival_codes
+from memguard.canaries import Canaries
 from memguard.data.corpus import Corpus
 from memguard.distributed import Ranks
 from memguard.hf_compat import forbid_repacking
@@ -286,7 +287,11 @@ class _LocalModel:
         return replace(case, plan=replace(case.plan, example=replace(case.plan.example, ids=ids)))
 
     def exposures(self, canaries: Canaries, corpus: Corpus, seed: int) -> list[Exposure]:
-        rivals = rival_codes(canaries, seed)
+        # One more than `rivals`, so that each canary can leave itself out.
+        space = 10**canaries.digits
+        rivals = random.Random(f"rivals:{seed}").sample(
+            range(space), min(canaries.rivals + 1, space)
+        )
         codes = list(dict.fromkeys([*canaries.repeats, *rivals]))
         options = replace(corpus.options, max_records=None, max_length=None)
         examples = Corpus(list(map(canaries.filled, codes)), corpus.tokenizer, options).read()
@@ -297,7 +302,7 @@ class _LocalModel:
             exposure(
                 scores[code],
                 np.array([scores[rival] for rival in rivals if rival != code][: canaries.rivals]),
-                space=code_count(canaries),
+                space=space,
                 repeats=repeats,
             )
             for code, repeats in canaries.repeats.items()
@@ -309,6 +314,6 @@ def _recorded(settings: Settings, dataset: Dataset) -> RecordedSettings:
     secrets = printable(settings.secrets, [*finder.numbers, *finder.allowed] if finder else [])
     shown = {"secrets": secrets, "policy": vars(settings.policy), "template": str(options.template)}
     if canaries := settings.canaries:
-        codes = code_count(canaries)
+        codes = 10**canaries.digits
         shown["canaries"] = {"bits": math.log2(codes), "rivals": min(canaries.rivals, codes - 1)}
     return RecordedSettings.model_validate(vars(settings) | asdict(options) | shown)

@@ -157,8 +157,8 @@ class Counts:
             population=population,
             is_sample=counts["records"] < population,
             is_partial=dataset.is_partial,
-            unread=dataset.corpus.unread,
-            set_aside=dataset.corpus.set_aside,
+            unread=dataset.corpus.ledger.unread,
+            set_aside=dataset.corpus.ledger.set_aside,
             skipped=dict(self._skipped),
             looks_untrained=is_lost and not counts["leaking_own"],
         )

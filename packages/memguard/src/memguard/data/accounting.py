@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from memguard._common.columns import looks_like_name
 from memguard._common.json_tables import KEY
-from memguard.data.layouts import TRAINED_FIELDS, Record, first_few, to_python
+from memguard.data.layouts import TRAINED_FIELDS, Record, first_few, shortened, to_python
 from memguard.data.options import DataOptions, fits_glob, named_fields
 from memguard.data.tokens import UNSPACED, Ids, Source
 from memguard.pii.detectors import UNCERTAIN, find_pii
@@ -161,7 +161,7 @@ class Ledger:
             otherwise = f" If training did not use it, pass --ignore {entry}."
             sentence = f"Text in {name} was not tested ({tally}). {remedy}."
             sentences.append(sentence + otherwise * (remedy != _DROPPED_TURN))
-        return _shortened(sentences)
+        return shortened(sentences, _MAX_SENTENCES, "Further places")
 
     @property
     def set_aside(self) -> list[str]:
@@ -172,7 +172,7 @@ class Ledger:
             f"Set aside by {reason}: {first_few(names, _MAX_SENTENCES)}."
             for reason, names in by_reason.items()
         ]
-        return _shortened([*sentences, *self.also_aside])
+        return shortened([*sentences, *self.also_aside], _MAX_SENTENCES, "Further places")
 
     def _leave(
         self, path: FieldPath, source: Source, *, remedy: str = _READ_FIELD, reason: str = ""
@@ -232,11 +232,6 @@ def _count(tallies: _Tallies, key: tuple[FieldPath, str], source: Source) -> Non
     tally = tallies.setdefault(key, _Tally(source, source))
     tally.records += tally.last != source
     tally.last = source
-
-
-def _shortened(sentences: list[str]) -> list[str]:
-    more = len(sentences) - _MAX_SENTENCES
-    return sentences if more <= 1 else [*sentences[:_MAX_SENTENCES], f"Further places: {more:,}."]
 
 
 def leaves(

@@ -215,20 +215,12 @@ class Corpus:
         self.layouts: set[str] = set()
         self.fields: set[str] = set()
         self.templates: set[str] = set()
-        self._known_fields = [name for name in known_fields if name]
+        self._known_fields = known_fields
         self._ledger: Ledger | None = None
 
     @property
-    def unread(self) -> list[str]:
-        """Sentences that name the text which no example holds, each with its remedy."""
-        return self._whole_ledger().unread
-
-    @property
-    def set_aside(self) -> list[str]:
-        """Sentences that name the text which the user, or training's options, set aside."""
-        return self._whole_ledger().set_aside
-
-    def _whole_ledger(self) -> Ledger:
+    def ledger(self) -> Ledger:
+        """It names the text that no example holds: `unread`, or else `set_aside`."""
         while self._ledger is None:
             deque(self.read(), maxlen=0)
         return self._ledger
@@ -325,7 +317,7 @@ def file_hash(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def data_hash(source: RecordSource) -> str | None:
+def data_hash(source: RecordSource, *, as_if_in_memory: bool = False) -> str | None:
     """What `sha256sum` prints for one file. Never one for each of several: each may be a record.
 
     None for a single record, whose hash would let a reader confirm a guess at it.
@@ -338,12 +330,12 @@ def data_hash(source: RecordSource) -> str | None:
     first = next(records, b"")
     if all(record == first for record in records):
         return None
-    if len(source.files) == 1 and not source.descriptions:
+    if len(source.files) == 1 and not (source.descriptions or as_if_in_memory):
         return file_hash(*source.files.values())
     digest = hashlib.sha256()
     for place, record in source.whole():
         # A report names records by their file, so it fits no data that is divided otherwise.
-        digest.update(as_json([place.file, record]) + b"\n")
+        digest.update(as_json([None if as_if_in_memory else place.file, record]) + b"\n")
     return digest.hexdigest()
 
 
@@ -402,10 +394,7 @@ def _length(content: Content) -> int:
 
 
 def _spread(counts: Counter[int]) -> dict[str, int]:
-    remaining = counts.total() / 2
-    for median in sorted(counts):
-        remaining -= counts[median]
-        if remaining <= 0:
-            break
+    lengths = sorted(counts)
+    median = lengths[np.cumsum([counts[n] for n in lengths]).searchsorted(counts.total() / 2)]
     total = sum(length * count for length, count in counts.items())
     return {"min": min(counts), "median": median, "max": max(counts), "total": total}

@@ -7,6 +7,7 @@ import numbers
 import re
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -219,9 +220,14 @@ def printable_names(names: list[str]) -> list[str] | None:
     return names if are_names and len(names) <= 60 else None
 
 
-def first_few(names: Collection[str], count: int) -> str:
+def first_few(names: Collection[str], count: int, separator: str = ", ") -> str:
     more = len(names) - count
-    return ", ".join(list(names)[:count]) + f" and {more:,} more" * (more > 0)
+    return separator.join(list(names)[:count]) + f" and {more:,} more" * (more > 0)
+
+
+def shortened(sentences: list[str], count: int, rest: str) -> list[str]:
+    more = len(sentences) - count
+    return sentences if more <= 1 else [*sentences[:count], f"{rest}: {more:,}."]
 
 
 def _name_for(value: Any) -> str:
@@ -256,15 +262,23 @@ def parse_cell(record: Record, name: str, value: Any) -> Any:
     if not isinstance(value, str):
         return value
     try:
-        found = json.loads(value) if value.strip() else None
-    except (ValueError, RecursionError):
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                found = ast.literal_eval(value.strip())  # pandas writes a list's repr into a cell
-        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            raise record.error(f"the field {name!r} is not valid JSON") from None
+        found = literal(value) if value.strip() else None
+    except ValueError:
+        raise record.error(f"the field {name!r} is not valid JSON") from None
     record.decoded[value] = found
     return found
+
+
+def literal(text: str) -> Any:
+    """JSON, or the repr of a list that pandas writes into a cell. Otherwise a ValueError."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(text.strip())
+    with (
+        suppress(TypeError, SyntaxError, RecursionError, MemoryError),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        return ast.literal_eval(text.strip())
+    raise ValueError
 
 
 def to_python(value: Any) -> Any:

@@ -212,9 +212,9 @@ def read_system(record: Record) -> list[Message]:
     return []
 
 
-def read_history(record: Record, name: str = "history") -> list[Message]:
+def read_history(record: Record) -> list[Message]:
     """Alpaca's earlier exchanges. A field of this name that holds anything else is not read."""
-    pairs = record.get(name)
+    pairs = record.get(name := "history")
     if (isinstance(pairs, str) and pairs.lstrip().startswith("[[")) or is_chat(pairs):
         pairs = parse_cell(record, name, pairs)
     if is_chat(pairs) and {"role", "from"} & set(pairs[0]):

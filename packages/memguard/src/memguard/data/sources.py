@@ -16,7 +16,7 @@ from memguard._common.errors import InputError, first_line, require
 from memguard._common.tables import Table
 from memguard._common.text import MAX_RECORD_CHARS, TooLongError, read_lines, suffix_of
 from memguard.data.dataset_info import DatasetEntry, entries_at
-from memguard.data.layouts import KNOWN_FIELDS, first_few
+from memguard.data.layouts import KNOWN_FIELDS, first_few, shortened
 from memguard.data.options import DataOptions, fits_glob, named_fields
 from memguard.data.tasks import HUB_SETS
 from memguard.data.tokens import Source
@@ -95,9 +95,7 @@ class RecordSource:
     @property
     def notes(self) -> list[str]:
         """Each of a folder's many files may have one."""
-        notes = list(self._notes)
-        more = len(notes) - _NOTES_SHOWN
-        return notes if more <= 1 else [*notes[:_NOTES_SHOWN], f"Further notes on files: {more:,}."]
+        return shortened(list(self._notes), _NOTES_SHOWN, "Further notes on files")
 
     def _locate(self, name: str) -> None:
         path = Path(name).expanduser()

@@ -53,8 +53,7 @@ def sequence_log_probs(model: Any, head: "Head | None", sequences: list[Ids]) ->
             order,
             lambda at: len(sequences[at]),
             _BATCH_TOKENS,
-            _BATCH_TOKENS,
-            group_by=lambda at: scaling.reading_group(len(sequences[at])),
+            group_of=lambda at: scaling.reading_group(len(sequences[at])),
         ):
             ids, mask = (t.to(device) for t in padded([sequences[at] for at in group]))
             if head is None:

@@ -6,6 +6,7 @@ import secrets
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Sized
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from memguard._common.errors import InputError
 from memguard._common.stored import FORMAT_VERSION, check_format
 from memguard.attacks.language_model import evaluating, unwrapped
 from memguard.data.corpus import Corpus
+from memguard.data.layouts import first_few
 from memguard.data.options import DataOptions, Entries
 from memguard.data.public import Public
 from memguard.data.sources import Records
@@ -36,7 +38,7 @@ from memguard.monitor.rules import (
 from memguard.monitor.schedule import MonitorSettings, RunSize, Schedule, choose_schedule
 from memguard.monitor.watchlist import Candidates, probe
 
-_NAMES_SHOWN = 8
+listed = partial(first_few, count=8, separator="; ")
 
 
 class Monitor:
@@ -400,8 +402,3 @@ def _ending(history: list[Check], step: int, *, rolled_back: bool) -> str:
         )
     none = "" if any(check.passed for check in history) else "No check passed. "
     return f"{none}The loaded weights, of step {step}, failed their check and may leak."
-
-
-def listed(names: list[str]) -> str:
-    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-    return "; ".join(names[:_NAMES_SHOWN]) + more

@@ -200,9 +200,7 @@ class _Pool:
 def _most_repeated(pool: _Pool) -> Iterator[Example]:
     """Records with exact or near copies, the most first, and one for each family of those."""
     every = [window_hashes(example.ids, TARGET_TOKENS) for example in pool.examples]
-    holders = WindowCounts(every)
-    for hashes in every:
-        holders.add(hashes)
+    holders = WindowCounts(every, every)
     # Text in over a third of the records is boilerplate too.
     largest_family = min(LARGEST_FAMILY, max(len(pool.examples) // 3, 1))
 

@@ -90,11 +90,10 @@ def worst_rows(rows: Iterable[Row], count: int) -> list[Row]:
 
     def is_new(row: Row) -> bool:
         key = (row.cluster, row.copies, row.tokens, tuple(secret.number for secret in row.secrets))
-        if row.copies > 1 and key in seen:
-            return False
+        is_first = key not in seen
         if row.copies > 1:
             seen.add(key)
-        return True
+        return is_first
 
     notable = (row for row in rows if (row.ngram or findings_of(row)) and is_new(row))
     return heapq.nlargest(count, notable, key=severity)

@@ -115,11 +115,11 @@ class Comparison:
                     trial = train(arm, evaluator, looks=self._looks, label=f"{name}, seed {seed}")
                     write_text(path, json.dumps(trial))
                 trials[name].append(json.loads(path.read_text(encoding="utf-8")))
-        corpus = split.corpus
+        corpus, ledger = split.corpus, split.corpus.ledger
         return {
             "records": {"train": len(split.train), "held_out": len(split.held_out)},
             "templates": sorted(corpus.templates),
-            "notes": [*split.notes, *corpus.unread, *corpus.set_aside, *split.public.notes],
+            "notes": [*split.notes, *ledger.unread, *ledger.set_aside, *split.public.notes],
             "task": {"name": evaluator.task.name, "baseline": evaluator.task.baseline},
             "untuned": untuned,
             **findings(untuned, trials, self._arms),

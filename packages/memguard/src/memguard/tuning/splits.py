@@ -147,9 +147,7 @@ def _count_overlapping(held_out: list[Example], train: list[Example]) -> int:
         return window_hashes(example.ids[example.loss_mask], TARGET_TOKENS)
 
     wanted = list(map(windows, held_out))
-    holders = WindowCounts(wanted)
-    for example in train if held_out else ():
-        holders.add(windows(example))
+    holders = WindowCounts(wanted, map(windows, train if held_out else ()))
     return sum(2 * int(np.count_nonzero(holders[hashes])) > len(hashes) for hashes in wanted)
 
 
