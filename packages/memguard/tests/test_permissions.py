@@ -98,3 +98,15 @@ def test_a_copy_is_no_more_readable_than_its_source(
 def test_a_copy_of_records_in_memory_is_the_owners(texts, tmp_path):
     memguard.plant_canaries(texts, tmp_path)
     assert mode_of(tmp_path / "data" / "data.jsonl") == 0o600
+
+
+@pytest.mark.parametrize("shown", ["show_text", "show_ids"])
+def test_a_report_is_private_for_any_value_that_shows_something(
+    tuned, tokenizer, texts, tmp_path, shown
+):
+    records = [{"text": text, "who": f"p{at}"} for at, text in enumerate(texts)]
+    more = {"show_text": None, "show_ids": None, shown: "false"}  # as os.environ.get gives them
+    report = memguard.audit(tuned(), tokenizer, records, group_by="who", out=tmp_path, **more)
+
+    assert report.groups[0].name.startswith("p")
+    assert {mode_of(path) for path in tmp_path.iterdir()} == {0o600}

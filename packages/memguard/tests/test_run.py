@@ -247,3 +247,16 @@ def test_killed_then_resumed_on_two_ranks_equals_one_whole_run(
     assert resumed.stdout.count("The model gives back") == 1
     assert json.loads((tmp_path / "two" / "report.json").read_text())["run"]["processes"] == 2
     assert comparable(tmp_path / "two") == comparable(tmp_path / "one")
+
+
+def test_a_split_may_be_named_as_datasets_names_it(tuned, tokenizer, texts):
+    datasets = pytest.importorskip("datasets")
+    splits = datasets.DatasetDict(train=datasets.Dataset.from_dict({"text": texts}))
+    options = memguard.DataOptions(split=datasets.Split.TRAIN)
+    report = memguard.audit(tuned(), tokenizer, splits, options=options)
+    assert (report.about.settings.split, report.summary.records) == ("train", len(texts))
+
+
+def test_a_setting_of_the_wrong_type_is_named(tuned, tokenizer, texts):
+    with pytest.raises(memguard.InputError, match="seed is not valid"):
+        memguard.audit(tuned(), tokenizer, texts, seed=None)

@@ -97,9 +97,10 @@ def audit(
     """
     settings = Settings(
         start=start,
-        verbatim_only=verbatim_only,
-        show_text=show_text,
-        show_ids=show_ids,
+        # Or the report, which parses "false", would be saved as if it showed nothing.
+        show_text=bool(show_text),
+        show_ids=bool(show_ids),
+        verbatim_only=bool(verbatim_only),
         seed=seed,
         batch_size=batch_size,
         sample=sample,

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic import ValidationError
 
 from memguard._common.errors import InputError
 from memguard._common.progress import progress_bar
@@ -312,8 +313,15 @@ class _LocalModel:
 def _recorded(settings: Settings, dataset: Dataset) -> RecordedSettings:
     finder, options = dataset.finder, dataset.corpus.options
     secrets = printable(settings.secrets, [*finder.numbers, *finder.allowed] if finder else [])
-    shown = {"secrets": secrets, "policy": vars(settings.policy), "template": str(options.template)}
+    shown: dict[str, Any] = {"secrets": secrets, "policy": vars(settings.policy)}
+    # These may be a path, or a `datasets.Split`.
+    for name in ("template", "split", "held_out_split"):
+        shown[name] = getattr(options, name) and str(getattr(options, name))
     if canaries := settings.canaries:
         codes = 10**canaries.digits
         shown["canaries"] = {"bits": math.log2(codes), "rivals": min(canaries.rivals, codes - 1)}
-    return RecordedSettings.model_validate(vars(settings) | asdict(options) | shown)
+    try:
+        return RecordedSettings.model_validate(vars(settings) | asdict(options) | shown)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise InputError(f"{first['loc'][0]} is not valid. {first['msg']}.") from None
