@@ -8,6 +8,7 @@ import psvit
 from psvit.data.clips import Transform
 from psvit.data.datasets import bouncing_ball
 from psvit.evaluation import Scores
+from psvit.reports.evaluation import evaluate_text
 
 
 @pytest.fixture(scope="module")
@@ -95,3 +96,11 @@ def test_the_verdict_is_green_only_if_the_model_beats_a_blank_frame_too(tmp_path
     scores = psvit.evaluate(kit.plain_model(), clips, tmp_path)
     assert max(scores["mse"]) < min(scores["baselines"]["copy_last"]["mse"])
     assert '<header class="bad">' in (tmp_path / "index.html").read_text()
+
+
+def test_a_huge_baseline_does_not_round_the_models_score_away(trained):
+    metrics = psvit.evaluate(trained / "run", trained / "clips.npy", steps=2)
+    metrics["first_five"]["l1"] = 0.185
+    metrics["baselines"]["blank"]["first_five"]["l1"] = 50651.0
+    row = next(line for line in evaluate_text(metrics) if line.startswith("  Model"))
+    assert "0.185" in row.split()

@@ -12,6 +12,8 @@ import pytest
 from simdata_kit import ENVIRONMENT, SCENES, contents
 
 from simdata import (
+    SYSTEMS,
+    ClipDataset,
     InputError,
     Simulator,
     check,
@@ -113,3 +115,12 @@ def test_an_out_that_holds_the_digits_is_refused(tmp_path, digits):
     simulator = Simulator("moving-mnist", settings={"digits": shutil.copy(digits, tmp_path)})
     with pytest.raises(InputError, match="holds the input"):
         generate(simulator, tmp_path, clips=3, workers=1, overwrite=True)
+
+
+def test_labels_may_hold_numpy_values(tmp_path):
+    class Labelled(SYSTEMS["pendulum"]):
+        def describe(self, motion, rng):
+            return {"fell": np.True_, "steps": np.arange(2)}
+
+    generate(Simulator(Labelled(), size=16, frames=4), tmp_path, clips=10, workers=1)
+    assert ClipDataset(tmp_path).clip(0).labels == {"fell": True, "steps": [0, 1]}

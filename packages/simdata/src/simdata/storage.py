@@ -18,7 +18,7 @@ from isal import isal_zlib
 
 from simdata._common.errors import InputError
 from simdata._common.files import write_bytes
-from simdata._common.stored import FORMAT_VERSION, check_format, reading
+from simdata._common.stored import FORMAT_VERSION, check_format, reading, to_json
 from simdata.clip import GROUPS, SPLITS, TRACKS, Array, Clip
 
 MANIFEST = "dataset.json"
@@ -117,7 +117,7 @@ def encode_shard(shard: Shard, clips: Iterable[Clip]) -> tuple[memoryview, bytes
             for name, array in arrays.items():
                 truth[name].append(array)
             if clip.labels is not None:
-                lines.append(json.dumps({"index": shard.start + row, **clip.labels}) + "\n")
+                lines.append(to_json({"index": shard.start + row, **clip.labels}, indent=None))
         for name, rows in truth.items():
             if len(rows) != shard.clips or len({row.shape for row in rows}) > 1:
                 raise InputError(

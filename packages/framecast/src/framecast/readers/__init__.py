@@ -68,7 +68,10 @@ def read_examples(task: Task, data: Data, options: ReadOptions) -> list[Example]
         find.searched.clear()
     bad.raise_any()
     if unused:
-        note(f"{unused:,} frames are in no segment of {task.answer.most_frames}, and are unused.")
+        note(
+            f"{unused:,} frames are in no segment of {task.answer.most_frames}, and are unused. "
+            "--set frames=N changes the length of a segment."
+        )
     if unlabelled:
         note(f"{unlabelled:,} test records have no answers, and are left out.")
     if not examples:

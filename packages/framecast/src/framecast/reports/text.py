@@ -75,7 +75,7 @@ def evaluation_lines(metrics: Mapping[str, Any]) -> Iterator[str]:
 def preview_lines(results: Mapping[str, Any]) -> Iterator[str]:
     sizes, frames, words = results["examples"], results["frames"], results["vocabulary"]
     yield "Examples: " + ", ".join(f"{count:,} {name}" for name, count in sizes.items()) + "."
-    yield f"Most frames in a clip: {frames['input']} given, and {frames['answer']} to draw."
+    yield f"Frames in the longest clip: {frames['input']} given, and {frames['answer']} to draw."
     if words:
         yield f"{len(words):,} answers: {', '.join(words[:20])}{', ...' if words[20:] else '.'}"
     for kind, counts in results["changes"].items():

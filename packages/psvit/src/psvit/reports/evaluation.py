@@ -9,7 +9,7 @@ from psvit import media
 from psvit._common.pages import AMBER, BLUE, GREEN, GREY, RED, new_chart
 from psvit._common.pictures import png
 from psvit.evaluation import HORIZON_PIXELS, Example
-from psvit.reports.layout import Metrics, Table, aligned, caveats, chart, column, page
+from psvit.reports.layout import Metrics, Table, aligned, caveats, cell, chart, column, page
 
 _METHODS: dict[str, dict[str, Any]] = {
     "model": {"label": "Model", "color": BLUE, "linewidth": 2.4, "zorder": 3},
@@ -76,6 +76,7 @@ def _remarks(scores: Metrics) -> str:
             remarks.append(f"The tracker loses {scores['tracker_lost']:.1%} in the true frames.")
         when = f"first at step {scores['horizon']}" if scores["horizon"] else "at no step"
         remarks.append(f"The median passes {HORIZON_PIXELS} px {when}.")
+        remarks.append("Distances are scaled to a frame of 128 px.")
     if scores.get("fvd") is not None:
         remarks.append(f"FVD: {scores['fvd']:.1f}.")
     return " ".join(remarks)
@@ -85,7 +86,7 @@ def _tables(scores: Metrics) -> list[Table]:
     group = "openstl" if "openstl" in scores else "first_five"
     title = "OpenSTL protocol" if group == "openstl" else f"First {min(5, scores['steps'])} steps"
     methods, names = {"model": scores, **scores["baselines"]}, list(scores[group])
-    columns = [column([found[group][name] for found in methods.values()], 4) for name in names]
+    columns = [_scores([found[group][name] for found in methods.values()]) for name in names]
     rows = zip((_METHODS[method]["label"] for method in methods), *columns, strict=True)
     images = [[title, *map(str.upper, names)], *map(list, rows)]
     if "divergence" not in scores:
@@ -95,6 +96,14 @@ def _tables(scores: Metrics) -> list[Table]:
     for method, curve in _divergence(scores).items():
         divergence.append([_METHODS[method]["label"], *(f"{curve[t - 1]:.2f}" for t in steps)])
     return [divergence, images]
+
+
+def _scores(values: Sequence[float | None]) -> list[str]:
+    """On fields, a blank frame's error can be so large that the model's would round to zero."""
+    sizes = [abs(value) for value in values if value]
+    if sizes and max(sizes) > 100 * min(sizes):
+        return [cell(value, ".4g") for value in values]
+    return column(values, 4)
 
 
 def _divergence(scores: Metrics) -> dict[str, Sequence[float]]:

@@ -30,7 +30,7 @@ def caveats(metrics: Metrics) -> Iterator[str]:
     if not metrics["overlap"]["can_be_checked"]:
         yield (
             "Overlap with the training data could not be checked, so these scores may be too good. "
-            "The model, or one that it started from, has no record of that data. No export has one."
+            "The model, or one that it started from, keeps no record of that data, as with exports."
         )
 
 
