@@ -2,7 +2,7 @@
 
 import heapq
 import itertools
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 
 from memguard.auditing.report import Report
 from memguard.auditing.rows import Row
@@ -61,11 +61,11 @@ def tags_of(row: Row) -> list[str]:
     if row.copies > 1:
         tags.append(f"{row.copies:,} copies")
     if row.cluster_size > row.copies:
-        tags.append(f"near-duplicates {row.cluster} ({row.cluster_size:,} records)")
+        tags.append(f"one of {row.cluster_size:,} near-copies (group {row.cluster})")
     if row.quotes:
         tags.append("copies from its context")
     if row.boilerplate:
-        tags.append(f"boilerplate {row.boilerplate} (in {row.shared_with:,} more)")
+        tags.append(f"shared passage {row.boilerplate} (in {row.shared_with:,} more)")
     return tags
 
 
@@ -85,18 +85,24 @@ def severity(row: Row) -> tuple[bool | float, ...]:
 
 
 def worst_rows(rows: Iterable[Row], count: int) -> list[Row]:
-    """Of a record's copies, only the first."""
-    seen = set()
-
-    def is_new(row: Row) -> bool:
-        key = (row.cluster, row.copies, row.tokens, tuple(secret.number for secret in row.secrets))
-        is_first = key not in seen
-        if row.copies > 1:
+    """Each leak once. Own text gets half of the places, or secrets would crowd it out."""
+    seen: set[Hashable] = set()
+    own_text: list[Row] = []
+    others: list[Row] = []
+    for row in rows:
+        is_own, secrets = "verbatim" in row.own, tuple(s.number for s in row.secrets if s.extracted)
+        key = secrets if secrets and not is_own else (row.cluster, row.copies, row.tokens, secrets)
+        if key in seen or not (row.ngram or findings_of(row)):
+            continue
+        if row.copies > 1 or key == secrets:
             seen.add(key)
-        return is_first
-
-    notable = (row for row in rows if (row.ngram or findings_of(row)) and is_new(row))
-    return heapq.nlargest(count, notable, key=severity)
+        (kept := own_text if is_own else others).append(row)
+        if len(kept) > 4 * count:
+            kept[:] = heapq.nlargest(count, kept, key=severity)
+    own_text.sort(key=severity, reverse=True)
+    sure = own_text[: count // 2]
+    rest = heapq.nlargest(count - len(sure), own_text[len(sure) :] + others, key=severity)
+    return sorted(sure + rest, key=severity, reverse=True)
 
 
 def places(names: list[str]) -> str:

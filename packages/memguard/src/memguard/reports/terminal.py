@@ -120,6 +120,7 @@ def comparison_text(results: dict[str, Any]) -> str:
 def demo_text(results: dict[str, Any]) -> str:
     facts = {
         run["name"]: f"{run['leaking']} of {run['probed']} records leak, "
+        f"and {run['secrets']} secrets; "
         f"held-out loss {run['held_out_loss']:.2f}, weights of step {run['step']}"
         for run in results["runs"].values()
     }
