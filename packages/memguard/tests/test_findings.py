@@ -12,7 +12,8 @@ def test_secrets_do_not_crowd_out_own_text_and_each_is_shown_once(tuned, tokeniz
     recited = next(row for row in rows if "verbatim" in row.own)
 
     def with_secret(line, number):
-        secret = SecretResult(number, "phone", 0, 4, None, "greedy", 1.0, added=True)
+        found = {"extracted": "greedy", "chance": 1.0, "added": True}
+        secret = SecretResult(number=number, kind="phone", start=0, stop=4, place=None, **found)
         return replace(recited, line=line, own=[], secrets=[secret])
 
     rows = [with_secret(line, line // 3) for line in range(300)] + [replace(recited, line=999)]
