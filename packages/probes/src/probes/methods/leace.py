@@ -83,8 +83,10 @@ class LanguageModelLoss:
 
     def __init__(self, features: Features, seed: int) -> None:
         source = features.transformer
-        if source is None or features.options.whole_sentences:
-            raise InputError("that needs a transformer, and a label for each word.")
+        if source is None:
+            raise InputError("that needs a transformer.")
+        if features.options.whole_sentences:
+            raise InputError("that needs a label for each word, and these are for sentences.")
         is_masked = not source.is_causal
         lacks_mask = is_masked and not source.tokenizer.mask_token
         if source.config.model_type == "reformer" or lacks_mask:

@@ -98,7 +98,7 @@ def _breakdowns(result: Result) -> Iterator[Section]:
         }
         ticks, names = {places[first]: bins[first] for first in places}, (axis_name, "accuracy, %")
         pictures.append(figures.curves(f"by {kind}", f"By {kind}", lines, names, ticks=ticks))
-    yield Section("Where it is right", "At each selected layer.", pictures)
+    yield Section("Where it is right", "Accuracy at the layer that was chosen on dev.", pictures)
     if len(found) > 1:
         yield Section("Macro F1", table=tables.by_condition(result, [MACRO_F1]), folded=True)
     header = ["class", "in test", "precision, %", "recall, %", "F1, %"]
