@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 
 import numpy as np
+import scipy  # loads its parts on first use, which the image scores never make
 import torch
-from scipy import ndimage
-from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from psvit.data.clips import Array, Tracks
@@ -168,7 +167,7 @@ class ClipScorer:
         for step, centroids in enumerate(found):
             truth = self._tracks.positions[self._context + step, self._scored[step]]
             costs = scale * np.linalg.norm(truth[:, None] - centroids, axis=2)
-            matched = costs[linear_sum_assignment(costs)]
+            matched = costs[scipy.optimize.linear_sum_assignment(costs)]
             lost[step] = len(truth) - len(matched)
             if len(truth):
                 distances[step] = (matched.sum() + _DIVERGENCE_SIDE / 2 * lost[step]) / len(truth)
@@ -204,7 +203,7 @@ class Tracker:
         shares = boxes[:, 2] * boxes[:, 3] * self._tracks.visible[time, self._shown[time]]
         masses = np.sort(shares)[::-1] / shares.sum() * truth[truth > _BRIGHT * contrast].sum()
         strength = self._foreground(frame)
-        blobs, count = ndimage.label(strength > _BRIGHT * contrast, np.ones((3, 3), bool))
+        blobs, count = scipy.ndimage.label(strength > _BRIGHT * contrast, np.ones((3, 3), bool))
         spare = np.bincount(blobs.ravel(), strength.ravel(), count + 1)
         spare[0], members = -1, np.zeros(count + 1, int)
         for mass in masses:  # objects that touch share a blob
@@ -212,7 +211,7 @@ class Tracker:
                 spare[blob] -= mass
                 members[blob] += 1
         # A blob's soft edge holds its sub-pixel position.
-        edged = np.where(blobs, blobs, ndimage.maximum_filter(blobs, 3))
+        edged = np.where(blobs, blobs, scipy.ndimage.maximum_filter(blobs, 3))
         weights = np.maximum(strength - _FAINT * contrast, 0)
         found = [np.empty((0, 2))]
         for blob in np.flatnonzero(members):
