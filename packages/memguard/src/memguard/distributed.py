@@ -76,6 +76,9 @@ def launched(device: str) -> Iterator[tuple[Ranks, str]]:
     state = PartialState(cpu=resolve_device(device).type == "cpu")
     try:
         yield Ranks.current(), "cpu" if state.device.type == "cpu" else str(state.device)
+        if dist.get_backend() == "gloo":
+            # Its threads free the last tensors late, and abort the process if Python is exiting.
+            dist.barrier()
     finally:
         if is_ours:
             dist.destroy_process_group()
