@@ -189,7 +189,7 @@ class Table:
         self.delimiter = max(headers, key=lambda each: headers[each][:3])
         start = headers[self.delimiter].line
         self.is_quoted = self.delimiter != "\t" or self._quotes_fields(start)
-        bare_names = _QUOTED.sub('""', "".join(head[start - 1 : start])).split(self.delimiter)
+        bare_names = _emptied_quotes(head[start - 1 : start]).split(self.delimiter)
         title = self._cells(head[: start - 1], 1, delimiter=self.delimiter)
         body = self._cells(
             itertools.chain(head[start - 1 :], lines),
@@ -207,9 +207,10 @@ class Table:
         later_names = "".join(lines[:1]).split(self.delimiter)[1:]
         if later_names and all(name[:1] == " " for name in later_names):
             return True
-        mark, bare = re.escape(self.delimiter), _QUOTED.sub('""', "".join(lines))
-        is_found = re.search(rf'{mark} +""({mark}|\r|$)', bare, re.MULTILINE)
-        return self.delimiter != "\t" and bool(is_found)
+        if self.delimiter == "\t":
+            return False
+        mark = re.escape(self.delimiter)
+        return bool(re.search(rf'{mark} +""({mark}|\r|$)', _emptied_quotes(lines), re.MULTILINE))
 
     def _cells(
         self, lines: Iterable[str], start: int, *, quotes_strings: bool = False, **dialect: Any
@@ -235,7 +236,7 @@ class Table:
                         "Check that they are meant to."
                     )
                 if quotes_strings and "NA" in cells:
-                    bare = _QUOTED.sub('""', "".join(raw)).split(self.delimiter)
+                    bare = _emptied_quotes(raw).split(self.delimiter)
                     if len(bare) == len(cells):
                         pairs = zip(cells, bare, strict=True)
                         cells = ["" if own.strip() == "NA" else cell for cell, own in pairs]
@@ -358,6 +359,11 @@ class Table:
                 raise TooLongError(f"{self.name}, line {line}")
             if filled(cells):
                 yield line, [unescape(cell) if isinstance(cell, str) else cell for cell in cells]
+
+
+def _emptied_quotes(lines: list[str]) -> str:
+    """With each quoted field as "", so that every separator that is left is a real one."""
+    return _QUOTED.sub('""', "".join(lines))
 
 
 def _may_be_rows(cells: list[str]) -> bool:
