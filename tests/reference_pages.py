@@ -21,7 +21,7 @@ def pages():
 def _api_page(package):
     """mkdocstrings fills in each `:::` line. The table is for readers on GitHub."""
     module = importlib.import_module(package)
-    names = sorted(set(module.__all__) - {"__version__"}, key=str.lower)
+    names = sorted(set(module.__all__) - {"__version__"}, key=lambda name: (name.lower(), name))
     rows = []
     for name in names:
         value = getattr(module, name)
