@@ -9,7 +9,8 @@ import typer
 import memguard
 from memguard.cli import options as shared
 from memguard.cli.auditing import is_main_process
-from memguard.reports.terminal import audit_text, comparison_text, demo_text, training_text
+from memguard.reports.comparison_text import comparison_text, demo_text
+from memguard.reports.terminal import audit_text, training_text
 from memguard.tuning.recipe import Recipe
 
 _training_flags = shared.with_flags(
