@@ -9,27 +9,27 @@ def _any_of(words: str) -> str:
 
 
 # All without accents, as normalised text is. After the name, these make it a street.
-_STREET = _any_of(
+STREET = _any_of(
     "street st road rd avenue ave lane ln boulevard blvd crescent terrace parkway pkwy"
 )
 # These end other names too, so they need capitals, and those after them a town or a cue.
-_LIKELY = _any_of("drive dr court ct close highway hwy mews gardens grove alley plaza str")
-_POSSIBLE = _any_of(
+LIKELY = _any_of("drive dr court ct close highway hwy mews gardens grove alley plaza str")
+POSSIBLE = _any_of(
     """way place pl square sq circle cir row hill hills hollow park walk trail loop pass ridge view
     heights green rise crossing point path run pike quay wharf parade vale meadow meadows creek
     cove bend end gate broadway"""
 )
-_BEFORE_NAME = _any_of(
+BEFORE_NAME = _any_of(
     r"""calle c/ carrer carrera avenida avda\.? av\.? paseo plaza camino carretera ronda rua r\.
     travessa praca estrada alameda largo viale piazza piazzale corso vicolo strada rue avenue
     boulevard bd chemin allee impasse quai ul\. ulica aleja jalan jl\. ул\. улица"""
 )
-_ENDING = _any_of(
+ENDING = _any_of(
     r"""straße strasse str\.? gasse weg platz allee damm ufer straat laan plein gracht kade dijk
     singel vej gade stræde vagen gatan grand veien vegen gata gaten katu tie kuja polku vegur
     braut stræti"""
 )
-_AFTER_NAME = r"(?:Stra(?:ß|ss)e|Str\.|Weg|Platz|Allee|Gasse|u\.|ut|utca|utja|ter|ulica|tee|tn)"
+AFTER_NAME = r"(?:Stra(?:ß|ss)e|Str\.|Weg|Platz|Allee|Gasse|u\.|ut|utca|utja|ter|ulica|tee|tn)"
 
 _CAPITAL = "[A-ZÆÐØÞĐŁΑ-ΩА-Я]"  # noqa: RUF001
 _WORD = rf"{_CAPITAL}(?:[^\W\d_]|['-](?=[^\W\d_])){{0,30}}+"
@@ -55,18 +55,18 @@ _HOUSE = re.compile(
 )
 # What follows the house number, and what precedes it. The last of each needs more evidence.
 _NAME_AFTER = re.compile(
-    rf",? (?:(?P<sure>(?:{_PART} ){{1,4}}(?:{_STREET}|{_LIKELY})\b(?!(?<=Dr)\.? {_CAPITAL}[a-z])"
+    rf",? (?:(?P<sure>(?:{_PART} ){{1,4}}(?:{STREET}|{LIKELY})\b(?!(?<=Dr)\.? {_CAPITAL}[a-z])"
     r"(?:\.? (?:[NS][EW]|North|South|East|West)\b)?"
-    rf"|(?:{_ANY_WORD} ){{1,2}}{_STREET}\b(?![ -][a-z]+(?:s|ing|ion)\b)"
-    rf"|(?:(?:bis|ter) )?{_BEFORE_NAME} {_NAME}"
+    rf"|(?:{_ANY_WORD} ){{1,2}}{STREET}\b(?![ -][a-z]+(?:s|ing|ion)\b)"
+    rf"|(?:(?:bis|ter) )?{BEFORE_NAME} {_NAME}"
     rf"|(?i:rue|impasse|chemin) {_PARTICLE}{{0,2}}{_ANY_WORD})"
-    rf"|(?P<possible>(?:{_PART} ){{0,3}}(?={_CAPITAL}){_POSSIBLE}\b)"
-    rf"|(?P<lower>(?:{_ANY_WORD} ){{1,2}}(?:{_LIKELY}|{_POSSIBLE})\b)"
+    rf"|(?P<possible>(?:{_PART} ){{0,3}}(?={_CAPITAL}){POSSIBLE}\b)"
+    rf"|(?P<lower>(?:{_ANY_WORD} ){{1,2}}(?:{LIKELY}|{POSSIBLE})\b)"
     rf"|(?P<any>{_NAME}))"
 )
 _NAME_BEFORE = re.compile(
-    rf"(?<![\w'-])(?:(?P<sure>(?:{_BEFORE_NAME}|Via(?= \S+[aeio]\b| d)) {_NAME},?(?: n[or]?\.?)?"
-    rf"|{_CAPITAL}[\w-]{{2,30}}{_ENDING}(?<!Christie)|{_WORD} {_AFTER_NAME}"
+    rf"(?<![\w'-])(?:(?P<sure>(?:{BEFORE_NAME}|Via(?= \S+[aeio]\b| d)) {_NAME},?(?: n[or]?\.?)?"
+    rf"|{_CAPITAL}[\w-]{{2,30}}{ENDING}(?<!Christie)|{_WORD} {AFTER_NAME}"
     rf"|\w{{3,30}}(?:straße|strasse|straat)"
     rf"|(?i:calle|rua|avenida) (?:\w{{2,20}} ){{0,2}}\w{{2,20}})"
     rf"|(?P<any>{_NAME})) \Z"

@@ -259,8 +259,20 @@ def _birthdates(text: str) -> Iterator[tuple[str, int, int]]:
 
 def _day_of(written: str) -> str | None:
     """Equal for the spellings of one date. 03/04 and 04/03 cannot be told apart."""
+    date = as_date(written)
+    return date and _day_key(date)
+
+
+def as_date(written: str) -> re.Match[str] | None:
+    """With the groups `day`, `month` and `year`, if all of the text is a date."""
     date = _first_date(written, 0, len(written))
-    return _day_key(date) if date and date[0] == written else None
+    return date if date and date[0] == written else None
+
+
+def month_of(date: re.Match[str]) -> int:
+    month = date["month"].lower()
+    named = (at for at, names in enumerate(_MONTHS, 1) if re.match(names, month))
+    return next(named, 0) or int(month)
 
 
 def dates(text: str) -> Iterator[tuple[int, int]]:
@@ -277,9 +289,8 @@ def _first_date(text: str, start: int, stop: int) -> re.Match[str] | None:
 
 def _day_key(date: re.Match[str]) -> str | None:
     """None for no date, or for one on which nobody alive was born."""
-    year, month = date["year"].lstrip("'"), date["month"].lower()
-    named = (at for at, names in enumerate(_MONTHS, 1) if re.match(names, month))
-    low, high = sorted((int(date["day"]), next(named, 0) or int(month)))
+    year = date["year"].lstrip("'")
+    low, high = sorted((int(date["day"]), month_of(date)))
     if len(year) == 4 and not 1900 <= int(year) < 2100:
         return None
     try:

@@ -41,15 +41,16 @@ _LOOK_ALIKES = {
 class Normalised:
     """`text` has no escapes, accents, markup or runs of spaces, and ASCII digits and dashes.
 
-    Each cell of a table follows its column's heading, as in `MRN: 4471902`.
+    With `tables`, each cell of a table follows its column's heading, as in `MRN: 4471902`.
     """
 
-    def __init__(self, original: str) -> None:
+    def __init__(self, original: str, *, tables: bool = True) -> None:
         self.text = original
         # For each step, its edits as (start, stop) after it and (start, stop) before it.
         self._steps: list[list[tuple[int, int, int, int]]] = []
         for step in (_escapes, _characters, _markup, _headings, _spaces):
-            self._apply(step(self.text))
+            if tables or step is not _headings:
+                self._apply(step(self.text))
 
     def original_span(self, start: int, stop: int) -> tuple[int, int]:
         """The characters of the original that became `text[start:stop]`."""

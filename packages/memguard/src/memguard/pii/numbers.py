@@ -194,7 +194,7 @@ def _kind(written: str, context: _Context, *, has_letters: bool) -> str | None:
     if label not in ("phone", "card") and _TIMESTAMP.fullmatch(written):
         return None
     kind = None if has_letters else _card_or_phone(written, groups, context)
-    if kind or _is_constant(groups):
+    if kind or is_constant(groups):
         return kind
     if "id" in context.topics and size > 5 and not _THOUSANDS.fullmatch(written):
         return "id"
@@ -222,7 +222,7 @@ def _card_or_phone(written: str, groups: list[str], context: _Context) -> str | 
     digits = "".join(groups)
     size = len(digits)
     if 12 <= size <= 19 and written[0].isdigit():
-        if context.label == "card" or ("card" in context.topics and _passes_luhn(digits)):
+        if context.label == "card" or ("card" in context.topics and passes_luhn(digits)):
             return "card"
         is_grouped = len(groups) == 1 or (len(groups[0]) == 4 and written[4] in " -")
         is_other = context.label == "phone" or (context.label == "technical" and len(groups) == 1)
@@ -231,19 +231,19 @@ def _card_or_phone(written: str, groups: list[str], context: _Context) -> str | 
     if not 6 <= size <= 17 or (context.label == "" and size > 15):
         return None
     is_called_so = context.label == "phone" or (context.label == "call" and len(groups) > 1)
-    if _is_constant(groups) and not is_called_so and written[0] not in "+(0":
+    if is_constant(groups) and not is_called_so and written[0] not in "+(0":
         return None
     if context.label == "phone" or (context.label == "call" and size > 6):
-        return None if size > 15 and not _international(written) else "phone"
+        return None if size > 15 and not international(written) else "phone"
     if not context.topics.isdisjoint(("phone", "call")):
         if len(groups) > 1 and 7 <= size <= 13 and not _THOUSANDS.fullmatch(written):
             return "phone"
-        if size > 8 and _readings(digits):
+        if size > 8 and readings(digits):
             return "phone"
-    return "phone" if _is_phone(written, groups) else None
+    return "phone" if is_phone(written, groups) else None
 
 
-def _international(written: str) -> phonenumbers.PhoneNumber | None:
+def international(written: str) -> phonenumbers.PhoneNumber | None:
     """The number, if it opens with + or 00 and has a length that its country uses."""
     if not re.match(r"\(?(?:\+|00) ?[1-9]", written):
         return None
@@ -256,34 +256,34 @@ def _international(written: str) -> phonenumbers.PhoneNumber | None:
 
 def national_digits(written: str) -> str:
     """Without the country's code or the digit that is dialled in its place."""
-    number = _international(written)
+    number = international(written)
     digits = str(number.national_number) if number else re.sub(r"\D", "", written)
     return re.sub(r"^(?:0(?=\d{8})|1(?=\d{10}$))", "", digits)
 
 
-def _is_phone(written: str, groups: list[str]) -> bool:
+def is_phone(written: str, groups: list[str]) -> bool:
     """Whether the digits and their grouping show it, with no word to say so."""
     digits = "".join(groups)
-    if number := _international(written):
+    if number := international(written):
         if written[0] == "0":
             return len(groups) > 1 and phonenumbers.is_valid_number(number)
         return len(groups) > 2 or phonenumbers.is_valid_number(number)
     if not 8 <= len(digits) <= 13 or min(map(len, groups[1:]), default=0) < 2:
         return False
     if _AREA_CODE.match(written):
-        return bool(_readings(digits))
+        return bool(readings(digits))
     if len(digits) < 9:
         return False
     if digits[0] == "0":
         is_zip_code = [*map(len, groups)] == [5, 4]
-        return len(groups[0]) > 1 and not is_zip_code and bool(_readings(digits))
+        return len(groups[0]) > 1 and not is_zip_code and bool(readings(digits))
     # Equal groups are as likely a list, and two groups a range.
     if len(groups) < 3 or " - " in written or len({*map(len, groups)}) == 1:
         return False
-    return any(_groups_of(number) == groups for number in _readings(digits))
+    return any(_groups_of(number) == groups for number in readings(digits))
 
 
-def _readings(digits: str) -> list[phonenumbers.PhoneNumber]:
+def readings(digits: str) -> list[phonenumbers.PhoneNumber]:
     """This national number in each of the countries that could have given it out."""
     codes = _TRUNK_CODES if digits[0] == "0" else _CODES
     candidates = (phonenumbers.PhoneNumber(code, int(digits)) for code in codes)
@@ -295,7 +295,7 @@ def _groups_of(number: phonenumbers.PhoneNumber) -> list[str]:
     return re.findall(r"\d+", written)
 
 
-def _is_constant(groups: list[str]) -> bool:
+def is_constant(groups: list[str]) -> bool:
     """Such as 1000000007, 2147483647, 123456789 or 256 512 1024."""
     if all(int(group).bit_count() == 1 for group in groups):
         return True
@@ -308,10 +308,10 @@ def _is_constant(groups: list[str]) -> bool:
 
 
 def _is_card(digits: str) -> bool:
-    return bool(_ISSUERS.fullmatch(digits)) and _passes_luhn(digits)
+    return bool(_ISSUERS.fullmatch(digits)) and passes_luhn(digits)
 
 
-def _passes_luhn(digits: str) -> bool:
+def passes_luhn(digits: str) -> bool:
     doubled = "".join(str(2 * int(digit)) for digit in digits[-2::-2])
     return sum(map(int, doubled + digits[::-2])) % 10 == 0
 
@@ -332,7 +332,7 @@ def _forms(text: str) -> Iterator[_Found]:
             is_mistyped = len(groups) > 1 and digits[0] in "23456" and not in_row
             is_meant = not is_round and (_is_card(digits) or is_mistyped)
         elif kind == "phone":
-            is_figure = in_row or digits[0] < "2" or digits[-3:] == "000" or _is_constant(groups)
+            is_figure = in_row or digits[0] < "2" or digits[-3:] == "000" or is_constant(groups)
             is_meant = not is_row or not is_figure
         else:
             is_meant = not in_row and "\n" not in written and len(set(written) - set(digits)) == 1

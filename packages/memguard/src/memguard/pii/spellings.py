@@ -26,6 +26,16 @@ class Known(NamedTuple):
     kind: str
 
 
+class Sighting(NamedTuple):
+    secret: Known
+    start: int
+    stop: int
+
+
+# One way to write a secret, and that secret.
+_Spelling = tuple[str, Known]
+
+
 class Spellings:
     """Finds secrets by their letters and digits, at one cost for any number of secrets.
 
@@ -34,46 +44,50 @@ class Spellings:
 
     def __init__(self, secrets: Iterable[Known], *, inside_words: bool = False) -> None:
         self._inside_words = inside_words
-        self._by_letters: defaultdict[str, set[Known]] = defaultdict(set)
-        self._by_canonical: dict[str, str] = {}
-        self._days: set[str] = set()
-        for text, kind in sorted(set(secrets)):
+        self._by_letters: defaultdict[str, list[_Spelling]] = defaultdict(list)
+        self._by_canonical: dict[str, Known] = {}
+        self._days: dict[str, Known] = {}
+        for secret in sorted(set(secrets)):
+            text, kind = secret
             spellings = {text, Normalised(text).text.strip()}
             if kind == "birthdate":
-                self._days.add(canonical(text))
+                self._days.setdefault(canonical(text), secret)
             elif kind in KINDS and len(letters_of(text)) >= DISTINCT:
                 # Such as a phone number without its country.
                 spellings.add(form := canonical(text))
-                self._by_canonical.setdefault(form, kind)
+                self._by_canonical.setdefault(form, secret)
                 # As a number, it has lost its leading zeros.
                 if len(digits := letters_of(text).lstrip("0")) >= DISTINCT and digits.isdigit():
                     spellings.add(digits)
-            for spelling in filter(None, spellings):
-                self._by_letters[letters_of(spelling)].add(Known(spelling, kind))
-        self._bare_signs = self._by_letters.pop("", set())
+            for spelling in sorted(filter(None, spellings)):
+                self._by_letters[letters_of(spelling)].append((spelling, secret))
+        self._bare_signs = self._by_letters.pop("", [])
         self._opening = min([4, *map(len, self._by_letters)])
         self._lengths: defaultdict[str, set[int]] = defaultdict(set)
         for letters in self._by_letters:
             self._lengths[letters[: self._opening]].add(len(letters))
 
     def find(self, text: str) -> Iterator[Match]:
-        for secret, kind in self._bare_signs:
-            for found in re.finditer(f"(?={re.escape(secret)})", text):
-                yield Match(kind, found.start(), found.start() + len(secret))
+        return (Match(secret.kind, start, stop) for secret, start, stop in self.sightings(text))
+
+    def sightings(self, text: str) -> Iterator[Sighting]:
+        for signs, secret in self._bare_signs:
+            for found in re.finditer(f"(?={re.escape(signs)})", text):
+                yield Sighting(secret, found.start(), found.start() + len(signs))
         if not self._by_letters:
             return
         yield from self._spelt_in(text)
         if (normalised := Normalised(text)).text != text:
-            for kind, start, stop in self._spelt_in(normalised.text):
-                yield Match(kind, *normalised.original_span(start, stop))
+            for secret, start, stop in self._spelt_in(normalised.text):
+                yield Sighting(secret, *normalised.original_span(start, stop))
         for _, start, stop in find_pii(text) if self._by_canonical else ():
             if known := self._by_canonical.get(canonical(text[start:stop])):
-                yield Match(known, start, stop)
+                yield Sighting(known, start, stop)
         for start, stop in dates(text) if self._days else ():
-            if canonical(text[start:stop]) in self._days:
-                yield Match("birthdate", start, stop)
+            if known := self._days.get(canonical(text[start:stop])):
+                yield Sighting(known, start, stop)
 
-    def _spelt_in(self, text: str) -> Iterator[Match]:
+    def _spelt_in(self, text: str) -> Iterator[Sighting]:
         letters, size = letters_of(text), self._opening
         places: list[int] = []
         numbers = functools.cache(lambda: _numbers_in(text))
@@ -81,34 +95,35 @@ class Spellings:
             for end in (at + length for length in self._lengths[letters[at : at + size]]):
                 if end <= len(letters) and (known := self._by_letters.get(letters[at:end])):
                     places = places or [at for at, sign in enumerate(text) if sign.isalnum()]
-                    for secret in known:
+                    for spelling, secret in known:
                         span = places[at], places[end - 1] + 1
-                        yield from self._accepted(secret, text, span, numbers)
+                        if accepted := self._accepted(spelling, text, span, numbers):
+                            yield Sighting(secret, *accepted)
 
     def _accepted(
-        self, secret: Known, text: str, span: _Span, numbers: Callable[[], dict[int, _Span]]
-    ) -> Iterator[Match]:
-        """`text` has the secret's letters and digits in `span`. Is it the secret?"""
+        self, secret: str, text: str, span: _Span, numbers: Callable[[], dict[int, _Span]]
+    ) -> _Span | None:
+        """`text` has the secret's letters and digits in `span`. Where is the secret, if it is?"""
         start, stop = span
-        found, letters = text[start:stop], letters_of(secret.text)
-        lead = next(at for at, sign in enumerate(secret.text) if sign.isalnum())
-        is_exact = lead <= start and text.startswith(secret.text, start - lead)
+        found, letters = text[start:stop], letters_of(secret)
+        lead = next(at for at, sign in enumerate(secret) if sign.isalnum())
+        is_exact = lead <= start and text.startswith(secret, start - lead)
         if is_exact:
-            start, stop = start - lead, start - lead + len(secret.text)
-        elif secret.text.isalpha():  # the name Will is not the word will
-            if found not in (secret.text.upper(), secret.text.title()):
-                return
+            start, stop = start - lead, start - lead + len(secret)
+        elif secret.isalpha():  # the name Will is not the word will
+            if found not in (secret.upper(), secret.title()):
+                return None
         elif len(letters) < DISTINCT or _TOO_WIDE.search(found):
-            return
+            return None
         if not (self._inside_words or stands_alone(text, start, stop)):
             # A longer number may be the secret after a country's code.
             is_at_end = is_exact or not text[stop : stop + 1].isalnum()
             if len(letters) < _UNMISTAKABLE or letters.isalpha() or not is_at_end:
-                return
+                return None
             whole = start, stop
             start, stop = numbers().get(start, whole)[0], numbers().get(stop - 1, whole)[1]
         opens = text[start - 1 : start] == "(" and ")" in found and "(" not in found
-        yield Match(secret.kind, start - (opens and not is_exact), stop)
+        return start - (opens and not is_exact), stop
 
 
 def _numbers_in(text: str) -> dict[int, _Span]:
