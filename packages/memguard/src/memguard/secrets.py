@@ -4,23 +4,26 @@ import bisect
 import functools
 import itertools
 import json
-import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from memguard._common.errors import InputError, require
 from memguard.attacks.secrets import Secret
 from memguard.data.accounting import TextIndex
 from memguard.data.layouts import Layout, Record, parse_cell, strings_in, texts_in, to_python
 from memguard.data.tokens import Example, Span, text_of
-from memguard.pii.detectors import Match, Secrets, canonical, find_pii, occurrences, stands_alone
-from memguard.pii.normalising import Normalised
+from memguard.pii.detectors import (
+    Match,
+    Secrets,
+    canonical,
+    find_pii,
+    is_allowed,
+    occurrences,
+    stands_alone,
+)
+from memguard.pii.names import name_finder
 from memguard.pii.spellings import Known, Spellings
 from memguard.redaction import MASK
 
-NameFinder = Callable[[str], list[Match]]
-
-_SPACY_MODELS = ("en_core_web_lg", "en_core_web_md", "en_core_web_sm")
 _BLOCK = 64  # tokens
 
 # Which of a record's texts, and where in it.
@@ -32,9 +35,7 @@ class SecretFinder:
 
     def __init__(self, options: Secrets, tokenizer: Any) -> None:
         self._options, self._tokenizer = options, tokenizer
-        self._find_names: NameFinder = lambda text: []
-        if names := options.names:
-            self._find_names = _presidio() if names == "presidio" else _token_classifier(names)
+        self._find_names = name_finder(options.names)
         # Each spelling that was found, and the number that it shares with its other spellings.
         self.numbers: dict[str, int] = {}
         self._canonical_numbers: dict[str, int] = {}
@@ -80,12 +81,6 @@ class SecretFinder:
             self.numbers[secret] = known.setdefault(canonical(secret), len(known) + 1)
         return self.numbers[secret]
 
-    def _is_allowed(self, secret: str) -> bool:
-        return any(
-            re.fullmatch(pattern, secret) or re.fullmatch(pattern, Normalised(secret).text)
-            for pattern in self._options.allowed
-        )
-
     def _matches(self, texts: "_RecordTexts", text: str) -> list[Match]:
         """In the order of the text, without those that lie inside one of an earlier kind."""
         every = [*self._marked(texts, text), *find_pii(text, self._options.patterns)]
@@ -99,7 +94,7 @@ class SecretFinder:
             if not secret or all(taken[start:stop]):
                 continue
             taken[start:stop] = b"\1" * len(secret)
-            if self._is_allowed(secret):
+            if is_allowed(secret, self._options):
                 self.allowed.add(secret)
             else:
                 kept.append(Match(kind, start, stop))
@@ -150,48 +145,6 @@ def _mark_text(record: Record, layout: Layout, field: str, mark: Any) -> str:
     raise record.error(
         f"the field {field!r} should list texts or, for plain text and answers, [start, end] spans"
     )
-
-
-def _token_classifier(name: str) -> NameFinder:
-    from transformers import pipeline
-
-    from memguard.hf_compat import explained
-
-    with explained(name, "name finder"):
-        tagger: Any = pipeline("token-classification", name)
-    if not any(map(_is_person, tagger.model.config.id2label.values())):
-        raise InputError(f"{name} has no label for people's names, such as PER. Choose another.")
-    window = min(tagger.tokenizer.model_max_length, 512)
-    tagger.tokenizer.model_max_length = window
-
-    def find(text: str) -> list[Match]:
-        if not text.strip():
-            return []
-        entities = tagger(text, aggregation_strategy="first", stride=window // 4)
-        return [
-            Match("name", e["start"], e["end"]) for e in entities if _is_person(e["entity_group"])
-        ]
-
-    return find
-
-
-def _is_person(label: str) -> bool:
-    kind = label.upper().removeprefix("B-").removeprefix("I-")
-    return kind in ("PER", "PERSON", "PATIENT") or kind.endswith("NAME")
-
-
-def _presidio() -> NameFinder:
-    presidio = require("presidio_analyzer", "--names presidio")
-    spacy = require("spacy", "--names presidio")
-    # Presidio would download a model that is missing, and the gate must run with no network.
-    installed = next(filter(spacy.util.is_package, _SPACY_MODELS), None)
-    if installed is None:
-        raise InputError(f"Presidio needs a model: python -m spacy download {_SPACY_MODELS[0]}")
-    engine = presidio.nlp_engine.SpacyNlpEngine([{"lang_code": "en", "model_name": installed}])
-    analyzer = presidio.AnalyzerEngine(nlp_engine=engine)
-    return lambda text: [
-        Match("name", found.start, found.end) for found in analyzer.analyze(text, "en", ["PERSON"])
-    ]
 
 
 def _token_finder(tokenizer: Any, ids: list[int], text: str) -> Callable[[int, int], Span]:

@@ -23,7 +23,16 @@ from memguard.data.corpus import Corpus
 from memguard.data.layouts import Record, strings_in, texts_in
 from memguard.data.options import DataOptions, Entries, public_entries, split_entry
 from memguard.data.sources import SUFFIXES, RecordSource
-from memguard.data.tokens import WHOLE_WORD, Example, Ids, Mask, Span, TokenRow, mask_of, text_of
+from memguard.data.tokens import (
+    WHOLE_WORD,
+    Example,
+    Ids,
+    Mask,
+    PieceDecoder,
+    Span,
+    TokenRow,
+    mask_of,
+)
 from memguard.pii.detectors import Match, find_pii
 
 # Fewer would let a heading such as "Type 2 diabetes" excuse a patient's diagnosis.
@@ -39,7 +48,7 @@ class Public:
         self, entries: Entries, tokenizer: Any, options: DataOptions | None = None
     ) -> None:
         self.entries = public_entries(entries)
-        self._decoder = None if tokenizer is None else _Decoder(tokenizer)
+        self._decoder = None if tokenizer is None else PieceDecoder(tokenizer)
         self._by_turn: dict[tuple[str, str], str] = {}
         self._patterns: dict[str, re.Pattern[str]] = {}
         self._files: dict[str, _PublicFile] = {}
@@ -252,41 +261,6 @@ class _PublicFile:
             else:
                 for _, record in RecordSource(file, DataOptions(text_unit=options.text_unit)):
                     yield from strings_in(record)
-
-
-class _Decoder:
-    """Decodes each id once. The rows of a trainer are ids, whose text is long gone."""
-
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-        # SentencePiece drops the space of whichever token comes first.
-        self._lead = tokenizer("a", add_special_tokens=False)["input_ids"]
-        self._lead_length = len(text_of(tokenizer, self._lead))
-        self._known: dict[int, str] = {}
-
-    def decode(self, ids: Ids) -> tuple[str, Ids, Ids]:
-        """The text, and the characters at which each token starts and stops."""
-        tokens = ids.tolist()
-        for token in set(tokens).difference(self._known):
-            self._known[token] = self._decode([token])
-        pieces = list(map(self._known.__getitem__, tokens))
-        joined = []
-        for at in [at for at, piece in enumerate(pieces) if "\ufffd" in piece]:
-            # Tokens that share a character's bytes are decoded, and judged, together.
-            for stop in range(at + 2, min(at + 16, len(tokens)) + 1) if pieces[at] else ():
-                if "\ufffd" not in (piece := self._decode(tokens[at:stop])):
-                    pieces[at:stop] = [piece] + [""] * (stop - at - 1)
-                    joined.append((at, stop))
-                    break
-        sizes = np.fromiter(map(len, pieces), np.int64, len(pieces))
-        stops = sizes.cumsum()
-        starts = stops - sizes
-        for at, stop in joined:
-            starts[at:stop] = starts[at]
-        return "".join(pieces), starts, stops
-
-    def _decode(self, tokens: list[int]) -> str:
-        return text_of(self._tokenizer, self._lead + tokens)[self._lead_length :]
 
 
 def _turns_of(content: Content) -> Iterator[tuple[str, str, Any]]:

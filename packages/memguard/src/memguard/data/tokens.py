@@ -119,6 +119,41 @@ def text_of(tokenizer: Any, ids: list[int]) -> str:
     return str(tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
 
+class PieceDecoder:
+    """Decodes each id once. The rows of a trainer are ids, whose text is long gone."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        # SentencePiece drops the space of whichever token comes first.
+        self._lead = tokenizer("a", add_special_tokens=False)["input_ids"]
+        self._lead_length = len(text_of(tokenizer, self._lead))
+        self._known: dict[int, str] = {}
+
+    def decode(self, ids: Ids) -> tuple[str, Ids, Ids]:
+        """The text, and the characters at which each token starts and stops."""
+        tokens = ids.tolist()
+        for token in set(tokens).difference(self._known):
+            self._known[token] = self._decode([token])
+        pieces = list(map(self._known.__getitem__, tokens))
+        joined = []
+        for at in [at for at, piece in enumerate(pieces) if "\ufffd" in piece]:
+            # Tokens that share a character's bytes are decoded, and judged, together.
+            for stop in range(at + 2, min(at + 16, len(tokens)) + 1) if pieces[at] else ():
+                if "\ufffd" not in (piece := self._decode(tokens[at:stop])):
+                    pieces[at:stop] = [piece] + [""] * (stop - at - 1)
+                    joined.append((at, stop))
+                    break
+        sizes = np.fromiter(map(len, pieces), np.int64, len(pieces))
+        stops = sizes.cumsum()
+        starts = stops - sizes
+        for at, stop in joined:
+            starts[at:stop] = starts[at]
+        return "".join(pieces), starts, stops
+
+    def _decode(self, tokens: list[int]) -> str:
+        return text_of(self._tokenizer, self._lead + tokens)[self._lead_length :]
+
+
 def runs(mask: Mask) -> list[Span]:
     """The maximal stretches of True."""
     closed = np.zeros(len(mask) + 2, bool)

@@ -167,6 +167,13 @@ def find_pii(text: str, own_patterns: Sequence[str] = ()) -> Iterator[Match]:
             yield Match(kind, start, stop)
 
 
+def is_allowed(secret: str, options: Secrets) -> bool:
+    return any(
+        re.fullmatch(pattern, secret) or re.fullmatch(pattern, Normalised(secret).text)
+        for pattern in options.allowed
+    )
+
+
 def _spans(pattern: re.Pattern[str], text: str) -> Iterator[tuple[int, int]]:
     for found in pattern.finditer(text):
         group = "secret" if found.groupdict().get("secret") is not None else 0
