@@ -20,20 +20,24 @@ from transformers import (
 sys.path.insert(0, str(Path(__file__).parents[2] / "packages" / "memguard" / "src"))
 
 
-def parser(description):
+def parser(description, *, with_model=True):
     options = argparse.ArgumentParser(description=description)
     options.add_argument("--data", type=Path, required=True, help="folder of the public sets")
     options.add_argument("--out", type=Path, required=True, help="results; a rerun resumes here")
-    options.add_argument("--model", default="EleutherAI/pythia-70m")
-    options.add_argument("--seed", type=int, default=0)
+    if with_model:
+        options.add_argument("--model", default="EleutherAI/pythia-70m")
+        options.add_argument("--seed", type=int, default=0)
     return options
 
 
 def load(name):
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), load_tokenizer(name)
+
+
+def load_tokenizer(name):
     tokenizer = AutoTokenizer.from_pretrained(name)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    return model, tokenizer
+    return tokenizer
 
 
 def dialogues(data, split="train"):
