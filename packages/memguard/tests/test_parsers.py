@@ -21,11 +21,11 @@ from memguard.auditing.scanning import Journal, Scan
 from memguard.cli.auditing import memory_limits
 from memguard.data.corpus import Corpus
 from memguard.data.layouts import KNOWN_FIELDS, Layout, Record
+from memguard.data.marks import marked_texts
 from memguard.data.sources import RecordSource
 from memguard.data.tokens import Source, text_of
 from memguard.data.turn_spans import locate
 from memguard.integrations.config import Block
-from memguard.secrets import marked_texts
 
 STORED = Path(__file__).parent / "stored" / "1"
 REPORT = (STORED / "report.json").read_bytes()

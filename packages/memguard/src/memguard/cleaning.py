@@ -20,7 +20,7 @@ from memguard.data.layouts import Record, texts_in
 from memguard.data.options import NAMED_TEMPLATES, DataOptions
 from memguard.data.sources import Records, RecordSource
 from memguard.data.tokens import Source
-from memguard.data.writing import check_apart, write_records
+from memguard.data.writing import Outside, check_apart, write_records
 from memguard.pii.detectors import UNCERTAIN, stands_alone
 from memguard.pii.spellings import DISTINCT, Known, Spellings, letters_of
 from memguard.redaction import Private, Redactor
@@ -108,13 +108,13 @@ class _Audited:
     def __init__(self, report: StoredReport, source: RecordSource) -> None:
         self.report, self.source = report, source
         self._file = next((row.file for row in report.rows), None)
-        self._outside: set[str | None] = set()
+        self._outside = Outside()
         # A report on records in memory fits the files that they were read from.
         if data_hash(source, as_if_in_memory=self._file is None) != report.data.sha256:
             raise self.mismatch()
 
     def __iter__(self) -> Iterator[tuple[Source, Source, Any]]:
-        records = self.source.read(self._note_outside)
+        records = self.source.read(self._outside.add)
         for index, (place, record) in enumerate(records):
             if self._file is None:
                 yield place, Source(None, index), record
@@ -122,9 +122,6 @@ class _Audited:
                 # A lone file is known by its bytes, so it may have been renamed.
                 is_lone = len(self.source.files) == 1
                 yield place, replace(place, file=self._file) if is_lone else place, record
-
-    def _note_outside(self, place: Source, fields: dict[str, Any]) -> None:
-        self._outside.update([place.file] if any(fields.values()) else ())
 
     def mismatch(self) -> InputError:
         remedy = (
@@ -145,12 +142,7 @@ class _Audited:
             notes.append("Not redacted: the audit looked for no secrets.")
         elif coverage.unread or coverage.cut_tokens:
             notes.append("Text that the audit left unread or cut off may hold other secrets.")
-        if names := sorted(map(str, self._outside)):
-            more = f" and {len(names) - 1:,} more" * (len(names) > 1)
-            notes.append(
-                f"Not copied: what {names[0]}{more} holds outside its records, such as a title, "
-                "a column with no name or an object around them."
-            )
+        notes += self._outside.notes
         if self.source.unread or self.source.set_aside:
             notes.append("Not copied: the files and splits that the audit did not read.")
         return notes

@@ -4,12 +4,13 @@ import bisect
 import functools
 import itertools
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from memguard.attacks.secrets import Secret
 from memguard.data.accounting import TextIndex
-from memguard.data.layouts import Layout, Record, parse_cell, strings_in, texts_in, to_python
+from memguard.data.layouts import Layout, Record, strings_in, texts_in
+from memguard.data.marks import marked_texts, missing_mark
 from memguard.data.tokens import Example, Span, text_of
 from memguard.pii.detectors import (
     Match,
@@ -22,7 +23,6 @@ from memguard.pii.detectors import (
 )
 from memguard.pii.names import name_finder
 from memguard.pii.spellings import Known, Spellings
-from memguard.redaction import MASK
 
 _BLOCK = 64  # tokens
 
@@ -115,38 +115,6 @@ class SecretFinder:
             yield from (Match("marked", at, at + len(seen)) for at in alone or starts[:1])
 
 
-def marked_texts(record: Record, layout: Layout, field: str) -> list[str]:
-    value = record.get(field)
-    if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
-        value = parse_cell(record, field, value)
-    if value is None:
-        return []
-    marks = value if isinstance(value, list) else [value]
-    texts = (_mark_text(record, layout, field, to_python(mark)).strip() for mark in marks)
-    return [text for text in dict.fromkeys(texts) if text.strip(MASK)]
-
-
-def _mark_text(record: Record, layout: Layout, field: str, mark: Any) -> str:
-    if isinstance(mark, str | int):
-        return str(mark)
-    if isinstance(mark, Mapping):
-        for key in ("text", "value"):
-            if isinstance(mark.get(key), str):
-                return str(mark[key])
-        mark = [mark.get("start"), mark.get("end", mark.get("stop"))]
-    text = record.get(layout.fields[-1])
-    match mark:
-        case [int(start), int(stop), *_] if isinstance(text, str):
-            if 0 <= start < stop <= len(text):
-                return text[start:stop]
-            raise record.error(
-                f"a span in {field!r} lies outside the {len(text)} characters of text"
-            )
-    raise record.error(
-        f"the field {field!r} should list texts or, for plain text and answers, [start, end] spans"
-    )
-
-
 def _token_finder(tokenizer: Any, ids: list[int], text: str) -> Callable[[int, int], Span]:
     """A function from characters of `text` to the tokens that overlap them."""
     if getattr(tokenizer, "is_fast", False):
@@ -227,10 +195,7 @@ class _RecordTexts:
             for index in self._strings
         )
         if in_all <= in_field:
-            raise record.error(
-                f"a secret in {field!r} does not occur in the record",
-                'Spell it as the text does, and list several as JSON: ["one", "two"]',
-            )
+            raise missing_mark(record, field)
         self._held.add(mark)
 
     def place_finder(self, secrets: set[str]) -> Callable[[str, bool], _Place | None]:

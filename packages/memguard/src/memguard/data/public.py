@@ -139,7 +139,7 @@ class Public:
             return public
         text, starts, stops = self._decoder.decode(example.ids)
         words = list(WHOLE_WORD.finditer(text))
-        public |= _covered(text, words, starts, stops, list(self._spans(text, words)))
+        public |= covered(text, words, starts, stops, list(self._spans(text, words)))
         private = [
             hash(tuple(_words(text[starts[start] : stops[stop - 1]])))
             for (start, stop), *_ in example.turns
@@ -157,20 +157,34 @@ class Public:
     ) -> list[Match]:
         """Of the secrets found in a record's raw text, those with a letter that is not public."""
         shown = list(text)
-        for start, stop in (*public, *self._spans(text, list(WHOLE_WORD.finditer(text)))):
+        for start, stop in (*public, *self.spans_in(text)):
             shown[start:stop] = " " * (stop - start)
         return [
             match for match in found if WHOLE_WORD.search("".join(shown[match.start : match.stop]))
         ]
 
+    def spans_in(self, text: str) -> list[Span]:
+        """What patterns and files make public in a record's raw text."""
+        return list(self._spans(text, list(WHOLE_WORD.finditer(text)) if self._files else []))
+
+    def names_field(self, field: str) -> bool:
+        entries = self._entries_for("", field)
+        self._matched.update(entries)
+        return bool(entries)
+
+    def turn_texts(self, contents: list[Content]) -> set[str]:
+        """The raw texts of the turns that roles and fields make public."""
+        public, private = set[str](), set[str]()
+        for role, field, value in (turn for content in contents for turn in turns_of(content)):
+            self._matched.update(entries := self._entries_for(role, field))
+            (public if entries else private).update(texts_in(value))
+        return public - private
+
     def private_in(
         self, record: Record, contents: list[Content]
     ) -> Callable[[str, list[Match]], list[Match]]:
         """The same, for a record whose turns are known."""
-        public, private = set[str](), set[str]()
-        for role, field, value in (turn for content in contents for turn in _turns_of(content)):
-            (public if self._entries_for(role, field) else private).update(texts_in(value))
-        public -= private
+        public = self.turn_texts(contents)
 
         def private_matches(text: str, found: list[Match]) -> list[Match]:
             if text in public:
@@ -263,7 +277,7 @@ class _PublicFile:
                     yield from strings_in(record)
 
 
-def _turns_of(content: Content) -> Iterator[tuple[str, str, Any]]:
+def turns_of(content: Content) -> Iterator[tuple[str, str, Any]]:
     """The role, the field and the values of each."""
     for turn in () if isinstance(content, TokenRow) else content.messages:
         yield turn.standard_role, turn.source, (turn.parts, turn.calls, turn.other)
@@ -272,7 +286,7 @@ def _turns_of(content: Content) -> Iterator[tuple[str, str, Any]]:
         yield "tools", "tools", content.tools
 
 
-def _covered(
+def covered(
     text: str, words: list[re.Match[str]], starts: Ids, stops: Ids, spans: list[Span]
 ) -> Mask:
     """The tokens that reach into a span, and have no letter or digit outside one."""

@@ -20,7 +20,7 @@ from memguard._common.json_tables import KEY, VALUE, Shape
 from memguard._common.progress import progress_bar
 from memguard._common.tables import Table
 from memguard._common.text import COMPRESSIONS, suffix_of
-from memguard.data.layouts import to_python
+from memguard.data.layouts import first_few, to_python
 from memguard.data.options import DataOptions
 from memguard.data.sources import RecordSource
 from memguard.data.tokens import Source
@@ -55,6 +55,24 @@ def write_records(
             path.touch(modes.get(str(name), OWNER_ONLY))
             end = "\n" if options.text_unit == "line" else "\n\n"
             _write_like(source.tables.get(str(name)), counted(placed), path, text_end=end)
+
+
+class Outside:
+    """The files that hold more than records, as `RecordSource.read` tells of them."""
+
+    def __init__(self) -> None:
+        self._files: set[str] = set()
+
+    def add(self, place: Source, fields: dict[str, Any]) -> None:
+        self._files.update([str(place.file)] if any(fields.values()) else ())
+
+    @property
+    def notes(self) -> list[str]:
+        note = (
+            f"Not copied: what {first_few(sorted(self._files), 1)} holds outside its records, such "
+            "as a title, a column with no name or an object around them."
+        )
+        return [note] * bool(self._files)
 
 
 def check_apart(source: RecordSource, out: Path) -> None:
@@ -116,7 +134,14 @@ def _write_parquet(records: Iterator[Any], file: IO[bytes], table: Table) -> Non
     schema = arrow.schema([field.with_nullable(True) for field in stored], stored.metadata)
     with parquet.ParquetWriter(file, schema) as writer:
         while batch := list(itertools.islice(records, 1024)):
-            writer.write_table(arrow.Table.from_pylist(batch, schema))
+            try:
+                rows = arrow.Table.from_pylist(batch, schema)
+            except (arrow.ArrowInvalid, OverflowError):
+                raise InputError(
+                    f"{table.name}: a new value does not fit its column's type. Store phone and "
+                    "ID numbers as text, or save the data as JSONL."
+                ) from None
+            writer.write_table(rows)
 
 
 def _write_workbook(records: Iterator[Any], file: IO[bytes], table: Table) -> None:

@@ -67,10 +67,11 @@ class Spellings:
         for letters in self._by_letters:
             self._lengths[letters[: self._opening]].add(len(letters))
 
-    def find(self, text: str) -> Iterator[Match]:
-        return (Match(secret.kind, start, stop) for secret, start, stop in self.sightings(text))
+    def find(self, text: str, detected: Iterable[Match] | None = None) -> Iterator[Match]:
+        """A caller that has run `find_pii` on the text gives what that `detected`."""
+        return (Match(secret.kind, *span) for secret, *span in self.sightings(text, detected))
 
-    def sightings(self, text: str) -> Iterator[Sighting]:
+    def sightings(self, text: str, detected: Iterable[Match] | None = None) -> Iterator[Sighting]:
         for signs, secret in self._bare_signs:
             for found in re.finditer(f"(?={re.escape(signs)})", text):
                 yield Sighting(secret, found.start(), found.start() + len(signs))
@@ -80,7 +81,8 @@ class Spellings:
         if (normalised := Normalised(text)).text != text:
             for secret, start, stop in self._spelt_in(normalised.text):
                 yield Sighting(secret, *normalised.original_span(start, stop))
-        for _, start, stop in find_pii(text) if self._by_canonical else ():
+        detected = find_pii(text) if detected is None else detected
+        for _, start, stop in detected if self._by_canonical else ():
             if known := self._by_canonical.get(canonical(text[start:stop])):
                 yield Sighting(known, start, stop)
         for start, stop in dates(text) if self._days else ():
