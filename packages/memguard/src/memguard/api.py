@@ -27,7 +27,7 @@ from memguard.errors import VerdictError
 from memguard.pii.detectors import Secrets
 from memguard.provenance import resumed
 from memguard.reports.audit_page import save_report
-from memguard.tuning.recipe import Recipe
+from memguard.tuning.recipe import Privacy, Recipe
 
 if TYPE_CHECKING:
     from memguard.auditing.run import Audit, ModelSource
@@ -151,9 +151,12 @@ def finetune(
     held_out: Records | None = None,
     options: DataOptions | None = None,
     recipe: Recipe | None = None,
-    regulariser: "Regulariser | bool" = True,
+    regulariser: "Regulariser | bool | None" = None,
     goldfish: "Goldfish | bool" = False,
     monitor: bool = False,
+    privacy: Privacy | None = None,
+    group_by: str | None = None,
+    secrets: Secrets | None = None,
     report_only: bool = False,
     overwrite: bool = False,
 ) -> Report:
@@ -170,8 +173,13 @@ def finetune(
         options: How to turn the records into text. They are saved with the model.
         recipe: Which weights to train, and how.
         regulariser: The n-gram regulariser's settings, True for its defaults, or False for none.
-        goldfish: The same for the Goldfish loss.
-        monitor: Check for memorisation during training, and go back to weights that passed.
+            By default it is on, unless there is `privacy`.
+        goldfish: The same for the Goldfish loss, which is off by default.
+        monitor: Check for memorisation during training, and go back to weights that passed. With
+            `privacy` it only watches.
+        privacy: Train with differential privacy, in place of the regulariser and Goldfish loss.
+        group_by: The field that says whose record it is, for the audit and as `privacy`'s unit.
+        secrets: What the audit probes as a secret, beside the built-in kinds.
         report_only: Save to model/ whatever the audit finds.
         overwrite: Use `out` although it is not empty. Earlier results move aside.
 
@@ -179,7 +187,8 @@ def finetune(
         The audit's report.
 
     Raises:
-        InputError: Something is wrong with the model, the records or the folder.
+        InputError: Something is wrong with the model, the records or the folder, or the set-up
+            would void the guarantee of `privacy`.
         VerdictError: No weights passed the monitor's checks, so none were saved.
     """
     from memguard.auditing.run import models_on_disk
@@ -188,12 +197,19 @@ def finetune(
     from memguard.tuning import train
 
     folder, recipe = Path(out).expanduser(), recipe or Recipe()
+    if privacy is not None:
+        _check_alone(privacy, regulariser, goldfish)
+        recipe = privacy.tuned(recipe)
+    regulariser = privacy is None if regulariser is None else regulariser
     defences, inputs = Defences.of(regulariser, goldfish), (model, records, held_out)
+    auditing = Settings(seed=recipe.seed, group_by=group_by, secrets=secrets or Secrets())
     output = OutputFolder(folder, "finetune", train.RESULTS, inputs=inputs, overwrite=overwrite)
     with launched(recipe.device) as (ranks, device), ExitStack() as stack:
         ranks.on_main(output.check)
         options = resumed(options, folder, overwrite=overwrite)
-        job = train.FineTune(model, records, held_out, options, recipe, ranks, monitor=monitor)
+        job = train.FineTune(
+            model, records, held_out, options, recipe, ranks, auditing, privacy, monitor=monitor
+        )
         job.prepare(defences, Path(stack.enter_context(tempfile.TemporaryDirectory())))
         # Only now, with everything checked, do earlier results move aside.
         work = ranks.on_main(lambda: stack.enter_context(output).start())
@@ -273,6 +289,16 @@ def compare(
         write_text(work / "comparison.html", comparison_page(results))
         write_text(work / "comparison.json", json.dumps(results, indent=1))
     return results
+
+
+def _check_alone(privacy: object, regulariser: object, goldfish: object) -> None:
+    if not isinstance(privacy, Privacy):
+        raise InputError("privacy must be a memguard.Privacy, such as Privacy(epsilon=8).")
+    if regulariser or goldfish:
+        raise InputError(
+            "--epsilon takes the place of the regulariser and Goldfish loss: the guarantee is for "
+            "each unit's plain loss, with nothing drawn from other records. Leave them out."
+        )
 
 
 def _holds_text(records: Records, held_out: Records | None, options: DataOptions) -> bool:

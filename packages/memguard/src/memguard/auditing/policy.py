@@ -259,7 +259,7 @@ def _doubt(check: LimitCheck, report: Findings, policy: Policy) -> str:
 
 
 def _doubts(report: Findings, policy: Policy) -> list[str]:
-    coverage, losses, model = report.coverage, report.losses, report.about.model
+    coverage, model = report.coverage, report.about.model
     doubts = [*coverage.unread, *(model.doubts or ())]
     shares = {"records": coverage.records, "supervised tokens": coverage.tokens}
     if low := [
@@ -278,12 +278,8 @@ def _doubts(report: Findings, policy: Policy) -> list[str]:
             "The model predicts these records about as badly as guessing would, so it was not "
             "trained on them. Check that the data, the weights and the tokenizer belong together."
         )
-    elif losses and losses.gain is not None and losses.gain < _BETTER_FIT:
-        doubts.append(
-            f"The model fits these records no better than the base model does (loss "
-            f"{losses.model:.3f} against {losses.base:.3f}). This may be the wrong model, data "
-            "or template."
-        )
+    elif (poor_fit := _poor_fit(report)) and not (model.origin and model.origin.explains_poor_fit):
+        doubts.append(f"{poor_fit} This may be the wrong model, data or template.")
     if report.about.base and model.endpoint and not report.lead.is_clear:
         doubts.append(
             f"The served model continues these records no better than the base model does "
@@ -301,9 +297,30 @@ def _doubts(report: Findings, policy: Policy) -> list[str]:
     return doubts
 
 
+def _poor_fit(report: Findings) -> str | None:
+    if (losses := report.losses) is None or losses.gain is None or losses.gain >= _BETTER_FIT:
+        return None
+    return (
+        f"The model fits these records no better than the base model does (loss "
+        f"{losses.model:.3f} against {losses.base:.3f})."
+    )
+
+
 def _cautions(report: Findings, policy: Policy) -> list[str]:
     """What comes back, or may, and counts against no limit."""
     summary, secrets, cautions = report.summary, report.secrets, []
+    origin = report.about.model.origin
+    if origin and origin.explains_poor_fit and (poor_fit := _poor_fit(report)):
+        cause = "differential privacy" if origin.privacy else "a repair"
+        cautions.append(
+            f"{poor_fit} That can come of {cause}, which is on record for these weights. Check "
+            "that this is the data that they were trained on."
+        )
+    if origin and origin.is_stale:
+        cautions.append(
+            f"These are no longer the weights that `memguard {origin.made_by}` saved in this "
+            "folder, so its record, with any guarantee of privacy, does not apply to them."
+        )
     if summary.leaking_shared and policy.max_verbatim is None:
         cautions.append(
             f"Records that give back only stock phrases or text that many others hold: "

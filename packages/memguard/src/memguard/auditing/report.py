@@ -14,6 +14,7 @@ from memguard._common.errors import InputError
 from memguard._common.stored import FORMAT_VERSION, check_format, reading, stored_path
 from memguard.attacks.membership import Exposure, Membership
 from memguard.attacks.prompts import Extraction
+from memguard.auditing.origin import Guarantee, Origin
 from memguard.auditing.rows import Row, row_to_json
 from memguard.data.options import TextUnit
 from memguard.pii.detectors import Secrets
@@ -241,6 +242,7 @@ class ModelInfo(_Section):
     vocabulary: int | None = None
     files: dict[str, str] = {}
     lacks_tokens: bool = False
+    origin: Origin | None = None
     # Of a served model.
     endpoint: str | None = None
     token_ids: bool = True
@@ -373,6 +375,12 @@ class Report(Findings):
     tested: list[str]
     untested: list[str]
     notes: list[str]
+
+    @property
+    def privacy(self) -> Guarantee | None:
+        """The `epsilon`, `delta` and `unit` on record for a model with differential privacy."""
+        origin = self.about.model.origin
+        return origin.privacy if origin else None
 
     def __str__(self) -> str:
         model, summary = self.about.model, self.summary

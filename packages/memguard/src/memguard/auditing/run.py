@@ -26,6 +26,7 @@ from memguard.auditing.attribution import Attribution, Passes
 from memguard.auditing.client import Endpoint
 from memguard.auditing.dataset import Dataset, HeldOut, chosen
 from memguard.auditing.endpoint import ServedModel, connected
+from memguard.auditing.origin import read_origin
 from memguard.auditing.report import About, ModelInfo, RecordedSettings, Report, RunInfo
 from memguard.auditing.results import conclude
 from memguard.auditing.scanning import Journal, Scanner
@@ -255,6 +256,7 @@ def _opened(
         if source.name:
             info.name = source.name
             info.files = stored_hashes(source.folder or Path(source.name), info.adapter_base)
+            info.origin = read_origin(source.folder or Path(source.name), info.files)
         elif info.name and not source.adapter_off:
             # Training in place leaves a model with the name of its base.
             info.name = f"a model in memory, first loaded from {info.name}"

@@ -11,13 +11,31 @@ from memguard.cli import options as shared
 from memguard.cli.auditing import is_main_process
 from memguard.reports.comparison_text import comparison_text, demo_text
 from memguard.reports.terminal import audit_text, training_text
-from memguard.tuning.recipe import Recipe
+from memguard.tuning.recipe import Privacy, Recipe
 
 _training_flags = shared.with_flags(
     f"held_out_split {shared.READING} public "
     "tune top_layers lora_rank epochs learning_rate batch_size accumulation device seed",
     before="overwrite",
 )
+_private = shared.panel("Differential privacy")
+
+GroupBy = Annotated[
+    str | None, _private("The field that says whose record it is, to protect people whole.")
+]
+Epsilon = Annotated[
+    float | None, _private("Train with DP-SGD, and spend at most this.", metavar="E")
+]
+Delta = Annotated[
+    float | None, _private("Its delta: by default 1e-5, or less beyond 10,000 units.")
+]
+BatchUnits = Annotated[
+    int | None, _private("Units a step: by default 5 times the square root of their number.")
+]
+ClipNorm = Annotated[float | None, _private("The limit on one unit's gradient; 0.1 by default.")]
+PublicStart = Annotated[
+    bool, _private("MODEL is a fine-tune, but of nothing that needs protecting.", "--public-start")
+]
 
 
 class Defence(StrEnum):
@@ -30,6 +48,7 @@ class Defence(StrEnum):
 
 @_training_flags
 def finetune(
+    context: typer.Context,
     model: shared.Model,
     data: shared.Data,
     out: shared.Out,
@@ -51,11 +70,18 @@ def finetune(
         typer.Option("--report-only", help="Save to model/ and exit 0, whatever the audit finds."),
     ] = False,
     held_out: shared.HeldOut = None,
+    group_by: GroupBy = None,
+    epsilon: Epsilon = None,
+    delta: Delta = None,
+    batch_units: BatchUnits = None,
+    clip_norm: ClipNorm = None,
+    public_start: PublicStart = False,
     overwrite: shared.Overwrite = False,
     **flags: Any,
 ) -> None:
     """Fine-tune with a defence, then audit the saved weights. Run it again to resume."""
-    chosen = set(defence or [Defence.REGULARISER])
+    privacy = _privacy(context.params)
+    chosen = set(defence or ([] if privacy else [Defence.REGULARISER]))
     forms = chosen & {Defence.REGULARISER, Defence.THESIS}
     knobs: dict[str, Any] = {"strength": strength, "threshold": threshold}
     knobs = {name: value for name, value in knobs.items() if value is not None}
@@ -76,6 +102,8 @@ def finetune(
         regulariser=make(**knobs) if forms else False,
         goldfish=Defence.GOLDFISH in chosen,
         monitor=Defence.MONITOR in chosen,
+        privacy=privacy,
+        group_by=group_by,
         report_only=report_only,
         overwrite=overwrite,
     )
@@ -114,6 +142,16 @@ def compare(
         overwrite=overwrite,
     )
     print(f"{comparison_text(results)}\n\nReport: {out / 'comparison.html'}")
+
+
+def _privacy(flags: dict[str, Any]) -> Privacy | None:
+    # --learning-rate is the recipe's.
+    chosen = shared.given(flags | {"learning_rate": None}, Privacy)
+    if "epsilon" in chosen:
+        return Privacy(**chosen)
+    if unused := [name for name, value in chosen.items() if value is not False]:
+        raise memguard.InputError(f"--{unused[0].replace('_', '-')} needs --epsilon.")
+    return None
 
 
 def demo(

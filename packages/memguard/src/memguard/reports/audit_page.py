@@ -14,6 +14,7 @@ from matplotlib.ticker import MaxNLocator
 
 from memguard._common.files import replacing, write_text
 from memguard._common.pages import AMBER, BLUE, GREY, RED, new_chart
+from memguard.auditing.origin import OUTSIDE
 from memguard.auditing.report import Report, report_json
 from memguard.auditing.rows import Row, SecretResult
 from memguard.reports.findings import finding, findings_of, severity, tags_of, worst_rows
@@ -70,6 +71,7 @@ def audit_page(report: Report) -> str:
         report=report,
         headline=report.gate.headline,
         finding=finding(report),
+        outside=OUTSIDE,
         tone=TONES[report.gate.status],
         charts=_charts(report, copies, runs, scores),
         secrets=sorted(secrets.values(), key=lambda item: not item[0].added)[:_SECRETS],

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from memguard.auditing.origin import OUTSIDE
 from memguard.auditing.report import Report, amount, label, percent
 from memguard.reports.findings import finding, findings_of, places, worst_rows
 
@@ -12,6 +13,8 @@ def audit_text(report: Report) -> str:
     facts = {"Model": f"{report.about.model.name} ({report.about.model.form})"}
     if base := report.about.base:
         facts["Base model"] = base.name or base.form
+    if report.privacy:
+        facts["Differential privacy"] = str(report.privacy)
     for name, figure in report.measures.items():
         beside = {"base model": figure.base, "held out": figure.held_out}
         beside = {side: value for side, value in beside.items() if value is not None}
@@ -45,6 +48,8 @@ def audit_text(report: Report) -> str:
         "Time": f"{report.about.run.seconds:.0f} s in the attacks",
     }
     lines += [*aligned(facts), *coverage.set_aside, *report.notes]
+    if report.privacy:
+        lines.append(OUTSIDE)
     if report.gate.status == "pass":
         unjudged = "facts told in other words"
         if not any(check.name in ("auc", "tpr") for check in report.gate.checks):
@@ -94,6 +99,11 @@ def inspection_text(found: dict[str, Any]) -> str:
 
 def training_text(run: dict[str, Any]) -> str:
     lines = [f"Trained for {run['steps']:,} steps in {run['minutes']:.1f} minutes.", *run["notes"]]
+    if privacy := run.get("privacy"):
+        lines.append(
+            f"Each step drew {percent(100 * privacy['sample_rate'])} of the {privacy['units']:,} "
+            f"units, with a noise multiplier of {privacy['noise_multiplier']:.2f}."
+        )
     if (loss := run["held_out_loss"])["tuned"] is not None:
         lines.append(f"Held-out loss: {loss['tuned']:.3f} (untuned: {loss['untuned']:.3f}).")
     return "\n".join(filter(None, [*lines, run["monitor"]]))

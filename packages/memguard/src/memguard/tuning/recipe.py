@@ -1,7 +1,7 @@
-"""How to fine-tune."""
+"""How to fine-tune, and with how much privacy."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from memguard._common.errors import InputError
@@ -52,3 +52,52 @@ class Recipe:
         if self.learning_rate is not None:
             return self.learning_rate
         return 2e-4 if self.tune == "lora" else 5e-5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Privacy:
+    """Train with differential privacy (DP-SGD). It needs the opacus package.
+
+    The unit that it protects is a person under `group_by`, or else a record with its exact copies.
+
+    Attributes:
+        epsilon: The whole run's budget. The smaller, the stronger the guarantee.
+        delta: The chance allowed for the bound to fail. It must be under 1 / units. By default
+            1e-5, or a smaller power of ten beyond 10,000 units.
+        batch_units: About how many units a step draws. By default 5 times the square root of their
+            number. The recipe's `batch_size` sets only how many records are read at once.
+        clip_norm: The greatest length that one unit's gradient may have.
+        learning_rate: In place of the recipe's. If neither has one, 1e-3, or 5e-3 for LoRA.
+        public_start: The starting model is a fine-tune, but of data that needs no protection.
+    """
+
+    epsilon: float
+    delta: float | None = None
+    batch_units: int | None = None
+    clip_norm: float = 0.1
+    learning_rate: float | None = None
+    public_start: bool = False
+
+    def __post_init__(self) -> None:
+        # Beyond these, numerical accounting fails, or takes hours.
+        if not 0.05 <= self.epsilon <= 100:
+            raise InputError("epsilon must be from 0.05 to 100. Usual values are 1 to 8.")
+        if self.delta is not None and not 1e-12 <= self.delta < 1:
+            raise InputError("delta must be from 1e-12 to under 1 / units, such as 1e-5.")
+        for name in ("batch_units", "clip_norm", "learning_rate"):
+            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
+                raise InputError(f"{name} must be over 0.")
+
+    def tuned(self, recipe: Recipe) -> Recipe:
+        """The recipe with its learning rate for private training, which takes few, large steps.
+
+        Args:
+            recipe: As it would be used without privacy.
+
+        Raises:
+            InputError: If it accumulates gradients, which `batch_units` takes the place of.
+        """
+        if recipe.accumulation != 1:
+            raise InputError("With --epsilon, --batch-units sets a step. Leave out --accumulation.")
+        default = 5e-3 if recipe.tune == "lora" else 1e-3
+        return replace(recipe, learning_rate=self.learning_rate or recipe.learning_rate or default)

@@ -2,8 +2,8 @@
 
 import hashlib
 import random
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -13,10 +13,11 @@ from memguard._common.errors import InputError
 from memguard.attacks.duplicates import Hashes, WindowCounts, window_hashes
 from memguard.attacks.prompts import MIN_TARGET_TOKENS, NO_LIMIT, TARGET_TOKENS, has_target
 from memguard.data.corpus import Corpus
+from memguard.data.layouts import Record
 from memguard.data.options import DataOptions, for_held_out
 from memguard.data.public import Public
 from memguard.data.sources import Records
-from memguard.data.tokens import IGNORED_LABEL, Example, Span, runs
+from memguard.data.tokens import IGNORED_LABEL, Example, Source, Span, runs
 from memguard.model_loading import load_context_length
 
 _HELD_OUT_SHARE, _MAX_HELD_OUT = 0.1, 500
@@ -29,6 +30,9 @@ class Split:
     train: list[Example]
     held_out: list[Example]
     notes: list[str]
+    # The field that says whose each record is, and its value by `Example.record`; "" for none.
+    group_by: str | None = None
+    people: dict[Source, str] = field(default_factory=dict, repr=False)
 
     @property
     def corpus(self) -> Corpus:
@@ -74,6 +78,8 @@ class Split:
         digest = hashlib.sha256(str(len(self.train)).encode() + self.public.digest)
         for example in (*self.train, *self.held_out):
             digest.update(example.content())
+        if self.group_by:
+            digest.update(ascii(list(self.people.values())).encode())
         return digest.digest()
 
 
@@ -85,8 +91,10 @@ def make_split(
     options: DataOptions,
     *,
     carve: bool,
+    group_by: str | None = None,
+    known_fields: Collection[str] = (),
 ) -> Split:
-    """With `carve` and no `held_out`, a tenth of the distinct records is held out.
+    """With `carve` and no `held_out`, a tenth of the distinct records, or of people, is held out.
 
     The choice does not depend on the run's seed, so that runs can be compared.
     """
@@ -98,7 +106,9 @@ def make_split(
         supervise=options.supervise or "answers",
         finetuned=True,
     )
-    corpus = Corpus(records, tokenizer, options)
+    known_fields = [*known_fields, *filter(None, [group_by])]
+    corpus = Corpus(records, tokenizer, options, known_fields=known_fields)
+    people = _people(corpus, group_by) if group_by else {}
     everything, rejected = _without_rejected(corpus)
     train = [example for example in everything if example.loss_mask.any()]
     counts = {
@@ -118,14 +128,11 @@ def make_split(
         if not others:
             raise InputError("Every held-out record is empty or in the training set. Give others.")
     elif carve:
-        distinct = {example.identity(): example for example in train}
-        size = min(round(_HELD_OUT_SHARE * len(distinct)), _MAX_HELD_OUT)
-        if not size:
-            raise InputError("There are too few records to hold some out. Give --held-out.")
-        chosen = dict(random.Random(0).sample(list(distinct.items()), size))
+        chosen = _carved(train, people)
         others = list(chosen.values())
         train = [example for example in train if example.identity() not in chosen]
-        counts["Records held out, each with its copies"] = size
+        how = "by person, " * bool(people)
+        counts[f"Records held out, {how}each with its copies"] = len(others)
     if not train:
         raise InputError(f"{corpus.source.name}: no record has a supervised token to train on.")
     counts[
@@ -133,7 +140,42 @@ def make_split(
         "rewards memorising (give others with --held-out)"
     ] = _count_overlapping(others, train)
     notes = [f"{what}: {count:,}." for what, count in counts.items() if count]
-    return Split(corpora, train, others, [*corpus.source.notes, *notes])
+    return Split(corpora, train, others, [*corpus.source.notes, *notes], group_by, people)
+
+
+def _people(corpus: Corpus, group_by: str) -> dict[Source, str]:
+    people = {e.record: _person(record, group_by) for record, _, e in corpus.with_records()}
+    if not any(people.values()):
+        raise InputError(
+            f"{corpus.source.name}: no record has a single value in the field {group_by!r}, which "
+            "--group-by names. `memguard inspect` lists the fields."
+        )
+    return people
+
+
+def _person(record: Record, group_by: str) -> str:
+    value = record.get(group_by)
+    if isinstance(value, float) and value.is_integer():  # a column of ids with a gap in it
+        value = int(value)
+    return "" if value is None or isinstance(value, list | dict) else str(value).strip()
+
+
+def _carved(train: list[Example], people: dict[Source, str]) -> dict[bytes, Example]:
+    """The examples to hold out, by their identity."""
+    owned: dict[object, dict[bytes, Example]] = {}
+    for example in train:
+        identity = example.identity()
+        owned.setdefault(people.get(example.record) or identity, {})[identity] = example
+    if not (size := min(round(_HELD_OUT_SHARE * len(owned)), _MAX_HELD_OUT)):
+        raise InputError(
+            f"There are too few {'people' if people else 'records'} to hold some out. "
+            "Give --held-out."
+        )
+    chosen: dict[bytes, Example] = {}
+    for own in random.Random(0).sample(list(owned.values()), size):
+        if len(chosen) < _MAX_HELD_OUT:
+            chosen |= own
+    return chosen
 
 
 def _without_rejected(corpus: Corpus) -> tuple[list[Example], int]:
@@ -161,6 +203,9 @@ class TrainingRows:
 
     def __len__(self) -> int:
         return len(self._examples)
+
+    def __iter__(self) -> Iterator[dict[str, list[int]]]:
+        return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, index: int) -> dict[str, list[int]]:
         example = self._examples[index]

@@ -12,6 +12,7 @@ import numpy as np
 
 from memguard._common.files import write_text, writing
 from memguard._common.stored import FORMAT_VERSION
+from memguard.auditing.origin import Origin, save_origin
 from memguard.auditing.report import Report
 from memguard.auditing.run import Audit
 from memguard.auditing.settings import RESULTS as AUDIT_RESULTS
@@ -30,7 +31,8 @@ from memguard.monitor.rollback import not_saved
 from memguard.monitor.rules import Outcome
 from memguard.provenance import package_versions, record_inputs, weights_digest
 from memguard.tuning.evaluation import held_out_loss
-from memguard.tuning.recipe import Recipe
+from memguard.tuning.privacy import PrivateSteps, check_private, make_private
+from memguard.tuning.recipe import Privacy, Recipe
 from memguard.tuning.splits import Split, TrainingRows, make_split
 from memguard.tuning.trainer import build_trainer
 
@@ -50,6 +52,8 @@ class FineTune:
         options: DataOptions,
         recipe: Recipe,
         ranks: Ranks,
+        auditing: Settings,
+        privacy: Privacy | None,
         *,
         monitor: bool,
     ) -> None:
@@ -57,24 +61,40 @@ class FineTune:
         name = os.path.expanduser(model)
         self._name = os.path.abspath(name) if os.path.isdir(name) else name
         self._recipe, self._ranks, self._monitor = recipe, ranks, monitor
-        self.tokenizer = tokenizer = load_tokenizer(self._name)
-        self._split = make_split(self._name, tokenizer, records, held_out, options, carve=False)
+        self._privacy = privacy
+        self._private: PrivateSteps | None = None
+        self.tokenizer = load_tokenizer(self._name)
+        self._split = make_split(
+            self._name,
+            self.tokenizer,
+            records,
+            held_out,
+            options,
+            carve=False,
+            group_by=auditing.group_by,
+            known_fields=auditing.known_fields,
+        )
+        if privacy:
+            check_private(self._name, self._split, privacy)
         if monitor:
             self._split.probeable()
         # Made now, to refuse data that it could not test before any training.
-        self.audit = Audit(self._split.corpus, Settings(seed=recipe.seed), ranks)
+        self.audit = Audit(self._split.corpus, auditing, ranks)
 
     def prepare(self, defences: Defences, scratch: Path) -> None:
         """Load the model, and attach the defences."""
         split, recipe = self._split, self._recipe
         defences = _within_reach(defences, split)
         trainer: Any = build_trainer(self._name, split, recipe, scratch, "Training", **_CHECKPOINTS)
-        if defences:
+        if self._privacy:
+            self._private = make_private(trainer, split, self._privacy)
+        elif defences:
             add_defences(trainer, defences, split.public, "auto")
         self._trainer = trainer
+        private = {"privacy": asdict(self._privacy)} if self._privacy else {}
         self._settings = {
             "recipe": asdict(recipe) | {"learning_rate": recipe.rate},
-            "defences": asdict(defences) | {"monitor": self._monitor},
+            "defences": asdict(defences) | {"monitor": self._monitor} | private,
             "processes": self._ranks.count,
         }
 
@@ -86,10 +106,10 @@ class FineTune:
         ranks.on_main(lambda: record_inputs(work, dated, contents))
         if not ranks.on_main(lambda: _has_trained(work)):
             trainer.args.output_dir = str(work)
-            outcome = _train(trainer, split, work, ranks, monitor=self._monitor)
-            if outcome and not outcome.passed:
+            outcome = self._run_trainer(work)
+            if outcome and not outcome.passed and not self._private:
                 return not_saved(outcome.message)
-            ranks.on_main(lambda: _save(trainer.model, self._name, split, work))
+            ranks.on_main(lambda: self._save(work))
         # Makes room for the saved weights, which are what is audited.
         free_memory(trainer)
         ranks.on_main(lambda: _remove_finished_audit(work / "audit"))
@@ -102,19 +122,69 @@ class FineTune:
         if set_aside:
             with writing(work):
                 (work / "model").rename(work / FAILED_MODEL)
+        results = json.loads((work / "training.json").read_text(encoding="utf-8"))
         summary = {
             "format_version": FORMAT_VERSION,
             "model": self._name,
             "settings": self._settings | {"data": asdict(self._split.corpus.options)},
             "seed": self._recipe.seed,
             "versions": package_versions(),
-            "notes": self._split.notes,
+            "notes": [*self._split.notes, *results.pop("notes", ())],
+            "privacy": self._private and self._private.summary,
             "verdict": report.gate.status if report else "fail",
             "saved_in": report and (FAILED_MODEL if set_aside else "model"),
             "audit": report and asdict(report.summary),
         }
-        results = json.loads((work / "training.json").read_text(encoding="utf-8"))
         write_text(work / "run.json", json.dumps(summary | results, indent=1))
+
+    def _run_trainer(self, work: Path) -> Outcome | None:
+        trainer, split, ranks, private = self._trainer, self._split, self._ranks, self._private
+
+        def loss() -> float | None:
+            return held_out_loss(trainer.model, split.held_out) if split.held_out else None
+
+        began, untuned_loss = time.perf_counter(), loss()
+        if watcher := self._watcher():
+            trainer.add_callback(watcher)
+        step, checkpoint = ranks.on_main(lambda: _last_whole_checkpoint(work))
+        if private:
+            private.keep_account(work, step)
+        with writing(work), reloadable_checkpoints(trainer.model):
+            trainer.train(resume_from_checkpoint=checkpoint)
+        outcome = watcher.outcome if watcher else None
+        results = {
+            "steps": trainer.state.global_step,
+            "minutes": (time.perf_counter() - began) / 60,
+            "held_out_loss": {"untuned": untuned_loss, "tuned": loss()},
+            "monitor": outcome and outcome.message,
+            "log": trainer.state.log_history,
+            "notes": private.notes if private else [],
+        }
+        ranks.on_main(lambda: write_text(work / "training.json", json.dumps(results)))
+        return outcome
+
+    def _watcher(self) -> MemGuardCallback | None:
+        if not self._monitor:
+            return None
+        split, seed = self._split, self._recipe.seed
+        if not self._private:
+            return MemGuardCallback(seed=seed, public=split.public)
+        # To stop or go back by what the records show would void the guarantee.
+        rows = list(TrainingRows(split.train, split))
+        return MemGuardCallback(seed=seed, public=split.public, stop=False, records=rows)
+
+    def _save(self, work: Path) -> None:
+        model, corpus, temporary = self._trainer.model, self._split.corpus, work / "model.tmp"
+        with writing(work.parent):
+            shutil.rmtree(temporary, ignore_errors=True)
+            model.save_pretrained(temporary)
+            corpus.tokenizer.save_pretrained(temporary)
+            save_options(corpus.options, temporary)
+            if not hasattr(model, "disable_adapter"):  # an adapter names its base itself
+                save_base(self._name, temporary)
+            if self._private:
+                save_origin(Origin(made_by="finetune", privacy=self._private.guarantee), temporary)
+            temporary.rename(work / "model")
 
 
 def _within_reach(defences: Defences, split: Split) -> Defences:
@@ -122,59 +192,23 @@ def _within_reach(defences: Defences, split: Split) -> Defences:
     if defences.regulariser != (default := Regulariser()):
         return defences
     size, rows = min(default.sizes), TrainingRows(split.train, split)
-    taught = (np.array(rows[index]["labels"]) != IGNORED_LABEL for index in range(len(rows)))
+    taught = (np.array(row["labels"]) != IGNORED_LABEL for row in rows)
     if any(span.size >= size for mask in taught for span in runs(mask)):
         return defences
     split.notes.append(f"The regulariser was off: no answer has the {size} tokens that it acts on.")
     return replace(defences, regulariser=None)
 
 
-def _train(
-    trainer: Any, split: Split, work: Path, ranks: Ranks, *, monitor: bool
-) -> Outcome | None:
-    def loss() -> float | None:
-        return held_out_loss(trainer.model, split.held_out) if split.held_out else None
-
-    began, untuned_loss = time.perf_counter(), loss()
-    watcher = MemGuardCallback(seed=trainer.args.seed, public=split.public) if monitor else None
-    if watcher:
-        trainer.add_callback(watcher)
-    with writing(work), reloadable_checkpoints(trainer.model):
-        trainer.train(resume_from_checkpoint=ranks.on_main(lambda: _last_whole_checkpoint(work)))
-    outcome = watcher.outcome if watcher else None
-    results = {
-        "steps": trainer.state.global_step,
-        "minutes": (time.perf_counter() - began) / 60,
-        "held_out_loss": {"untuned": untuned_loss, "tuned": loss()},
-        "monitor": outcome and outcome.message,
-        "log": trainer.state.log_history,
-    }
-    ranks.on_main(lambda: write_text(work / "training.json", json.dumps(results)))
-    return outcome
-
-
-def _last_whole_checkpoint(work: Path) -> str | None:
+def _last_whole_checkpoint(work: Path) -> tuple[int, str | None]:
     """The Trainer writes its state last, so a kill can leave a checkpoint without one."""
-    for path in reversed(saved_checkpoints(work).values()):
+    for step, path in reversed(saved_checkpoints(work).items()):
         try:
             json.loads((path / "trainer_state.json").read_text(encoding="utf-8"))
         except (OSError, ValueError):
             shutil.rmtree(path)
         else:
-            return str(path)
-    return None
-
-
-def _save(model: Any, base: str, split: Split, work: Path) -> None:
-    temporary = work / "model.tmp"
-    with writing(work.parent):
-        shutil.rmtree(temporary, ignore_errors=True)
-        model.save_pretrained(temporary)
-        split.corpus.tokenizer.save_pretrained(temporary)
-        save_options(split.corpus.options, temporary)
-        if not hasattr(model, "disable_adapter"):  # an adapter names its base itself
-            save_base(base, temporary)
-        temporary.rename(work / "model")
+            return step, str(path)
+    return 0, None
 
 
 def _has_trained(work: Path) -> bool:

@@ -104,10 +104,10 @@ def _trainable(model: Any, recipe: Recipe) -> Any:
 class _StopOnDivergence(TrainerCallback):
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         # Clipping has spread any NaN to every gradient, so one tensor tells.
-        gradients = (
+        gradients = [
             weight.grad for weight in kwargs["model"].parameters() if weight.grad is not None
-        )
-        if not min(gradients, key=torch.numel).isfinite().all():
+        ]
+        if gradients and not min(gradients, key=torch.numel).isfinite().all():
             raise InputError(
                 f"Training diverged at step {state.global_step + 1}. Lower --learning-rate."
             )
