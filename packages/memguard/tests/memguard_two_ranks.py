@@ -22,6 +22,7 @@ from memguard_kit import (
     sentences,
     weights_of,
 )
+from memguard_updates import protect_loss
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
@@ -106,7 +107,7 @@ def with_fsdp_in_a_trainer(folder, *, lora):
     state.fsdp_plugin = FullyShardedDataParallelPlugin(
         fsdp_version=2, auto_wrap_policy="transformer_based_wrap", cpu_ram_efficient_loading=False
     )
-    memguard.protect(trainer, regulariser=False, goldfish=memguard.Goldfish(k=50)).train()
+    protect_loss(trainer, regulariser=False, goldfish=memguard.Goldfish(k=50)).train()
     assert all(hasattr(weight, "full_tensor") for weight in trainer.model.parameters())
     loaded, kept = (
         {name: weight.full_tensor() for name, weight in weights.items()}

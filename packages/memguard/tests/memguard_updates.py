@@ -13,7 +13,8 @@ import memguard
 # Random weights give tokens about 1/560, so only a low threshold and a two-sided penalty bite.
 REGULARISER = memguard.Regulariser(sizes=(3, 5), threshold=1e-4, strength=30, two_sided=True)
 TEXTS = sentences([18, 40, 25, 33, 21, 47, 30, 16], seed=4)
-ROWS = make_tokenizer()(TEXTS).input_ids
+TOKENIZER = make_tokenizer()
+ROWS = TOKENIZER(TEXTS).input_ids
 ONE_STEP = {"optim": "sgd", "learning_rate": 0.1, "max_steps": 1, "max_grad_norm": 0}
 
 
@@ -29,6 +30,16 @@ def start():
 
 def loader_of(rows, batch_size=8):
     return torch.utils.data.DataLoader(rows, batch_size, collate_fn=collate)
+
+
+def protect_loss(trainer, **settings):
+    """With the defences that act on the loss, for which a trainer needs no tokenizer."""
+    return memguard.protect(trainer, **{"surrogates": False} | settings)
+
+
+def guard_of(model, loader, **settings):
+    """A model that was made in memory has no tokenizer of its own for the surrogates."""
+    return memguard.Guard(model, loader, **{"tokenizer": TOKENIZER} | settings)
 
 
 def nudge(model):
@@ -82,7 +93,7 @@ def counting_targets(trainer):
 
 
 def after_one_step(trainer, **defences):
-    memguard.protect(counting_targets(trainer), **{"regulariser": REGULARISER} | defences)
+    protect_loss(counting_targets(trainer), **{"regulariser": REGULARISER} | defences)
     nudge(trainer.model)
     trainer.train()
     return weights_of(trainer.model)
@@ -90,7 +101,7 @@ def after_one_step(trainer, **defences):
 
 def in_a_loop(batches, wrap=lambda model: model):
     model = start()
-    guard = memguard.Guard(model, loader_of(ROWS, 2), regulariser=REGULARISER, goldfish=True)
+    guard = guard_of(model, loader_of(ROWS, 2), regulariser=REGULARISER, goldfish=True)
     nudge(model)
     wrapped, batches = wrap(model), [collate(rows) for rows in batches]
     tokens = guard.mean_tokens(batches)

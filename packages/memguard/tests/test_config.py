@@ -64,6 +64,7 @@ def test_the_base_is_the_model_as_it_is_when_training_starts(tmp_path):
     trainer = make_trainer(make_model("llama", seed=5), ROWS, tmp_path, [Nudge()], **ONE_STEP)
     block("""
         monitor: false
+        surrogates: false
         regulariser: {sizes: [3, 5], threshold: 1e-4, strength: 30, two_sided: true}
     """).attach(counting_targets(trainer))
     trainer.model.load_state_dict(start().state_dict())

@@ -30,6 +30,7 @@ from memguard_updates import (
     counting_targets,
     distance,
     nudge,
+    protect_loss,
     slow,
     start,
 )
@@ -158,7 +159,7 @@ def test_a_lora_run_resumes_from_another_random_adapter_and_frozen_weights_stay_
         frozen = model.base_model.model.model.layers[0].self_attn.q_proj.lora_A.default.weight
         frozen.requires_grad = False
         trainer = make_trainer(model, ROWS, tmp_path, [], max_steps=seed, save_strategy="steps")
-        memguard.protect(trainer, base="adapter")
+        protect_loss(trainer, base="adapter")
         assert not frozen.requires_grad
         assert trainer.train(resume).global_step == seed
 
@@ -187,7 +188,7 @@ def test_auto_takes_the_cheapest_source_that_is_right(tmp_path, make, data, batc
     trainer = make_trainer(
         make(), data, tmp_path, [], per_device_train_batch_size=batch_size, **ONE_STEP
     )
-    memguard.protect(trainer)
+    protect_loss(trainer)
     assert trainer.callback_handler.callbacks[-1].loss.base.source == expected
 
 
@@ -195,7 +196,7 @@ def test_strength_0_is_stock_training_and_evaluation_is_always_plain(tmp_path):
     def run(**defences):
         trainer = make_trainer(make_model(), ROWS, tmp_path, [], ROWS, max_steps=4, logging_steps=1)
         if defences:
-            memguard.protect(trainer, **defences)
+            protect_loss(trainer, **defences)
         nudge(trainer.model)
         evaluation = trainer.evaluate()["eval_loss"]
         trainer.train()
@@ -232,7 +233,7 @@ def test_auxiliary_losses_stay(tmp_path):
             make_trainer(model, ROWS, tmp_path, [], logging_steps=1, **ONE_STEP)
         )
         if protected:
-            memguard.protect(trainer, regulariser=REGULARISER)
+            protect_loss(trainer, regulariser=REGULARISER)
         nudge(model)
         trainer.train()
         return trainer.state.log_history[0]
@@ -247,7 +248,7 @@ def test_a_resume_keeps_the_starting_model_as_the_base(tmp_path):
     def trainer(folder, *callbacks, model=None, **defences):
         saving = {"max_steps": 8, "save_strategy": "steps", "save_steps": 4}
         built = make_trainer(model or start(), ROWS, tmp_path / folder, list(callbacks), **saving)
-        return memguard.protect(built, **{"regulariser": REGULARISER} | defences)
+        return protect_loss(built, **{"regulariser": REGULARISER} | defences)
 
     whole = trainer("whole", base="copy")
     whole.train()
@@ -270,7 +271,7 @@ def test_a_defence_keeps_a_run_from_leaking(tmp_path, tokenizer, defences):
 
     def leaks(protected):
         trainer = make_trainer(make_model(), rows, tmp_path, [], max_steps=90)
-        (memguard.protect(trainer, **defences) if protected else trainer).train()
+        (protect_loss(trainer, **defences) if protected else trainer).train()
         return memguard.audit(trainer.model, None, rows, verbatim_only=True).summary.leaking
 
     assert leaks(False) == 8
@@ -284,7 +285,7 @@ def test_set_ups_where_a_defence_would_do_nothing_are_refused(tmp_path):
             change(trainer)
         before = weights_of(trainer.model)
         with pytest.raises(memguard.InputError, match=message):
-            memguard.protect(trainer, **defences).train()
+            protect_loss(trainer, **defences).train()
         assert same_weights(weights_of(trainer.model), before)
 
     def skip_compute_loss(trainer):
@@ -305,7 +306,7 @@ def test_set_ups_where_a_defence_would_do_nothing_are_refused(tmp_path):
     refused("Goldfish would do nothing", rows=short, regulariser=False, goldfish=True)
     refused("needs input_ids and labels", change=drop_labels)
     refused("never calls compute_loss", change=skip_compute_loss)
-    refused("protected already", change=memguard.protect)
+    refused("protected already", change=protect_loss)
     refused('base="copy"', change=reverse_in_batches)
     refused("PiSSA", model=with_lora(init_lora_weights="pissa"), base="adapter")
     refused("same each time", rows=Cropped(), base="cache")

@@ -13,6 +13,7 @@ from memguard_updates import (
     ROWS,
     by_hand,
     distance,
+    guard_of,
     in_a_loop,
     loader_of,
     nudge,
@@ -33,7 +34,7 @@ def test_a_plain_loop_makes_the_update(batches):
 
 def test_a_plain_loop_is_stopped_and_rolled_back():
     model, seen = make_model(), {}
-    guard = memguard.Guard(model, loader_of(ROWS), steps=200, **WATCHING)
+    guard = guard_of(model, loader_of(ROWS), steps=200, **WATCHING)
     optimizer = torch.optim.AdamW(model.parameters(), 4e-3)
     for step in range(1, 201):
         guard.loss(model, collate(ROWS)).backward()
@@ -48,7 +49,7 @@ def test_a_plain_loop_is_stopped_and_rolled_back():
 
 def test_a_loop_that_bypasses_the_defence_is_refused():
     model = start()
-    guard = memguard.Guard(model, loader_of(ROWS), regulariser=REGULARISER, goldfish=True)
+    guard = guard_of(model, loader_of(ROWS), regulariser=REGULARISER, goldfish=True)
     nudge(model)
     guard.loss(model, collate(ROWS))
     guard.step()
@@ -57,27 +58,27 @@ def test_a_loop_that_bypasses_the_defence_is_refused():
     with torch.no_grad():
         assert guard.loss(model, collate(ROWS)) == model(**collate(ROWS)).loss
     with pytest.raises(memguard.InputError, match="starting weights have changed"):
-        memguard.Guard(
-            model, loader_of(ROWS), regulariser=REGULARISER, goldfish=True
-        ).load_state_dict(guard.state_dict())
+        guard_of(model, loader_of(ROWS), regulariser=REGULARISER, goldfish=True).load_state_dict(
+            guard.state_dict()
+        )
     with pytest.raises(memguard.InputError, match="did nothing"):
         guard.step()
     with pytest.raises(memguard.InputError, match="steps="):
-        memguard.Guard(model, loader_of(ROWS), monitor=True)
+        guard_of(model, loader_of(ROWS), monitor=True)
 
 
 def test_a_guard_that_only_monitors_asks_nothing_of_the_loop():
     model = start().eval()
-    guard = memguard.Guard(model, loader_of(ROWS), steps=9, **WATCHING)
+    guard = guard_of(model, loader_of(ROWS), steps=9, **WATCHING)
     assert guard.loss(model, collate(ROWS)) == model(**collate(ROWS)).loss
     assert guard.take_metrics() == {}
     guard.load_state_dict(guard.state_dict())
     with pytest.raises(memguard.InputError, match="had a defence"):
-        guard.load_state_dict(memguard.Guard(model, loader_of(ROWS)).state_dict())
+        guard.load_state_dict(guard_of(model, loader_of(ROWS)).state_dict())
 
 
 def test_an_outcome_never_vouches_for_later_weights():
-    guard = memguard.Guard(make_model(), loader_of(ROWS), steps=1, **WATCHING)
+    guard = guard_of(make_model(), loader_of(ROWS), steps=1, **WATCHING)
     guard.step()
     assert guard.outcome.passed
     guard.step()
@@ -87,11 +88,11 @@ def test_an_outcome_never_vouches_for_later_weights():
 def test_left_padding_is_refused_only_where_it_shifts_positions():
     batch = {name: values.flip(1) for name, values in collate(ROWS).items()}
     rotary, learned = start(), make_model("gpt2")
-    guard = memguard.Guard(rotary, loader_of(ROWS), regulariser=REGULARISER, base="copy")
+    guard = guard_of(rotary, loader_of(ROWS), regulariser=REGULARISER, base="copy")
     guard.loss(rotary, batch)
     assert guard.take_metrics()["memguard/penalty"] < 1e-8
     with pytest.raises(memguard.InputError, match="padding_side"):
-        memguard.Guard(learned, loader_of(ROWS), base="copy").loss(learned, batch)
+        guard_of(learned, loader_of(ROWS), base="copy").loss(learned, batch)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import transformers
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 from memguard_kit import VOCABULARY, argmax_loop, collate, make_model, make_trainer, mostly_slow
-from memguard_updates import ROWS
+from memguard_updates import ROWS, TOKENIZER, guard_of, protect_loss
 from memguard_wrappers import LLAMA_4_TEXT, make_wrapper
 
 import memguard
@@ -149,7 +149,7 @@ def test_a_trainers_autocast(watched, base, is_mixed, tmp_path):
     if base == "adapter":
         model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
     trainer = make_trainer(model, ROWS, tmp_path, [], bf16=is_mixed, max_steps=2)
-    memguard.protect(trainer, base=base, monitor=memguard.MemGuardCallback(every=1)).train()
+    protect_loss(trainer, base=base, monitor=memguard.MemGuardCallback(every=1)).train()
     assert set(passes) == {is_mixed}
 
 
@@ -160,7 +160,7 @@ def loader():
 def test_a_loops_own_autocast(watched):
     model, passes = watched
     with torch.autocast("cpu", torch.bfloat16):
-        guard = memguard.Guard(model, loader(), monitor=WATCHING, steps=1)
+        guard = guard_of(model, loader(), monitor=WATCHING, steps=1)
         loss = guard.loss(model, collate(ROWS))
     loss.backward()
     guard.step()
@@ -172,7 +172,7 @@ def test_a_loops_own_autocast(watched):
 def test_accelerates_autocast(watched):
     model, passes = watched
     model = Accelerator(cpu=True, mixed_precision="bf16").prepare(model)
-    guard = memguard.Guard(model, loader(), base="copy", monitor=WATCHING, steps=1)
+    guard = guard_of(model, loader(), base="copy", monitor=WATCHING, steps=1)
     guard.loss(model, collate(ROWS))
     guard.step()
     assert set(passes) == {True}
@@ -181,7 +181,7 @@ def test_accelerates_autocast(watched):
 @pytest.mark.slow
 def test_lightnings_autocast(watched):
     model, passes = watched
-    guard = memguard.LightningGuard(model, loader(), monitor=WATCHING)
+    guard = memguard.LightningGuard(model, loader(), tokenizer=TOKENIZER, monitor=WATCHING)
 
     class Tuner(lightning.LightningModule):
         def training_step(self, batch):
@@ -205,7 +205,7 @@ def test_no_gpu_generator_is_seeded(monkeypatch, tmp_path):
     with isolated_rng(1):
         torch.rand(1)
     assert torch.equal(torch.get_rng_state(), before)
-    guard = memguard.Guard(model, loader(), goldfish=True, monitor=WATCHING, steps=1)
+    guard = guard_of(model, loader(), goldfish=True, monitor=WATCHING, steps=1)
     guard.loss(model, collate(ROWS))
     guard.step()
     memguard.audit(model, None, ROWS[:2])

@@ -5,7 +5,17 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from memguard_kit import collate, make_model, same_weights, weights_of
-from memguard_updates import REGULARISER, ROWS, by_hand, distance, loader_of, nudge, slow, start
+from memguard_updates import (
+    REGULARISER,
+    ROWS,
+    TOKENIZER,
+    by_hand,
+    distance,
+    loader_of,
+    nudge,
+    slow,
+    start,
+)
 
 import memguard
 
@@ -42,7 +52,9 @@ def fit(tuner, loader, resume=None, savers=(), held_out=None, **options):
 
 def test_lightning_scales_for_accumulation_once():
     rows, model = [ids[:16] for ids in ROWS], start()
-    guard = memguard.LightningGuard(model, loader_of(rows, 2), regulariser=REGULARISER)
+    guard = memguard.LightningGuard(
+        model, loader_of(rows, 2), tokenizer=TOKENIZER, regulariser=REGULARISER
+    )
     tuner = Tuner(model, guard, lambda weights: torch.optim.SGD(weights, 0.1), nudge)
     fit(tuner, loader_of(rows, 2), max_steps=1, accumulate_grad_batches=4)
     assert distance(weights_of(model), by_hand(rows)) < 2e-6
@@ -102,6 +114,8 @@ def test_lightning_saves_nothing_when_no_check_passed(tmp_path):
 
 def test_lightning_with_a_model_left_in_eval_mode_is_refused():
     model = start().eval()
-    tuner = Tuner(model, memguard.LightningGuard(model, loader_of(ROWS)), torch.optim.SGD)
+    tuner = Tuner(
+        model, memguard.LightningGuard(model, loader_of(ROWS), tokenizer=TOKENIZER), torch.optim.SGD
+    )
     with pytest.raises(memguard.InputError, match=r"model\.train"):
         fit(tuner, loader_of(ROWS), max_steps=1)

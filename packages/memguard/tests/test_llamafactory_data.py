@@ -5,7 +5,7 @@ import json
 import pytest
 from memguard_descriptions import ENTRIES, write_described
 from memguard_kit import collate, make_model
-from memguard_updates import ROWS
+from memguard_updates import ROWS, guard_of
 from torch.utils.data import DataLoader
 
 import memguard
@@ -19,7 +19,7 @@ def test_positions_on_several_axes_are_refused_by_name():
         return batch | {"position_ids": batch["attention_mask"].cumsum(1).expand(4, -1, -1)}
 
     with pytest.raises(memguard.InputError, match="several axes"):
-        memguard.Guard(make_model(), DataLoader(ROWS, collate_fn=with_axes))
+        guard_of(make_model(), DataLoader(ROWS, collate_fn=with_axes))
 
 
 def test_packed_rows_with_a_square_mask_filler_and_closing_labels(tokenizer):

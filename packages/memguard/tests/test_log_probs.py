@@ -23,7 +23,9 @@ from memguard_updates import (
     after_one_step,
     by_hand,
     distance,
+    guard_of,
     nudge,
+    protect_loss,
     slow,
 )
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -115,7 +117,7 @@ def test_a_fused_loss_whose_logits_cannot_be_made_again_is_refused_by_name(tmp_p
     model = with_odd_logits(fused(make_model("llama")))
     trainer, before = make_trainer(model, ROWS, tmp_path, [], **ONE_STEP), weights_of(model)
     with pytest.raises(memguard.InputError, match="Unsloth's fused loss hides"):
-        memguard.protect(trainer).train()
+        protect_loss(trainer).train()
     assert same_weights(weights_of(model), before)
 
 
@@ -160,7 +162,7 @@ def test_no_long_records_logits_are_held_at_a_vocabulary_of_150_000():
     options = {"regulariser": replace(REGULARISER, threshold=0), "monitor": True, "steps": 1}
 
     with Largest() as guarded:
-        guard = memguard.Guard(model, loader, goldfish=True, **options)
+        guard = guard_of(model, loader, goldfish=True, **options)
         nudge(model)
         guard.loss(model, collate(rows)).backward()
         guard.step()
@@ -176,7 +178,7 @@ def test_no_long_records_logits_are_held_at_a_vocabulary_of_150_000():
 def test_the_regulariser_keeps_no_more_logits_for_the_backward_pass_than_the_loss_does():
     def kept(model, guarded):
         loader, saved = torch.utils.data.DataLoader(ROWS, collate_fn=collate), {}
-        guard = memguard.Guard(model, loader, regulariser=REGULARISER)
+        guard = guard_of(model, loader, regulariser=REGULARISER)
 
         def note(tensor):
             if tensor.shape[-1:] == (model.config.vocab_size,) and tensor.shape[0] != 64:

@@ -10,7 +10,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from memguard_kit import collate, fit, make_model, same_weights, sentences, weights_of
-from memguard_updates import slow
+from memguard_updates import guard_of, slow
 
 import memguard
 from memguard import Monitor, MonitorSettings, RunSize
@@ -235,7 +235,7 @@ def test_sharding_that_hides_the_weights_is_refused(sharding):
     with pytest.raises(memguard.InputError, match=f"restore weights under {sharding}"):
         Monitor(model, None, records)
     with pytest.raises(memguard.InputError, match=f"{sharding} spreads them"):
-        memguard.Guard(model, torch.utils.data.DataLoader(records, collate_fn=collate))
+        guard_of(model, torch.utils.data.DataLoader(records, collate_fn=collate))
 
 
 def test_a_monitor_that_could_see_nothing_is_refused():

@@ -36,7 +36,7 @@ from memguard.data.corpus import Corpus
 from memguard.data.options import options_for, save_options
 from memguard.data.public import Public
 from memguard.data.tokens import runs
-from memguard.defences.defence import Batch
+from memguard.defences.batches import Batch
 from memguard.integrations.config import Block
 from memguard.tuning.splits import TrainingRows, make_split
 

@@ -37,7 +37,8 @@ def stored_rows():
 def guard_of_the_stored_run():
     model = model_of_the_stored_run()
     loader = torch.utils.data.DataLoader(stored_rows(), 8, collate_fn=collate)
-    return memguard.Guard(model, loader, monitor=memguard.MonitorSettings(every=2), steps=10)
+    settings = memguard.MonitorSettings(every=2)
+    return memguard.Guard(model, loader, surrogates=False, monitor=settings, steps=10)
 
 
 def test_a_report_cleans_its_data(tmp_path):

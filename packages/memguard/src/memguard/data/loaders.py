@@ -4,6 +4,7 @@ Shapes: B rows, T tokens.
 """
 
 import copy
+import functools
 import random
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -19,6 +20,8 @@ from memguard.data.layouts import TOKEN_FIELDS
 
 _STREAM_ROWS = 20_000
 _MODEL_INPUTS = ("input_ids", "labels", "attention_mask", "position_ids", "shift_labels")
+# The set-up reads a stream's beginning several times.
+_note_once = functools.cache(note)
 
 
 class CollatedRows:
@@ -33,6 +36,9 @@ class CollatedRows:
     def is_whole(self) -> bool:
         """False for a stream, of which only the beginning is read."""
         return not any(isinstance(loader.dataset, IterableDataset) for loader in self._loaders)
+
+    def uncollated(self) -> Iterator[Any]:
+        return (row for loader in self._loaders for row in _rows(loader.dataset))
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         for loader in self._loaders:
@@ -81,7 +87,7 @@ def _rows(dataset: Any) -> Iterator[Any]:
 def _beginning(stream: Iterable[Any]) -> Iterator[Any]:
     for count, row in enumerate(stream):
         if count == _STREAM_ROWS:
-            note(f"memguard: Only the stream's first {count} rows can be watched.")
+            _note_once(f"memguard: Only the stream's first {count:,} rows are surveyed or watched.")
             return
         yield row
 

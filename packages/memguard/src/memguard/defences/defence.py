@@ -1,13 +1,13 @@
-"""The regulariser and Goldfish in a training step, whichever framework takes it.
+"""Surrogates, the regulariser and Goldfish in a training step, whichever framework takes it.
 
 Shapes: B rows, T tokens. Every per-token tensor here lines up with `input_ids`.
 """
 
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,16 +16,20 @@ from torch import Tensor
 from memguard._common.errors import InputError
 from memguard._common.stored import FORMAT_VERSION, check_format
 from memguard.attacks.language_model import check_adapter, check_causal, unwrapped
-from memguard.data.loaders import CollatedRows, document_positions, isolated_rng
+from memguard.data.loaders import CollatedRows, isolated_rng
 from memguard.data.public import Public
-from memguard.data.tokens import IGNORED_LABEL, Example, Ids, Source, runs
+from memguard.data.tokens import IGNORED_LABEL, Ids
+from memguard.defences.batches import Batch, bare_example, count_targets, special_ids
 from memguard.defences.goldfish import Goldfish, goldfish_mask
 from memguard.defences.log_probs import Capture
 from memguard.defences.regulariser import BaseLogProbs, BaseSource, Regulariser, penalty_of
+from memguard.defences.surrogates import BatchSurrogates
 from memguard.distributed import Ranks, sharding_of, warn
 from memguard.hf_compat import autocasting, forbid_repacking
+from memguard.model_loading import find_tokenizer
+from memguard.surrogates import Surrogates
 
-# Travels in a batch from Goldfish to the regulariser, and never reaches the model.
+# Marks a batch as prepared, and holds what Goldfish dropped. It never reaches the model.
 _DROPPED = "memguard_dropped"
 _ROWS_COMPARED = 64
 _COUNTS = ("penalty", "tokens", "touched", "ngrams", "dropped", "unprotected", "supervised")
@@ -37,14 +41,29 @@ class Defences:
 
     regulariser: Regulariser | None
     goldfish: Goldfish | None
+    surrogates: Surrogates | None = None
 
     @classmethod
-    def of(cls, regulariser: object, goldfish: object) -> "Defences":
-        """From a user's arguments, where True stands for the defaults."""
-        return cls(_chosen(regulariser, Regulariser), _chosen(goldfish, Goldfish))
+    def of(cls, regulariser: object, goldfish: object, surrogates: object = None) -> "Defences":
+        """From a user's arguments. True is the defaults. Surrogates come with any other."""
+        others = _chosen(regulariser, Regulariser), _chosen(goldfish, Goldfish)
+        return cls(*others, _chosen(any(others) if surrogates is None else surrogates, Surrogates))
 
     def __bool__(self) -> bool:
-        return bool(self.regulariser or self.goldfish)
+        return bool(self.regulariser or self.goldfish or self.surrogates)
+
+    def tokenizer_for(self, model: Any, given: Any) -> Any:
+        """Surrogates must read the token ids, so they fall back on the model's own."""
+        if given is not None or not self.surrogates:
+            return given
+        name = getattr(unwrapped(model), "name_or_path", "")
+        if name and (tokenizer := find_tokenizer(name)) is not None:
+            return tokenizer
+        raise InputError(
+            "Surrogates need the tokenizer to find secrets, and none is saved with this model. "
+            "Pass it (tokenizer= to a guard, processing_class= to a Trainer), or train on the "
+            "secrets as they are with surrogates=False."
+        )
 
     def check_sharding(self, sharding: str | None) -> None:
         if sharding and self.regulariser:
@@ -90,7 +109,9 @@ class DefendedLoss:
         base: BaseSource,
         autocast: torch.dtype | None,
         reused: bool = True,
+        marks: Iterable[Sequence[str]] | None = None,
     ) -> None:
+        """`marks` holds each row's marked secrets, if the data set itself does not."""
         self._model = model = unwrapped(model)
         self._regulariser, self._goldfish = defences.regulariser, defences.goldfish
         self._public, self._autocast = public, autocast
@@ -98,25 +119,46 @@ class DefendedLoss:
         check_causal(model.config, type(model).__name__)
         check_adapter(model)
         forbid_repacking(model)
-        self._special_ids = _special_ids(tokenizer, model.config)
+        self._special_ids = special_ids(tokenizer, model.config)
         self._learns_positions = any(
             isinstance(module, torch.nn.Embedding) and re.search("wpe|position", name)
             for name, module in model.named_modules()
         )
         self._counts: dict[str, Any] = dict.fromkeys(_COUNTS, 0)
         self.base: BaseLogProbs | None = None
+        self.surrogates: BatchSurrogates | None = None
         is_fixed = rows.is_whole and _beginning(rows, seed=0) == _beginning(rows, seed=1)
         with isolated_rng(0), autocasting(model, autocast):
             defences.check_data(rows)
-            warn(*public.survey(map(_example, _sequences(rows))))
+            warn(*public.survey(map(bare_example, _sequences(rows))))
+            seen: Iterable[Mapping[str, Any]] = rows
+            if settings := defences.surrogates:
+                self.surrogates = BatchSurrogates(
+                    settings, tokenizer, model.config, rows, public, marks
+                )
+                warn(
+                    self.surrogates.summary
+                    + " That is in the stream's beginning." * (not rows.is_whole)
+                )
+                seen = self.surrogates.previewed(rows)
             if self._regulariser and self._regulariser.strength:
-                data = _sequences(rows) if is_fixed else None
+                data = _sequences(seen) if is_fixed else None
                 self.base = BaseLogProbs(model, base, data, reused=reused)
             elif self._regulariser:
                 warn("With strength 0 the regulariser changes nothing.")
 
-    def mask(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """The batch with Goldfish's targets ignored. Count its tokens only after this."""
+    def prepare(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """The batch with surrogates, and without Goldfish's targets. Count tokens only after."""
+        if self.surrogates and _DROPPED not in inputs:
+            return {_DROPPED: None, **self._masked(self.surrogates(inputs))}
+        return self._masked(inputs)
+
+    def count_targets(self, batches: Iterable[Mapping[str, Any]]) -> list[int]:
+        """How many each of the next batches will have, once it is prepared."""
+        seen = self.surrogates.previewed(batches) if self.surrogates else batches
+        return [int(count_targets(self._masked(batch))) for batch in seen]
+
+    def _masked(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         if self._goldfish is None or _DROPPED in inputs:
             return dict(inputs)
         batch = Batch.of(inputs)
@@ -135,8 +177,8 @@ class DefendedLoss:
     def run(
         self, inputs: Mapping[str, Any], forward: Callable[[dict[str, Any]], Any]
     ) -> tuple[Any, Tensor | None]:
-        """The result of `forward` on the masked batch, and the summed penalty."""
-        inputs = self.mask(inputs)
+        """The result of `forward` on the prepared batch, and the summed penalty."""
+        inputs = self.prepare(inputs)
         dropped = inputs.pop(_DROPPED, None)
         batch = unmasked = Batch.of(inputs)
         if self._goldfish:
@@ -154,7 +196,7 @@ class DefendedLoss:
                 'compared with the base. Set tokenizer.padding_side = "right".'
             )
         with autocasting(self._model, self._autocast):
-            base = unmasked.log_probs(self.base)
+            base = _base_log_probs(unmasked, self.base)
         capture = Capture(self._model, self.base.head)
         with capture.recording():
             result = forward(inputs)
@@ -190,9 +232,19 @@ class DefendedLoss:
             # Stored checkpoints hold this very text.
             "defences": f"Choice(regulariser={self._regulariser}, goldfish={self._goldfish})",
             "starting weights": self.base and self.base.digest,
+            "surrogates": self.surrogates and self.surrogates.state(),
         }
 
-    def check_resume(self, saved: dict[str, Any] | None) -> None:
+    def resume(self, saved: dict[str, Any] | None) -> None:
+        if replaced := (saved or {}).get("surrogates"):
+            if self.surrogates is None:
+                raise InputError("Cannot resume: the run had surrogates. Switch them on again.")
+            self.surrogates.resume(replaced)
+        elif self.surrogates and self.surrogates.counts:
+            raise InputError(
+                "Cannot resume: this checkpoint was trained on the secrets themselves, which "
+                "surrogates cannot undo. Start again, or go on with surrogates=False."
+            )
         if saved is None:
             if self.base:
                 warn(
@@ -213,70 +265,13 @@ class DefendedLoss:
             self._counts[name] = self._counts[name] + amount
 
 
-def count_targets(inputs: Mapping[str, Any]) -> Tensor:
-    """What the model's own mean loss divides by."""
-    return torch.count_nonzero(inputs["labels"][:, 1:] != IGNORED_LABEL)
-
-
-class _Document(NamedTuple):
-    row: int
-    start: int
-    ids: Ids
-
-
-@dataclass(frozen=True, repr=False)
-class Batch:
-    """A collated batch, seen as documents."""
-
-    ids: Tensor  # (B, T)
-    depth: Tensor  # (B, T): a token's position in its document, or -1 for padding
-    loss_mask: Tensor  # (B, T): never a document's first token
-
-    @classmethod
-    def of(cls, inputs: Mapping[str, Any]) -> "Batch":
-        if not isinstance(inputs, Mapping) or "input_ids" not in inputs or "labels" not in inputs:
-            raise InputError(
-                "A defence needs input_ids and labels in every batch. Use a collator that makes "
-                "them, such as DataCollatorForLanguageModeling(tokenizer, mlm=False)."
-            )
-        if "shift_labels" in inputs:
-            raise InputError("The defences do not work with shift_labels. Give unshifted labels.")
-        ids, positions = inputs["input_ids"], inputs.get("position_ids")
-        if positions is not None and positions.ndim > 2:
-            raise InputError(
-                "These position_ids have several axes, as a vision-language model's do. The "
-                "defences work only on text models."
-            )
-        depth = document_positions(ids, inputs.get("attention_mask"), positions)
-        return cls(ids, depth, (inputs["labels"] != IGNORED_LABEL) & (depth > 0))
-
-    def documents(self) -> list[_Document]:
-        """Each up to its last supervised token, so that padding of any kind leaves it the same."""
-        ids, depth, supervised = (t.cpu().numpy() for t in (self.ids, self.depth, self.loss_mask))
-        found = []
-        for row in range(len(ids)):
-            for start, stop in runs(depth[row] > 0):
-                if len(targets := np.flatnonzero(supervised[row, start:stop])):
-                    tokens = ids[row, start - 1 : start + targets[-1] + 1].astype(np.int64)
-                    found.append(_Document(row, start - 1, tokens))
-        return found
-
-    def public(self, public: Public) -> Tensor:
-        """(B, T): the supervised tokens that are public."""
-        if not public:
-            return torch.zeros_like(self.loss_mask)
-        mask = np.zeros(self.ids.shape, bool)
-        for row, start, ids in self.documents():
-            mask[row, start : start + len(ids)] = public.mask(_example(ids))
-        return torch.from_numpy(mask).to(self.loss_mask.device) & self.loss_mask
-
-    def log_probs(self, base: BaseLogProbs) -> Tensor:
-        """(B, T): under the starting model, and 0 outside documents."""
-        documents, table = self.documents(), np.zeros(self.ids.shape, np.float32)
-        found = base([document.ids for document in documents])
-        for (row, start, ids), values in zip(documents, found, strict=True):
-            table[row, start + 1 : start + len(ids)] = values
-        return torch.from_numpy(table)
+def _base_log_probs(batch: Batch, base: BaseLogProbs) -> Tensor:
+    """(B, T): under the starting model, and 0 outside documents."""
+    documents, table = batch.documents(), np.zeros(batch.ids.shape, np.float32)
+    found = base([document.ids for document in documents])
+    for (row, start, ids), values in zip(documents, found, strict=True):
+        table[row, start + 1 : start + len(ids)] = values
+    return torch.from_numpy(table)
 
 
 def _chosen(value: object, kind: type) -> Any:
@@ -290,20 +285,6 @@ def _sequences(batches: Iterable[Mapping[str, Any]]) -> Iterator[Ids]:
     return (document.ids for batch in batches for document in Batch.of(batch).documents())
 
 
-def _example(ids: Ids) -> Example:
-    return Example(Source(None, 0), ids, np.ones(len(ids), bool))
-
-
 def _beginning(rows: CollatedRows, *, seed: int) -> list[bytes]:
     with isolated_rng(seed):
         return [ids.tobytes() for ids in _sequences(itertools.islice(rows, _ROWS_COMPARED))]
-
-
-def _special_ids(tokenizer: Any, config: Any) -> set[int]:
-    special = set(getattr(tokenizer, "all_special_ids", ()))
-    added = getattr(tokenizer, "added_tokens_decoder", {})
-    special |= {token_id for token_id, token in added.items() if token.special}
-    for name in ("bos_token_id", "eos_token_id", "pad_token_id"):
-        value = getattr(config, name, None)
-        special |= set(value) if isinstance(value, list) else {value}
-    return special - {None}

@@ -85,6 +85,10 @@ def _problems(cfg: Mapping[str, Any], block: Block) -> dict[str, object]:
         "kd_trainer's loss still teaches the tokens that Goldfish drops": (
             block.defences.goldfish and cfg.get("kd_trainer")
         ),
+        "kd_trainer's teacher still gives the secrets that surrogates replace: scrub the data "
+        "before distilling, and set memguard.surrogates to false": (
+            block.defences.surrogates and cfg.get("kd_trainer")
+        ),
         "with SHARDED_STATE_DICT, Axolotl saves its last checkpoint as the model, and not the "
         "weights that last passed: set fsdp_config.final_state_dict_type to FULL_STATE_DICT": (
             block.rolls_back and _saves_last_checkpoint(cfg)

@@ -24,6 +24,7 @@ from memguard.monitor.rollback import check_can_restore
 from memguard.monitor.rules import Check, ExcessRule, Outcome, ThesisRule
 from memguard.monitor.schedule import MonitorSettings, RunSize
 from memguard.provenance import package_versions
+from memguard.surrogates import Surrogates
 
 AnyTrainer = TypeVar("AnyTrainer", bound=Trainer)
 
@@ -36,11 +37,12 @@ def protect(
     *,
     regulariser: Regulariser | bool = True,
     goldfish: Goldfish | bool = False,
+    surrogates: Surrogates | bool | None = None,
     monitor: "MemGuardCallback | bool" = False,
     public: Entries | Public = (),
     base: BaseSource = "auto",
 ) -> AnyTrainer:
-    """Add the regulariser, Goldfish loss or the monitor to a trainer, and return it.
+    """Add surrogates, the regulariser, Goldfish loss or the monitor to a trainer, and return it.
 
     Call it before `train()`, while the model has its starting weights. That holds for a resume
     too: build the trainer from the starting model, and let `train()` load the checkpoint.
@@ -49,6 +51,8 @@ def protect(
         trainer: A `transformers.Trainer`, or a subclass such as trl's `SFTTrainer`.
         regulariser: The n-gram regulariser's settings, or True for the defaults.
         goldfish: Goldfish loss's settings, or True for the defaults.
+        surrogates: Settings for replacing secrets by made-up ones, True for the defaults, or False.
+            They are on if another defence is. `trainer.train_dataset` keeps the originals.
         monitor: A callback of your own, so that you can read its outcome, or True for the default.
         public: What the model is meant to learn, as in `DataOptions`. The defences leave it
             alone, and so does a monitor that has no list of its own.
@@ -58,14 +62,15 @@ def protect(
     Raises:
         InputError: If nothing is switched on, or a defence cannot work on this trainer or its data.
     """
-    defences = Defences.of(regulariser, goldfish)
+    defences = Defences.of(regulariser, goldfish, surrogates)
     if not defences and not monitor:
-        raise InputError("Nothing is switched on. Choose regulariser, goldfish or monitor.")
+        raise InputError("Nothing is switched on. Choose a defence, or the monitor.")
     if not isinstance(monitor, MemGuardCallback | bool):
         raise InputError("monitor must be True, False or a memguard.MemGuardCallback.")
     if not isinstance(trainer, Trainer):
         raise InputError("protect takes a transformers Trainer. For other loops, use Guard.")
-    public = _public(trainer, public)
+    tokenizer = defences.tokenizer_for(trainer.model, tokenizer_of(trainer))
+    public = _public(trainer, tokenizer, public)
     if defences:
         add_defences(trainer, defences, public, base)
     if monitor:
@@ -136,7 +141,7 @@ class MemGuardCallback(TrainerCallback):
                 tokenizer_of(trainer),
                 CollatedRows([loader]) if self._records is None else self._records,
                 held_out=_evaluation_rows(trainer) if self._held_out is None else self._held_out,
-                public=_public(trainer, self.public),
+                public=_public(trainer, tokenizer_of(trainer), self.public),
                 settings=self.settings,
                 run=RunSize(steps=state.max_steps, batch_size=_rows_per_step(args, loader)),
                 folder=Path(args.output_dir, FOLDER),
@@ -230,10 +235,10 @@ def checkpoint_state(checkpoint: Path) -> dict[str, Any]:
         return {}
 
 
-def _public(trainer: Trainer, public: Entries | Public) -> Public:
+def _public(trainer: Trainer, tokenizer: Any, public: Entries | Public) -> Public:
     sets = trainer.eval_dataset
     held_out = sets.values() if isinstance(sets, dict) else [sets]
-    return Public.of(public, tokenizer_of(trainer), trainer.train_dataset, *held_out)
+    return Public.of(public, tokenizer, trainer.train_dataset, *held_out)
 
 
 def _evaluation_rows(trainer: Trainer) -> CollatedRows | None:

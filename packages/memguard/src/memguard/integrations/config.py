@@ -16,6 +16,7 @@ from memguard.errors import VerdictError
 from memguard.integrations.callback import MemGuardCallback, protect
 from memguard.integrations.trainer import wrap_train
 from memguard.monitor.rules import ExcessRule, ThesisRule
+from memguard.surrogates import Surrogates
 
 KEY = "memguard"
 # Not the 1 of memguard's own verdicts: in these frameworks, that is the status of a crash.
@@ -26,13 +27,17 @@ _PARTS: dict[str, dict[str, type]] = {
     "monitor": {"every": int, "sample": int, "stop": bool, "seed": int, "rule": str, **_LIMITS},
     "regulariser": {name: type(default) for name, default in vars(Regulariser()).items()},
     "goldfish": {name: type(default) for name, default in vars(Goldfish()).items()},
+    "surrogates": {
+        name: str if default is None else type(default)
+        for name, default in vars(Surrogates()).items()
+    },
 }
 _KINDS = {
     int: "a whole number",
     float: "a number",
     bool: "true or false",
     str: "a word",
-    tuple: "a list such as [8]",
+    tuple: "a list",
 }
 
 
@@ -45,19 +50,23 @@ class Block:
 
     @classmethod
     def read(cls, block: Any) -> "Block":
-        """The monitor is on unless it is switched off; a defence only if it is switched on."""
+        """The monitor is on unless it is switched off, and so are surrogates beside a defence."""
         if block is None or isinstance(block, bool):
             block = {"monitor": block is not False}
         _check_names(KEY, block, [*_PARTS, "base", "public"])
         monitor, regulariser, goldfish = (
-            _settings(name, block.get(name, name == "monitor")) for name in _PARTS
+            _settings(name, block.get(name, name == "monitor"))
+            for name in ("monitor", "regulariser", "goldfish")
         )
+        is_defended = regulariser is not None or goldfish is not None
+        surrogates = _settings("surrogates", block.get("surrogates", is_defended))
         base = block.get("base", "auto")
         if base not in get_args(BaseSource):
             raise InputError(f"{KEY}.base must be one of {', '.join(get_args(BaseSource))}.")
         defences = Defences(
             None if regulariser is None else _regulariser(regulariser),
             None if goldfish is None else Goldfish(**goldfish),
+            None if surrogates is None else Surrogates(**surrogates),
         )
         public = public_entries(block.get("public") or (), f"{KEY}.public")
         callback = None if monitor is None else _monitor(**monitor, public=public)
@@ -83,7 +92,10 @@ class Block:
         parts = {"monitor": self.monitor, **vars(self.defences)}
         warn(f"Switched on: {', '.join(name for name, part in parts.items() if part)}.")
         if self.defences:
-            protect(trainer, **vars(self.defences), public=self.public, base=self.base)
+            chosen: dict[str, Any] = {
+                name: one or False for name, one in vars(self.defences).items()
+            }
+            protect(trainer, **chosen, public=self.public, base=self.base)
         try:
             result = train()
         except VerdictError as error:  # one of the framework's callbacks tried to save

@@ -13,7 +13,8 @@ from memguard._common.errors import InputError
 from memguard.data.loaders import CollatedRows, isolated_rng
 from memguard.data.options import Entries
 from memguard.data.public import Public
-from memguard.defences.defence import Defences, DefendedLoss, count_targets
+from memguard.defences.batches import count_targets
+from memguard.defences.defence import Defences, DefendedLoss
 from memguard.defences.goldfish import Goldfish
 from memguard.defences.regulariser import BaseSource, Regulariser
 from memguard.distributed import Ranks
@@ -21,6 +22,7 @@ from memguard.hf_compat import AUTOCAST_DTYPES, autocast_now, autocasting, devic
 from memguard.monitor.monitor import Monitor
 from memguard.monitor.rules import Outcome
 from memguard.monitor.schedule import MonitorSettings, RunSize
+from memguard.surrogates import Surrogates
 
 
 class Guard:
@@ -40,16 +42,19 @@ class Guard:
         loader: The training DataLoader, whose batches hold input_ids and labels.
         regulariser: The n-gram regulariser's settings, or True for the defaults.
         goldfish: Goldfish loss's settings, or True for the defaults.
+        surrogates: Settings for replacing secrets by made-up ones, True for the defaults, or False.
+            They are on if another defence is.
         monitor: The monitor's settings, or True for the defaults.
         steps: The run's optimiser steps. The monitor needs it, to check the last one.
         held_out: A DataLoader of held-out records, for the monitor.
-        tokenizer: Tells Goldfish of special tokens beyond those in the model's config.
+        tokenizer: The one that made the ids. Surrogates load the model's own if it is not given.
         public: What the model is meant to learn, as in `DataOptions`. It needs `tokenizer`.
         base: Where the starting model's probabilities come from, as in `protect`.
 
     Attributes:
         outcome: Once the monitored run has ended, an `Outcome` that says which weights are loaded.
         monitor: The `Monitor`, if it is on.
+        replaced: How many secrets of the data get a surrogate, by kind.
 
     Raises:
         InputError: If nothing is switched on, or a part cannot work on this model or data.
@@ -62,6 +67,7 @@ class Guard:
         *,
         regulariser: Regulariser | bool = True,
         goldfish: Goldfish | bool = False,
+        surrogates: Surrogates | bool | None = None,
         monitor: MonitorSettings | bool = False,
         steps: int | None = None,
         held_out: Any = None,
@@ -69,14 +75,14 @@ class Guard:
         public: Entries = (),
         base: BaseSource = "auto",
     ) -> None:
-        defences = Defences.of(regulariser, goldfish)
+        defences = Defences.of(regulariser, goldfish, surrogates)
         if not defences and not monitor:
-            raise InputError("Nothing is switched on. Choose regulariser, goldfish or monitor.")
+            raise InputError("Nothing is switched on. Choose a defence, or the monitor.")
         if not isinstance(monitor, MonitorSettings | bool):
             raise InputError("monitor must be True, False or a memguard.MonitorSettings.")
         if monitor and not steps:
             raise InputError("The monitor needs steps=, the number of optimiser steps in the run.")
-        rows = CollatedRows([loader])
+        rows, tokenizer = CollatedRows([loader]), defences.tokenizer_for(model, tokenizer)
         datasets = (getattr(one, "dataset", None) for one in (loader, held_out))
         wanted = Public.of(public, tokenizer, *datasets)
         self._model, self._autocast = model, _autocast_of(model, loader)
@@ -85,6 +91,8 @@ class Guard:
             self._defence = DefendedLoss(
                 model, tokenizer, rows, defences, public=wanted, base=base, autocast=self._autocast
             )
+        replacing = self._defence and self._defence.surrogates
+        self.replaced = dict(replacing.counts) if replacing else {}
         self._steps, self._step, self._was_used = steps, 0, False
         self.outcome: Outcome | None = None
         self.monitor: Monitor | None = None
@@ -123,8 +131,8 @@ class Guard:
             )
         self._was_used = True
         self._autocast = _autocast_of(model) or self._autocast
-        batch = self._masked(batch)
         if defence:
+            batch = defence.prepare(batch)
             output, penalty = defence.run(batch, lambda inputs: model(**inputs))
         else:
             output, penalty = model(**batch), None
@@ -138,7 +146,10 @@ class Guard:
         Args:
             batches: This rank's batches for one optimiser step.
         """
-        counts = [int(count_targets(self._masked(batch))) for batch in batches]
+        if self._defence:
+            counts = self._defence.count_targets(batches)
+        else:
+            counts = [int(count_targets(batch)) for batch in batches]
         everyones = [count for rank in Ranks.current().each(lambda: counts) for count in rank]
         return sum(everyones) / len(everyones)
 
@@ -208,7 +219,7 @@ class Guard:
             InputError: If the starting model, the records or the settings have changed.
         """
         if self._defence:
-            self._defence.check_resume(state["defence"])
+            self._defence.resume(state["defence"])
         elif state["defence"]:
             raise InputError("Cannot resume: the run had a defence. Switch it on again.")
         self._step = state["step"]
@@ -226,9 +237,6 @@ class Guard:
     def _check(self, monitor: Monitor) -> None:
         with autocasting(self._model, self._autocast):
             monitor.check(self._step)
-
-    def _masked(self, batch: Mapping[str, Any]) -> Mapping[str, Any]:
-        return self._defence.mask(batch) if self._defence else batch
 
 
 def _autocast_of(model: Any, loader: Any = None) -> torch.dtype | None:

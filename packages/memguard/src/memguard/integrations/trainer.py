@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from functools import partial, update_wrapper
 from pathlib import Path
@@ -16,7 +16,8 @@ from transformers import Trainer, TrainerCallback
 from memguard._common.errors import InputError
 from memguard.data.loaders import CollatedRows
 from memguard.data.public import Public
-from memguard.defences.defence import Defences, DefendedLoss, count_targets
+from memguard.defences.batches import count_targets
+from memguard.defences.defence import Defences, DefendedLoss
 from memguard.defences.regulariser import BaseSource
 from memguard.distributed import Ranks, warn
 from memguard.hf_compat import AUTOCAST_DTYPES
@@ -34,7 +35,14 @@ _DEFENCE_STATE = "memguard_defence"
 _Method = Callable[..., Any]
 
 
-def add_defences(trainer: Any, defences: Defences, public: Public, base: BaseSource) -> None:
+def add_defences(
+    trainer: Any,
+    defences: Defences,
+    public: Public,
+    base: BaseSource,
+    marks: Iterable[Sequence[str]] | None = None,
+) -> dict[str, int]:
+    """Returns how many secrets get a surrogate, by kind. `marks` holds each row's marked ones."""
     defences.check_sharding("FSDP" if trainer.is_fsdp_enabled else None)  # it starts with train()
     args, accelerator = trainer.args, trainer.accelerator
     problems = {
@@ -55,15 +63,17 @@ def add_defences(trainer: Any, defences: Defences, public: Public, base: BaseSou
     autocast = AUTOCAST_DTYPES.get(accelerator.mixed_precision) if accelerator.native_amp else None
     loss = DefendedLoss(
         trainer.model,
-        tokenizer_of(trainer),
+        defences.tokenizer_for(trainer.model, tokenizer_of(trainer)),
         rows,
         defences,
         public=public,
         base=base,
         reused=epochs >= 1,
         autocast=autocast,
+        marks=marks,
     )
     trainer.add_callback(_DefenceHooks(trainer, loss))
+    return dict(loss.surrogates.counts) if loss.surrogates else {}
 
 
 class _DefenceHooks(TrainerCallback):
@@ -77,8 +87,8 @@ class _DefenceHooks(TrainerCallback):
         self._log, trainer.log = trainer.log, self.log
 
     def get_batch_samples(self, batches: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
-        # Masked here, so that the trainer counts only the targets that stay.
-        return self._samples(map(self.loss.mask, batches), *args, **kwargs)
+        # Here, so that the trainer counts the targets that the model will get.
+        return self._samples(map(self.loss.prepare, batches), *args, **kwargs)
 
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
@@ -107,7 +117,7 @@ class _DefenceHooks(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if state.global_step:
-            self.loss.check_resume(state.stateful_callbacks.get(_DEFENCE_STATE))
+            self.loss.resume(state.stateful_callbacks.get(_DEFENCE_STATE))
         state.stateful_callbacks[_DEFENCE_STATE] = self.loss.state()
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
