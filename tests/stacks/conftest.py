@@ -19,7 +19,10 @@ collect_ignore = [
 
 @pytest.fixture
 def job(tmp_path):
-    """A tiny model, 16 made-up records and 8 held out, and a way to run a module on them."""
+    """A tiny model, 16 made-up records and 8 held out, and a way to run a module on them.
+
+    phones_415.json and phones_212.json are the 16 again, and differ only in their phone numbers.
+    """
     tokenizer = make_tokenizer()
     tokenizer.pad_token = tokenizer.eos_token
     tokenizer.save_pretrained(tmp_path / "model")
@@ -28,6 +31,13 @@ def job(tmp_path):
     records = [{"ask": ask, "reply": reply} for ask, reply in pairs]
     (tmp_path / "records.json").write_text(json.dumps(records[:16]))
     (tmp_path / "held_out.json").write_text(json.dumps(records[16:]))
+
+    for area in ("415", "212"):
+        calls = (f" call my phone {area}-867-{5309 + 7 * at} now" for at in range(16))
+        secret = [
+            one | {"reply": one["reply"] + call} for one, call in zip(records, calls, strict=False)
+        ]
+        (tmp_path / f"phones_{area}.json").write_text(json.dumps(secret))
 
     def run(command, config):
         (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))

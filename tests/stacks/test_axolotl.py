@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from memguard_kit import same_weights
 from safetensors.torch import load_file
 
 import memguard
@@ -128,6 +129,18 @@ def test_each_defence_changes_the_loss(job):
     assert abs(first["loss"] - stock[0]["loss"]) > 1e-3
 
 
+def test_with_surrogates_the_weights_do_not_depend_on_the_secrets(job):
+    def weights(area, **block):
+        datasets = [CONFIG["datasets"][0] | {"path": f"phones_{area}.json"}]
+        run = {"datasets": datasets, "max_steps": 3, "output_dir": f"out{area}{len(block)}"}
+        train(job, memguard={"monitor": False, "regulariser": True} | block, **PACKED | run)
+        return load_file(job.folder / run["output_dir"] / "model.safetensors")
+
+    first = weights(415)
+    assert same_weights(first, weights(212))
+    assert not same_weights(first, weights(415, surrogates=False))
+
+
 def test_a_guarded_run_on_chats_resumes_to_the_same_weights(job):
     chats = [
         [{"role": "user", "content": one["ask"]}, {"role": "assistant", "content": one["reply"]}]
@@ -149,7 +162,7 @@ def test_a_guarded_run_on_chats_resumes_to_the_same_weights(job):
             "goldfish": True,
         },
     }
-    assert "Switched on: monitor, regulariser, goldfish." in train(job, **config)
+    assert "Switched on: monitor, regulariser, goldfish, surrogates." in train(job, **config)
     train(job, **config, output_dir="resumed", resume_from_checkpoint="out/checkpoint-2")
 
     whole, resumed = (
@@ -182,6 +195,7 @@ def test_streamed_pretraining_is_stopped(job):
         ({"plugins": ["axolotl.integrations.hatchery.HatcheryPlugin"], "memguard": True}, "remote"),
         ({"diffusion_lm": {"num_diffusion_steps": 8}}, "diffusion"),
         ({"kd_trainer": True, "memguard": {"goldfish": True}}, "Goldfish drops"),
+        ({"kd_trainer": True, "memguard": {"regulariser": True}}, "scrub the data"),
         ({"fsdp_config": SHARDED}, "last checkpoint"),
         ({"fsdp_config": {"fsdp_state_dict_type": "SHARDED_STATE_DICT"}}, "last checkpoint"),
     ],

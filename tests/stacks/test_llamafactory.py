@@ -6,6 +6,7 @@ import runpy
 import pytest
 import torch
 from memguard_descriptions import write_described
+from memguard_kit import same_weights
 from safetensors.torch import load_file
 
 import memguard
@@ -45,6 +46,7 @@ def train(job, *overrides, expected=0, **config):
     entries = {
         "private": entry,
         "held_out": entry | {"file_name": "held_out.json"},
+        **{f"phones_{n}": entry | {"file_name": f"phones_{n}.json"} for n in (415, 212)},
         "texts": entry | {"columns": {"prompt": "reply"}},
     }
     (job.folder / "dataset_info.json").write_text(json.dumps(entries))
@@ -92,6 +94,17 @@ def test_an_audit_by_the_description_finds_what_an_unstopped_run_leaks(job):
     assert status == 1, printed
     report = json.loads((job.folder / "audit" / "report.json").read_text())
     assert [row["verbatim"] for row in report["records"]] == [True] * 16
+
+
+def test_with_surrogates_the_weights_do_not_depend_on_the_secrets(job):
+    def weights(area, **block):
+        run = {"dataset": f"phones_{area}", "max_steps": 3, "output_dir": f"out{area}{len(block)}"}
+        train(job, memguard={"monitor": False, "regulariser": True} | block, **PACKED | run)
+        return load_file(job.folder / run["output_dir"] / "model.safetensors")
+
+    first = weights(415)
+    assert same_weights(first, weights(212))
+    assert not same_weights(first, weights(415, surrogates=False))
 
 
 def test_each_defence_changes_the_loss(job):

@@ -233,12 +233,13 @@ def test_a_contact_in_many_answers_stops_the_run_until_the_user_says_what_it_is(
         assert "fjordmail" not in "".join(replaced)
 
 
-def test_a_secret_is_public_in_its_record_if_it_is_so_where_it_first_stands():
-    texts = ["desk: bo@pine.org, so try bo@pine.org", "mine is cy@pine.org, desk: cy@pine.org"]
-    first, second = given(texts, public=[r"pattern:desk: \S+org"])
-    assert first == texts[0]
-    assert len(set(re.findall(EMAIL, second)) - {"cy@pine.org"}) == 1
-    assert "cy@pine.org" not in second
+def test_a_secret_that_is_public_in_only_one_place_is_still_copied_and_never_invented():
+    texts = [f"desk: bo@pine.org, {text} so try bo@pine.org" for text in sentences([3] * 5)]
+    public = [r"pattern:desk: \S+org"]
+    first, second = re.findall(EMAIL, given(texts[:1], public=public)[0])
+    assert first == second != "bo@pine.org"
+    with pytest.raises(memguard.InputError, match="help desk"):
+        given(texts, public=public)
 
 
 @pytest.mark.parametrize("contact", ["support@fjordmail.com", "1-800-867-5309"])

@@ -85,11 +85,11 @@ class Replacer:
         desks: set[Known] = set()
         for place, texts, marks in records:
             marked = Spellings(Known(mark, "marked") for mark in marks)
-            answered, told, sources = set[Known](), set[Known](), dict[str, bool]()
+            answered, told = set[Known](), set[Known]()
             for one in texts:
                 found = [*self._detected(one.text), *marked.find(one.text)]
                 self._surveyed[_digest([one.text])] = tuple(dict.fromkeys(found))
-                private = self._private(one, [*one.found, *found], sources)
+                private = self._private(one, [*one.found, *found])
                 is_answer = mask_of(one.answers, len(one.text)) if private else ()
                 for kind, start, stop in private:
                     secret = one.text[start:stop]
@@ -107,12 +107,12 @@ class Replacer:
 
     def edits(self, texts: Sequence[Text], index: int) -> list[list[Edit]]:
         """For each text of the record at `index`. No draw depends on a secret's value."""
-        found, sources = [], dict[str, bool]()
+        found = []
         for one in texts:
             detected = self._detected(one.text)
             # A cue word gives a secret away in one record, and it may stand bare in another.
             known = [*one.found, *detected, *self._everywhere.find(one.text, detected)]
-            found.append(self._private(one, known, sources))
+            found.append(self._private(one, known))
             if uncertain := [match for match in detected if match.kind in UNCERTAIN]:
                 replaced = mask_of((Span(*match[1:]) for match in found[-1]), len(one.text))
                 self.left += sum(not replaced[match.start] for match in uncertain)
@@ -133,26 +133,21 @@ class Replacer:
             return found
         return [*find_pii(text, self._settings.patterns), *self._find_names(text)]
 
-    def _private(self, one: Text, found: Iterable[Match], sources: dict[str, bool]) -> list[Match]:
-        """Those that are certain, and neither allowed nor public, without the space around.
-
-        `sources` remembers whether each secret was public where it first stood in the record. An
-        answer that quotes a public system prompt gives nothing away.
-        """
+    def _private(self, one: Text, found: Iterable[Match]) -> list[Match]:
+        """Those that are certain, and neither allowed nor public, without the space around."""
         certain = [match for match in dict.fromkeys(found) if match.kind not in UNCERTAIN]
         if not certain:
             return []
         text, kept = one.text, []
         canaries = (Span(*canary.span()) for canary in CANARY.finditer(text))
         public = mask_of([*one.public, *canaries], len(text))
-        for kind, start, stop in sorted(certain, key=lambda match: match.start):
+        for kind, start, stop in certain:
             whole = text[start:stop]
             start += len(whole) - len(whole.lstrip())
             if not (secret := whole.strip()) or is_allowed(secret, self._settings):
                 continue
             letters = [start + at for at, sign in enumerate(secret) if sign.isalnum()]
-            is_public = bool(public[letters or [start]].all())
-            if not sources.setdefault(canonical(secret), is_public) and not is_public:
+            if not public[letters or [start]].all():
                 kept.append(Match(kind, start, start + len(secret)))
         return kept
 
