@@ -16,8 +16,9 @@ from memguard.pii import made_up_words as words
 from memguard.pii.detectors import Match, as_date, canonical, find_pii
 from memguard.pii.made_up_numbers import written
 from memguard.pii.made_up_words import Part, Piece
-from memguard.pii.mentions import last_fours, mentions
-from memguard.pii.normalising import Normalised
+from memguard.pii.mentions import Mention, is_given, last_fours, mentions
+from memguard.pii.normalising import Normalised, plain_of
+from memguard.pii.spellings import letters_of
 
 _MAKERS: dict[str, Callable[[str, Random, bool], list[Piece]]] = {
     "email": words.email,
@@ -35,7 +36,7 @@ _MAKERS: dict[str, Callable[[str, Random, bool], list[Piece]]] = {
 _NAME = re.compile(r"(?:(?:[^\W\d_]|['.-]){1,30},? ){0,3}(?:[^\W\d_]|['.-]){2,30}")
 # A reserved range or a list of names may run out. Then any value of the form will do, and at last
 # also one that is another secret of the record.
-_RESERVED_TRIES, _FRESH_TRIES, _TRIES = 8, 40, 4000
+_RESERVED_TRIES, _FRESH_TRIES, _TRIES = 20, 60, 1000
 
 
 class Edit(NamedTuple):
@@ -53,7 +54,7 @@ def lookalike(kind: str, text: str, rng: Random, *, reserved: bool = False) -> s
     With `reserved` it is from a range that nobody is given, where there is one. Without, it is as
     plausible as a real one.
     """
-    plain, pieces = Normalised(text, tables=False), []
+    plain, pieces = plain_of(text), []
     for role, start, stop in _parts(kind, plain.text):
         made = _made(role, plain.text[start:stop], rng, reserved)
         pieces += [_placed(piece, plain, start) for piece in made]
@@ -85,9 +86,13 @@ def edits(
     return every
 
 
+def edited(text: str, made: Sequence[Edit]) -> str:
+    return written(text, [Piece(*edit[:3]) for edit in made])
+
+
 def _treatment(kind: str, text: str) -> str:
-    """What the user marked, or an own pattern matched, is treated as the kind that it looks like."""
-    if kind != "marked" and not kind.startswith("pattern"):
+    """What the user marked or gave a pattern for is treated as the kind that it looks like."""
+    if not is_given(kind):
         return kind
     for match in find_pii(text):
         if (match.start, match.stop) == (0, len(text)):
@@ -111,7 +116,7 @@ def _parts(kind: str, text: str) -> list[Part]:
 
 def _made(role: str, text: str, rng: Random, reserved: bool) -> list[Piece]:
     """A text that is not of its kind's form is replaced by its shape."""
-    return _MAKERS.get(role, words.shape)(text, rng, reserved) or words.shape(text, rng, reserved)
+    return _MAKERS.get(role, words.unknown)(text, rng, reserved) or words.shape(text, rng, reserved)
 
 
 def _placed(piece: Piece, plain: Normalised, offset: int) -> Piece:
@@ -128,20 +133,19 @@ def _apart(pieces: Sequence[Piece]) -> list[Piece]:
 
 
 class _Mention:
-    """One place where a record holds a secret, with the parts of the secret as it is spelt there."""
+    """One place where a record holds a secret, with its parts as they are spelt there."""
 
-    def __init__(self, mention: tuple[Match, str, str], text: str) -> None:
+    def __init__(self, mention: Mention, text: str) -> None:
         self.match, treatment, secret = mention
-        self.plain = Normalised(text[self.match.start : self.match.stop], tables=False)
+        self.plain = plain_of(text[self.match.start : self.match.stop])
         self.parts = _parts(treatment, self.plain.text)
         self.keys = [self._key(part, secret) for part in self.parts]
 
     def _key(self, part: Part, secret: str) -> str:
         if part.role in ("given", "family", "street", "town", "state", "ordinal", "code"):
             return self.spelling(part).casefold()
-        return canonical(
-            secret[: numbers.extension_start(secret)] if part.role == "phone" else secret
-        )
+        end = numbers.extension_start(secret) if part.role == "phone" else None
+        return canonical(secret[:end])
 
     def spelling(self, part: Part) -> str:
         return self.plain.text[part.start : part.stop]
@@ -178,11 +182,7 @@ class _Surrogates:
     def _draw(self, role: str, text: str, rng: Random, reserved: bool) -> list[Piece]:
         own = canonical(text)
         for tries in range(_TRIES):
-            # No more of the secret may shape a surrogate than does in a reserved range.
-            like = text if tries < _RESERVED_TRIES or not reserved else _blank(role, text, rng)
-            pieces = _made(role, like, rng, reserved and tries < _RESERVED_TRIES)
-            if like != text:
-                pieces = _overlaid(text, written(like, pieces))
+            pieces = _made(role, text, rng, reserved and tries < _RESERVED_TRIES)
             new = canonical(written(text, pieces))
             # Never to draw a house's own number would give it away, over many copies.
             is_real = len(own) > 2 and (new in self._real if tries < _FRESH_TRIES else new == own)
@@ -200,18 +200,8 @@ class _Surrogates:
         return _apart(pieces)
 
 
-def _blank(role: str, text: str, rng: Random) -> str:
-    return written(text, _made(role, text, rng, True))
-
-
-def _overlaid(text: str, new: str) -> list[Piece]:
-    if re.sub(r"\w", "0", text) != re.sub(r"\w", "0", new):
-        return [Piece(0, len(text), new)]
-    return [Piece(at, at + 1, sign) for at, sign in enumerate(new) if sign.isalnum()]
-
-
 def _fullness(mention: _Mention, part: Part) -> tuple[bool, int, int]:
-    """The spelling that shows most of the form is drawn for: with the country, or the whole name."""
+    """A surrogate is drawn for the spelling that shows most: the country, or the whole name."""
     text = mention.spelling(part)
     if part.role == "birthdate":
         date = as_date(text)
@@ -229,9 +219,7 @@ def _respelt(role: str, text: str, drawn_for: str, pieces: list[Piece]) -> list[
     if role == "birthdate" and (dated := numbers.same_birthdate(text, drawn_for, new)):
         return dated
     source, target = _slots(drawn_for), _slots(text)
-    old, here = (
-        "".join(t[at].lower()[0] for at in s) for t, s in ((drawn_for, source), (text, target))
-    )
+    old, here = (letters_of(words.SPELT_OUT.sub("", spelt)) for spelt in (drawn_for, text))
     # One may have a country's code or leading zeros that the other has not.
     shift = here.rfind(old) if old in here else len(here) - len(old)
     to = {at: target[n + shift] for n, at in enumerate(source) if n + shift >= 0}

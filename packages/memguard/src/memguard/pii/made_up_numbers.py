@@ -30,9 +30,12 @@ _TEST_CARDS = {14: "305693 385200 362272", 15: "378282 371449 378734"}
 _OTHER_TEST_CARDS = "411111 424242 401288 400005 555555 510510 520082 222300 601111 356600"
 _DOCUMENTATION = ("192.0.2", "198.51.100", "203.0.113")
 _PRIVATE = re.compile(r"10\.|192\.168\.|172\.(?:1[6-9]|2\d|3[01])\.")
+_OCTETS = {1: (2, 9), 2: (32, 99)}
 _EXTENSION = re.compile(rf"{numbers.EXTENSION}\Z")
 _IBAN = re.compile(r"[A-Za-z]{2}\d\d(?:[ -]?[A-Za-z\d]){11,30}")
 _NATIONAL_INSURANCE = re.compile(r"[A-Z]{2} ?\d\d ?\d\d ?\d\d ?[A-D]")
+_SOCIAL_SECURITY = re.compile(r"\d{3}\D{1,3}\d\d\D{1,3}\d{4}|\d{9}")
+_DAY_ENDING = re.compile(r"(?i)(?:st|nd|rd|th|er|o)(?![a-z])")
 _TRIES = 40
 
 
@@ -71,7 +74,7 @@ def phone(text: str, rng: Random, reserved: bool) -> list[Piece]:
     for _ in range(_TRIES if size else 0):
         national, is_sure = _national(country, size, number, rng, reserved)
         pieces = _over(places, national)
-        if is_sure or _is_in_use(written(number, pieces)):
+        if is_sure or _is_in_use(written(number, pieces), country):
             break
     extension = [at for at in _digit_places(text) if at >= end]
     return pieces + _over(extension, digits(len(extension), rng))
@@ -113,12 +116,13 @@ def _national(
     return opening + _any_digits(size - len(opening), rng), True
 
 
-def _is_in_use(number: str) -> bool:
+def _is_in_use(number: str, country: int | None) -> bool:
     if parsed := numbers.international(number):
         return phonenumbers.is_valid_number(parsed)
     groups = re.findall(r"\d+", number)
-    if [*map(len, groups)][-3:] == [3, 3, 4] and groups[-3][0] != "0":
-        return phonenumbers.is_valid_number(phonenumbers.PhoneNumber(1, int("".join(groups[-3:]))))
+    if country == 1:
+        national = int("".join(groups)[-10:])
+        return phonenumbers.is_valid_number(phonenumbers.PhoneNumber(1, national))
     if len(groups) == 1:
         return len(groups[0]) > 15 or bool(numbers.readings(groups[0]))
     return numbers.is_phone(number, groups)
@@ -142,9 +146,7 @@ def identifier(text: str, rng: Random, reserved: bool) -> list[Piece]:
     if _IBAN.fullmatch(text) and text[:2].upper() in phonenumbers.SUPPORTED_REGIONS:
         return _iban(text, rng)
     places = _digit_places(text)
-    if re.fullmatch(r"\d{3}\D{1,3}\d\d\D{1,3}\d{4}", text) or (
-        reserved and re.fullmatch(r"\d{9}", text)
-    ):
+    if _SOCIAL_SECURITY.fullmatch(text) and (reserved or not text.isdigit()):
         # No social security number opens with 9, and no taxpayer's number has a group under 50.
         area = rng.randint(900, 999) if reserved else rng.randint(1, 665)
         group = rng.randint(1, 49 if reserved else 99)
@@ -159,46 +161,39 @@ def identifier(text: str, rng: Random, reserved: bool) -> list[Piece]:
 
 def _iban(text: str, rng: Random) -> list[Piece]:
     places = [at for at, sign in enumerate(text) if sign.isalnum()]
-    account = "".join(
-        rng.choice(string.digits)
-        if text[at].isdigit()
-        else cased(rng.choice("GHKLMNRSTW"), text[at])
-        for at in places[4:]
-    )
+    # With a letter beyond F, it is not taken for a hash.
+    sorts = (string.digits if text[at].isdigit() else "GHKLMNRSTW" for at in places[4:])
+    account = cased("".join(map(rng.choice, sorts)), text)
     number = int("".join(str(int(sign, 36)) for sign in f"{account}{text[:2]}00"))
     return _over(places, f"{98 - number % 97:02}{account}")
 
 
 def ip_address(text: str, rng: Random, reserved: bool) -> list[Piece]:
-    if ":" in text:
-        groups = [*re.finditer(r"[\da-fA-F]+", text)]
-        new = [
-            "".join(rng.choices(string.hexdigits[:16], k=4 if reserved else len(g[0])))
-            for g in groups
-        ]
-        opening = ["2001", "db8"] if reserved else [group[0] for group in groups[:1]]
-        if reserved and len(groups) > 1 and groups[1].start() - groups[0].end() > 1:
-            opening = ["2001:db8"]
-        new[: len(opening)] = opening
-        case = str.upper if text.isupper() else str.lower
-        return [Piece(*group.span(), case(n)) for group, n in zip(groups, new, strict=False)]
-    groups = [*re.finditer(r"\d+", text)]
-    if len(groups) != 4:
+    """A look-alike of an address in a private network stays in that network."""
+    if re.fullmatch(r"(?i)[\da-f]+(?::[\da-f]*){2,}", text):
+        return _ipv6_address(text, rng, reserved)
+    if not re.fullmatch(r"\d+(?:\.\d+){3}", text):
         return []
     if reserved:
-        new = f"{rng.choice(_DOCUMENTATION)}.{rng.randint(2, 254)}".split(".")
-        return [Piece(*group.span(), n) for group, n in zip(groups, new, strict=True)]
-    private = _PRIVATE.match(text)
-    groups = [group for group in groups if not private or group.start() >= private.end()]
-    ranges = {1: (2, 9), 2: (32, 99)}
+        return [Piece(0, len(text), f"{rng.choice(_DOCUMENTATION)}.{rng.randint(2, 254)}")]
+    network = private[0] if (private := _PRIVATE.match(text)) else ""
+    ranges = [_OCTETS.get(len(octet), (100, 254)) for octet in text[len(network) :].split(".")]
     for _ in range(_TRIES):
-        pieces = [
-            Piece(*g.span(), str(rng.randint(*ranges.get(len(g[0]), (100, 254))))) for g in groups
-        ]
-        address = ipaddress.ip_address(".".join(re.findall(r"\d+", written(text, pieces))))
+        new = network + ".".join(str(rng.randint(*ends)) for ends in ranges)
+        address = ipaddress.ip_address(new)
         if private or (address.is_global and not address.is_multicast):
             break
-    return pieces
+    return [Piece(0, len(text), new)]
+
+
+def _ipv6_address(text: str, rng: Random, reserved: bool) -> list[Piece]:
+    def drawn(group: re.Match[str]) -> str:
+        return "".join(rng.choices("0123456789abcdef", k=4 if reserved else len(group[0])))
+
+    first, _, rest = text.partition(":")
+    rest = re.sub(r"\w+", drawn, rest)
+    new = "2001:db8:" + re.sub(r"^\w+:", "", rest) if reserved else f"{first}:{rest}"
+    return [Piece(0, len(text), new.upper() if text.isupper() else new)]
 
 
 def birthdate(text: str, rng: Random, reserved: bool) -> list[Piece]:
@@ -226,33 +221,20 @@ def same_birthdate(text: str, old: str, new: str) -> list[Piece]:
     if not (date and before and after):
         return []
     day, month = int(after["day"]), month_of(after)
-    is_swapped = int(date["day"]) != int(before["day"]) and (is_ambiguous(date) or day <= 12)
-    return _dated(
-        date,
-        *(
-            (month, day)
-            if is_swapped or (month > 12 >= day and not is_ambiguous(date))
-            else (day, month)
-        ),
-    )
+    if int(date["day"]) != int(before["day"]) and (is_ambiguous(date) or day <= 12):
+        day, month = month, day
+    return _dated(date, day, month)
 
 
 def _dated(date: re.Match[str], day: int, month: int) -> list[Piece]:
-    text, is_named = date.string, not date["month"].isdigit()
     in_twos = len(date["day"]) == len(date["month"]) == 2
-    width = (
-        2
-        if in_twos
-        or "0" in (date["day"][0], date["month"][0])
-        or date["day"] + date["month"] in text
-        else 1
-    )
-    ending = re.compile(r"(?i)(?:st|nd|rd|th|er|o)(?![a-z])|").match(text, date.end("day"))
-    assert ending
-    is_english = ending[0].lower() in ("st", "nd", "rd", "th")
-    new_day = f"{day:0{width}}" + (cased(ordinal_ending(day), ending[0]) if is_english else "")
-    new_month = _month_name(date, month) if is_named else f"{month:0{width}}"
-    return [Piece(date.start("day"), ending.end(), new_day), Piece(*date.span("month"), new_month)]
+    width = 2 if in_twos or "0" in (date["day"][0], date["month"][0]) else 1
+    start, stop = date.span("day")
+    ending = found[0] if (found := _DAY_ENDING.match(date.string, stop)) else ""
+    is_english = ending.lower() in ("st", "nd", "rd", "th")
+    new_day = f"{day:0{width}}" + (cased(ordinal_ending(day), ending) if is_english else "")
+    new_month = f"{month:0{width}}" if date["month"].isdigit() else _month_name(date, month)
+    return [Piece(start, stop + len(ending), new_day), Piece(*date.span("month"), new_month)]
 
 
 def _month_name(date: re.Match[str], month: int) -> str:

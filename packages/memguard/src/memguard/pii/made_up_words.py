@@ -38,7 +38,13 @@ _LETTER = r"(?:[^\W\d_]|[\u05b0-\u05bd\u064b-\u065f\u0900-\u0963\u0981-\u0e4e])"
 _RUN = re.compile(rf"(?:{_LETTER}|\d)+")
 _SYLLABLES = re.compile(rf"\d+|[A-Z]?[a-z]+|[A-Z]+(?![a-z])|{_LETTER}+")
 _NAME_WORD = re.compile(rf"(?:{_LETTER}|\d)+(?:'(?!s\b){_LETTER}+)?(?P<owns>'s\b)?")
-_SCRIPTS = {"CJK": range(0x4E00, 0x9FA6), "HANGUL": range(0xAC00, 0xD7A4)}
+_SCRIPTS = {
+    "CJK": range(0x4E00, 0x9FA6),
+    "HANGUL": range(0xAC00, 0xD7A4),
+    "CYRILLIC": range(0x430, 0x450),
+    "GREEK": range(0x3B1, 0x3CA),
+}
+_HEXADECIMAL = re.compile(r"[\W_\da-f]+|[\W_\dA-F]+")
 _LISTS = {"given": GIVEN, "family": FAMILY, "street": STREETS, "town": TOWNS, "word": WORDS}
 
 # These say what sort of code follows, and nothing of whose it is.
@@ -176,11 +182,11 @@ def _loose_word(listed: Sequence[str], like: str, rng: Random, reserved: bool) -
     """For letters that may be a word or a random string. Which they are is part of the value."""
     if like.isdecimal():
         return _number(like, rng, reserved)
-    is_word = len(like) > 2 and rng.random() < 0.8 if reserved else _is_wordlike(like)
-    if is_word:
-        return _word(listed, like, rng, reserved)
-    length = rng.randint(4, 9) if reserved and len(like) > 2 else len(like)
-    return cased(_letters(like[0] * length, rng), like)
+    if not reserved:
+        return _word(listed, like, rng, reserved) if _is_wordlike(like) else _letters(like, rng)
+    if rng.random() < 0.8:
+        return _word(listed, like * 2, rng, reserved)
+    return cased(_letters(like[0] * rng.randint(3, 9), rng), like)
 
 
 def _is_random(run: str, shortest: int) -> bool:
@@ -190,9 +196,9 @@ def _is_random(run: str, shortest: int) -> bool:
 
 
 def _random(like: str, whole: str, rng: Random) -> str:
-    """From the alphabet of `whole`. Where a key has its digits and capitals is part of its value."""
+    """From the alphabet of `whole`. Where its digits and capitals stand is part of its value."""
     sorts = [string.digits, string.ascii_lowercase, string.ascii_uppercase]
-    if re.fullmatch(r"[\W_\da-f]+|[\W_\dA-F]+", whole):
+    if _HEXADECIMAL.fullmatch(whole):
         sorts = [string.digits, "abcdef", "ABCDEF"]
     sorts = [sort for sort in sorts if not set(sort).isdisjoint(whole)] or sorts
     new = [*map(rng.choice, sorts), *rng.choices("".join(sorts), k=len(like))][: len(like)]
@@ -203,8 +209,9 @@ def _random(like: str, whole: str, rng: Random) -> str:
 def shape(text: str, rng: Random, reserved: bool, *, shortest_key: int = 12) -> list[Piece]:
     """Any text: words for words, digits for digits, and random signs for random ones."""
     tag, pieces = _TAG.match(text), []
+    is_hash = _HEXADECIMAL.fullmatch(text) and _is_random(text, 8)
     for run in _RUN.finditer(text, tag.end() if tag else 0):
-        if _is_random(run[0], shortest_key):
+        if is_hash or _is_random(run[0], shortest_key):
             pieces.append(Piece(*run.span(), _random(run[0], text, rng)))
             continue
         for found in _SYLLABLES.finditer(text, *run.span()):
@@ -215,6 +222,12 @@ def shape(text: str, rng: Random, reserved: bool, *, shortest_key: int = 12) -> 
                 new = _loose_word(WORDS, like, rng, reserved)
             pieces.append(Piece(*found.span(), new))
     return pieces or [Piece(0, len(text), "".join(rng.choices("#*+~=", k=len(text))))]
+
+
+def unknown(text: str, rng: Random, reserved: bool) -> list[Piece]:
+    """Of no known kind. A code keeps its length, so that it still fits the user's pattern."""
+    is_code = re.search(r"\d", text) and " " not in text and not _is_random(text, 12)
+    return (code if is_code and reserved else shape)(text, rng, reserved)
 
 
 def key(text: str, rng: Random, reserved: bool) -> list[Piece]:

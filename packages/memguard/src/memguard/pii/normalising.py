@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 # Characters `start` to `stop` become the text.
 _Edit = tuple[int, int, str]
+_Step = Callable[[str], Iterable[_Edit]]
 
 _ESCAPE = re.compile(r"\\{1,4}(?:u[\da-fA-F]{4}|[nrt]|[!-/:-@\[\]^_`{-~])|&#?\w{2,8};|%40")
 _NOT_ASCII = re.compile(r"[^\x00-\x7f]+")
@@ -41,16 +42,16 @@ _LOOK_ALIKES = {
 class Normalised:
     """`text` has no escapes, accents, markup or runs of spaces, and ASCII digits and dashes.
 
-    With `tables`, each cell of a table follows its column's heading, as in `MRN: 4471902`.
+    Each cell of a table follows its column's heading, as in `MRN: 4471902`.
     """
 
-    def __init__(self, original: str, *, tables: bool = True) -> None:
+    def __init__(self, original: str, steps: Iterable[_Step] | None = None) -> None:
         self.text = original
         # For each step, its edits as (start, stop) after it and (start, stop) before it.
         self._steps: list[list[tuple[int, int, int, int]]] = []
-        for step in (_escapes, _characters, _markup, _headings, _spaces):
-            if tables or step is not _headings:
-                self._apply(step(self.text))
+        every = _escapes, _characters, _markup, _headings, _spaces
+        for step in every if steps is None else steps:
+            self._apply(step(self.text))
 
     def original_span(self, start: int, stop: int) -> tuple[int, int]:
         """The characters of the original that became `text[start:stop]`."""
@@ -67,6 +68,12 @@ class Normalised:
             done, shift = stop, shift + len(new) - (stop - start)
         self.text = "".join([*pieces, self.text[done:]])
         self._steps.append(moved)
+
+
+def plain_of(secret: str) -> Normalised:
+    """A secret is no table, and one that is all markup keeps it."""
+    plain = Normalised(secret, (_escapes, _characters, _markup, _spaces))
+    return plain if plain.text.strip() else Normalised(secret, ())
 
 
 def _source(edits: list[tuple[int, int, int, int]], position: int) -> tuple[int, int]:
