@@ -14,9 +14,9 @@ Hashes = NDArray[np.uint64]
 Sketch = NDArray[np.uint32]
 
 _WEIGHTS = np.random.default_rng(0).integers(2**63, size=64, dtype=np.uint64) * 2 + 1
-_SHINGLE, _BANDS, _BAND_SIZE = 4, 16, 4
+SHINGLE, _BANDS, _BAND_SIZE = 4, 16, 4
 # The share of their 4-grams that near-duplicates have in common.
-_SIMILARITY = 0.7
+SIMILARITY = 0.7
 _MIXERS = (
     np.random.default_rng(1).integers(2**63, size=_BANDS * _BAND_SIZE, dtype=np.uint64) * 2 + 1
 )
@@ -25,10 +25,10 @@ _MIXERS = (
 def sketch(example: Example) -> Sketch:
     """Without what was not trained on, or the system prompt, which would make all records alike."""
     ids = example.ids[example.loss_mask & ~example.in_roles("system", "tools")]
-    if len(ids) < 2 * _SHINGLE:  # a one-word answer makes none alike either
+    if len(ids) < 2 * SHINGLE:  # a one-word answer makes none alike either
         shingles = np.frombuffer(example.identity(), np.uint64)
     else:
-        shingles = window_hashes(ids, _SHINGLE)
+        shingles = window_hashes(ids, SHINGLE)
     mixed = (shingles ^ (shingles >> 32))[:, None] * _MIXERS
     return np.asarray(mixed.min(0) >> 32, np.uint32)
 
@@ -44,7 +44,7 @@ def clusters(sketches: list[Sketch]) -> Ids:
         )
         leaders = firsts[buckets]
         later = records[leaders != records]
-        alike = later[(table[later] == table[leaders[later]]).mean(1) >= _SIMILARITY]
+        alike = later[(table[later] == table[leaders[later]]).mean(1) >= SIMILARITY]
         links.append(np.stack([alike, leaders[alike]]))
     ends = np.concatenate(links, axis=1)
     graph = coo_array((np.ones(ends.shape[1], bool), tuple(ends)), shape=(len(table),) * 2)

@@ -17,6 +17,7 @@ from memguard.attacks.own_text import Owners
 from memguard.attacks.prompts import MIN_TARGET_TOKENS, has_target
 from memguard.attacks.secrets import Secret
 from memguard.attacks.short_answers import Patterns, ShortAnswers
+from memguard.auditing.manifest import KnownSurrogates
 from memguard.auditing.report import DataInfo
 from memguard.auditing.settings import Settings
 from memguard.data.corpus import Corpus, data_hash
@@ -40,6 +41,7 @@ class Dataset:
         canaries = _canary_identities(corpus, settings)
         self.finder = _finder(corpus, settings)
         self.public = Public(corpus.options.public, corpus.tokenizer, corpus.options)
+        self.surrogates = KnownSurrogates(corpus)
         self.owners = Owners(corpus.tokenizer)
         self.secrets: dict[int, list[Secret]] = {}
         self.public_secrets: set[int] = set()
@@ -50,6 +52,7 @@ class Dataset:
         # For each example, the index of its record's first one.
         self._records: list[int] = []
         self._read()
+        corpus.ledger.also_aside |= dict.fromkeys(self.surrogates.set_aside)
 
         self.shared_prompts = self._shared_prompts()
         self._names = list(map(_words_of, ["", *self.group_numbers]))
@@ -81,9 +84,10 @@ class Dataset:
             return True
 
     def private(self, example: Example) -> Example:
-        """With neither public text nor the shared system prompt as a target."""
+        """With no public text, surrogate or shared system prompt as a target."""
         prompts = [span for key, span in _prompts(example) if key in self.shared_prompts]
         aside = self.public.mask(example) | mask_of(prompts, len(example))
+        aside |= self.surrogates.mask(example)
         return replace(example, loss_mask=example.loss_mask & ~aside)
 
     def short_answers(self, example: Example, index: int | None = None) -> ShortAnswers:
@@ -95,6 +99,7 @@ class Dataset:
     def digest(self) -> bytes:
         secrets = [(at, [(s, s.text) for s in found]) for at, found in self.secrets.items()]
         parts = [self.corpus.survey.digest, self.audited.tobytes(), ascii(secrets).encode()]
+        parts.append(self.surrogates.digest)
         if self.public:
             parts += (np.packbits(self.public.mask(example)).tobytes() for example in self.corpus)
         return hashlib.sha256(b"".join(parts)).digest()
@@ -125,6 +130,7 @@ class Dataset:
                 self.groups.append(self._group(record))
                 self._prompts.append(tuple(key for key, _ in _prompts(example)))
                 self._narrow_opening(example.ids)
+                self.surrogates.add(record, example)
                 found = self.finder.find(record, layout, example) if self.finder else []
                 if found := self._not_public(found, example):
                     self.secrets[index], leads[index] = found, _lead(example)
@@ -145,7 +151,8 @@ class Dataset:
             return []
         public = self.public.mask(example)
         self.public_secrets |= {s.number for s in found if public[slice(*s.span)].all()}
-        return [secret for secret in found if not public[slice(*secret.span)].all()]
+        aside = public | self.surrogates.mask(example)
+        return [secret for secret in found if not aside[slice(*secret.span)].all()]
 
     def _shared_prompts(self) -> set[int]:
         distinct = self.owners.first_copies

@@ -20,7 +20,6 @@ from memguard.reports.terminal import audit_text, inspection_text
 
 _gate = panel("The gate: exit 0 passes, 1 fails, 2 is bad input, 3 is too little evidence")
 _baselines = panel("Baselines and people")
-_secrets = panel("Secrets, beside the PII and keys that are always looked for")
 _attacks = panel("Attacks")
 _loading = panel("Loading the model as it ships")
 _served = panel("Auditing a served model; its key goes in MEMGUARD_API_KEY")
@@ -81,19 +80,10 @@ def audit(
     show_ids: Annotated[
         bool, _baselines("Put that field's values in the report.", "--show-ids")
     ] = False,
-    secret_pattern: Annotated[
-        list[str] | None, _secrets("What else counts as a secret. Repeatable.", metavar="REGEX")
-    ] = None,
-    secret_field: Annotated[
-        str | None, _secrets("The field that lists a record's secrets or their spans.", metavar="F")
-    ] = None,
-    names: Annotated[
-        str | None,
-        _secrets("Find people's names with this NER model, or presidio.", metavar="MODEL"),
-    ] = None,
-    allow_secret: Annotated[
-        list[str] | None, _secrets("Matches that are public. Repeatable.", metavar="REGEX")
-    ] = None,
+    secret_pattern: shared.SecretPattern = None,
+    secret_field: shared.SecretField = None,
+    names: shared.Names = None,
+    allow_secret: shared.AllowSecret = None,
     temperature: Annotated[float, _attacks("The sampling temperature.")] = Extraction.temperature,
     top_k: Annotated[int, _attacks("Top-k sampling; 0 keeps every token.")] = Extraction.top_k,
     top_p: Annotated[float, _attacks("Top-p sampling; 1 keeps every token.")] = Extraction.top_p,
@@ -143,12 +133,6 @@ def audit(
         served = Endpoint(endpoint, **shared.given(context.params, Endpoint))
     loading = shared.given(context.params, Form)
     loading["max_memory"] = memory_limits(max_memory)
-    secrets = memguard.Secrets(
-        patterns=tuple(secret_pattern or ()),
-        field=secret_field,
-        names=names,
-        allowed=tuple(allow_secret or ()),
-    )
     report = memguard.audit(
         StoredModel(model, base, dtype, device, Form(**loading), served),
         tokenizer,
@@ -156,7 +140,7 @@ def audit(
         options=shared.data_options(flags, model),
         policy=replace(limits, **shared.given(context.params, Policy)),
         held_out=held_out,
-        secrets=secrets,
+        secrets=memguard.Secrets(**shared.secret_settings(context.params)),
         extraction=Extraction(
             **shared.given(context.params, Extraction), prefixes=tuple(prefix or ())
         ),

@@ -1,4 +1,4 @@
-"""memguard plant, clean and diff."""
+"""memguard plant, scrub, clean and diff."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -41,6 +41,43 @@ def plant(
         f"Planted {sum(canaries.repeats.values()):,} canary records.\n"
         f"Train on:   {out / 'data'}\nAudit with: --canaries {out / 'canaries.json'}"
     )
+
+
+@shared.with_flags("text_field template text_unit split ignore public", before="seed")
+def scrub(
+    context: typer.Context,
+    data: shared.Data,
+    out: shared.Out,
+    drop_copies: Annotated[
+        bool, typer.Option("--drop-copies", help="Keep only the first of exact and near copies.")
+    ] = False,
+    group_by: Annotated[
+        str | None,
+        typer.Option(help="The field that says whose record it is. People stay apart in it."),
+    ] = None,
+    secret_pattern: shared.SecretPattern = None,
+    secret_field: shared.SecretField = None,
+    names: shared.Names = None,
+    allow_secret: shared.AllowSecret = None,
+    replace_shared: shared.ReplaceShared = False,
+    seed: shared.Seed = 0,
+    overwrite: shared.Overwrite = False,
+    **flags: Any,
+) -> None:
+    """Write a copy of DATA with made-up secrets in the place of real ones. It needs no model."""
+    from memguard.scrubbing.run import scrubbing_text
+
+    secrets = shared.secret_settings(context.params)
+    summary = memguard.scrub(
+        data,
+        out,
+        options=shared.data_options(flags),
+        surrogates=memguard.Surrogates(**secrets, seed=seed, replace_shared=replace_shared),
+        group_by=group_by,
+        drop_copies=drop_copies,
+        overwrite=overwrite,
+    )
+    print(f"{scrubbing_text(summary)}\n\nData: {out / 'data'}")
 
 
 def clean(

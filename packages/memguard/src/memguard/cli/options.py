@@ -22,6 +22,7 @@ def panel(title: str | None) -> Any:
 
 
 _data, _training = panel("Reading the data"), panel("Training")
+_secrets = panel("Secrets, beside the PII and keys that are always looked for")
 
 Model = Annotated[
     str,
@@ -45,6 +46,23 @@ Seed = Annotated[int, typer.Option(help="Seeds every random choice.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda, ...")]
 
 HeldOut = Annotated[str | None, _data("Records to measure quality on.", metavar="DATA")]
+
+SecretPattern = Annotated[
+    list[str] | None, _secrets("What else counts as a secret. Repeatable.", metavar="REGEX")
+]
+SecretField = Annotated[
+    str | None, _secrets("The field that lists a record's secrets or their spans.", metavar="F")
+]
+Names = Annotated[
+    str | None, _secrets("Find people's names with this NER model, or presidio.", metavar="MODEL")
+]
+AllowSecret = Annotated[
+    list[str] | None, _secrets("Matches that are public. Repeatable.", metavar="REGEX")
+]
+ReplaceShared = Annotated[
+    bool,
+    _secrets("Replace a contact detail even if many answers give it.", "--replace-shared"),
+]
 
 
 @dataclass
@@ -135,6 +153,16 @@ def given(flags: Mapping[str, Any], kind: Any) -> dict[str, Any]:
     """The flags that have a value, and the name of a field of the dataclass `kind`."""
     values = {field.name: flags.get(field.name) for field in fields(kind)}
     return {name: value for name, value in values.items() if value not in (None, (), [])}
+
+
+def secret_settings(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of `Secrets`, from a command's parameters."""
+    return {
+        "patterns": tuple(flags["secret_pattern"] or ()),
+        "field": flags["secret_field"],
+        "names": flags["names"],
+        "allowed": tuple(flags["allow_secret"] or ()),
+    }
 
 
 def data_options(flags: Mapping[str, Any], model: str | None = None) -> DataOptions:

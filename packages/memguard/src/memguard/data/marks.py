@@ -1,6 +1,6 @@
 """The field in which a record lists its secrets, as texts or as spans of its text."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from memguard._common.errors import InputError
@@ -33,11 +33,7 @@ def span_of(mark: Any) -> tuple[int, int] | None:
     return None
 
 
-def with_span(mark: Any, move: Callable[[int, int], tuple[int, int]]) -> Any:
-    """A copy of a mark, whose span has moved if it has one."""
-    if (span := span_of(mark)) is None:
-        return mark
-    start, stop = move(*span)
+def with_span(mark: Any, start: int, stop: int) -> Any:
     if isinstance(mark, Mapping):
         return {**mark, "start": start, "end" if "end" in mark else "stop": stop}
     return type(mark)([start, stop, *mark[2:]])

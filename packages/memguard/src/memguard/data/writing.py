@@ -25,7 +25,7 @@ from memguard.data.options import DataOptions
 from memguard.data.sources import RecordSource
 from memguard.data.tokens import Source
 
-_FROM_MEMORY = "data.jsonl"
+FROM_MEMORY = "data.jsonl"
 _MAX_CELL_CHARS = 32_767
 
 
@@ -50,7 +50,7 @@ def write_records(
         is_open = bool(modes) and OWNER_ONLY not in modes.values()
         folder.mkdir(0o777 if is_open else 0o700, parents=True)
         for name, placed in itertools.groupby(records, key=lambda item: item[0].file):
-            path = folder / PurePosixPath(name or _FROM_MEMORY)
+            path = folder / PurePosixPath(name or FROM_MEMORY)
             path.parent.mkdir(parents=True, exist_ok=True)
             path.touch(modes.get(str(name), OWNER_ONLY))
             end = "\n" if options.text_unit == "line" else "\n\n"
