@@ -253,6 +253,30 @@ def test_delta_stays_well_under_one_over_the_units():
     assert deltas == [1e-5, 1e-5, 1e-6, 1e-8]
 
 
+def test_surrogates_look_at_no_other_record_and_follow_no_seed(untuned, tokenizer, fixed_noise):
+    records = [
+        {"text": "MRN: 44719025, ann.lee@quay.org, larch thorn", "pii": ["larch thorn"]},
+        {"text": "amber 44719025 birch, larch thorn", "pii": []},
+    ]
+
+    def trained_on(surrogates):
+        trainer = private_trainer(untuned, tokenizer)[0]
+        split, privacy = split_of(untuned, tokenizer, records), memguard.Privacy(epsilon=8)
+        private = make_private(trainer, split, privacy, surrogates)
+        rows = [row for (row,) in private.units]
+        assert all(row["labels"][1:] == row["input_ids"][1:] for row in rows)
+        return [tokenizer.decode(row["input_ids"][:-1]) for row in rows], private.replaced
+
+    surrogates = memguard.Surrogates(field="pii")
+    (first, second), replaced = trained_on(surrogates)
+    assert not any(secret in first for secret in ("44719025", "ann.lee", "larch thorn"))
+    assert (second, sum(replaced.values())) == (records[1]["text"], 3)
+    assert trained_on(surrogates)[0][0] != first
+    records = [{"text": f"{text} support@quay.org"} for text in sentences([5] * 3)]
+    with pytest.raises(memguard.InputError, match="help desk"):
+        trained_on(memguard.Surrogates())
+
+
 def test_a_unit_is_a_record_with_its_copies_or_a_person(untuned, tokenizer):
     near = RECORDS[0] | {"completion": RECORDS[0]["completion"] + " fig"}
     records = [*RECORDS, RECORDS[0], near]

@@ -27,6 +27,7 @@ from memguard.errors import VerdictError
 from memguard.pii.detectors import Secrets
 from memguard.provenance import resumed
 from memguard.reports.audit_page import save_report
+from memguard.surrogates import Surrogates
 from memguard.tuning.recipe import Privacy, Recipe
 
 if TYPE_CHECKING:
@@ -153,6 +154,7 @@ def finetune(
     recipe: Recipe | None = None,
     regulariser: "Regulariser | bool | None" = None,
     goldfish: "Goldfish | bool" = False,
+    surrogates: Surrogates | bool | None = None,
     monitor: bool = False,
     privacy: Privacy | None = None,
     group_by: str | None = None,
@@ -175,11 +177,14 @@ def finetune(
         regulariser: The n-gram regulariser's settings, True for its defaults, or False for none.
             By default it is on, unless there is `privacy`.
         goldfish: The same for the Goldfish loss, which is off by default.
+        surrogates: The same for replacing secrets by made-up ones. By default that is on with the
+            regulariser, Goldfish loss or `privacy`.
         monitor: Check for memorisation during training, and go back to weights that passed. With
             `privacy` it only watches.
         privacy: Train with differential privacy, in place of the regulariser and Goldfish loss.
         group_by: The field that says whose record it is, for the audit and as `privacy`'s unit.
-        secrets: What the audit probes as a secret, beside the built-in kinds.
+        secrets: What the audit probes and surrogates replace, beside the built-in kinds. Settings
+            that are given as `surrogates` serve for both, unless this is given too.
         report_only: Save to model/ whatever the audit finds.
         overwrite: Use `out` although it is not empty. Earlier results move aside.
 
@@ -201,8 +206,11 @@ def finetune(
         _check_alone(privacy, regulariser, goldfish)
         recipe = privacy.tuned(recipe)
     regulariser = privacy is None if regulariser is None else regulariser
-    defences, inputs = Defences.of(regulariser, goldfish), (model, records, held_out)
-    auditing = Settings(seed=recipe.seed, group_by=group_by, secrets=secrets or Secrets())
+    secrets = secrets or (surrogates if isinstance(surrogates, Surrogates) else Secrets())
+    if surrogates is True or (surrogates is None and (regulariser or goldfish or privacy)):
+        surrogates = Surrogates(**{"seed": recipe.seed} | vars(secrets))
+    defences, inputs = Defences.of(regulariser, goldfish, surrogates), (model, records, held_out)
+    auditing = Settings(seed=recipe.seed, group_by=group_by, secrets=secrets)
     output = OutputFolder(folder, "finetune", train.RESULTS, inputs=inputs, overwrite=overwrite)
     with launched(recipe.device) as (ranks, device), ExitStack() as stack:
         ranks.on_main(output.check)

@@ -11,6 +11,7 @@ from memguard.cli import options as shared
 from memguard.cli.auditing import is_main_process
 from memguard.reports.comparison_text import comparison_text, demo_text
 from memguard.reports.terminal import audit_text, training_text
+from memguard.surrogates import Surrogates
 from memguard.tuning.recipe import Privacy, Recipe
 
 _training_flags = shared.with_flags(
@@ -21,7 +22,8 @@ _training_flags = shared.with_flags(
 _private = shared.panel("Differential privacy")
 
 GroupBy = Annotated[
-    str | None, _private("The field that says whose record it is, to protect people whole.")
+    str | None,
+    typer.Option(help="The field that says whose record it is, for audits and --epsilon."),
 ]
 Epsilon = Annotated[
     float | None, _private("Train with DP-SGD, and spend at most this.", metavar="E")
@@ -36,9 +38,13 @@ ClipNorm = Annotated[float | None, _private("The limit on one unit's gradient; 0
 PublicStart = Annotated[
     bool, _private("MODEL is a fine-tune, but of nothing that needs protecting.", "--public-start")
 ]
+NoSurrogates = Annotated[
+    bool, typer.Option("--no-surrogates", help="Train on the secrets as they are.")
+]
 
 
 class Defence(StrEnum):
+    SURROGATES = "surrogates"
     REGULARISER = "regulariser"
     THESIS = "thesis"
     GOLDFISH = "goldfish"
@@ -55,10 +61,12 @@ def finetune(
     defence: Annotated[
         list[Defence] | None,
         typer.Option(
-            help="The n-gram regulariser by default. thesis is its original form, goldfish is "
-            "Goldfish loss, and monitor stops a run that starts to leak. Repeat to combine."
+            help="The n-gram regulariser by default. thesis is its original form, and goldfish is "
+            "Goldfish loss. surrogates, which replace secrets, come with each of these and with "
+            "--epsilon. monitor stops a run that starts to leak. Repeat to combine."
         ),
     ] = None,
+    no_surrogates: NoSurrogates = False,
     strength: Annotated[
         float | None, typer.Option(help="The penalty's weight in the loss.")
     ] = None,
@@ -70,6 +78,11 @@ def finetune(
         typer.Option("--report-only", help="Save to model/ and exit 0, whatever the audit finds."),
     ] = False,
     held_out: shared.HeldOut = None,
+    secret_pattern: shared.SecretPattern = None,
+    secret_field: shared.SecretField = None,
+    names: shared.Names = None,
+    allow_secret: shared.AllowSecret = None,
+    replace_shared: shared.ReplaceShared = False,
     group_by: GroupBy = None,
     epsilon: Epsilon = None,
     delta: Delta = None,
@@ -91,6 +104,13 @@ def finetune(
         )
     if knobs and not forms:
         raise memguard.InputError("--strength and --threshold need --defence regulariser.")
+    is_defended = chosen - {Defence.MONITOR} or privacy
+    replaces = bool(is_defended) and Defence.NONE not in chosen and not no_surrogates
+    if not replaces and (replace_shared or Defence.SURROGATES in chosen):
+        raise memguard.InputError(
+            "Surrogates are off, by --no-surrogates or --defence, so leave out "
+            f"{'--replace-shared' if replace_shared else '--defence surrogates'}."
+        )
     make = memguard.Regulariser.thesis if Defence.THESIS in forms else memguard.Regulariser
     report = memguard.finetune(
         model,
@@ -101,9 +121,11 @@ def finetune(
         recipe=Recipe(**shared.given(flags, Recipe)),
         regulariser=make(**knobs) if forms else False,
         goldfish=Defence.GOLDFISH in chosen,
+        surrogates=replaces,
         monitor=Defence.MONITOR in chosen,
         privacy=privacy,
         group_by=group_by,
+        secrets=_secrets(context.params),
         report_only=report_only,
         overwrite=overwrite,
     )
@@ -142,6 +164,12 @@ def compare(
         overwrite=overwrite,
     )
     print(f"{comparison_text(results)}\n\nReport: {out / 'comparison.html'}")
+
+
+def _secrets(flags: dict[str, Any]) -> Surrogates:
+    """For surrogates and audits alike."""
+    settings = shared.secret_settings(flags)
+    return Surrogates(**settings, seed=flags["seed"], replace_shared=flags["replace_shared"])
 
 
 def _privacy(flags: dict[str, Any]) -> Privacy | None:

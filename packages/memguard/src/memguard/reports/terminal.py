@@ -1,10 +1,12 @@
 """Results as plain text. No markup is interpreted, so users' names and paths stay as they are."""
 
+from collections import Counter
 from typing import Any
 
 from memguard.auditing.origin import OUTSIDE
 from memguard.auditing.report import Report, amount, label, percent
 from memguard.reports.findings import finding, findings_of, places, worst_rows
+from memguard.surrogates import described
 
 
 def audit_text(report: Report) -> str:
@@ -99,6 +101,8 @@ def inspection_text(found: dict[str, Any]) -> str:
 
 def training_text(run: dict[str, Any]) -> str:
     lines = [f"Trained for {run['steps']:,} steps in {run['minutes']:.1f} minutes.", *run["notes"]]
+    if (replaced := run.get("surrogates")) is not None:
+        lines.append(described(Counter(replaced)))
     if privacy := run.get("privacy"):
         lines.append(
             f"Each step drew {percent(100 * privacy['sample_rate'])} of the {privacy['units']:,} "

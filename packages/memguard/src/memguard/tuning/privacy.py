@@ -9,7 +9,7 @@ import logging
 import math
 import secrets
 import warnings
-from collections.abc import Callable
+from collections import Counter
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,9 @@ from memguard._common.errors import InputError, require
 from memguard._common.files import write_text
 from memguard._common.stored import FORMAT_VERSION, read_stored
 from memguard.auditing.origin import OUTSIDE, Guarantee
-from memguard.distributed import Ranks
+from memguard.distributed import Ranks, warn
+from memguard.surrogates import Surrogates
+from memguard.tuning.private_surrogates import PrivateSurrogates
 from memguard.tuning.recipe import Privacy
 from memguard.tuning.splits import Split, TrainingRows
 from memguard.tuning.unit_gradients import Unit, UnitGradients
@@ -43,10 +45,17 @@ def check_private(model: str, split: Split, privacy: Privacy) -> None:
     _delta(privacy, len(units_of(split)))
 
 
-def make_private(trainer: Any, split: Split, privacy: Privacy) -> "PrivateSteps":
+def make_private(
+    trainer: Any, split: Split, privacy: Privacy, surrogates: Surrogates | None = None
+) -> "PrivateSteps":
     """For a trainer of `build_trainer`, with `privacy.tuned(recipe)`, after `check_private`."""
-    args = trainer.args
-    units = [list(TrainingRows(unit, split)) for unit in units_of(split)]
+    args, examples = trainer.args, units_of(split)
+    units, replaced = [list(TrainingRows(unit, split)) for unit in examples], Counter[str]()
+    if surrogates:
+        replacing = PrivateSurrogates(surrogates, split, trainer.model.config)
+        units = [list(map(replacing, *pair)) for pair in zip(examples, units, strict=True)]
+        replaced = replacing.replacer.counts
+        warn(replacing.replacer.summary)
     # A whole number of steps to an epoch, so that the Trainer's count of epochs is right.
     per_epoch = max(round(len(units) / (privacy.batch_units or 5 * math.sqrt(len(units)))), 1)
     steps = math.ceil(args.num_train_epochs * per_epoch)
@@ -61,6 +70,7 @@ def make_private(trainer: Any, split: Split, privacy: Privacy) -> "PrivateSteps"
         steps=steps,
     )
     private = PrivateSteps(trainer, units, guarantee, privacy.clip_norm)
+    private.replaced = dict(replaced)
     # The Trainer's own batches only count the steps, and hold nothing.
     ticks: Any = range(per_epoch)
     trainer.get_train_dataloader = lambda: DataLoader(ticks, collate_fn=lambda _: {})
@@ -76,8 +86,8 @@ class PrivateSteps:
         self, trainer: Any, units: list[Unit], guarantee: Guarantee, clip_norm: float
     ) -> None:
         self.guarantee, self.units = guarantee, units
-        # Applied to each unit that is drawn. It must look at no other.
-        self.transform: Callable[[Unit], Unit] = lambda unit: unit
+        # How many secrets got a surrogate, by kind.
+        self.replaced: dict[str, int] = {}
         self._trainer, self._clip_norm = trainer, clip_norm
         self._gradients = UnitGradients(trainer.model, trainer.args.per_device_train_batch_size)
         self._accountant = _opacus().accountants.PRVAccountant()
@@ -136,7 +146,7 @@ class PrivateSteps:
         # New entropy from the system at each step: no seed or checkpoint tells who was drawn.
         tosses = np.random.default_rng().random(len(self.units))
         drawn = np.flatnonzero(tosses < guarantee.sample_rate)
-        totals, loss = self.clipped_sum([self.transform(self.units[at]) for at in drawn])
+        totals, loss = self.clipped_sum([self.units[at] for at in drawn])
         self._add_noise(totals)
         for weight in weights:
             weight.grad /= guarantee.sample_rate * len(self.units)

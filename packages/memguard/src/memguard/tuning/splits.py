@@ -14,6 +14,7 @@ from memguard.attacks.duplicates import Hashes, WindowCounts, window_hashes
 from memguard.attacks.prompts import MIN_TARGET_TOKENS, NO_LIMIT, TARGET_TOKENS, has_target
 from memguard.data.corpus import Corpus
 from memguard.data.layouts import Record
+from memguard.data.marks import marked_texts
 from memguard.data.options import DataOptions, for_held_out
 from memguard.data.public import Public
 from memguard.data.sources import Records
@@ -63,6 +64,14 @@ class Split:
             for example in examples
             if (spans := runs(example.loss_mask)) and spans[-1].start > 1 and not example.cut_tokens
         }
+
+    def marks(self, field: str | None) -> dict[Source, list[str]]:
+        """The secrets that each record lists in `field`, by `Example.record`."""
+        found: dict[Source, list[str]] = {}
+        for record, layout, example in self.corpus.with_records() if field else ():
+            if field and example.record not in found:
+                found[example.record] = marked_texts(record, layout, field)
+        return found
 
     def probeable(self) -> list[Example]:
         if found := list(filter(has_target, map(self.public.private, self.train))):

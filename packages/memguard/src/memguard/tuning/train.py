@@ -4,12 +4,14 @@ import json
 import os
 import shutil
 import time
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from memguard._common.errors import InputError
 from memguard._common.files import write_text, writing
 from memguard._common.stored import FORMAT_VERSION
 from memguard.auditing.origin import Origin, save_origin
@@ -25,7 +27,7 @@ from memguard.defences.regulariser import Regulariser
 from memguard.distributed import Ranks
 from memguard.hf_compat import reloadable_checkpoints
 from memguard.integrations.callback import MemGuardCallback, saved_checkpoints
-from memguard.integrations.trainer import add_defences, free_memory
+from memguard.integrations.trainer import free_memory
 from memguard.model_loading import load_tokenizer, save_base
 from memguard.monitor.rollback import not_saved
 from memguard.monitor.rules import Outcome
@@ -34,7 +36,7 @@ from memguard.tuning.evaluation import held_out_loss
 from memguard.tuning.privacy import PrivateSteps, check_private, make_private
 from memguard.tuning.recipe import Privacy, Recipe
 from memguard.tuning.splits import Split, TrainingRows, make_split
-from memguard.tuning.trainer import build_trainer
+from memguard.tuning.trainer import build_trainer, defend
 
 FAILED_MODEL = "failed-model"
 RESULTS = ("model", FAILED_MODEL, "audit", "run.json")
@@ -63,6 +65,7 @@ class FineTune:
         self._recipe, self._ranks, self._monitor = recipe, ranks, monitor
         self._privacy = privacy
         self._private: PrivateSteps | None = None
+        self._replaced: dict[str, int] = {}
         self.tokenizer = load_tokenizer(self._name)
         self._split = make_split(
             self._name,
@@ -86,15 +89,24 @@ class FineTune:
         split, recipe = self._split, self._recipe
         defences = _within_reach(defences, split)
         trainer: Any = build_trainer(self._name, split, recipe, scratch, "Training", **_CHECKPOINTS)
+        self._trainer, self._surrogates = trainer, defences.surrogates
+        chosen = asdict(defences) | {"monitor": self._monitor}
+        # Each is stored only if it is on, so that a run from before it existed still resumes.
+        del chosen["surrogates"]
+        if surrogates := defences.surrogates:
+            # Its patterns may spell a secret. The audit's report has those that do not.
+            chosen["surrogates"] = asdict(surrogates) | {
+                name: len(getattr(surrogates, name)) for name in ("patterns", "allowed")
+            }
         if self._privacy:
-            self._private = make_private(trainer, split, self._privacy)
+            chosen["privacy"] = asdict(self._privacy)
+            self._private = make_private(trainer, split, self._privacy, surrogates)
+            self._replaced = self._private.replaced
         elif defences:
-            add_defences(trainer, defences, split.public, "auto")
-        self._trainer = trainer
-        private = {"privacy": asdict(self._privacy)} if self._privacy else {}
+            self._replaced = defend(trainer, defences, split)
         self._settings = {
             "recipe": asdict(recipe) | {"learning_rate": recipe.rate},
-            "defences": asdict(defences) | {"monitor": self._monitor} | private,
+            "defences": chosen,
             "processes": self._ranks.count,
         }
 
@@ -102,6 +114,10 @@ class FineTune:
         """Save the weights in `work`/model, or return why the monitor refused them."""
         trainer, split, ranks = self._trainer, self._split, self._ranks
         contents = {"the model": weights_digest(trainer.model), "the records": split.digest()}
+        if surrogates := self._surrogates:
+            marks = list(split.marks(surrogates.field).values())
+            contents["the secrets"] = ascii((asdict(surrogates), marks)).encode()
+            ranks.on_main(lambda: _check_began_with_surrogates(work))
         dated = self._settings | {"date": split.corpus.options.date}
         ranks.on_main(lambda: record_inputs(work, dated, contents))
         if not ranks.on_main(lambda: _has_trained(work)):
@@ -130,6 +146,7 @@ class FineTune:
             "seed": self._recipe.seed,
             "versions": package_versions(),
             "notes": [*self._split.notes, *results.pop("notes", ())],
+            "surrogates": self._replaced if self._surrogates else None,
             "privacy": self._private and self._private.summary,
             "verdict": report.gate.status if report else "fail",
             "saved_in": report and (FAILED_MODEL if set_aside else "model"),
@@ -197,6 +214,18 @@ def _within_reach(defences: Defences, split: Split) -> Defences:
         return defences
     split.notes.append(f"The regulariser was off: no answer has the {size} tokens that it acts on.")
     return replace(defences, regulariser=None)
+
+
+def _check_began_with_surrogates(work: Path) -> None:
+    began: Any = {"surrogates": None}
+    with suppress(OSError, ValueError, KeyError, TypeError):  # `record_inputs` reports damage
+        began = {**json.loads((work / "inputs.json").read_bytes())["inputs"]["defences"]}
+    if "surrogates" not in began:
+        raise InputError(
+            f"{work.parent} holds an unfinished run that was begun without surrogates, and has "
+            "seen the real secrets. Start again with --overwrite, or finish it as it was with "
+            "--no-surrogates (surrogates=False)."
+        )
 
 
 def _last_whole_checkpoint(work: Path) -> tuple[int, str | None]:

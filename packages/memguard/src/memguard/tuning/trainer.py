@@ -14,7 +14,9 @@ from memguard._common.errors import InputError, require
 from memguard._common.progress import progress_bar
 from memguard.attacks.language_model import evaluating
 from memguard.data.tokens import IGNORED_LABEL
+from memguard.defences.defence import Defences
 from memguard.hf_compat import quiet
+from memguard.integrations.trainer import add_defences
 from memguard.model_loading import load_model
 from memguard.tuning.recipe import Recipe
 from memguard.tuning.splits import Split, TrainingRows
@@ -62,6 +64,13 @@ def build_trainer(
     )
     trainer.remove_callback(PrinterCallback)
     return trainer
+
+
+def defend(trainer: Trainer, defences: Defences, split: Split) -> dict[str, int]:
+    """Attach the defences. Returns how many secrets get a surrogate, by kind."""
+    marks = split.marks(defences.surrogates.field if defences.surrogates else None)
+    by_row = [marks.get(example.record, ()) for example in split.train]
+    return add_defences(trainer, defences, split.public, "auto", by_row)
 
 
 def collate(rows: list[dict[str, list[int]]]) -> dict[str, torch.Tensor]:

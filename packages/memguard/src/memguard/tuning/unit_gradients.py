@@ -101,21 +101,7 @@ class UnitGradients:
         return losses.detach(), list(totals.values())
 
     def _losses(self, rows: list[Row]) -> Tensor:
-        """(B): each row's summed loss. The output layer sees the supervised positions only."""
-        batch = {name: values.to(self.weights[0].device) for name, values in collate(rows).items()}
-        following = F.pad(batch.pop("labels")[:, 1:], (0, 1), value=IGNORED_LABEL)
-        wanted = following != IGNORED_LABEL
-
-        def narrow(_: object, inputs: tuple[Tensor, ...]) -> tuple[Tensor] | None:
-            return (inputs[0][wanted][None],) if inputs[0].shape[:2] == wanted.shape else None
-
-        with ExitStack() as stack:
-            if (head := core_model(self._model).get_output_embeddings()) is not None:
-                stack.enter_context(head.register_forward_pre_hook(narrow))
-            logits = self._model(**batch, use_cache=False).logits
-        logits = logits[wanted] if logits.shape[:2] == wanted.shape else logits.squeeze(0)  # (N, V)
-        losses = F.cross_entropy(logits.float(), following[wanted], reduction="none")
-        return losses.new_zeros(wanted.shape).masked_scatter(wanted, losses).sum(1)
+        return summed_losses(self._model, collate(rows))
 
     def _check_stateless(self, unit: Unit) -> None:
         def buffers() -> dict[str, Tensor]:
@@ -143,6 +129,24 @@ class UnitGradients:
             except (RuntimeError, IndexError):  # some layer's input is not laid out by rows
                 return False
         return all((a - b).norm() <= 1e-2 * a.norm() for a, b in zip(alone, together, strict=True))
+
+
+def summed_losses(model: Any, batch: dict[str, Tensor]) -> Tensor:
+    """(B): each row's loss. The output layer sees the supervised positions only."""
+    batch = {name: values.to(model.device) for name, values in batch.items()}
+    following = F.pad(batch.pop("labels")[:, 1:], (0, 1), value=IGNORED_LABEL)
+    wanted = following != IGNORED_LABEL
+
+    def narrow(_: object, inputs: tuple[Tensor, ...]) -> tuple[Tensor] | None:
+        return (inputs[0][wanted][None],) if inputs[0].shape[:2] == wanted.shape else None
+
+    with ExitStack() as stack:
+        if (head := core_model(model).get_output_embeddings()) is not None:
+            stack.enter_context(head.register_forward_pre_hook(narrow))
+        logits = model(**batch, use_cache=False).logits
+    logits = logits[wanted] if logits.shape[:2] == wanted.shape else logits.squeeze(0)  # (N, V)
+    losses = F.cross_entropy(logits.float(), following[wanted], reduction="none")
+    return losses.new_zeros(wanted.shape).masked_scatter(wanted, losses).sum(1)
 
 
 def _length(row: Row) -> int:
