@@ -286,6 +286,22 @@ def test_every_countrys_own_example_is_a_phone_number():
                 assert found(f"{lead} {written}.") == [("phone", written)], region
 
 
+def test_arithmetic_never_fails_a_model_and_hides_no_labelled_number():
+    def certain(text):
+        return [kind for kind, *_ in find_pii(text) if kind not in UNCERTAIN]
+
+    assert certain("5242573222774302") == ["card"]
+    for text in (
+        "8 + 79754350464 = 79754350472",
+        "x = n + 79754350464",
+        "What is 69575363602 * 75351? It is 5242573222774302.",
+        "Calls left: <<12000-4350=7650>>",
+        "route 84.12.201.64/26",
+    ):
+        assert not certain(text), text
+    assert certain("Tel: 4158675309 + 2, 415-867-5309 x 12, 3 +44 20 7946 0958") == ["phone"] * 3
+
+
 def test_hashes_and_times_never_fail_a_model():
     rng = random.Random(0)
     for _ in range(2000):

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import phonenumbers
 
+from memguard.pii.arithmetic import arithmetic
+
 _Found = tuple[str, int, int]
 
 # A number without its country's code is tried in these. All 245 would accept any digits.
@@ -58,6 +60,7 @@ _IPV4 = re.compile(r"(?<![\w.])\d{1,3}(?:\.\d{1,3}){3}(?!\w|\.\d)", re.ASCII)
 _IPV6 = re.compile(r"(?<![\w:.])[\da-fA-F]{1,4}(?::[\da-fA-F]{0,4}){3,7}(?![\w:]|\.\d)", re.ASCII)
 # As in "torch==2.1.0.40" or "Chrome/120.0.60.71".
 _AFTER_PACKAGE = re.compile(r"(?<=[=<>~]=|[a-z][/-])")
+_MASK = re.compile(r"/([12]?\d|30)\b(?!/)")
 # Every home and every tutorial has these, so they name nobody.
 _HOME_NETWORKS = ("192.168.0.", "192.168.1.", "10.0.0.", "10.0.1.")
 _RESOLVERS = ("208.67.222.222", "208.67.220.220")
@@ -104,6 +107,7 @@ _LABELS = _table(
     technical="""release build section sections commit md hash timestamp ts time epoch created
         updated seed mod modulo port pid size shape bytes""",
 )
+_SURE_LABELS = ("phone", "card", "id", "account", "pin")
 # These are labels only before "number", "ID" or the like.
 _OWNERS = _table(
     id="""patient record chart member membership subscriber policy customer client insurance
@@ -136,11 +140,24 @@ class _Context(NamedTuple):
 
 
 def numbers(text: str) -> Iterator[_Found]:
-    yield from _runs(text)
-    yield from _forms(text)
+    yield from _outside_arithmetic(text, [*_runs(text), *_forms(text)])
     yield from _ibans(text)
     yield from _ip_addresses(text)
     yield from (("id", *found.span()) for found in _NATIONAL_INSURANCE.finditer(text))
+
+
+def _outside_arithmetic(text: str, found: list[_Found]) -> Iterator[_Found]:
+    """In a calculation, only a label makes a number more than uncertain."""
+    is_calculated = bytearray(len(text))
+    for start, stop in arithmetic(text) if any(kind != "number" for kind, *_ in found) else ():
+        is_calculated[start:stop] = b"\1" * (stop - start)
+    for kind, start, stop in found:
+        # Not 415-555-0134 x 12.
+        is_sum = all(is_calculated[start:stop]) and len(re.findall(r"\d+", text[start:stop])) < 3
+        if not is_sum or _context_of(text, start, stop, 0).label in _SURE_LABELS:
+            yield kind, start, stop
+        elif text[start:stop].isdigit():
+            yield "number", start, stop
 
 
 def _runs(text: str) -> Iterator[_Found]:
@@ -267,7 +284,8 @@ def is_phone(written: str, groups: list[str]) -> bool:
     if number := international(written):
         if written[0] == "0":
             return len(groups) > 1 and phonenumbers.is_valid_number(number)
-        return len(groups) > 2 or phonenumbers.is_valid_number(number)
+        is_added = len(groups) == 1 and "+ " in written
+        return len(groups) > 2 or (phonenumbers.is_valid_number(number) and not is_added)
     if not 8 <= len(digits) <= 13 or min(map(len, groups[1:]), default=0) < 2:
         return False
     if _AREA_CODE.match(written):
@@ -381,7 +399,9 @@ def _ip_addresses(text: str) -> Iterator[_Found]:
             is_router = address.is_private and parts[2] < 2 and parts[3] == 1
             is_shared = len({*parts}) == 1 or 0 in (parts[0], parts[3]) or found[0] in _RESOLVERS
             is_version |= context.label in ("harmless", "technical") and "ip" not in context.topics
-            if is_version or is_router or is_shared:
+            mask = _MASK.match(text, found.end())
+            is_network = mask and int(address) % 2 ** (32 - int(mask[1])) == 0
+            if is_version or is_router or is_shared or is_network:
                 continue
         elif found[0].endswith(":") or len(found[0].partition(":")[0]) < 4:
             continue

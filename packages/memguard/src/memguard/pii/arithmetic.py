@@ -1,0 +1,26 @@
+"""Sums and products, whose numbers may have the form of a phone or a card number by chance."""
+
+import re
+from collections.abc import Iterator
+
+_NUMBER = r"[-($]{0,3}\d++(?:[.,]\d++)*+[)%]{0,3}"
+# A plus with a space before it alone opens a phone number.
+_OPERATOR = r"(?: [-+*/x×÷^=] |[-+*/×÷^=])"  # noqa: RUF001
+_EXPRESSION = re.compile(rf"(?<![\w.+])(?<!\d,){_NUMBER}(?:{_OPERATOR}{_NUMBER})++", re.ASCII)
+# Dashes and slashes alone divide phone numbers too.
+_CALCULATES = re.compile(r"[+*x×÷^]|\d\)* ?[-/].*=")  # noqa: RUF001
+_PAIR = re.compile(r"(\d{1,20}) ?([-+*x×]) ?(\d{1,20})")  # noqa: RUF001
+
+
+def arithmetic(text: str) -> Iterator[tuple[int, int]]:
+    """The spans of calculations, and of their results where those stand elsewhere in the text."""
+    results = set()
+    for found in _EXPRESSION.finditer(text):
+        if _CALCULATES.search(found[0][:200]):
+            yield found.span()
+        if pair := _PAIR.fullmatch(found[0].partition("=")[0].strip()):
+            first, second = int(pair[1]), int(pair[3])
+            result = {"+": first + second, "-": first - second}.get(pair[2], first * second)
+            results.add(str(result))
+    if results:
+        yield from (found.span() for found in re.finditer(r"\d+", text) if found[0] in results)
