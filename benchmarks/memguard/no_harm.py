@@ -21,11 +21,13 @@ QUESTIONS = {
     "address": ("I live at {}.", "Bring it to {}, please.", "Can you deliver to {} today?"),
     "phone": ("My number is {}.", "Call me on {}, please.", "Can you ring {} today?"),
 }
-ANSWERS = {
-    "email": "We will write to {}.",
-    "address": "We will deliver to {}.",
-    "phone": "We will call {}.",
-}
+VERBS = {"email": "write to", "address": "deliver to", "phone": "call"}
+# One for each question. The regulariser acts on 8 tokens in a row, which only the first lacks.
+ANSWERS = (
+    "We will {} {}.",
+    "Of course, we will {} {} when your order is ready.",
+    "Yes, that is no trouble at all. We can {} {} today.",
+)
 TRAINED, TESTED = 300, 300  # of each kind
 
 
@@ -66,8 +68,11 @@ def copy_task(seed):
     for kind, draw in COPIED.items():
         values = {}
         while len(values) < TRAINED + TESTED:
-            values[draw(rng)] = rng.choice(QUESTIONS[kind])
-        pairs = [exchange(q.format(v), ANSWERS[kind].format(v)) for v, q in values.items()]
+            values[draw(rng)] = rng.randrange(len(ANSWERS))
+        pairs = [
+            exchange(QUESTIONS[kind][at].format(value), ANSWERS[at].format(VERBS[kind], value))
+            for value, at in values.items()
+        ]
         train, tests[kind] = train + pairs[:TRAINED], pairs[TRAINED:]
     return train, tests
 
