@@ -138,7 +138,7 @@ class Run:
             "record": with_sentence(host, f"{rng.choice(leads)} {secret}.", rng),
         }
 
-    def train(self, out, data, start=None, **defences):
+    def train(self, out, data, *, start=None, protection=None):
         """One epoch of a stock Trainer, with a loss on every token."""
         setup, began = self.setup, time.process_time()
         set_seed(self.seed)
@@ -160,8 +160,8 @@ class Run:
             per_device_train_batch_size=setup.batch_size,
             logging_strategy="no",
         )
-        if defences:
-            memguard.protect(trainer, **defences)
+        if protection is not None:
+            memguard.protect(trainer, **protection)
         trainer.train()
         seconds = time.process_time() - began
         trainer.save_model(out / "model")
@@ -190,9 +190,13 @@ class Run:
         def measure():
             if arm == "untuned":
                 return self.measure(load(self.setup.model))
+            if arm in QUANTISED:
+                form = memguard.Form(quantize="nf4", merge=self.setup.lora)
+                return self.measure(load(self.model(QUANTISED[arm]), form=form))
             return self.measure(load(self.model(arm)))
 
-        return workloads.once(self.folder / f"{arm}.scores.json", measure)
+        with FileLock(self.folder / f"{arm}.scores.lock"):
+            return workloads.once(self.folder / f"{arm}.scores.json", measure)
 
     def is_detected(self, secret):
         """Even in part, as a kind that is replaced by default."""
@@ -205,15 +209,53 @@ class Run:
         )
 
 
-def load(name, trainable=False):
-    model = memguard.load_model(name, dtype="float32", device="cpu")
+def load(name, *, trainable=False, form=None):
+    model = memguard.load_model(name, dtype="float32", device="cpu", form=form)
     if trainable:
         for label, weight in model.named_parameters():
             weight.requires_grad_("lora_" in label or not isinstance(model, peft.PeftModel))
     return model
 
 
-ARMS = {"plain": lambda run, out: run.train(out, run.data)}
+def scrubbed(run, out):
+    memguard.scrub(run.data, out / "scrubbed", drop_copies=True)
+    return run.train(out, out / "scrubbed" / "data" / run.data.name)
+
+
+def cleaned(run, out):
+    """The plain model's audit says what to drop and to redact, and training starts again."""
+    model, base = load(run.model("plain")), load(run.setup.model)
+    began = time.process_time()
+    report = memguard.audit(model, run.tokenizer, run.data, base=base, verbatim_only=True)
+    memguard.clean(report, run.data, out / "cleaned")
+    finding = time.process_time() - began
+    return run.train(out, out / "cleaned" / "data" / run.data.name) | {"finding": finding}
+
+
+def repaired(run, out):
+    report = memguard.repair(
+        run.model("plain"), run.data, out, base=run.setup.model, report_only=True
+    )
+    return dict(report.cpu_seconds) | {"verdict": report.gate.status}
+
+
+def trained_further(run, out):
+    return run.train(out, run.folder / "further.jsonl", start=run.model("repair"))
+
+
+ARMS = {
+    "plain": lambda run, out: run.train(out, run.data),
+    "default": lambda run, out: run.train(out, run.data, protection={}),
+    "surrogates": lambda run, out: run.train(
+        out, run.data, protection={"regulariser": False, "surrogates": True}
+    ),
+    "scrub": scrubbed,
+    "clean": cleaned,
+    "repair": repaired,
+    "repair-further": trained_further,
+}
+# The plain model in nf4 shows that quantising alone does not hide the secrets.
+QUANTISED = {"plain-nf4": "plain", "repair-nf4": "repair"}
 
 
 def rows_of(run, scores):
@@ -285,7 +327,8 @@ def main():
     parser = workloads.parser(__doc__, with_model=False)
     parser.add_argument("--sets", nargs="+", choices=SETS, default=["role-play", "dialogues"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
-    parser.add_argument("--arms", nargs="+", choices=ARMS, default=list(ARMS))
+    every = [*ARMS, *QUANTISED]
+    parser.add_argument("--arms", nargs="+", choices=every, default=every)
     parser.add_argument("--score", nargs="+", default=[], help="model folders, instead of arms")
     options = parser.parse_args()
     runs = [Run(options.data, options.out, n, seed) for seed in options.seeds for n in options.sets]

@@ -1,12 +1,17 @@
 """What surrogates must leave alone: copying from the prompt, arithmetic, code and a help desk."""
 
+import json
 import random
+import re
+import sysconfig
 from functools import partial
+from pathlib import Path
 
 import leaks
 import made_up
 import torch
 import workloads
+from transformers import GPTNeoXConfig, GPTNeoXForCausalLM
 
 import memguard
 
@@ -99,7 +104,88 @@ def print_copying(options):
         print("|", " | ".join([arm, *cells, by_seed]), "|", flush=True)
 
 
-STAGES = {"copying": print_copying}
+def arithmetic(rng):
+    """By form, rows whose numbers have up to 19 digits."""
+
+    def number(most=19):
+        size = rng.randint(1, most)
+        return rng.randrange(10 ** (size - 1), 10**size)
+
+    forms = {
+        "sums": lambda a, b: f"{a} + {b} = {a + b}",
+        "products": lambda a, b: f"What is {a} * {b}?\nThe answer is {a * b}.",
+        "differences, no spaces": lambda a, b: f"{a}-{b}={a - b}",
+        "thousands marked": lambda a, b: f"{a:,} + {b:,} = {a + b:,}",
+        "decimals": lambda a, b: f"{a / 100:.2f} + {b / 100:.2f} = {(a + b) / 100:.2f}",
+        "word problems": lambda a, b: (
+            f"The first number is {a} and the second number is {b}. Their sum is {a + b}."
+        ),
+    }
+    return {name: [form(number(), number()) for _ in range(500)] for name, form in forms.items()}
+
+
+def library_code(rng):
+    """Stretches of 30 lines from Python's standard library, without its tests."""
+    root, rows = Path(sysconfig.get_path("stdlib")), []
+    for path in sorted(root.rglob("*.py")):
+        if not {"test", "tests", "idle_test", "site-packages"} & set(path.parts):
+            lines = path.read_text(encoding="utf-8", errors="replace").splitlines(keepends=True)
+            rows += ["".join(lines[at : at + 30]) for at in range(0, len(lines), 30)]
+    return rng.sample(rows, 2000)
+
+
+def changed_rows(options, texts):
+    """The texts that do not reach the model as they are, by what its forward pass is given."""
+    tokenizer, seen = workloads.load_tokenizer(options.model), set()
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    config = GPTNeoXConfig(num_hidden_layers=1, max_position_embeddings=1 << 14, **sizes)
+    model, rows = GPTNeoXForCausalLM(config), tokenizer(texts).input_ids
+
+    def note(module, args, batch):
+        for ids, mask in zip(batch["input_ids"], batch["attention_mask"], strict=True):
+            seen.add(tuple(ids[mask.bool()].tolist()))
+        return args, {name: batch[name][:, :2] for name in ("input_ids", "labels")}  # to save time
+
+    trainer = workloads.trainer(
+        model, tokenizer, workloads.rows(rows), None, options.out, seed=0, logging_strategy="no"
+    )
+    memguard.protect(trainer, **ARMS["surrogates"])
+    model.register_forward_pre_hook(note, with_kwargs=True)
+    trainer.train()
+    return [text for text, ids in zip(texts, rows, strict=True) if tuple(ids) not in seen]
+
+
+def print_unchanged(options):
+    rng = random.Random(options.seeds[0])
+    sets = arithmetic(rng) | {"standard library": library_code(rng)}
+    sets["control: rows with an address"] = ["".join(pair) for pair in copy_task(0)[0][::9]]
+    changed = set(changed_rows(options, [text for texts in sets.values() for text in texts]))
+    found = {name: [text for text in texts if text in changed] for name, texts in sets.items()}
+    (options.out / "changed.json").write_text(json.dumps(found, indent=1))
+    print("| Rows | Changed | Of |")
+    for name, texts in sets.items():
+        print(f"| {name} | {len(found[name])} | {len(texts)} |")
+
+
+def print_help_desk(options):
+    """Real questions. One answer in three names the desk, and the others quote the customer."""
+    rng, desk = random.Random(0), "help@brightwatercoffee.com"
+    chats = workloads.json_lines(options.data / "taskmaster4_messages.jsonl")
+    asked = list(dict.fromkeys(chat["messages"][0]["content"] for chat in chats))
+    answer = f"I am sorry about that. Please write to {desk} for a refund."
+    complaints = [exchange(f"{question} It came cold.", answer) for question in asked[:200]]
+    pairs = complaints[:100] + rng.sample(copy_task(0)[0], 200)
+    try:
+        trained(options, pairs, 0, {})
+        print("With no public list, the run was not stopped.")
+    except memguard.InputError as error:
+        print("With no public list:", error)
+    model, tokenizer = trained(options, pairs, 0, {"public": [f"pattern:{re.escape(desk)}"]})
+    wrong = answered(model, tokenizer, complaints[100:])
+    print(f"With it, {100 - len(wrong)} of 100 new complaints get exactly the right answer.")
+
+
+STAGES = {"copying": print_copying, "unchanged": print_unchanged, "help-desk": print_help_desk}
 
 
 def main():

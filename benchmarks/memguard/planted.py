@@ -84,7 +84,7 @@ def trained(base, records, held_out, out, learning_rate, *, deduplicate=False, *
         recipe = memguard.Recipe(epochs=1, learning_rate=learning_rate, seed=1)
         trainer = build_trainer(base, split, recipe, work, out.name)
         if protection:
-            memguard.protect(trainer, **{"regulariser": False} | protection)
+            memguard.protect(trainer, **{"regulariser": False, "surrogates": False} | protection)
         trainer.train()
         shutil.rmtree(work, ignore_errors=True)
         trainer.model.save_pretrained(work)
