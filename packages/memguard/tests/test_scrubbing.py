@@ -89,6 +89,27 @@ def test_a_column_is_known_by_its_name_and_keeps_its_type(tmp_path, scrubbed, na
     assert first["text"] == f"Chart {first['mrn']} is late."
 
 
+def test_cells_as_spreadsheets_write_them(tmp_path, scrubbed):
+    row = {"text": "4471902", "mrn": "4,471,902", "phone": "4158675309.0", "password": "marmalade"}
+    [new], summary = scrubbed(write(tmp_path / "a.csv", [row | {"dob": "31130"}], "csv"))
+    assert all(new[name] != row[name] for name in row)
+    assert new["mrn"] == f"{int(new['text']):,}"
+    assert re.fullmatch(r"\d{3}55501\d\d\.0", new["phone"])
+    assert any("dates of birth that are plain numbers" in note for note in summary["notes"])
+
+
+def test_what_is_not_copied_or_not_changed_is_said(tmp_path):
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in" / f"{EMAIL}.txt").write_text("one\n\ntwo\n")
+    (tmp_path / "in" / "scan.pdf").write_text("?")
+    table = pa.table({"text": [f"to {EMAIL} it"], "answer_start": [16], "photo": [b"?"]})
+    pq.write_table(table, tmp_path / "in" / "a.parquet")
+    notes = " ".join(memguard.scrub(tmp_path / "in", tmp_path / "out")["notes"])
+    for words in ("names of files", "blank lines", "scan.pdf", "positions", "binary"):
+        assert words in notes
+    assert EMAIL not in notes
+
+
 def test_dates_keys_and_tool_arguments(tmp_path, scrubbed):
     call = {"function": {"name": "pay", "arguments": json.dumps({"card": int(CARD)})}}
     turns = [turn("user", f"Card {CARD}, {EMAIL}"), {"role": "assistant", "tool_calls": [call]}]

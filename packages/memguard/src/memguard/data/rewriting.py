@@ -37,7 +37,7 @@ class Rewriter(ABC):
         return self.text(key, keys) if isinstance(key, str) else self.value(key)
 
     def in_marks(self, keys: Keys) -> bool:
-        return self.marks in map(str.lower, keys)
+        return any(key.lower() == self.marks for key in keys)
 
     def value(self, value: Any, keys: Keys = ()) -> Any:
         value = to_python(value) if hasattr(value, "tolist") else value

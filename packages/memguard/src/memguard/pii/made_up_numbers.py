@@ -201,7 +201,7 @@ def birthdate(text: str, rng: Random, reserved: bool) -> list[Piece]:
     if not (date := as_date(text)):
         return []
     month = rng.randint(1, 12)
-    day = rng.randint(1, calendar.mdays[month])
+    day = rng.randint(1, calendar.monthrange(2001, month)[1])  # no 29 February
     if not is_ambiguous(date):
         return _dated(date, day, month)
     if reserved or max(int(date["day"]), month_of(date)) <= 12:

@@ -166,7 +166,7 @@ def _pair_odds() -> dict[str, float]:
     """For two letters, the log of how much likelier the second follows in a word than by chance."""
     words = (f" {word}" for listed in _LISTS.values() for word in listed)
     pairs = Counter(a + b for word in words for a, b in itertools.pairwise(word))
-    odds = {}
+    odds: dict[str, float] = {}
     for first in " " + string.ascii_lowercase:
         counts = {first + second: pairs[first + second] + 0.5 for second in string.ascii_lowercase}
         odds |= {pair: math.log(26 * n / sum(counts.values())) for pair, n in counts.items()}

@@ -14,10 +14,10 @@ from typing import NamedTuple
 import numpy as np
 
 from memguard.attacks.duplicates import SHINGLE, SIMILARITY, Hashes, WindowCounts, window_hashes
-from memguard.data.contents import Content, TokenRow
+from memguard.data.contents import Content
 from memguard.data.layouts import texts_in
 from memguard.data.public import turns_of
-from memguard.data.tokens import WHOLE_WORD
+from memguard.data.tokens import WHOLE_WORD, TokenRow
 from memguard.pii.detectors import UNCERTAIN, canonical, find_pii
 
 # Signs count, since they are all that tells a + b from a - b.

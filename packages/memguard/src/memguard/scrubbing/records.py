@@ -32,6 +32,7 @@ from memguard.surrogates import Text
 # A column's name says what a value is, as a label does in text: `mrn`, `Date of birth`.
 _HEADING = re.compile(r"[^\W\d_][\w .#/()-]{0,39}")
 _LONGEST_CELL = 200
+_WHOLE_NUMBER = re.compile(r"(\d+|\d{1,3}(?:,\d{3})+)(?:\.0+)?")
 _POSITIONS = re.compile(r"(?i)start|offset|span")
 
 
@@ -78,7 +79,7 @@ class RecordTexts(Rewriter):
         self._spanned_at: int | None = None
         self._listing: set[int] = set()
         self._spans: list[Span] = []
-        self.has_bytes = self.has_positions = False
+        self.has_bytes = self.has_positions = self.has_serial_date = False
         self._edits: Sequence[Sequence[Edit]] | None = None
         self._next = itertools.count()
         self._moves: dict[int, _Moves] = {}
@@ -166,6 +167,7 @@ class RecordTexts(Rewriter):
         is_public = text in self._public or (in_field and reading.public.names_field(keys[0]))
         public = whole if is_public else reading.public.spans_in(text)
         found = [*_by_heading(keys[-1], text)] if keys and not is_key else []
+        self.has_serial_date |= bool(keys) and not found and _is_serial_birthdate(keys[-1], text)
         self.texts.append(Text(text, whole * (text in self._answers), public, found))
         return text
 
@@ -242,9 +244,19 @@ def _by_heading(key: str, text: str) -> Iterator[Match]:
     is_prose = key.lower() in TRAINED_FIELDS or key in ("value", "parts")
     if is_prose or not 2 < len(text) <= _LONGEST_CELL or not _HEADING.fullmatch(key):
         return
-    lead = len(label := f"{key}: ")
-    for kind, start, stop in find_pii(label + text):
+    # A spreadsheet writes 4471902 as 4471902.0 or 4,471,902.
+    number = _WHOLE_NUMBER.fullmatch(text)
+    value = number[1].replace(",", "") if number else text
+    lead = len(label := f'"{key}": "')
+    for kind, start, stop in find_pii(f'{label}{value}"'):
         # A message_id is no number that takes messages.
         is_misread = kind == "phone" and key.lower().endswith("id")
         if stop > lead and kind not in UNCERTAIN and not is_misread:
-            yield Match(kind, max(start - lead, 0), stop - lead)
+            span = number.span(1) if number else (max(start - lead, 0), min(stop - lead, len(text)))
+            yield Match(kind, *span)
+
+
+def _is_serial_birthdate(key: str, text: str) -> bool:
+    """A count of days or seconds, whose start cannot be known."""
+    is_count = re.fullmatch(r"-?\d{5,}(?:\.\d+)?", text)
+    return bool(is_count) and any(m.kind == "birthdate" for m in _by_heading(key, "1990-01-31"))

@@ -169,6 +169,7 @@ class _Scrubber:
             unseen = {flag: name for flag, name in unseen.items() if name and name not in record}
             self._check_columns(texts.columns, record.source)
             self._left["bytes"] += texts.has_bytes
+            self._left["serial"] += texts.has_serial_date
             self._left["blank"] += _skips_lines(last, last := record.source)
             yield record.source, texts.texts, texts.marked
         for flag, name in unseen.items():
@@ -238,6 +239,8 @@ class _Scrubber:
             f"Left as they are: {KINDS['number']} ({{}}), which may be arithmetic. To replace "
             "some, give a --secret-pattern.": self._replacer.left,
             "Left as they are: binary values (in {} records).": self._left["bytes"],
+            "Left as they are: dates of birth that are plain numbers (in {} records). Save them "
+            "as dates.": self._left["serial"],
             "Left as they are: the names of files that hold a secret ({}). Rename them.": sum(
                 _holds_secret(name.removesuffix(suffix_of(Path(name)))) for name in self.made
             ),
