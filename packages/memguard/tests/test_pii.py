@@ -291,10 +291,12 @@ def test_arithmetic_never_fails_a_model_and_hides_no_labelled_number():
         return [kind for kind, *_ in find_pii(text) if kind not in UNCERTAIN]
 
     assert certain("5242573222774302") == ["card"]
+    assert certain("Charge the sum of 40 dollars to 5242573222774302.") == ["card"]
     for text in (
         "8 + 79754350464 = 79754350472",
         "x = n + 79754350464",
         "What is 69575363602 * 75351? It is 5242573222774302.",
+        "The numbers are 5242573222774302 and 11749300. Their sum is 5242573234523602.",
         "Calls left: <<12000-4350=7650>>",
         "route 84.12.201.64/26",
     ):

@@ -10,6 +10,12 @@ _EXPRESSION = re.compile(rf"(?<![\w.+])(?<!\d,){_NUMBER}(?:{_OPERATOR}{_NUMBER})
 # Dashes and slashes alone divide phone numbers too.
 _CALCULATES = re.compile(r"[+*x×÷^]|\d\)* ?[-/].*=")  # noqa: RUF001
 _PAIR = re.compile(r"(\d{1,20}) ?([-+*x×]) ?(\d{1,20})")  # noqa: RUF001
+_IN_WORDS = re.compile(
+    r"(?i)\b(?:(?:sum|product|difference|quotient|square|cube) (?:of|is|between)|factorial|equals"
+    r"|multipl(?:y|ied)|divided? by|subtract(?:ed)?|divisible)\b|\d (?:plus|minus|times) \d"
+)
+_PAYMENT = re.compile(r"(?i)card|visa|amex|\bcc\b|pay|paid|charg|bill|debit|credit|refund|[$£€]")
+_REACH = 120
 
 
 def arithmetic(text: str) -> Iterator[tuple[int, int]]:
@@ -24,3 +30,9 @@ def arithmetic(text: str) -> Iterator[tuple[int, int]]:
             results.add(str(result))
     if results:
         yield from (found.span() for found in re.finditer(r"\d+", text) if found[0] in results)
+
+
+def is_in_word_problem(text: str, start: int, stop: int) -> bool:
+    """Whether the words around a run of digits speak of a calculation, and not of a payment."""
+    near = text[max(start - _REACH, 0) : stop + _REACH]
+    return text[start:stop].isdigit() and bool(_IN_WORDS.search(near)) and not _PAYMENT.search(near)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import phonenumbers
 
-from memguard.pii.arithmetic import arithmetic
+from memguard.pii.arithmetic import arithmetic, is_in_word_problem
 
 _Found = tuple[str, int, int]
 
@@ -154,6 +154,7 @@ def _outside_arithmetic(text: str, found: list[_Found]) -> Iterator[_Found]:
     for kind, start, stop in found:
         # Not 415-555-0134 x 12.
         is_sum = all(is_calculated[start:stop]) and len(re.findall(r"\d+", text[start:stop])) < 3
+        is_sum = is_sum or (kind == "card" and is_in_word_problem(text, start, stop))
         if not is_sum or _context_of(text, start, stop, 0).label in _SURE_LABELS:
             yield kind, start, stop
         elif text[start:stop].isdigit():
