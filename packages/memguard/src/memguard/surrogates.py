@@ -176,18 +176,20 @@ def _sparing_canaries(text: str, made: list[Edit]) -> list[Edit]:
 
 def _refuse_shared(holders: dict[Known, dict[bytes, object]], desks: set[Known]) -> None:
     found = [
-        f"{_CONTACTS[contact.kind]} is in the answers of {len(records):,} different records "
-        f"(first: {next(iter(records.values()))}), and not in their prompts."
+        f"  - {_CONTACTS[contact.kind]}, in the answers of {len(records):,} different records "
+        f"(first: {next(iter(records.values()))})."
         for contact, records in sorted(holders.items(), key=lambda item: -len(item[1]))
         if len(records) >= (_SHARED_DESK_RECORDS if contact in desks else _SHARED_RECORDS)
     ]
     if found:
-        listed = " ".join(shortened(found, 3, "More such contact details"))
-        raise InputError(
-            f"{listed} If that is your own, such as a help desk's, a surrogate would teach the "
-            "model to invent others: name it as public, with --public pattern:... or public=. "
-            "If it is private, pass --replace-shared or Surrogates(replace_shared=True)."
-        )
+        lines = [
+            "Say whether these contact details are public. They may be your own, such as a help "
+            "desk's, and surrogates would teach the model to invent others.",
+            *shortened(found, 5, "  - More"),
+            "Name those that are public with --public or public=, such as 'pattern:help@shop.com'. "
+            "If the rest are private, pass --replace-shared or Surrogates(replace_shared=True).",
+        ]
+        raise InputError("\n".join(lines))
 
 
 def _digest(texts: Iterable[str]) -> bytes:
