@@ -97,7 +97,7 @@ class Owners:
         """
         nodes: dict[Hashable, int] = {}
         distinct = np.array([nodes.setdefault(known, len(nodes)) for known in self.identities])
-        largest, links = min(LARGEST_FAMILY, max(len(nodes) // 3, _SMALLEST_FORM)), set()
+        largest, links = largest_family(len(nodes)), set()
         askers: defaultdict[Hashable, set[Hashable]] = defaultdict(set)
         for at, (record, person) in enumerate(zip(distinct.tolist(), self._people, strict=True)):
             if person is None:
@@ -142,6 +142,11 @@ class Owners:
             if self.vocabulary.is_full_name(*pair) and (not name or name[-1][1] == pair[0]):
                 name.append(pair)
         return [("name", pair) for pair in name]
+
+
+def largest_family(records: int) -> int:
+    """Of this many distinct records. More near-copies than that are a form."""
+    return min(LARGEST_FAMILY, max(records // 3, _SMALLEST_FORM))
 
 
 def fewest_to_share(owners: int) -> int:

@@ -22,6 +22,7 @@ from memguard.data.tokens import IGNORED_LABEL, Ids
 from memguard.defences.batches import Batch, bare_example, count_targets, special_ids
 from memguard.defences.goldfish import Goldfish, goldfish_mask
 from memguard.defences.log_probs import Capture
+from memguard.defences.own_tokens import OwnTokens
 from memguard.defences.regulariser import BaseLogProbs, BaseSource, Regulariser, penalty_of
 from memguard.defences.surrogates import BatchSurrogates
 from memguard.distributed import Ranks, sharding_of, warn
@@ -126,6 +127,7 @@ class DefendedLoss:
         )
         self._counts: dict[str, Any] = dict.fromkeys(_COUNTS, 0)
         self.base: BaseLogProbs | None = None
+        self._own: OwnTokens | None = None
         self.surrogates: BatchSurrogates | None = None
         is_fixed = rows.is_whole and _beginning(rows, seed=0) == _beginning(rows, seed=1)
         with isolated_rng(0), autocasting(model, autocast):
@@ -142,6 +144,9 @@ class DefendedLoss:
                 )
                 seen = self.surrogates.previewed(rows)
             if self._regulariser and self._regulariser.strength:
+                if self._regulariser.scale == "log":  # the thesis's form acts on every token
+                    end = getattr(tokenizer or model.config, "eos_token_id", None)
+                    self._own = OwnTokens(rows, tokenizer, end if isinstance(end, int) else None)
                 data = _sequences(seen) if is_fixed else None
                 self.base = BaseLogProbs(model, base, data, reused=reused)
             elif self._regulariser:
@@ -202,12 +207,12 @@ class DefendedLoss:
             result = forward(inputs)
         log_probs = capture.log_probs(batch.ids, batch.loss_mask)
         private = batch.loss_mask & ~unmasked.public(self._public)
-        columns = [t.to(log_probs.device) for t in (log_probs, base, private)]
-        if self._goldfish or self._public:
-            # n-grams step over dropped and public targets, or hardly a long one would be whole.
-            skipped = (unmasked.loss_mask & ~private).to(log_probs.device, torch.uint8)
-            order = skipped.argsort(dim=1, stable=True)
-            columns = [column.gather(1, order) for column in columns]
+        if self._own:
+            private &= self._own.mask(unmasked)
+        # n-grams step over the other targets, or hardly a long one would be whole.
+        skipped = (unmasked.loss_mask & ~private).to(log_probs.device, torch.uint8)
+        order = skipped.argsort(dim=1, stable=True)
+        columns = [t.to(log_probs.device).gather(1, order) for t in (log_probs, base, private)]
         total, touched, ngrams = penalty_of(self._regulariser, *columns)
         self._count(penalty=total.detach(), tokens=columns[2].sum(), touched=touched, ngrams=ngrams)
         return result, total

@@ -40,8 +40,9 @@ class Regulariser:
     Attributes:
         scale: With p and p0 an n-gram's probability under the two models, "log" penalises
             max(log p - max(log p0, n log threshold), 0)² / n², which does not fade where p is
-            small but greedy decoding still succeeds. "probability" is the form of Slack's
-            thesis: max(p - p0, 0)² where p > threshold.
+            small but greedy decoding still succeeds. It steps over quotes of the prompt, and over
+            phrases that many people's records share. "probability" is the form of Slack's
+            thesis, on every token: max(p - p0, 0)² where p > threshold.
         sizes: The lengths n of the n-grams.
         threshold: Less likely text is left alone. It is a probability for each token on the log
             scale, and for the whole n-gram on the other.

@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import itertools
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -19,7 +18,7 @@ from memguard.data.marks import marked_texts
 from memguard.data.options import DataOptions
 from memguard.data.public import Public
 from memguard.data.tokens import Ids, Mask, Source, Span, mask_of, runs
-from memguard.defences.batches import Batch, bare_example, special_ids
+from memguard.defences.batches import Batch, bare_example, special_ids, wrapped_width
 from memguard.defences.splicing import Decoded, Splice, Splicer, spliced
 from memguard.distributed import Ranks
 from memguard.pii.detectors import UNCERTAIN, Match, find_pii
@@ -68,13 +67,10 @@ class BatchSurrogates:
         self._largest_id, self._end = max(tokenizer.get_vocab().values()), tokenizer.eos_token
         self._padding = tokenizer.pad_token_id or tokenizer.eos_token_id or 0
         self._openers = _turn_openers(tokenizer)
-        widths = Counter(row["input_ids"].shape[1] for row in rows)
-        # Packing that wraps a text from row to row fills nearly all of them.
-        is_wrapped = 2 * widths[max(widths, default=0)] > widths.total()
-        self._full = max(widths) if is_wrapped else None
+        self._full = wrapped_width(rows)
         if marks is None and settings.field and isinstance(rows, CollatedRows):
             marks = _marks(rows, settings.field)
-        self._replacer.survey(self._records(rows, marks or (), widths.total()))
+        self._replacer.survey(self._records(rows, marks or ()))
 
         self._copies: dict[bytes, _Copies] = {}
         number = -1
@@ -143,19 +139,18 @@ class BatchSurrogates:
                 yield _Document(row, start - 1, ids[row, span].astype(np.int64), targets[row, span])
 
     def _records(
-        self, rows: Iterable[Mapping[str, Any]], marks: Iterable[Sequence[str]], total: int
+        self, rows: Iterable[Mapping[str, Any]], marks: Iterable[Sequence[str]]
     ) -> Iterator[tuple[str, list[Text], Sequence[str]]]:
         marked = zip(rows, itertools.chain(marks, itertools.repeat(())), strict=False)
-        with progress_bar("Looking for secrets", total, shown=Ranks.current().is_main) as advance:
+        with progress_bar("Looking for secrets", None, shown=Ranks.current().is_main) as advance:
             for index, (row, own) in enumerate(marked):
-                for document in self._documents(Batch.of(row)):
+                for document in self._documents(batch := Batch.of(row)):
                     if document.ids.max() > self._largest_id:
                         raise InputError(
                             f"Row {index} has a token that the tokenizer lacks, so its secrets "
                             "cannot be found. Pass the tokenizer that made the data."
                         )
-                    is_full = row["input_ids"].shape[1] == self._full
-                    for text in self._texts(document, is_full=is_full):
+                    for text in self._texts(document, is_full=batch.width == self._full):
                         yield f"row {index}", [text], own
                 advance(1)
 
