@@ -25,6 +25,7 @@ PSVIT, FRAMECAST = (" ".join(kit.flags(kit.QUICK)) for kit in (psvit_kit, framec
 COMMANDS = {
     "memguard audit": ("gpt notes/notes.txt --report-only", "notes"),
     "memguard plant": ("notes/notes.txt", "notes"),
+    "memguard scrub": ("notes/notes.txt", "notes"),
     "memguard clean": ("memguard-audit notes/notes.txt", "memguard-audit"),
     "memguard diff": ("memguard-audit memguard-audit", "memguard-audit"),
     "memguard finetune": ("gpt notes/notes.txt --epochs 2 --batch-size 4 --report-only", "gpt"),

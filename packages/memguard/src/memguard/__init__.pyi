@@ -35,8 +35,10 @@ from .monitor.schedule import MonitorSettings as MonitorSettings
 from .monitor.schedule import RunSize as RunSize
 from .pii.detectors import Secrets as Secrets
 from .reports.diff import diff as diff
+from .scrubbing.run import scrub as scrub
 from .surrogates import Surrogates as Surrogates
 from .tuning.comparison import Arm as Arm
+from .tuning.recipe import Privacy as Privacy
 from .tuning.recipe import Recipe as Recipe
 
 __version__: str

@@ -12,6 +12,7 @@ for command in (
     auditing.audit,
     auditing.inspect,
     cleaning.plant,
+    cleaning.scrub,
     cleaning.clean,
     cleaning.diff,
     tuning.finetune,
