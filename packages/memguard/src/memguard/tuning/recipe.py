@@ -67,7 +67,7 @@ class Privacy:
         batch_units: About how many units a step draws. By default 5 times the square root of their
             number. The recipe's `batch_size` sets only how many records are read at once.
         clip_norm: The greatest length that one unit's gradient may have.
-        learning_rate: In place of the recipe's. If neither has one, 1e-3, or 5e-3 for LoRA.
+        learning_rate: In place of the recipe's. If neither has one, 5e-4, or 2e-3 for LoRA.
         public_start: The starting model is a fine-tune, but of data that needs no protection.
     """
 
@@ -99,5 +99,5 @@ class Privacy:
         """
         if recipe.accumulation != 1:
             raise InputError("With --epsilon, --batch-units sets a step. Leave out --accumulation.")
-        default = 5e-3 if recipe.tune == "lora" else 1e-3
+        default = 2e-3 if recipe.tune == "lora" else 5e-4
         return replace(recipe, learning_rate=self.learning_rate or recipe.learning_rate or default)
