@@ -48,7 +48,7 @@ def test_nor_does_wrapping_its_copies_into_rows():
     ("regulariser", "is_spared"),
     [
         (REGULARISER, True),
-        (memguard.Regulariser.thesis(threshold=0, strength=1e20, two_sided=True), False),
+        (memguard.Regulariser.thesis(threshold=0, strength=1e26, two_sided=True), False),
     ],
 )
 def test_an_answer_that_quotes_its_prompt_has_no_penalty(regulariser, is_spared):
