@@ -59,6 +59,7 @@ nav:
           - memguard/fix-a-leak.md
           - memguard/monitor-training.md
           - memguard/train-with-a-defence.md
+          - memguard/scrub-data.md
           - memguard/finetune-and-compare.md
           - memguard/use-a-training-stack.md
       - Reference:

@@ -22,7 +22,7 @@ from memguard_kit import (
     sentences,
     weights_of,
 )
-from memguard_updates import protect_loss
+from memguard_updates import TOKENIZER
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
@@ -107,7 +107,8 @@ def with_fsdp_in_a_trainer(folder, *, lora):
     state.fsdp_plugin = FullyShardedDataParallelPlugin(
         fsdp_version=2, auto_wrap_policy="transformer_based_wrap", cpu_ram_efficient_loading=False
     )
-    protect_loss(trainer, regulariser=False, goldfish=memguard.Goldfish(k=50)).train()
+    trainer.processing_class = TOKENIZER
+    memguard.protect(trainer, regulariser=False, goldfish=memguard.Goldfish(k=50)).train()
     assert all(hasattr(weight, "full_tensor") for weight in trainer.model.parameters())
     loaded, kept = (
         {name: weight.full_tensor() for name, weight in weights.items()}
