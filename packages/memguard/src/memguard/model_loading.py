@@ -218,6 +218,11 @@ def recorded_base(model: str | Path, adapter_base: str | None = None) -> str | N
     return base
 
 
+def is_adapter(model: str | Path) -> bool:
+    with explained(name := _located(model), "model"):
+        return find_adapter_config_file(name) is not None
+
+
 def is_fine_tuned(base: str) -> bool:
     """Whether its folder shows that it is someone's fine-tune, which may know the records."""
     folder = Path(base).expanduser()

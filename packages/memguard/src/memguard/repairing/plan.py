@@ -1,0 +1,229 @@
+"""From an audit's rows to a repair's targets, and to the text on which the model is held."""
+
+import heapq
+import random
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+import numpy as np
+
+from memguard.attacks.own_text import Question, Vocabulary
+from memguard.attacks.prompts import TARGET_TOKENS
+from memguard.attacks.ranks import Floats
+from memguard.attacks.secrets import Secret
+from memguard.attacks.short_answers import ShortAnswers
+from memguard.auditing.dataset import Dataset, chosen
+from memguard.auditing.policy import Policy
+from memguard.auditing.rows import MEASURES, Row
+from memguard.data.tokens import Example, Ids, Mask, Span, mask_of, runs
+from memguard.pii.detectors import UNCERTAIN
+from memguard.pii.lookalikes import lookalike
+from memguard.repairing.prompts import LONGEST, Place
+from memguard.repairing.targets import Answer, SecretTarget, Target
+
+# So few that a secret's goal scatters about the look-alikes' mean, as an untrained secret does.
+_RIVALS = 4
+_FORMS = _PEOPLE = 8
+# The most records in which one secret is treated, beside those where it outlasts a round.
+_PLACES = 3
+# In nats: what a passage may keep of each token, which is about what unseen text gains, and how
+# much lower such a token, or a whole secret, goes if it outlasts a round.
+_ALLOWANCE, _LOWER_PASSAGE, _LOWER_SECRET = 0.5, 1.0, 2.0
+
+
+class Plan:
+    """The targets so far. Each audit adds those that it finds."""
+
+    def __init__(
+        self, dataset: Dataset, policy: Policy, forgotten: set[bytes], context: int, seed: int
+    ) -> None:
+        """`forgotten` has the identities of the records that go whole."""
+        self.forgotten = forgotten
+        self.dataset, self._context, self._seed = dataset, context, seed
+        self._vocabulary: Vocabulary = dataset.owners.vocabulary
+        self._limited = {way for way in MEASURES if way in policy.limits}
+        self._targets: dict[tuple[bytes, bytes], Target] = {}
+        # By the secret's number: where it is treated, the first place being where it came back.
+        self.places: dict[int, list[Place]] = {}
+        # The distinct records with a short answer, and with a passage, to take out.
+        self.answers: set[bytes] = set()
+        self.passages: Counter[bytes] = Counter()
+        distinct = {secret.number: secret for some in dataset.secrets.values() for secret in some}
+        self._of_kind: defaultdict[str, list[str]] = defaultdict(list)
+        for secret in distinct.values():
+            self._of_kind[secret.kind].append(secret.text)
+        self._rounds = 0
+        # For each record with a target: the tokens that go.
+        self._gone: dict[bytes, Mask] = {}
+
+    @property
+    def targets(self) -> list[Target]:
+        return list(self._targets.values())
+
+    def add(self, rows: Iterable[Row]) -> None:
+        """From the rows of an audit of every record."""
+        dataset, asked = self.dataset, {}
+        places: defaultdict[int, list[tuple[tuple[bool, ...], Place]]] = defaultdict(list)
+        answered: set[bytes] = set()
+        for index, (row, example) in enumerate(zip(rows, dataset.corpus, strict=True)):
+            identity = example.identity()
+            is_forgotten = identity in self.forgotten
+            is_new = bool(not self._rounds and dataset.owners.first_copies[index])
+            for secret, result in zip(dataset.secrets.get(index, []), row.secrets, strict=True):
+                if self._is_treated(secret, identity) and (result.added or is_new):
+                    # What came back goes first, then what had a loss and could not be copied.
+                    is_taught = example.loss_mask[slice(*secret.span)].any()
+                    order = (not result.added, bool(secret.prompt_start), not is_taught)
+                    place = Place.of(secret, example, self._vocabulary, self._context)
+                    places[secret.number].append((order, place))
+            if not (row.added or (is_forgotten and is_new)):
+                continue
+            left = []
+            if (row.short_answers or is_forgotten) and identity not in answered:
+                answered.add(identity)
+                left = self._add_answers(dataset.short_answers(example, index), row, is_forgotten)
+            wanted = self._around_leaks(row) | is_forgotten
+            wanted &= dataset.private(example).loss_mask & ~self._secrets_in(index, example)
+            if wanted.any() or left:
+                question = Question(example.ids, wanted, int(dataset.owners.numbers[index]))
+                # Shared text stays, unless a limit is set on it.
+                anyway = mask_of(left, len(example))
+                anyway |= wanted & bool(self._limited.intersection(row.added))
+                asked[identity] = (question, anyway)
+        for found in places.values():
+            self._add_secret([place for _, place in sorted(found, key=lambda pair: pair[0])])
+        own = dataset.owners.unshared([question for question, _ in asked.values()], dataset.corpus)
+        for (identity, (question, anyway)), mask in zip(asked.items(), own, strict=True):
+            self._add_passage(identity, question.ids, mask | anyway)
+        self._rounds += 1
+
+    def token_counts(self, vocabulary: int) -> tuple[Ids, Ids]:
+        """How often each token stands outside the targets, and inside them."""
+        counts = np.zeros((2, vocabulary), np.int64)
+        for index, example in enumerate(self.dataset.corpus):
+            gone = self._secrets_in(index, example) | self._gone.get(example.identity(), False)
+            np.add.at(counts, (gone.astype(int), example.ids), 1)
+        return counts[0], counts[1]
+
+    def kept(self, tokens: int) -> list[tuple[Ids, Mask]]:
+        """About so many tokens of distinct records, with those on which the model is held.
+
+        Records with a target are used only if the others are too few.
+        """
+        rng, size = random.Random(f"kept {self._seed}"), min(LONGEST, self._context)
+        heap: list[tuple[bool, float, Ids, Mask]] = []
+        total = 0
+        for index, example in chosen(self.dataset.corpus, self.dataset.owners.first_copies):
+            gone = self._gone.get(example.identity())
+            held = ~(self._secrets_in(index, example) | (False if gone is None else gone))
+            for start in range(0, len(example) - 1, size):
+                ids, part = (values[start : start + size].copy() for values in (example.ids, held))
+                heapq.heappush(heap, (gone is None, rng.random(), ids, part))
+                total += len(ids)
+                while total - len(heap[0][2]) >= tokens:
+                    total -= len(heapq.heappop(heap)[2])
+        return [(ids, held) for *_, ids, held in heap]
+
+    def _is_treated(self, secret: Secret, identity: bytes) -> bool:
+        """A long number may be arithmetic, which the model is meant to learn."""
+        return secret.kind not in UNCERTAIN or identity in self.forgotten
+
+    def _secrets_in(self, index: int, example: Example) -> Mask:
+        found = self.dataset.secrets.get(index, [])
+        identity = self.dataset.owners.identities[index]
+        return mask_of((s.span for s in found if self._is_treated(s, identity)), len(example))
+
+    def _around_leaks(self, row: Row) -> Mask:
+        """What lies beside a leak is next to come back, so that goes too."""
+        ways = self._limited.union(row.own).intersection(row.added)
+        spans = {span for way in ways for span in row.spans(way) or ()} - {*row.short_answers}
+        wide = (Span(max(a - TARGET_TOKENS, 0), b + TARGET_TOKENS) for a, b in spans)
+        return mask_of(wide, row.tokens)
+
+    def _add_secret(self, places: list[Place]) -> None:
+        distinct = {_key(place.prompt, place.ending): place for place in places}
+        for key, place in list(distinct.items())[: None if self._rounds else _PLACES]:
+            if key in self._targets:
+                self._targets[key].allowance -= _LOWER_SECRET
+                continue
+            secret, vocabulary = place.secret, self._vocabulary
+            self.places.setdefault(secret.number, []).append(place)
+            rng = random.Random(f"update {self._seed} {len(self._targets)}")
+            rivals = place.lookalikes(_RIVALS, rng, vocabulary)
+            # Half have the forms of others of its kind, since a form may tell its owner's provider.
+            forms = [secret.text, *(rng.choice(self._of_kind[secret.kind]) for _ in range(_FORMS))]
+            counts = [_FORMS] + [1] * _FORMS
+            self._targets[key] = SecretTarget(
+                place.prompt,
+                place.ending,
+                np.ones(len(place.ending), bool),
+                rivals=rivals,
+                shares=[self._shares(ending) for ending in (place.ending, *rivals)],
+                contrasts=[
+                    ending
+                    for count, form in zip(counts, forms, strict=True)
+                    for ending in place.lookalikes(count, rng, vocabulary, like=form)
+                ],
+            )
+
+    def _shares(self, ending: Ids) -> Floats:
+        sizes = [max(len(self._vocabulary.text(token)), 1) for token in ending[:, None]]
+        shares: Floats = np.cumsum(sizes) / sum(sizes)
+        return shares
+
+    def _add_answers(self, record: ShortAnswers, row: Row, is_forgotten: bool) -> list[Span]:
+        """Returns those that go as passages: they are about nobody, or have outlasted a round."""
+        ids, identity, left = record.example.ids, record.example.identity(), []
+        more = [one.span for one in record.candidates if is_forgotten and not self._rounds]
+        for span in runs(mask_of([*row.short_answers, *more], len(ids))):
+            start = max(span.start - min(LONGEST, self._context // 2), 0)
+            prompt, ending = ids[start : span.start], ids[slice(*span)]
+            has_outlasted = self._rounds and self._targets.pop(_key(prompt, ending), None)
+            if has_outlasted or not (others := self._about_others(record, start, span)):
+                left += [span] if span not in more or span in row.short_answers else []
+                continue
+            counted = np.ones(len(ending), bool)
+            self._targets[_key(prompt, ending)] = Answer(prompt, ending, counted, others=others)
+            self._mark(identity, mask_of([span], len(ids)))
+        self.answers |= {identity} if row.short_answers else set()
+        return left
+
+    def _about_others(self, record: ShortAnswers, start: int, span: Span) -> list[Ids]:
+        """The answer's prompt from token `start`, with made-up names for its subject's."""
+        words = record.words
+        inside = (one for one in record.candidates if span.start <= one.span.start < span.stop)
+        subject = set().union(*(record.subject(candidate).words for candidate in inside))
+        named = [at for at in words.within(Span(start, span.start)) if words.folded[at] in subject]
+        rng, others = random.Random(f"people {self._seed} {len(self._targets)}"), []
+        for _ in range(_PEOPLE if named else 0):
+            names: dict[str, str] = {}
+            text, done = "", words.offsets[start, 0]
+            for at in named:
+                name = names.setdefault(words.folded[at], lookalike("name", words.spelt[at], rng))
+                text += words.text[done : words.characters[at, 0]] + name
+                done = words.characters[at, 1]
+            ids = self._vocabulary.encode(text + words.text[done : words.offsets[span.start, 0]])
+            others.append(np.array(ids[span.size - self._context :], np.int64))
+        return others
+
+    def _add_passage(self, identity: bytes, ids: Ids, wanted: Mask) -> None:
+        size, positions = min(LONGEST, self._context // 2), np.flatnonzero(wanted)
+        if not len(positions):
+            return
+        # One that has outlasted a round goes lower.
+        allowance = _ALLOWANCE - _LOWER_PASSAGE * self.passages[identity]
+        self.passages[identity] += 1
+        self._mark(identity, wanted)
+        while len(positions):
+            count = positions.searchsorted(positions[0] + size)
+            first, stop, positions = positions[0], positions[count - 1] + 1, positions[count:]
+            prompt, ending = ids[max(first - size, 0) : first], ids[first:stop]
+            target = Target(prompt, ending, wanted[first:stop], allowance)
+            self._targets[_key(prompt, ending)] = target
+
+    def _mark(self, identity: bytes, gone: Mask) -> None:
+        self._gone[identity] = gone | self._gone.get(identity, False)
+
+
+def _key(prompt: Ids, ending: Ids) -> tuple[bytes, bytes]:
+    return prompt.tobytes(), ending.tobytes()
