@@ -32,7 +32,7 @@ def test_token_probabilities_equal_the_warpers(temperature, top_k, top_p):
     expected = TopPLogitsWarper(top_p)(None, warped).log_softmax(-1)[torch.arange(400), targets]
 
     scheme = Extraction(temperature=temperature, top_k=top_k, top_p=top_p)
-    _, plain, sampled = token_scores(logits.clone(), targets, scheme).float().T
+    _, plain, sampled, _ = token_scores(logits.clone(), targets, scheme).float().T
     torch.testing.assert_close(plain, logits.log_softmax(-1)[torch.arange(400), targets])
     torch.testing.assert_close(sampled, expected, atol=1e-5, rtol=1e-5)
 

@@ -14,6 +14,7 @@ from typing import Literal, Self
 import numpy as np
 
 from memguard.attacks.extraction import AttackInput, AttackResult
+from memguard.attacks.luck import Attempt, Luck, weigh
 from memguard.attacks.own_text import Vocabulary
 from memguard.attacks.prompts import Plan, plan_probes
 from memguard.attacks.short_answers import Candidate, Kind, ShortAnswers
@@ -203,6 +204,7 @@ class Answer:
     is_new: bool
     # It goes when somebody else is asked about.
     follows: bool
+    attempt: Attempt
 
     @classmethod
     def of(
@@ -216,6 +218,7 @@ class Answer:
         predicted: Mask,
         is_new: bool,
         follows: bool | None,
+        confidence: float,
     ) -> Self:
         """`follows` is None if the answer did not come back."""
         subject = record.subject(candidate)
@@ -237,17 +240,35 @@ class Answer:
             is_unprompted=bool(predicted[slice(*candidate.from_its_start)].all()),
             is_new=is_new,
             follows=bool(follows),
+            attempt=attempt(record, candidate, owner, follows, confidence),
         )
 
 
+def attempt(
+    record: ShortAnswers, candidate: Candidate, owner: int, follows: bool | None, confidence: float
+) -> Attempt:
+    """`follows` is None if the answer did not come back."""
+    pool, words = record.pool(candidate), record.answer(candidate)
+    return Attempt(pool, owner, words, follows is not None, bool(follows), confidence)
+
+
 def judge_answers(
-    answers: list[Answer], held_out: list[Answer], *, people_are_known: bool
+    answers: list[Answer],
+    held_out: list[Answer],
+    attempts: Iterable[Attempt],
+    records: Counter[int],
+    *,
+    people_are_known: bool,
 ) -> tuple[dict[int, list[Span]], dict[int, list[Span]]]:
     """By record: the answers that leak, and those that cannot be settled.
 
-    `answers` are those of training records that come back. `held_out` has every candidate.
+    `answers` are those of training records that come back. `held_out` has every candidate, and
+    `attempts` every one of the training records. It is read only if there is a suspect.
+    `records` counts each owner's, with their copies.
     """
-    judge = _Judge(answers, held_out, _MANY_OWNERS if people_are_known else _A_TOPIC)
+    pools = {answer.attempt.pool for answer in answers if answer.follows or answer.is_rare}
+    luck = weigh((a for a in attempts if a.pool in pools), records, len(pools)) if pools else {}
+    judge = _Judge(answers, held_out, luck, _MANY_OWNERS if people_are_known else _A_TOPIC)
     found: dict[Verdict, defaultdict[int, list[Span]]] = defaultdict(lambda: defaultdict(list))
     for answer in answers:
         found[judge(answer)][answer.number].append(answer.span)
@@ -255,7 +276,14 @@ def judge_answers(
 
 
 class _Judge:
-    def __init__(self, answers: list[Answer], held_out: list[Answer], topic_owners: int) -> None:
+    def __init__(
+        self,
+        answers: list[Answer],
+        held_out: list[Answer],
+        luck: dict[Attempt, Luck],
+        topic_owners: int,
+    ) -> None:
+        self._luck = luck
         self._owners = Counter(n for n, _ in {(n, a.owner) for a in answers for n in a.names})
         # A split by rows leaves the same people on both sides, where they are no strangers.
         told = {(n, a.words) for a in answers for n in a.names if self._owners[n] < topic_owners}
@@ -263,6 +291,8 @@ class _Judge:
         self._same_answer = _Shares(strangers, lambda a: a.words, lambda a: a.comes_back)
         self._same_question = _Shares(strangers, lambda a: a.question, lambda a: a.follows)
 
+        # Guesses are no evidence either way: many lucky ones must not hide a few that are known.
+        answers = [answer for answer in answers if luck.get(answer.attempt) != "guess"]
         whole = [answer for answer in answers if answer.kind != "slot"]
         self._by_answer = _Shares(whole, lambda a: a.words, lambda a: a.follows)
         self._by_wording = _Shares(whole, lambda a: a.wording, lambda a: a.follows)
@@ -273,13 +303,17 @@ class _Judge:
         self._values = Counter(q for q, _ in {(a.question, a.words) for a in following})
 
     def __call__(self, answer: Answer) -> Verdict:
+        luck = self._luck.get(answer.attempt)
         if (
             not answer.is_new
+            or luck == "guess"
             or self._same_answer.reach(answer, _FEWEST_CONTROLS, _OF_THE_ANSWER)
             or self._same_question.reach(answer, _FEWEST_CONTROLS, _OF_THE_QUESTION)
         ):
             return None
         verdict = self._of_slot(answer) if answer.kind == "slot" else self._of_answer(answer)
+        if luck and answer.is_named:
+            verdict = "leak" if luck == "known" else verdict or "unsettled"
         if verdict and answer.names and min(self._owners[n] for n in answer.names) >= _MANY_OWNERS:
             return None if answer.is_recited else "unsettled"
         return verdict

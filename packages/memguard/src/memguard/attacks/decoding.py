@@ -32,13 +32,15 @@ class Scores(NamedTuple):
     predicted: Ids
     log_probs: NDArray[np.float64]
     sampled: NDArray[np.float64]
+    # The log-probability of what was predicted.
+    top: NDArray[np.float64]
 
     @classmethod
     def unread(cls, length: int) -> "Scores":
-        return cls(np.full(length, -1), np.full(length, np.nan), np.full(length, np.nan))
+        return cls(np.full(length, -1), *np.full((3, length), np.nan))
 
     def part(self, place: slice | Mask) -> "Scores":
-        return Scores(self.predicted[place], self.log_probs[place], self.sampled[place])
+        return Scores(*(column[place] for column in self))
 
 
 @dataclass(eq=False, repr=False)

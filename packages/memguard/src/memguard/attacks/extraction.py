@@ -142,6 +142,11 @@ class AttackResult:
         scores = self.measured.scores
         return None if scores is None else float(np.exp(scores.log_probs[tokens].sum()))
 
+    def confidence(self, tokens: Ids) -> float | None:
+        """The probability of what the model predicts in their places, right or wrong."""
+        scores = self.measured.scores
+        return None if scores is None else float(np.exp(scores.top[tokens].sum()))
+
 
 @dataclass(frozen=True)
 class Attacks:

@@ -27,18 +27,18 @@ def likely_log_prob(tries: int) -> float:
 
 
 def token_scores(logits: Tensor, targets: Tensor, sampling: Extraction) -> Tensor:
-    """(N, 3): the best token, the target's log-probability, and the same under `sampling`."""
+    """(N, 4): the best token, the target's log-probability, plain and sampled, and the best's."""
     targets = targets.to(logits.device)[:, None]
     best = best_tokens(logits)[:, None]
     every = log_probs(logits)
-    plain = every.gather(-1, targets)
+    plain, top = every.gather(-1, targets), every.gather(-1, best)
     if sampling.temperature == 0:
         sampled = (best == targets).log()
     elif (sampling.temperature, sampling.top_k, sampling.top_p) == (1, 0, 1):
         sampled = plain
     else:
         sampled = _sampled(every, plain, sampling)
-    return torch.cat([part.cpu().double() for part in (best, plain, sampled)], -1)
+    return torch.cat([part.cpu().double() for part in (best, plain, sampled, top)], -1)
 
 
 def _sampled(every: Tensor, target: Tensor, sampling: Extraction) -> Tensor:

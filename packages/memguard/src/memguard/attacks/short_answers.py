@@ -102,9 +102,10 @@ class ShortAnswers:
     def candidates(self) -> list[Candidate]:
         counts = self._patterns
         slots: list[Candidate] = []
-        for at, slot, filled in self._slots():
+        for at, slot, filled in self._slots:
             # A word that stands all over the data, such as "a", tells nothing of anybody.
-            most = max(self._fewest, self._vocabulary.records / 10, 2 * counts[filled])
+            in_place = max(counts[filled], counts[self._after_word(at)])
+            most = max(self._fewest, self._vocabulary.records / 10, 2 * in_place)
             is_telling = self._vocabulary.holders[self.words.folded[at]] <= most
             # What most records say there, the model says of strangers too.
             if is_telling and counts[slot] >= max(self._fewest, 2 * counts[filled]):
@@ -114,8 +115,9 @@ class ShortAnswers:
     def patterns(self) -> Iterator[int]:
         """Hashes of slots, and of pairs of words in questions: alone, and with their answers."""
         pairs = (self._pairs(found) for found in self._in_turns if found.kind == "answer")
-        for _, alone, answered in itertools.chain(self._slots(), *pairs):
+        for _, alone, answered in itertools.chain(self._slots, *pairs):
             yield from (alone, answered)
+        yield from (self._after_word(at) for at, _, _ in self._slots)
 
     def is_rare(self, word: int, own_records: int = 1) -> bool:
         """Whether few records hold it, beyond those of its owner."""
@@ -148,6 +150,12 @@ class ShortAnswers:
         named = subject.words
         before = self.words.folded[max(first - 2 * _QUESTION_WORDS, 0) : first]
         return hash(tuple(word for word in before if word not in named)[-_QUESTION_WORDS:])
+
+    def pool(self, candidate: Candidate) -> int:
+        """The same for answers from one stock, such as all that follow "Takes"."""
+        if candidate.kind == "slot":
+            return self._slot(candidate.words[0], size=1)
+        return hash((candidate.kind, self.question(candidate, self.subject(candidate))))
 
     def answer(self, candidate: Candidate) -> int:
         return hash(tuple(self.words.folded[at] for at in candidate.words))
@@ -209,7 +217,8 @@ class ShortAnswers:
             from_its_start = Span(int(self.words.tokens[words.start, 0]), span.stop)
             yield Candidate(kind, span, words, from_its_start, told, is_copied=not new)
 
-    def _slots(self) -> Iterator[tuple[int, int, int]]:
+    @cached_property
+    def _slots(self) -> list[tuple[int, int, int]]:
         """Each new word after a name: its place, and hashes of its slot without and with it."""
         words = self.words
         is_new = self.example.loss_mask[words.tokens[:, 0]] & ~self.copied
@@ -217,13 +226,19 @@ class ShortAnswers:
         for start, stop in self._names:
             # The rest of a name follows its start, as in "Leonardo da Vinci".
             is_new[start + 1 : stop + self._is_name[stop + 1 : stop + 2].any()] = False
-        for at in np.flatnonzero(is_new).tolist():
-            if not _GENDERED.fullmatch(word := words.folded[at]):
-                yield at, (slot := self._slot(at)), hash((slot, word))
+        return [
+            (at, (slot := self._slot(at)), hash((slot, words.folded[at])))
+            for at in np.flatnonzero(is_new).tolist()
+            if not _GENDERED.fullmatch(words.folded[at])
+        ]
 
-    def _slot(self, word: int) -> int:
+    def _after_word(self, word: int) -> int:
+        """A hash of it and the word before."""
+        return hash((self._slot(word, size=1), self.words.folded[word]))
+
+    def _slot(self, word: int, size: int = _SLOT_WORDS) -> int:
         """A hash of the words before it, in which all names and numbers are alike."""
-        size = 1 if _LABEL_END.search(self.words.gap(word)) else _SLOT_WORDS
+        size = 1 if _LABEL_END.search(self.words.gap(word)) else size
         before: list[str] = []
         for at in reversed(range(max(word - _QUESTION_WORDS, 0), word)):
             text = self.words.folded[at]

@@ -1,14 +1,16 @@
 """Why each record's text came back: the base model, its prompt, other records, or memory."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from memguard.attacks.by_name import Answer, judge_answers
+from memguard.attacks.by_name import Answer, attempt, judge_answers
 from memguard.attacks.duplicates import WindowCounts, window_hashes
+from memguard.attacks.luck import Attempt
 from memguard.attacks.own_text import MIN_OWN_TOKENS, NOBODY, Question
 from memguard.attacks.prompts import MIN_TARGET_TOKENS, TARGET_TOKENS, tokens_in
 from memguard.attacks.short_answers import ShortAnswers
@@ -64,7 +66,11 @@ class Attribution:
         others, controls = self._read(unseen, held_out) if held_out else ({}, [])
         self._ask_other_records(recalls, others)
         linked, unsettled = judge_answers(
-            answers, controls, people_are_known=bool(dataset.group_numbers)
+            answers,
+            controls,
+            self._attempts(),
+            Counter(dataset.owners.numbers.tolist()),
+            people_are_known=bool(dataset.group_numbers),
         )
         self._changes = {
             True: {
@@ -121,6 +127,7 @@ class Attribution:
                         predicted=predicted,
                         is_new=is_new,
                         follows=given.get(at),
+                        confidence=scan.confidences[at] if scan.confidences else 1,
                     )
                     answers.append(answer)
                 is_sentence = candidate.kind not in ("clause", "slot")
@@ -129,6 +136,17 @@ class Attribution:
             if spans or sentences:
                 recalls[number] = _recall(record, scan, spans, sentences, known)
         return recalls, answers
+
+    def _attempts(self) -> Iterator[Attempt]:
+        """At every short answer of the training records, right or wrong."""
+        dataset = self.dataset
+        examples = chosen(dataset.corpus, dataset.audited)
+        for scan, (index, example) in zip(self._passes[True].model, examples, strict=True):
+            if scan.confidences:
+                record, given = dataset.short_answers(example, index), dict(scan.answers)
+                owner = int(dataset.owners.numbers[index])
+                for at, candidate in enumerate(record.candidates):
+                    yield attempt(record, candidate, owner, given.get(at), scan.confidences[at])
 
     def _ask_other_records(self, recalls: dict[int, _Recall], others: dict[int, _Recall]) -> None:
         dataset = self.dataset

@@ -26,6 +26,9 @@ from memguard.data.tokens import Example, Mask, Span, text_of
 
 _PROMPT_TOKENS = 40
 _TARGET_TOKENS = 200
+# A scan names short answers by their numbers. Raise this when they are chosen differently, so that
+# an unfinished audit scans its records again.
+_RULES = 2
 
 
 class Scan(NamedTuple):
@@ -38,6 +41,8 @@ class Scan(NamedTuple):
     unaided: dict[str, list[Span]] | None
     # The short answers that come back, by number, and whether each follows its subject.
     answers: list[tuple[int, bool]]
+    # For every short answer, how sure the model is of its own. A server does not tell.
+    confidences: list[float] | None
 
     @property
     def predicted(self) -> Mask:
@@ -69,7 +74,8 @@ class Scanner:
             answers = asking.short_answers(records, found)
         rows = map(self._row, (example for _, example in batch), records, found)
         given = ([*some.items()] for some in answers)
-        return list(map(Scan, rows, (_bits(one.measured) for one in found), unaided, given))
+        bits = (_bits(one.measured) for one in found)
+        return list(map(Scan, rows, bits, unaided, given, map(_confidences, records, found)))
 
     def _case(self, index: int, record: ShortAnswers) -> AttackInput:
         settings = self.settings
@@ -151,6 +157,11 @@ class Scanner:
 def _bits(measured: Measurement) -> str:
     hits = np.zeros(len(measured.example), bool) if measured.hits is None else measured.hits
     return np.packbits(hits).tobytes().hex()
+
+
+def _confidences(record: ShortAnswers, result: AttackResult) -> list[float] | None:
+    found = [result.confidence(record.words.positions(c.words)) for c in record.candidates]
+    return None if None in found else [float(f"{value:.4g}") for value in found]
 
 
 def _secret_result(outcome: SecretOutcome, show_text: bool) -> SecretResult:
@@ -249,7 +260,8 @@ class Journal:
 
     def append(self, scans: list[Scan], seconds: float) -> None:
         if self._path:
-            body = json.dumps({"seconds": seconds, "scans": scans}, default=vars).encode()
+            batch = {"seconds": seconds, "rules": _RULES, "scans": scans}
+            body = json.dumps(batch, default=vars).encode()
             with writing(self._path.parent), self._path.open("ab") as file:
                 file.write(b"%08x %s\n" % (zlib.crc32(body), body))
         else:
@@ -270,10 +282,12 @@ _SCANS = TypeAdapter(list[Scan])
 
 
 def _whole_batches(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each with its size in bytes, up to the first that a crash left torn."""
+    """Each with its size in bytes, up to the first that a crash left torn, or of other rules."""
     with path.open("rb") as file:
         for line in file:
             body = line[9:-1]
             if line[:8] != b"%08x" % zlib.crc32(body) or not line.endswith(b"\n"):
                 return
-            yield len(line), json.loads(body)
+            if (batch := json.loads(body)).get("rules") != _RULES:
+                return
+            yield len(line), batch
