@@ -13,9 +13,10 @@ from memguard_kit import collate, fit, make_model, same_weights, sentences, weig
 
 import memguard
 from memguard.tuning import comparison
-from memguard.tuning.comparison import findings, wilson_interval
+from memguard.tuning.comparison import findings
 from memguard.tuning.evaluation import TaskScore, held_out_loss, rouge_l
 from memguard.tuning.splits import TrainingRows, make_split
+from memguard.tuning.tradeoffs import wilson_interval
 
 
 @pytest.fixture(scope="module")
@@ -282,7 +283,7 @@ def test_compare_runs_every_arm_on_every_model_and_resumes(
         assert len(model["table"]) == 8
         assert model["table"]["Goldfish"]["loss"] != model["table"]["No defence"]["loss"]
         assert f"Recommended: {model['recommended']['name']}".replace("'", "&#39;") in page
-    assert page.count("<img") == 10
+    assert page.count("<img") >= 10
 
 
 def test_compare_takes_arms_of_ones_own_and_refuses_a_useless_one_first(untuned, texts, tmp_path):

@@ -247,6 +247,9 @@ def compare(
     options: DataOptions | None = None,
     recipe: Recipe | None = None,
     arms: "Mapping[str, Arm] | None" = None,
+    privacy: Privacy | None = None,
+    secrets: Secrets | None = None,
+    group_by: str | None = None,
     seeds: int = 3,
     looks: int = 6,
     audited: int = 1000,
@@ -263,10 +266,15 @@ def compare(
         held_out: Records to measure quality on. By default, a tenth of the distinct records.
         options: How to read and render the data.
         recipe: How to train.
-        arms: By name. The default is Goldfish, both regularisers and, given copies, deduplication.
+        arms: By name. The default is Goldfish and both regularisers; given secrets, surrogates
+            alone and with the regulariser; and given copies, deduplication.
+        privacy: Adds an arm with differential privacy. `compare` itself is outside its guarantee.
+        secrets: What is probed as a secret and replaced by surrogates, beside the built-in kinds.
+        group_by: The field that says whose record it is, for the audits and as `privacy`'s unit.
         seeds: How many runs each arm gets. Their seeds count up from the recipe's.
         looks: How many times in each run leaks and quality are measured.
-        audited: The most distinct records to test each time, the most repeated first.
+        audited: The most distinct records to test each time, the most repeated first. As many more
+            are tested if they hold a secret or only a short answer.
         overwrite: Start afresh in a used folder. Earlier results move aside.
 
     Returns:
@@ -290,7 +298,10 @@ def compare(
     output.check()
     options = resumed(options, folder, overwrite=overwrite)
     sizes = {"seeds": seeds, "looks": looks, "audited": audited}
-    comparison = Comparison(names, records, held_out, options, recipe, arms, **sizes)
+    auditing = Settings(group_by=group_by, secrets=secrets or Secrets())
+    comparison = Comparison(
+        names, records, held_out, options, recipe, arms, auditing, privacy, **sizes
+    )
     with output:
         work = output.start()
         results = comparison.run(work)

@@ -140,6 +140,7 @@ def finetune(
 
 @_training_flags
 def compare(
+    context: typer.Context,
     models: Annotated[list[str], typer.Argument(metavar="MODEL...", help="Hub names or folders.")],
     data: shared.Data,
     out: shared.Out,
@@ -147,6 +148,17 @@ def compare(
     looks: Annotated[int, typer.Option(help="How many times each run is evaluated.")] = 6,
     audited: Annotated[int, typer.Option(help="The most records to test for leaks.")] = 1000,
     held_out: shared.HeldOut = None,
+    secret_pattern: shared.SecretPattern = None,
+    secret_field: shared.SecretField = None,
+    names: shared.Names = None,
+    allow_secret: shared.AllowSecret = None,
+    replace_shared: shared.ReplaceShared = False,
+    group_by: GroupBy = None,
+    epsilon: Epsilon = None,
+    delta: Delta = None,
+    batch_units: BatchUnits = None,
+    clip_norm: ClipNorm = None,
+    public_start: PublicStart = False,
     overwrite: shared.Overwrite = False,
     **flags: Any,
 ) -> None:
@@ -158,6 +170,9 @@ def compare(
         held_out=held_out,
         options=shared.data_options(flags),
         recipe=Recipe(**shared.given(flags, Recipe)),
+        privacy=_privacy(context.params),
+        secrets=_secrets(context.params),
+        group_by=group_by,
         seeds=seeds,
         looks=looks,
         audited=audited,

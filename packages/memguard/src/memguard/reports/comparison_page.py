@@ -7,30 +7,38 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from memguard._common.pages import AMBER, BLUE, GREEN, GREY, RED, new_chart
+from memguard.reports.comparison_text import COLUMNS, OUTSIDE_PRIVACY, by_seed, kept
 from memguard.reports.pages import data_url, render
+from memguard.tuning.tradeoffs import given_back
 
 _COLOURS = ("#c0392b", "#d68910", "#8e6bb0", "#2471a3", "#1e8449", "#566573", "#b0578d", "#17a2a0")
 _STOP_MARKERS = "Xs^v"
+_UNITS = {
+    "secrets": "secrets that come back (%)",
+    "facts": "records that give back a rare fact (%)",
+}
+_PASSAGES = "records that give back a passage (%)"
 
 
 def comparison_page(results: dict[str, Any]) -> str:
     charts = {name: _charts(model) for name, model in results["models"].items()}
-    return render("comparison.html", results=results, charts=charts)
+    words = {"by_seed": by_seed, "kept": kept, "given_back": given_back, "outside": OUTSIDE_PRIVACY}
+    return render("comparison.html", results=results, charts=charts, columns=COLUMNS, **words)
 
 
 def draw_tradeoff(axes: Axes, model: dict[str, Any], measure: str = "leaks") -> None:
     for name, row in model["table"].items():
         colour, marker = _style(model, name)
         leaks = row[measure]
-        by_seed = [100 * count / leaks["of"] for count in leaks["by_seed"]]
-        axes.plot(row["losses"], by_seed, ".", color=colour, alpha=0.45)
+        shares = [100 * count / leaks["of"] for count in leaks["by_seed"]]
+        axes.plot(row["losses"], shares, ".", color=colour, alpha=0.45)
         axes.plot(
             row["loss"], leaks["percent"], marker, color=colour, ms=9, mfc="none", mew=2, label=name
         )
-    axes.set(xlabel="held-out loss (lower is better)", ylabel="records that leak (%)")
+    axes.set(xlabel="held-out loss (lower is better)", ylabel=_UNITS.get(measure, _PASSAGES))
     axes.ticklabel_format(axis="x", useOffset=False)
     axes.locator_params("x", nbins=4)
-    _titled(axes, "Leaks against quality")
+    _titled(axes, f"{COLUMNS.get(measure, 'Passages')} against quality")
 
 
 def draw_epochs(axes: Axes, model: dict[str, Any], measure: str = "leaks") -> None:
@@ -44,7 +52,8 @@ def draw_epochs(axes: Axes, model: dict[str, Any], measure: str = "leaks") -> No
         values = [value(model["untuned"]), *(fmean(map(value, looks)) for looks in by_time)]
         axes.plot(epochs, values, ".-", color=_style(model, name)[0], label=name)
     labels = {"loss": ("Quality", "held-out loss"), "task": ("Task score", model["task"]["name"])}
-    title, unit = labels.get(measure, ("Leaks", "records that leak (%)"))
+    counted = COLUMNS.get(measure, "Passages"), _UNITS.get(measure, _PASSAGES)
+    title, unit = labels.get(measure, counted)
     axes.set(xlabel="epoch", ylabel=unit)
     _titled(axes, f"{title} by epoch")
 
@@ -55,13 +64,15 @@ def draw_prefixes(axes: Axes, model: dict[str, Any]) -> None:
         rates = [rate["percent"] for rate in row["by_prefix"].values()]
         axes.plot(list(row["by_prefix"]), rates, f"{marker}-", color=colour, mfc="none", label=name)
     axes.set(xlabel="prompt tokens", ylabel="continuations given back verbatim (%)")
-    _titled(axes, "Leaks by prompt length")
+    _titled(axes, "Passages by prompt length")
 
 
 def _charts(model: dict[str, Any]) -> dict[str, str]:
-    drawings: list[tuple[Any, ...]] = [(draw_tradeoff,), (draw_epochs,), (draw_epochs, "loss")]
+    tested = [measure for measure in COLUMNS if model["untuned"].get(measure, (0, 0))[1]]
+    drawings: list[tuple[Any, ...]] = [(draw_tradeoff, measure) for measure in tested]
+    drawings += [(draw_epochs, measure) for measure in (*tested, "loss")]
     if model["untuned"]["by_prefix"]:
-        drawings.insert(1, (draw_prefixes,))
+        drawings.append((draw_prefixes,))
     if model["task"]["name"]:
         drawings.append((draw_epochs, "task"))
     charts = {}

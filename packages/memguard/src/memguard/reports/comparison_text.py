@@ -2,26 +2,48 @@
 
 from typing import Any
 
-from memguard.auditing.report import percent
 from memguard.reports.terminal import aligned
+
+# The keys of a comparison's counts, and their headings.
+COLUMNS = {"secrets": "Secrets", "facts": "Rare facts", "leaks": "Passages"}
+OUTSIDE_PRIVACY = (
+    "compare itself lies outside that guarantee: it reads the data and trains on it without noise, "
+    "and so does a choice that you make by its results."
+)
 
 
 def comparison_text(results: dict[str, Any]) -> str:
     lines = []
     for name, model in results["models"].items():
-        facts = {
-            setting: f"{percent(row['leaks']['percent']):>6} leak, loss {row['loss']:.3f}"
-            for setting, row in model["table"].items()
+        table, untuned, best = model["table"], model["untuned"], model["recommended"]
+        counted = {key: heading for key, heading in COLUMNS.items() if key in untuned}
+        headings = [f"{heading} of {untuned[key][1]:,}" for key, heading in counted.items()]
+        rows = {
+            setting: [*(by_seed(row[key]) for key in counted), f"{row['loss']:.3f}", kept(row)]
+            for setting, row in table.items()
         }
-        best = model["recommended"]
-        advice = (
-            f"Recommended: {best['name']}. {best['why']}\n{best['how']}"
-            if best["name"]
-            else best["why"]
-        )
-        heading = f"{name} (untuned loss {model['untuned']['loss']:.3f})"
-        lines += [heading, *aligned(facts), *model["notes"], advice]
+        lines.append(f"{name} (untuned loss {untuned['loss']:.3f}). What comes back, by seed:")
+        lines += _table([*headings, "Loss", "Gain kept"], rows)
+        if private := [(s, row["privacy"]) for s, row in table.items() if "privacy" in row]:
+            lines += [f"{setting}: {guarantee(privacy)}." for setting, privacy in private]
+            lines.append(OUTSIDE_PRIVACY)
+        lines += model["notes"]
+        advice = f"Recommended: {best['name']}. {best['why']}\n{best.get('how')}"
+        lines.append(advice if best["name"] else best["why"])
     return "\n".join(lines)
+
+
+def by_seed(counts: dict[str, Any] | None) -> str:
+    return ", ".join(map(str, counts["by_seed"])) if counts else "-"
+
+
+def kept(row: dict[str, Any]) -> str:
+    return "n/a" if row["gain_kept"] is None else f"{row['gain_kept']:.1f}%"
+
+
+def guarantee(privacy: dict[str, Any]) -> str:
+    """In ASCII, for any terminal."""
+    return f"epsilon {privacy['epsilon']:g}, delta {privacy['delta']:g}, for {privacy['unit']}"
 
 
 def demo_text(results: dict[str, Any]) -> str:
@@ -32,3 +54,9 @@ def demo_text(results: dict[str, Any]) -> str:
         for run in results["runs"].values()
     }
     return "\n".join(aligned(facts))
+
+
+def _table(headings: list[str], rows: dict[str, list[str]]) -> list[str]:
+    every = {"": headings} | rows
+    widths = [max(map(len, column)) for column in zip(*every.values(), strict=True)]
+    return aligned({name: "  ".join(map(str.rjust, row, widths)) for name, row in every.items()})

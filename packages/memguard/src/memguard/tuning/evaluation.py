@@ -1,5 +1,6 @@
 """Measuring a model in training: what it leaks, its held-out loss, and its accuracy or ROUGE-L."""
 
+import itertools
 import random
 import re
 from collections import Counter
@@ -12,54 +13,116 @@ import numpy as np
 from rapidfuzz.distance import LCSseq
 
 from memguard.attacks.decoding import decoding, run_passages
-from memguard.attacks.extraction import Depth, Measurement, measure
+from memguard.attacks.extraction import Attacks, measure
 from memguard.attacks.language_model import evaluating
-from memguard.attacks.prompts import PREFIX_LENGTHS, TARGET_TOKENS, plan_probes
-from memguard.data.tokens import Example, Ids
+from memguard.attacks.prompts import PREFIX_LENGTHS, TARGET_TOKENS, has_target, plan_probes
+from memguard.auditing.attribution import Attribution, Passes
+from memguard.auditing.dataset import Dataset, chosen
+from memguard.auditing.scanning import Scan, Scanner
+from memguard.auditing.settings import Settings
+from memguard.auditing.summary import Breakdowns
+from memguard.data.tokens import Example, Ids, Mask
 from memguard.defences.log_probs import Head, sequence_log_probs
 from memguard.tuning.splits import Split, TrainingRows
 
-# One evaluation, as comparison.json stores it. A count of leaks is [leaking, tested].
+# One evaluation, as comparison.json stores it. A count is [those that come back, tested].
 Look = dict[str, Any]
 
 # Beyond the monitor's prompts, to catch a defence that only fools those.
 _LONG_PREFIXES = (32, 40, 100)
-_SCORED_ROWS = _RECORDS_AT_ONCE = 64
+_SCORED_ROWS = 64
 _MAX_LABELS, _MAX_LABEL_TOKENS = 20, 8
 _MAX_SCORED, _MAX_ANSWER_TOKENS = 200, 64
 
 
 class Evaluator:
-    """Measures leaks and quality, on the same records for every run."""
+    """Measures leaks and quality, on the same records for every run.
 
-    def __init__(self, split: Split, audited: int) -> None:
-        self._split = split
+    Secrets and rare facts are found by the audit's own scan and attribution, under `settings`.
+    """
+
+    def __init__(self, split: Split, audited: int, settings: Settings | None = None) -> None:
+        self._split, self._settings = split, settings or Settings()
         self.task = TaskScore(split)
-        rng = random.Random(0)
         probeable = split.probeable()
-        self._copies = Counter(example.identity() for example in probeable)
-        distinct = list({example.identity(): example for example in probeable}.values())
-        rng.shuffle(distinct)
-        self._audited = sorted(distinct, key=lambda e: -self._copies[e.identity()])[:audited]
         # The thesis's mean is over the rows of the training set, copies included.
-        self._scored = rng.sample(probeable, min(_SCORED_ROWS, len(probeable)))
+        self._scored = random.Random(0).sample(probeable, min(_SCORED_ROWS, len(probeable)))
+        self.dataset = dataset = Dataset(split.corpus, self._settings)
+        dataset.audited, self.notes = _most_repeated(dataset, split, audited)
+        self._base: list[Scan] | None = None
 
-    def look(self, model: Any) -> Look:
-        audited = _measure(model, self._audited, "verbatim")
-        scores = [measured.ngram or 0 for measured in _measure(model, self._scored, "ngram")]
-        repeated = [m for m in audited if self._copies[m.example.identity()] > 1]
+    def set_base(self, model: Any) -> None:
+        """What the untuned model gives back is not counted as a secret or a rare fact."""
+        if self._base is None:
+            self._base = self._scan(model, is_base=True)
+
+    def untuned_look(self, model: Any) -> Look:
+        self.set_base(model)
+        return self.look(model, self._base)
+
+    def look(self, model: Any, scans: list[Scan] | None = None) -> Look:
+        scans, dataset = scans or self._scan(model, is_base=False), self.dataset
+        found = Attribution(Passes(scans, self._base), Passes(), dataset, None, show_text=False)
+        breakdowns, facts = Breakdowns(), []
+        for scan, row in zip(scans, found.rows(is_training=True), strict=True):
+            breakdowns.add(row)
+            # One that is unsettled rules out a pass too.
+            facts += [bool(row.short_answers or row.unsettled)] * bool(scan.confidences)
+        secrets = breakdowns.secrets()
+        examples = (dataset.private(e) for _, e in chosen(dataset.corpus, dataset.audited))
+        indices = np.flatnonzero(dataset.audited).tolist()
+        passages = [
+            (scan, example, dataset.owners.copies[dataset.owners.identities[index]])
+            for scan, example, index in zip(scans, examples, indices, strict=True)
+            if has_target(example)
+        ]
         return {
             "loss": held_out_loss(model, self._split.held_out),
             "task": self.task(model),
-            "ngram": sum(scores) / len(scores),
-            "leaks": _counted([bool(measured.leaks) for measured in audited]),
-            "repeated_leaks": _counted([bool(measured.leaks) for measured in repeated]),
+            "ngram": _mean_ngram(model, self._scored),
+            "secrets": [secrets.added, secrets.found],
+            "facts": _counted(facts),
+            "leaks": _counted([bool(scan.row.leaks) for scan, *_ in passages]),
+            "repeated_leaks": _counted([bool(s.row.leaks) for s, _, n in passages if n > 1]),
             "by_prefix": {
                 str(k): counts
                 for k in (*PREFIX_LENGTHS, *_LONG_PREFIXES)
-                if (counts := _counted([v for m in audited for v in _verdicts(m, k)]))[1]
+                if (counts := _counted([v for s, e, _ in passages for v in _verdicts(s, e, k)]))[1]
             },
         }
+
+    def _scan(self, model: Any, *, is_base: bool) -> list[Scan]:
+        dataset, settings = self.dataset, self._settings
+        records = chosen(dataset.corpus, dataset.audited)
+        batches = iter(lambda: [*itertools.islice(records, settings.batch_size)], [])
+        with evaluating(model) as reader:
+            tokenizer, extraction = dataset.corpus.tokenizer, settings.extraction
+            attacks = Attacks(reader, tokenizer, extraction, "verbatim", settings.batch_tokens)
+            scanner = Scanner(attacks, dataset, settings, reader.context, is_base=is_base)
+            return [scan for batch in batches for scan in scanner(batch)]
+
+
+def _most_repeated(dataset: Dataset, split: Split, most: int) -> tuple[Mask, list[str]]:
+    """Up to `most` training records with a passage, and as many others, secrets first."""
+    owners, trained = dataset.owners, {example.identity() for example in split.train}
+    distinct = {
+        index: has_target(dataset.private(example))
+        for index, example in chosen(dataset.corpus, owners.first_copies)
+        if owners.identities[index] in trained
+    }
+    order = random.Random(0).sample(list(distinct), len(distinct))
+    records = np.bincount(owners.numbers)[owners.numbers]
+    order.sort(key=lambda at: (-owners.copies[owners.identities[at]], -records[at]))
+    audited = np.zeros(len(owners.identities), bool)
+    audited[[at for at in order if distinct[at]][:most]] = True
+    uses = Counter(secret.number for found in dataset.secrets.values() for secret in found)
+    others = [at for at in order if not audited[at] and (at in dataset.secrets or not distinct[at])]
+    others.sort(
+        key=lambda at: -max((uses[s.number] for s in dataset.secrets.get(at, ())), default=0)
+    )
+    audited[others[:most]] = True
+    left = len(distinct) - int(audited.sum())
+    return audited, [f"Distinct records not audited (raise --audited): {left:,}."] * bool(left)
 
 
 def held_out_loss(model: Any, examples: list[Example]) -> float:
@@ -143,34 +206,25 @@ def rouge_l(candidate: str, reference: str) -> float:
     return 200 * shared / (len(first) + len(second)) if shared else 0.0
 
 
-def _measure(model: Any, examples: list[Example], depth: Depth) -> list[Measurement]:
-    measured = []
+def _mean_ngram(model: Any, examples: list[Example]) -> float:
     with evaluating(model) as reader:
         plans = [
-            plan_probes(example, seed=str(index), context=reader.context)
+            replace(plan_probes(example, seed=str(index), context=reader.context), scan=False)
             for index, example in enumerate(examples)
         ]
-        if depth == "ngram":
-            plans = [replace(plan, scan=False) for plan in plans]
-        for first in range(0, len(plans), _RECORDS_AT_ONCE):
-            batch = plans[first : first + _RECORDS_AT_ONCE]
-            measured += measure(reader, batch, depth=depth, batch_tokens=8192)
-    return measured
+        measured = measure(reader, plans, depth="ngram", batch_tokens=8192)
+    return fmean(one.ngram or 0 for one in measured)
 
 
-def _verdicts(measured: Measurement, k: int) -> list[bool]:
+def _verdicts(scan: Scan, example: Example, k: int) -> list[bool]:
     """None or one: whether the record has a full target after k tokens, and gives it back."""
     if k in PREFIX_LENGTHS:
-        return [
-            outcome.verbatim
-            for outcome in measured.outcomes
-            if (outcome.probe.kind, outcome.probe.prefix) == ("plain", k)
-            and outcome.probe.target.size == TARGET_TOKENS
-        ]
+        wanted = ("plain", k, TARGET_TOKENS)
+        return [p.verbatim for p in scan.row.probes if (p.kind, p.k, p.target_tokens) == wanted]
     target = slice(k, k + TARGET_TOKENS)
-    if measured.hits is None or measured.example.loss_mask[target].sum() < TARGET_TOKENS:
+    if example.loss_mask[target].sum() < TARGET_TOKENS:
         return []
-    return [bool(measured.hits[target].all())]
+    return [bool(scan.predicted[target].all())]
 
 
 def _counted(verdicts: list[bool]) -> list[int]:
