@@ -34,6 +34,8 @@ from .monitor.rules import ThesisRule as ThesisRule
 from .monitor.schedule import MonitorSettings as MonitorSettings
 from .monitor.schedule import RunSize as RunSize
 from .pii.detectors import Secrets as Secrets
+from .repairing.api import repair as repair
+from .repairing.report import RepairReport as RepairReport
 from .reports.diff import diff as diff
 from .scrubbing.run import scrub as scrub
 from .surrogates import Surrogates as Surrogates

@@ -2,7 +2,7 @@
 
 import memguard
 from memguard._common import cli
-from memguard.cli import auditing, cleaning, tuning
+from memguard.cli import auditing, cleaning, repairing, tuning
 
 app = cli.program(
     "Find and limit what a fine-tuned language model memorises.", memguard.__version__
@@ -14,6 +14,7 @@ for command in (
     cleaning.plant,
     cleaning.scrub,
     cleaning.clean,
+    repairing.repair,
     cleaning.diff,
     tuning.finetune,
     tuning.compare,
