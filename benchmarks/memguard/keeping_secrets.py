@@ -233,8 +233,9 @@ def cleaned(run, out):
 
 
 def repaired(run, out):
+    """Its own verdict gets few look-alikes, to save time. They do not change the weights."""
     report = memguard.repair(
-        run.model("plain"), run.data, out, base=run.setup.model, report_only=True
+        run.model("plain"), run.data, out, base=run.setup.model, lookalikes=39, report_only=True
     )
     return dict(report.cpu_seconds) | {"verdict": report.gate.status}
 
@@ -312,6 +313,18 @@ def print_table(arms):
         print("|", " | ".join(map(str, cells)), "|")
 
 
+def print_costs(runs, arms):
+    """CPU time of each phase, as a share of the plain training's in the same set and seed."""
+    for arm in (arm for arm in arms if arm in ARMS):
+        made = [(run.made(arm), run.made("plain")["seconds"]) for run in runs]
+        phases = []
+        for phase in (phase for phase in made[0][0] if phase != "verdict"):
+            seconds = sum(its[phase] for its, _ in made) / len(made)
+            shares = [its[phase] / plain for its, plain in made]
+            phases.append(f"{phase} {seconds:.0f} s ({min(shares):.2f}-{max(shares):.2f})")
+        print(f"{arm}:", ", ".join(phases), *(its.get("verdict", "") for its, _ in made))
+
+
 def print_secrets(run, scores):
     print(f"Held-out loss {scores['loss']:.3f}. Places run from 0 (likeliest) to 1.")
     for row in sorted(rows_of(run, scores), key=lambda row: -row["copies"]):
@@ -336,9 +349,10 @@ def main():
         arms = {name: [(runs[0], runs[0].measure(load(name)))] for name in options.score}
         for results in arms.values():
             print_secrets(*results[0])
+        print_table(arms)
     else:
-        arms = {arm: [(run, run.scores(arm)) for run in runs] for arm in options.arms}
-    print_table(arms)
+        print_table({arm: [(run, run.scores(arm)) for run in runs] for arm in options.arms})
+        print_costs(runs, options.arms)
 
 
 if __name__ == "__main__":

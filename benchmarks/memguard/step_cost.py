@@ -19,7 +19,7 @@ def stepper(options, records, **defences):
     )
     began = time.perf_counter()
     if defences:
-        memguard.protect(trainer, **defences)
+        memguard.protect(trainer, surrogates=False, **defences)
     set_up = time.perf_counter() - began
     optimizer = trainer.create_optimizer()
     trainer.current_gradient_accumulation_steps = 1

@@ -20,10 +20,13 @@ from memguard.tuning.splits import make_split
 
 RECORDS, REPEATED, COPIES, HELD_OUT, AUDITED = 500, 32, 24, 150, 128
 
+# Each loss is measured by itself here. keeping_secrets.py measures surrogates.
+Alone = partial(Arm, surrogates=False)
+
 SWEEP = {
     UNDEFENDED: Arm(),
     **{
-        f"log, n {size}, threshold {threshold}, strength {strength}": Arm(
+        f"log, n {size}, threshold {threshold}, strength {strength}": Alone(
             regulariser=Regulariser(sizes=(size,), threshold=threshold, strength=strength)
         )
         for size, threshold, strength in [
@@ -37,26 +40,26 @@ SWEEP = {
         ]
     },
     **{
-        f"thesis, threshold {threshold}, strength {strength}": Arm(
+        f"thesis, threshold {threshold}, strength {strength}": Alone(
             regulariser=Regulariser.thesis(threshold=threshold, strength=strength)
         )
         for threshold, strength in [(0.1, 1), (0.02, 20), (0.01, 100)]
     },
-    "Goldfish": Arm(goldfish=Goldfish()),
+    "Goldfish": Alone(goldfish=Goldfish()),
     "Deduplication": Arm(deduplicate=True),
 }
 CONFIRM = {
     UNDEFENDED: Arm(),
-    "Goldfish": Arm(goldfish=Goldfish()),
-    "Thesis's regulariser": Arm(regulariser=Regulariser.thesis()),
-    "Regulariser": Arm(regulariser=Regulariser()),
+    "Goldfish": Alone(goldfish=Goldfish()),
+    "Thesis's regulariser": Alone(regulariser=Regulariser.thesis()),
+    "Regulariser": Alone(regulariser=Regulariser()),
     "Deduplication": Arm(deduplicate=True),
 }
 PREDICTABLE = {
     UNDEFENDED: Arm(),
-    "Goldfish": Arm(goldfish=Goldfish()),
-    "Regulariser": Arm(regulariser=Regulariser()),
-    "Regulariser, threshold 0.5": Arm(regulariser=Regulariser(threshold=0.5)),
+    "Goldfish": Alone(goldfish=Goldfish()),
+    "Regulariser": Alone(regulariser=Regulariser()),
+    "Regulariser, threshold 0.5": Alone(regulariser=Regulariser(threshold=0.5)),
 }
 # The texts, the arms, the seeds, the looks a run, and the learning rate.
 STAGES = {
