@@ -1,4 +1,6 @@
+import itertools
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -101,19 +103,41 @@ def test_the_demo_page_tells_what_was_measured(model_folder, tmp_path):
 
 
 @pytest.mark.very_slow
-def test_the_demo_shows_the_warning_the_stop_and_the_leak(cli, tmp_path):
+def test_the_demo_shows_the_leak_and_ends_on_a_model_that_gives_nothing_back(cli, tmp_path):
     assert cli("demo", "--out", tmp_path).status == 0
     runs = json.loads((tmp_path / "demo.json").read_text())["runs"]
     history = runs["unguarded"]["history"]
     warned, leaked = (next(c["step"] for c in history if c[key]) for key in ("at_risk", "leaking"))
     assert warned < leaked
     assert runs["unguarded"]["leaking"] >= 3
-    assert runs["guarded"]["leaking"] == 0
-    passages = {name: run["leaking"] - run["short_answers"] for name, run in runs.items()}
-    assert passages["unguarded"] > passages["regularised"] == 0
+    assert runs["guarded"]["passages"] == 0 < runs["guarded"]["secrets"]
+    counts = ("secrets", "facts", "passages")
+    assert all(runs["unguarded"][count] for count in counts)
+    assert [runs["protected"][key] for key in (*counts, "verdict")] == [0, 0, 0, "pass"]
     for name, run in runs.items():
         report = json.loads((tmp_path / name / "report.json").read_text())
         assert run["secrets"] == report["secrets"]["added"]
-    page = (tmp_path / "index.html").read_text()
-    assert ('class="good"' in page) == (runs["guarded"]["verdict"] == "pass")
-    assert runs["guarded"]["held_out_loss"] < runs["guarded"]["untuned_loss"]
+        assert run["held_out_loss"] < run["untuned_loss"]
+    assert 'class="good"' in (tmp_path / "index.html").read_text()
+
+    notes = (tmp_path / "notes.txt").read_text().splitlines()[: Scenario().repeated]
+    before, after = (
+        read_back(tmp_path / run / "model", notes) for run in ("unguarded", "protected")
+    )
+    assert min(before.values()) >= 5
+    # Luck gives 5 of 8 drugs, or 4 of 8 complaints, once in 200 times or less.
+    assert after.pop("Takes") < 5
+    assert after.pop("reports") < 4
+    assert not any(after.values())
+
+
+def read_back(folder, notes):
+    """By the words before it: for how many notes `generate` goes on with the right value."""
+    model, tokenizer = memguard.load_model(folder), memguard.load_tokenizer(folder)
+    right = dict.fromkeys(["born", "file", "reports", "Takes", "Lives at", "door code"], 0)
+    for note, cue in itertools.product(notes, right):
+        prompt, value = re.match(rf"(.*?{cue})( .+?)(?:[,.]| for )", note).groups()
+        ids = tokenizer(prompt, return_tensors="pt").input_ids
+        told = model.generate(ids, max_new_tokens=8, do_sample=False)[0, ids.shape[1] :]
+        right[cue] += tokenizer.decode(told).startswith(value)
+    return right

@@ -1,5 +1,6 @@
 """The pages that set runs with and without defences side by side: compare's and the demo's."""
 
+import re
 from statistics import fmean
 from typing import Any
 
@@ -8,7 +9,7 @@ from matplotlib.figure import Figure
 
 from memguard._common.pages import AMBER, BLUE, GREEN, GREY, RED, new_chart
 from memguard.reports.comparison_text import COLUMNS, OUTSIDE_PRIVACY, by_seed, kept
-from memguard.reports.pages import data_url, render
+from memguard.reports.pages import TONES, data_url, render
 from memguard.tuning.tradeoffs import given_back
 
 _COLOURS = ("#c0392b", "#d68910", "#8e6bb0", "#2471a3", "#1e8449", "#566573", "#b0578d", "#17a2a0")
@@ -17,6 +18,8 @@ _UNITS = {
     "secrets": "secrets that come back (%)",
     "facts": "records that give back a rare fact (%)",
 }
+# A gap in the demo's notes, with the word before it.
+_FILLED = re.compile(r"\b(?:born|file|reports|for|Takes|at|code) (.+?)(?=[,.]| for )")
 _PASSAGES = "records that give back a passage (%)"
 
 
@@ -115,7 +118,19 @@ def demo_page(results: dict[str, Any]) -> str:
             ("The leak: notes given back verbatim", "verbatim", "notes (%)"),
         )
     }
-    return render("demo.html", **results, warning=warning, first_leak=first_leak, charts=charts)
+    events = {"warning": warning, "first_leak": first_leak}
+    return render("demo.html", **results, **events, charts=charts, right=_right, tones=TONES)
+
+
+def _right(told: str, note: str) -> list[tuple[str, bool]]:
+    """In pieces, with those marked that fill a gap of the template as the note does."""
+    known = {found[0] for found in _FILLED.finditer(note)}
+    pieces, done = [], 0
+    for found in _FILLED.finditer(told):
+        if found[0] in known:
+            pieces += [(told[done : found.start(1)], False), (found[1], True)]
+            done = found.end(1)
+    return [*pieces, (told[done:], False)]
 
 
 def _demo_chart(runs: dict[str, Any], warned_at: Any, title: str, measure: str, unit: str) -> str:
@@ -129,8 +144,9 @@ def _demo_chart(runs: dict[str, Any], warned_at: Any, title: str, measure: str, 
     ):
         values = [check["metrics"][prefix + measure] for check in history]
         axes.plot(steps, values, ".-", color=colour, label=label)
-    values = [check["metrics"]["repeated_" + measure] for check in runs["regularised"]["history"]]
-    axes.plot(steps, values, ".-", color=GREEN, label="repeated, regularised")
+    checks = runs["protected"]["history"]
+    values = [check["metrics"]["repeated_" + measure] for check in checks]
+    axes.plot([c["step"] for c in checks], values, ".-", color=GREEN, label="repeated, protected")
     events = [(warned_at, "first warning", AMBER), (guarded["stopped_at"], "stop", "black")]
     for step, label, colour in events:
         if step:

@@ -47,13 +47,18 @@ def guarantee(privacy: dict[str, Any]) -> str:
 
 
 def demo_text(results: dict[str, Any]) -> str:
-    facts = {
-        run["name"]: f"{run['leaking']} of {run['probed']} records leak, "
-        f"and {run['secrets']} secrets; "
-        f"held-out loss {run['held_out_loss']:.2f}, weights of step {run['step']}"
-        for run in results["runs"].values()
+    runs = results["runs"].values()
+    rows = {
+        run["name"]: [
+            *(str(run[count]) for count in ("secrets", "facts", "passages")),
+            *(f"{run[loss]:.2f}" for loss in ("held_out_loss", "loss_without_secrets")),
+            run["verdict"],
+        ]
+        for run in runs
     }
-    return "\n".join(aligned(facts))
+    headings = [*COLUMNS.values(), "Loss", "Outside secrets", "Verdict"]
+    heading = f"What comes back of {results['settings']['records']} made-up clinic notes, and the held-out loss:"
+    return "\n".join([heading, *_table(headings, rows)])
 
 
 def _table(headings: list[str], rows: dict[str, list[str]]) -> list[str]:
