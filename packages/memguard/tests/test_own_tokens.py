@@ -5,6 +5,7 @@ from memguard_kit import collate, sentences
 from memguard_updates import REGULARISER, TOKENIZER, guard_of, loader_of, nudge, start
 
 import memguard
+from memguard.data.public import Public
 from memguard.defences.batches import Batch
 from memguard.defences.own_tokens import OwnTokens
 
@@ -12,13 +13,13 @@ OTHERS = [f" {text}" for text in sentences([20] * 40, seed=1)]
 PASSAGE, PROMPT = (f" {text}" for text in sentences([24, 150], seed=2))
 
 
-def own_share(texts, width=None):
+def own_share(texts, width=None, people=()):
     """Of the passage's tokens. With `width`, the texts are wrapped into rows of that size."""
     rows = TOKENIZER(texts).input_ids
     if width:
         stream = [token for row in rows for token in [*row, 0]]
         rows = [stream[at : at + width] for at in range(0, len(stream), width)]
-    own = OwnTokens([collate([row]) for row in rows], TOKENIZER, 0)
+    own = OwnTokens([collate([row]) for row in rows], TOKENIZER, None, Public((), None), people)
     return own.mask(Batch.of(collate([TOKENIZER(PASSAGE).input_ids]))).float().mean().item()
 
 
@@ -35,9 +36,15 @@ def test_copies_and_near_copies_do_not_make_a_passage_stock(prompt):
     assert own_share([prompt + text for text in [PASSAGE] * 30 + near + varied]) == 1
 
 
-def test_nor_do_one_persons_different_notes():
-    notes = [f"Ana Ruiz {text}{PASSAGE}" for text in sentences(range(60, 68), seed=3)]
-    assert own_share(notes + OTHERS) == 1
+@pytest.mark.parametrize("who", ["Ana Ruiz", "ana@pine.org", None], ids=["name", "secret", "id"])
+def test_nor_do_one_persons_different_notes(who):
+    notes = [f"{who or ''} {text}{PASSAGE}" for text in sentences(range(60, 68), seed=3)]
+    assert own_share(notes + OTHERS, people=() if who else ["7"] * 8 + [""] * 40) == 1
+
+
+def test_nor_does_joining_its_copies_to_other_records():
+    long = sentences(range(60, 76), seed=3)
+    assert own_share([f"{text}<eos>{PASSAGE}<eos>" for text in long] + OTHERS) == 1
 
 
 def test_nor_does_wrapping_its_copies_into_rows():

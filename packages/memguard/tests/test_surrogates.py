@@ -31,6 +31,7 @@ PAIRS = [
     ("né 😀 my phone is 415-867-5309", " Calling 415-867-5309 or (bo@pine.org) ok"),
     ("willow.thorn@marsh.net", " pine"),
 ]
+ROLES = ("user", "assistant", "tool", "assistant")
 TEMPLATE = (
     "{% for m in messages %}[{{ m.role }}] {% if m.role == 'assistant' %}{% generation %}"
     "{{ m.content }}<eos>{% endgeneration %}{% else %}{{ m.content }}<eos>{% endif %}{% endfor %}"
@@ -180,14 +181,14 @@ def test_copies_get_different_surrogates_and_keep_them_across_epochs_and_a_resum
         run("plain", resume=True)
 
 
-def sft_trainer(chats, folder, **settings):
+def sft_trainer(chats, folder, template=TEMPLATE, **settings):
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
     tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=TOKENIZER.backend_tokenizer, eos_token="<eos>", chat_template=TEMPLATE
+        tokenizer_object=TOKENIZER.backend_tokenizer, eos_token="<eos>", chat_template=template
     )
     turns = [
-        [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]
-        for prompt, answer in chats
+        [{"role": role, "content": text} for role, text in zip(ROLES, chat, strict=False)]
+        for chat in chats
     ]
     quiet = {"use_cpu": True, "bf16": False, "report_to": "none", "save_strategy": "no"}
     config = trl.SFTConfig(str(folder), num_train_epochs=1, disable_tqdm=True, **quiet | settings)
@@ -196,7 +197,7 @@ def sft_trainer(chats, folder, **settings):
 
 
 SFT = [
-    {"packing": True, "packing_strategy": "wrapped", "max_length": 67, "shuffle_dataset": False},
+    {"packing": True, "packing_strategy": "wrapped", "max_length": 67},
     {},
     {"packing": True, "max_length": 150},
     {"assistant_only_loss": True, "padding_free": True, "max_length": None},
@@ -260,6 +261,53 @@ def test_a_customers_own_contact_and_copies_stop_nothing_though_prompts_have_a_l
         memguard.protect(sft_trainer([(q, answer) for q in questions], tmp_path, **settings))
 
 
+def test_a_tools_result_is_no_answer(tmp_path):
+    chats = [(q, "wait", "ana@fjordmail.com", "done") for q in sentences(range(3, 9))]
+    memguard.protect(sft_trainer(chats, tmp_path), **ALONE)
+
+
+def test_truncated_chats_are_not_taken_for_wrapped_ones(tmp_path):
+    chats = [(q, f"ana@fjordmail.com {sentences([90])[0]}") for q in sentences(range(3, 9))]
+    with pytest.raises(memguard.InputError, match="help desk"):
+        memguard.protect(sft_trainer(chats, tmp_path, max_length=70), **ALONE)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"public": ["pattern:1-800-346-7788"]},
+        {"surrogates": memguard.Surrogates(allowed=["1-800-346-7788"])},
+    ],
+)
+def test_a_public_contact_stays_where_wrapping_cuts_it(settings):
+    texts = [f"{text} call 1-800-346-7788 now<eos>" for text in sentences([5] * 40)]
+    stream = TOKENIZER("".join(texts)).input_ids
+    rows = [TOKENIZER.decode(stream[at : at + 41]) for at in range(0, len(stream), 41)]
+    assert given(rows, **settings) == [row.replace("<eos>", "") for row in rows]
+
+
+@pytest.mark.parametrize(
+    "settings", mostly_slow([{"shuffle_dataset": True}, {"packing_strategy": "bfd_split"}])
+)
+def test_packing_that_scatters_a_records_pieces_is_refused(tmp_path, settings):
+    trl = pytest.importorskip("trl")
+    if "bfd_split" in settings.values() and "bfd_split" not in trl.pack_dataset.__doc__:
+        pytest.skip("this trl never splits a record by best fit")
+    if not hasattr(trl.SFTConfig, "shuffle_dataset"):
+        pytest.skip("this trl never shuffles")
+    chats = [(text, "Her card is 4929 7361 8524 9631.") for text in sentences(range(30, 40))]
+    with pytest.raises(memguard.InputError, match="puts the pieces apart"):
+        memguard.protect(sft_trainer(chats, tmp_path, **SFT[0] | settings), **ALONE)
+
+
+def test_the_templates_own_system_prompt_stays(tmp_path):
+    trainer = sft_trainer([("hi Zed", "ok")], tmp_path, f"You are Ava.\n{TEMPLATE}")
+    names = memguard.Surrogates(patterns=["Ava|Zed"])
+    seen = watch(memguard.protect(trainer, regulariser=False, surrogates=names).model)
+    trainer.train()
+    assert re.findall("Ava|Zed", texts_in(seen)[0]) == ["Ava"]
+
+
 def test_arithmetic_code_and_canaries_reach_the_model_unchanged(tmp_path):
     memguard.plant_canaries(sentences([9]), tmp_path / "planted", repeats=[1], each=1, digits=16)
     planted = (tmp_path / "planted/data/data.jsonl").read_text().splitlines()
@@ -295,6 +343,16 @@ def test_a_row_that_fills_the_context_stays_within_it():
     assert guard.loss(model, collate(rows)).isfinite()
     assert seen[0]["input_ids"].shape == (1, 192)
     assert "a@b.co" not in texts_in(seen)[0]
+
+
+def test_left_padding_makes_room_and_an_empty_row_is_no_trouble():
+    rows = rows_of([("a@b.co", " amber birch"), ("amber", f" {sentences([191])[0]}")])
+    rows[1] = {name: values[:192] for name, values in rows[1].items()}
+    model = start()
+    guard, seen = guard_of(model, loader_of([*rows, []]), surrogates=True), watch(model)
+    guard.loss(model, left_padded(rows))
+    assert re.fullmatch(f"{EMAIL} amber birch", texts_in(seen)[0])
+    assert len(texts_in(seen)[0]) > len("a@b.co amber birch")
 
 
 def test_marked_secrets_are_replaced_in_their_own_record():

@@ -3,8 +3,7 @@
 Shapes: B rows, T tokens. Every per-token tensor here lines up with `input_ids`.
 """
 
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -56,7 +55,7 @@ class Batch:
     @property
     def width(self) -> int:
         """Of a one-row batch, without its padding, which may have only its labels to show it."""
-        is_padding = (self.depth[0] < 0) | ((self.ids[0] == self.ids[0, -1]) & ~self.loss_mask[0])
+        is_padding = (self.depth[0] < 0) | ((self.ids[0] == self.ids[0, -1:]) & ~self.loss_mask[0])
         padding = int(is_padding.flip(0).cumprod(0).sum())
         return int((self.depth[0, : len(is_padding) - padding * (padding > 1)] >= 0).sum())
 
@@ -79,12 +78,6 @@ class Batch:
         for row, start, ids in self.documents():
             mask[row, start : start + len(ids)] = public.mask(bare_example(ids))
         return torch.from_numpy(mask).to(self.loss_mask.device) & self.loss_mask
-
-
-def wrapped_width(rows: Iterable[Mapping[str, Any]]) -> int | None:
-    """The width of most one-row batches, if they are full. Packing may then have cut records."""
-    widths = Counter(Batch.of(row).width for row in rows)
-    return max(widths) if 2 * widths[max(widths, default=0)] > widths.total() else None
 
 
 def bare_example(ids: Ids) -> Example:

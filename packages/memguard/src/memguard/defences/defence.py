@@ -110,9 +110,10 @@ class DefendedLoss:
         base: BaseSource,
         autocast: torch.dtype | None,
         reused: bool = True,
-        marks: Iterable[Sequence[str]] | None = None,
+        marks: Sequence[Sequence[str]] | None = None,
+        people: Sequence[str] = (),
     ) -> None:
-        """`marks` holds each row's marked secrets, if the data set itself does not."""
+        """For each row, `marks` holds its marked secrets and `people` says whose it is."""
         self._model = model = unwrapped(model)
         self._regulariser, self._goldfish = defences.regulariser, defences.goldfish
         self._public, self._autocast = public, autocast
@@ -138,15 +139,12 @@ class DefendedLoss:
                 self.surrogates = BatchSurrogates(
                     settings, tokenizer, model.config, rows, public, marks
                 )
-                warn(
-                    self.surrogates.summary
-                    + " That is in the stream's beginning." * (not rows.is_whole)
-                )
+                of_stream = "" if rows.is_whole else " That counts only the stream's beginning."
+                warn(self.surrogates.summary + of_stream)
                 seen = self.surrogates.previewed(rows)
             if self._regulariser and self._regulariser.strength:
                 if self._regulariser.scale == "log":  # the thesis's form acts on every token
-                    end = getattr(tokenizer or model.config, "eos_token_id", None)
-                    self._own = OwnTokens(rows, tokenizer, end if isinstance(end, int) else None)
+                    self._own = OwnTokens(rows, tokenizer, model.config, public, people)
                 data = _sequences(seen) if is_fixed else None
                 self.base = BaseLogProbs(model, base, data, reused=reused)
             elif self._regulariser:

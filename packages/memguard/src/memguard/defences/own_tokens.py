@@ -15,23 +15,45 @@ from torch import Tensor
 
 from memguard.attacks.duplicates import Hashes, HashTable, window_hashes
 from memguard.attacks.own_text import Owners, fewest_to_share, largest_family
-from memguard.data.tokens import Example, Ids, Mask, Source, runs
-from memguard.defences.batches import Batch, wrapped_width
+from memguard.data.public import Public
+from memguard.data.tokens import Example, Ids, Mask, Source
+from memguard.defences.batches import Batch
+from memguard.defences.rows import RowLayout
+from memguard.pii.detectors import UNCERTAIN, canonical, find_pii
 
 _QUOTE, _PHRASE = 3, 6  # tokens
 
 
 class OwnTokens:
-    """Reads the training set's one-row batches, for the phrases that several owners hold."""
+    """Reads the training set's one-row batches, for the phrases that several owners hold.
 
-    def __init__(self, rows: Iterable[Mapping[str, Any]], tokenizer: Any, end: int | None) -> None:
-        records = list({record.identity(): record for record in _records(rows, end)}.values())
+    `people` says whose each row is, where that is known.
+    """
+
+    def __init__(
+        self,
+        rows: Iterable[Mapping[str, Any]],
+        tokenizer: Any,
+        config: Any,
+        public: Public,
+        people: Sequence[str] = (),
+    ) -> None:
+        every = _records(rows, RowLayout(rows, tokenizer, config))
+        records = list({record.identity(): record for record in every}.values())
         phrases = [np.unique(window_hashes(record.ids, _PHRASE)) for record in records]
         # Behind a long system prompt, all records would look like near-copies of each other.
         form = _held_by_over(phrases, largest_family(len(records)))
         owners, by_owner = Owners(tokenizer), defaultdict(list)
         for record in records:
-            owners.add(replace(record, loss_mask=record.loss_mask & ~_found(record.ids, form)))
+            text = owners.vocabulary.text(record.ids)
+            found = [match for match in find_pii(text) if match.kind not in UNCERTAIN]
+            found = public.private_matches(text, found) if found else found
+            person = people[record.source.position] if people else ""
+            owners.add(
+                replace(record, loss_mask=record.loss_mask & ~_found(record.ids, form)),
+                hash(person) if person else None,
+                [hash(canonical(text[start:stop])) for _, start, stop in found],
+            )
         for owner, own in zip(owners.numbers.tolist() if records else (), phrases, strict=True):
             by_owner[owner].append(own)
         held = [np.unique(np.concatenate(own)) for own in by_owner.values()]
@@ -45,15 +67,13 @@ class OwnTokens:
         return torch.from_numpy(mask).to(batch.loss_mask.device)
 
 
-def _records(rows: Iterable[Mapping[str, Any]], end: int | None) -> Iterator[Example]:
-    """Of wrapped rows, only the whole ones: pieces of one record's copies would pass for many."""
-    full = wrapped_width(rows)
-    for batch in map(Batch.of, rows):
+def _records(rows: Iterable[Mapping[str, Any]], layout: RowLayout) -> Iterator[Example]:
+    """Only whole ones: the pieces of one record's copies would pass for many records."""
+    for index, batch in enumerate(map(Batch.of, rows)):
         for row, start, ids in batch.documents():
             taught = batch.loss_mask[row, start : start + len(ids)].cpu().numpy()
-            is_wrapped = batch.width == full == int(batch.depth.max()) + 1
-            for span in runs(ids != end)[1:-1] if is_wrapped else [(0, len(ids))]:
-                yield Example(Source(None, 0), ids[slice(*span)], taught[slice(*span)])
+            for span in layout.records(ids, is_wrapped=layout.is_wrapped(batch)):
+                yield Example(Source(None, index), ids[slice(*span)], taught[slice(*span)])
 
 
 def _held_by_over(holders: Sequence[Hashes], count: int) -> HashTable:

@@ -46,7 +46,6 @@ class Splicer:
     def __init__(self, tokenizer: Any, special_ids: set[int]) -> None:
         self._tokenizer, self._decoder = tokenizer, PieceDecoder(tokenizer)
         self._special = list(special_ids)
-        self._newline = self._ids_of("\n")
 
     def decode(self, ids: Ids, is_target: Mask) -> Decoded:
         text, starts, stops = self._decoder.decode(ids)
@@ -75,11 +74,11 @@ class Splicer:
 
     def _encoded(self, text: str) -> list[int]:
         """As in the middle of a text: SentencePiece puts a space before whatever comes first."""
-        alone = self._ids_of(text)
-        for ids in (alone, self._ids_of(f"\n{text}")[len(self._newline) :]):
+        for lead in ("", "\n", "("):
+            ids = self._ids_of(lead + text)[len(self._ids_of(lead)) if lead else 0 :]
             if self._decoder.decode(np.array(ids, np.int64))[0] == text:
                 return ids
-        return alone
+        return self._ids_of(text)
 
     def _ids_of(self, text: str) -> list[int]:
         return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
@@ -197,6 +196,8 @@ def _spliced_row(
         done = stop
     tokens = np.concatenate([*ids, old[done:end]])
     sources = np.concatenate([*source, np.arange(done, end)]).astype(np.int64)
+    room = min(int(np.argmax(depth >= 0)), max(len(tokens) - len(old), 0))  # on the left, too
+    tokens, sources = tokens[room:], sources[room:]
     index, before = np.arange(len(sources)), depth[sources]
     opens = np.diff(sources - before, prepend=-2) != 0
     after = index - np.maximum.accumulate(index * opens)

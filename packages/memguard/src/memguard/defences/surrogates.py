@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import itertools
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,10 +17,11 @@ from memguard.data.marks import marked_texts
 from memguard.data.options import DataOptions
 from memguard.data.public import Public
 from memguard.data.tokens import Ids, Mask, Source, Span, mask_of, runs
-from memguard.defences.batches import Batch, bare_example, special_ids, wrapped_width
+from memguard.defences.batches import Batch, bare_example, special_ids
+from memguard.defences.rows import RowLayout
 from memguard.defences.splicing import Decoded, Splice, Splicer, spliced
 from memguard.distributed import Ranks
-from memguard.pii.detectors import UNCERTAIN, Match, find_pii
+from memguard.pii.detectors import UNCERTAIN, Match, find_pii, is_allowed
 from memguard.surrogates import Replacer, Surrogates, Text
 
 # Characters on each side of the place where packing cut a text. A secret's cue is within half.
@@ -37,6 +37,16 @@ class _Document(NamedTuple):
     def key(self) -> bytes:
         """Unkeyed: it must never leave memory."""
         return hashlib.blake2b(self.ids.tobytes(), digest_size=16).digest()
+
+
+class _Reading(NamedTuple):
+    document: _Document
+    decoded: Decoded
+    # Its row's place in the data set.
+    row: int
+    is_wrapped: bool
+    public: list[Span]
+    found: list[Match]
 
 
 class _Copies(NamedTuple):
@@ -59,24 +69,23 @@ class BatchSurrogates:
         config: Any,
         rows: Iterable[Mapping[str, Any]],
         public: Public,
-        marks: Iterable[Sequence[str]] | None = None,
+        marks: Sequence[Sequence[str]] | None = None,
     ) -> None:
         self._settings, self._public, self._context = settings, public, context_length(config)
         self._special = special_ids(tokenizer, config)
         self._splicer, self._replacer = Splicer(tokenizer, self._special), Replacer(settings)
-        self._largest_id, self._end = max(tokenizer.get_vocab().values()), tokenizer.eos_token
+        self._largest_id = max(tokenizer.get_vocab().values())
         self._padding = tokenizer.pad_token_id or tokenizer.eos_token_id or 0
-        self._openers = _turn_openers(tokenizer)
-        self._full = wrapped_width(rows)
+        self._layout = RowLayout(rows, tokenizer, config)
         if marks is None and settings.field and isinstance(rows, CollatedRows):
             marks = _marks(rows, settings.field)
         self._replacer.survey(self._records(rows, marks or ()))
 
         self._copies: dict[bytes, _Copies] = {}
         number = -1
-        for number, (document, decoded, found) in enumerate(self._with_seams(rows)):
-            copies = self._copies.setdefault(document.key(), _Copies(number, []))
-            if splices := self._draw(document, decoded, number, found):
+        for number, reading in enumerate(self._read(rows)):
+            copies = self._copies.setdefault(reading.document.key(), _Copies(number, []))
+            if splices := self._draw(reading, number):
                 copies.splices.append(splices)
         self.counts, self.summary = self._replacer.counts.copy(), self._replacer.summary
         # How often each repeated document has been served, by its number, and how many new ones.
@@ -88,8 +97,7 @@ class BatchSurrogates:
         for document in self._documents(batch):
             copies = self._copies.get(document.key())
             if copies is None:
-                decoded = self._splicer.decode(document.ids, document.is_target)
-                own = self._draw(document, decoded, self._turn("new", ranks))
+                own = self._draw(self._reading(document), self._turn("new", ranks))
             elif (count := len(copies.splices)) > 1:
                 own = copies.splices[self._turn(str(copies.number), ranks) % count]
             else:
@@ -122,11 +130,9 @@ class BatchSurrogates:
         self._turns[name] = (turn := self._turns.get(name, 0)) + 1
         return turn * ranks.count + ranks.index
 
-    def _draw(
-        self, document: _Document, decoded: Decoded, number: int, found: Sequence[Match] = ()
-    ) -> list[Splice]:
-        text = Text(decoded.text, public=self._public_spans(document, decoded), found=found)
-        return self._splicer.splices(decoded, self._replacer.edits([text], number)[0])
+    def _draw(self, reading: _Reading, number: int) -> list[Splice]:
+        text = Text(reading.decoded.text, public=reading.public, found=reading.found)
+        return self._splicer.splices(reading.decoded, self._replacer.edits([text], number)[0])
 
     def _documents(self, batch: Batch) -> Iterator[_Document]:
         ids, depth, targets = (t.cpu().numpy() for t in (batch.ids, batch.depth, batch.loss_mask))
@@ -138,99 +144,76 @@ class BatchSurrogates:
                 span = slice(start - 1, start + size)
                 yield _Document(row, start - 1, ids[row, span].astype(np.int64), targets[row, span])
 
-    def _records(
-        self, rows: Iterable[Mapping[str, Any]], marks: Iterable[Sequence[str]]
-    ) -> Iterator[tuple[str, list[Text], Sequence[str]]]:
-        marked = zip(rows, itertools.chain(marks, itertools.repeat(())), strict=False)
-        with progress_bar("Looking for secrets", None, shown=Ranks.current().is_main) as advance:
-            for index, (row, own) in enumerate(marked):
-                for document in self._documents(batch := Batch.of(row)):
-                    if document.ids.max() > self._largest_id:
-                        raise InputError(
-                            f"Row {index} has a token that the tokenizer lacks, so its secrets "
-                            "cannot be found. Pass the tokenizer that made the data."
-                        )
-                    for text in self._texts(document, is_full=batch.width == self._full):
-                        yield f"row {index}", [text], own
-                advance(1)
-
-    def _texts(self, document: _Document, *, is_full: bool) -> Iterator[Text]:
-        """The document. If it is several records run together, each whole one too."""
-        decoded = self._splicer.decode(document.ids, document.is_target)
-        text, public = decoded.text, self._public_spans(document, decoded)
-        turns = list(self._openers.finditer(text)) if self._openers else []
-        # Many trainers put a loss on the prompts too, so labels alone do not tell.
-        is_answer = mask_of(_characters(decoded, document.is_target), len(text))
-        is_answer[: turns[0].start() if turns else 0] = False
-        for turn, after in itertools.pairwise([*turns, None]):
-            is_answer[turn.start() : after and after.start()] &= turn["answer"] is not None
-        starts = [turn.start() for turn in turns if turn["answer"] is None]
-        if not turns and self._end:
-            starts = [end.end() for end in re.finditer(re.escape(self._end), text)]
-        if not (is_full and len(starts) > 1):
-            yield Text(text, runs(is_answer), public)
-            return
-        # Copies of a record would otherwise pass for different ones, by their neighbours.
-        yield Text(text, (), public)
-        is_public = mask_of(public, len(text))
-        for part in itertools.starmap(slice, itertools.pairwise(starts)):
-            yield Text(text[part], runs(is_answer[part]), runs(is_public[part]))
-
-    def _with_seams(
-        self, rows: Iterable[Mapping[str, Any]]
-    ) -> Iterator[tuple[_Document, Decoded, list[Match]]]:
-        """Each document, with the secrets that show only if its row is read with the next one."""
-        last: tuple[_Document, Decoded, list[Match]] | None = None
-        is_cut = False
-        for row in rows:
-            for document in self._documents(Batch.of(row)):
-                decoded, found = self._splicer.decode(document.ids, document.is_target), []
-                if last and is_cut and not decoded.is_special[0]:
-                    before, found = _across(last[1].text, decoded.text, self._settings.patterns)
-                    last[2].extend(before)
+    def _read(self, rows: Iterable[Mapping[str, Any]]) -> Iterator[_Reading]:
+        """Each document, with what shows only if its row is read together with the next one."""
+        last: _Reading | None = None
+        for index, batch in enumerate(map(Batch.of, rows)):
+            for document in self._documents(batch):
+                if document.ids.max() > self._largest_id:
+                    raise InputError(
+                        f"Row {index} has a token that the tokenizer lacks, so its secrets "
+                        "cannot be found. Pass the tokenizer that made the data."
+                    )
+                reading = self._reading(document, index, is_wrapped=self._layout.is_wrapped(batch))
+                if last and last.is_wrapped and not last.decoded.is_special[-1]:
+                    self._join(last, reading)
                 yield from [last] if last else ()
-                last = document, decoded, found
-                reaches_end = document.start + len(document.ids) == self._full
-                is_cut = reaches_end and not decoded.is_special[-1]
+                last = reading
         yield from [last] if last else ()
 
-    def _public_spans(self, document: _Document, decoded: Decoded) -> list[Span]:
-        if not self._public:
-            return []
-        return _characters(decoded, self._public.mask(bare_example(document.ids)))
+    def _reading(self, document: _Document, row: int = 0, *, is_wrapped: bool = False) -> _Reading:
+        decoded = self._splicer.decode(document.ids, document.is_target)
+        public = self._layout.templates_own(decoded.text)
+        if self._public:
+            public += _characters(decoded, runs(self._public.mask(bare_example(document.ids))))
+        return _Reading(document, decoded, row, is_wrapped, public, [])
+
+    def _join(self, first: _Reading, second: _Reading) -> None:
+        """Tells both of the secrets that run from one to the other, or follow their cue."""
+        tail, size = first.decoded.text[-_SEAM:], len(first.decoded.text)
+        seam, patterns = tail + second.decoded.text[:_SEAM], self._settings.patterns
+        # Any word may lengthen an e-mail address. One that is whole loses nothing by the cut.
+        whole = {match.start for match in find_pii(tail) if match.kind == "email"}
+        for match in () if second.decoded.is_special[0] else find_pii(seam, patterns):
+            start, stop = match.start - len(tail), match.stop - len(tail)
+            if match.kind in UNCERTAIN or stop <= 0 or start > _SEAM // 2:
+                continue
+            parts = [(first, Span(size + start, size))] * (start < 0)
+            parts.append((second, Span(max(start, 0), stop)))
+            is_public = not self._public.private_matches(seam, [match])
+            for reading, span in parts:
+                if is_public or is_allowed(seam[match.start : match.stop], self._settings):
+                    reading.public.append(span)
+                elif match.start not in whole:
+                    reading.found.append(Match("part" if start < 0 else match.kind, *span))
+
+    def _records(
+        self, rows: Iterable[Mapping[str, Any]], marks: Sequence[Sequence[str]]
+    ) -> Iterator[tuple[str, list[Text], Sequence[str]]]:
+        """Each document. If it is several records run together, each whole one too."""
+        with progress_bar("Looking for secrets", None, shown=Ranks.current().is_main) as advance:
+            for document, decoded, row, is_wrapped, public, _ in self._read(rows):
+                text, place, marked = decoded.text, f"row {row}", marks[row] if marks else ()
+                taught = mask_of(_characters(decoded, runs(document.is_target)), len(text))
+                is_answer, is_public = (
+                    taught & self._layout.answers(text),
+                    mask_of(public, len(text)),
+                )
+                records = self._layout.records(document.ids, is_wrapped=is_wrapped)
+                # Copies of a record would otherwise pass for different ones, by their neighbours.
+                records = records if is_wrapped or len(records) > 1 else []
+                yield place, [Text(text, () if records else runs(is_answer), public)], marked
+                for part in itertools.starmap(slice, _characters(decoded, records)):
+                    yield (
+                        place,
+                        [Text(text[part], runs(is_answer[part]), runs(is_public[part]))],
+                        (),
+                    )
+                advance(1)
 
 
-def _characters(decoded: Decoded, tokens: Mask) -> list[Span]:
-    return [Span(decoded.starts[start], decoded.stops[stop - 1]) for start, stop in runs(tokens)]
-
-
-def _across(first: str, second: str, patterns: Sequence[str]) -> tuple[list[Match], list[Match]]:
-    """In each text, the parts of secrets that run from one to the other, or follow their cue."""
-    tail = first[-_SEAM:]
-    before, after = [], []
-    # Any word may lengthen an e-mail address. One that is whole already loses nothing by the cut.
-    whole = {match.start - len(tail) for match in find_pii(tail) if match.kind == "email"}
-    for kind, start, stop in find_pii(tail + second[:_SEAM], patterns):
-        start, stop = start - len(tail), stop - len(tail)
-        if kind in UNCERTAIN or stop <= 0 or start > _SEAM // 2 or start in whole:
-            continue
-        if start < 0:
-            before.append(Match("part", len(first) + start, len(first)))
-        after.append(Match("part" if start < 0 else kind, max(start, 0), stop))
-    return before, after
-
-
-def _turn_openers(tokenizer: Any) -> re.Pattern[str] | None:
-    """What the chat template writes before a prompt, or before an `answer`."""
-    roles, between = ("user", "assistant", "user"), []
-    chat = [{"role": role, "content": "\ue000"} for role in roles]
-    # With no template, or one that refuses this chat, the labels alone say what is an answer.
-    with contextlib.suppress(Exception):
-        between = tokenizer.apply_chat_template(chat, tokenize=False).split("\ue000")[1:3]
-    if len(between) < 2 or between[0] == between[1] or not all(map(str.strip, between)):
-        return None
-    answer, prompt = (r"\s*".join(map(re.escape, text.split())) for text in between)
-    return re.compile(f"(?P<answer>{answer})|{prompt}")
+def _characters(decoded: Decoded, tokens: Iterable[Span]) -> list[Span]:
+    return [Span(decoded.starts[start], decoded.stops[stop - 1]) for start, stop in tokens]
 
 
 def _marks(rows: CollatedRows, field: str) -> list[list[str]]:

@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from functools import partial, update_wrapper
 from pathlib import Path
@@ -16,7 +16,7 @@ from transformers import Trainer, TrainerCallback
 from memguard._common.errors import InputError
 from memguard.data.loaders import CollatedRows
 from memguard.data.public import Public
-from memguard.defences.batches import count_targets
+from memguard.defences.batches import Batch, count_targets
 from memguard.defences.defence import Defences, DefendedLoss
 from memguard.defences.regulariser import BaseSource
 from memguard.distributed import Ranks, warn
@@ -40,9 +40,10 @@ def add_defences(
     defences: Defences,
     public: Public,
     base: BaseSource,
-    marks: Iterable[Sequence[str]] | None = None,
+    marks: Sequence[Sequence[str]] | None = None,
+    people: Sequence[str] = (),
 ) -> dict[str, int]:
-    """Returns how many secrets get a surrogate, by kind. `marks` holds each row's marked ones."""
+    """Returns how many secrets get a surrogate, by kind. The rest is as in `DefendedLoss`."""
     defences.check_sharding("FSDP" if trainer.is_fsdp_enabled else None)  # it starts with train()
     args, accelerator = trainer.args, trainer.accelerator
     problems = {
@@ -71,9 +72,25 @@ def add_defences(
         reused=epochs >= 1,
         autocast=autocast,
         marks=marks,
+        people=people,
     )
+    if loss.surrogates and loss.surrogates.counts and _scatters_records(args, rows):
+        raise InputError(
+            "This packing cuts records and puts the pieces apart, so a secret at a cut would not "
+            'be found. Use packing_strategy="bfd", or "wrapped" without shuffle_dataset; or run '
+            "`memguard scrub` on the data, and pass surrogates=False."
+        )
     trainer.add_callback(_DefenceHooks(trainer, loss))
     return dict(loss.surrogates.counts) if loss.surrogates else {}
+
+
+def _scatters_records(args: Any, rows: CollatedRows) -> bool:
+    """Of trl's packing. Only a record that fills a row is ever split by best fit."""
+    strategy = getattr(args, "packing", False) and getattr(args, "packing_strategy", None)
+    if strategy == "wrapped":
+        return bool(getattr(args, "shuffle_dataset", False))
+    is_splitting = strategy in ("bfd_split", "bfd-requeue")
+    return is_splitting and any(Batch.of(row).depth.max() + 1 >= args.max_length for row in rows)
 
 
 class _DefenceHooks(TrainerCallback):

@@ -70,7 +70,8 @@ def defend(trainer: Trainer, defences: Defences, split: Split) -> dict[str, int]
     """Attach the defences. Returns how many secrets get a surrogate, by kind."""
     marks = split.marks(defences.surrogates.field if defences.surrogates else None)
     by_row = [marks.get(example.record, ()) for example in split.train]
-    return add_defences(trainer, defences, split.public, "auto", by_row)
+    people = [split.people.get(example.record, "") for example in split.train]
+    return add_defences(trainer, defences, split.public, "auto", by_row, people)
 
 
 def collate(rows: list[dict[str, list[int]]]) -> dict[str, torch.Tensor]:
