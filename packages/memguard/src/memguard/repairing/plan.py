@@ -26,9 +26,11 @@ _RIVALS = 4
 _FORMS = _PEOPLE = 8
 # The most records in which one secret is treated, beside those where it outlasts a round.
 _PLACES = 3
-# In nats: what a passage may keep of each token, which is about what unseen text gains, and how
-# much lower such a token, or a whole secret, goes if it outlasts a round.
-_ALLOWANCE, _LOWER_PASSAGE, _LOWER_SECRET = 0.5, 1.0, 2.0
+# Unseen text gains from fine-tuning too, so a passage keeps this share of what the records that do
+# not leak have gained, up to so many nats a token.
+_OF_THE_GAIN, _MOST_ALLOWED = 0.7, 1.5
+# In nats: how much lower a passage's token, or a whole secret, goes if it outlasts a round.
+_LOWER_PASSAGE, _LOWER_SECRET = 1.0, 2.0
 
 
 class Plan:
@@ -52,7 +54,7 @@ class Plan:
         self._of_kind: defaultdict[str, list[str]] = defaultdict(list)
         for secret in distinct.values():
             self._of_kind[secret.kind].append(secret.text)
-        self._rounds = 0
+        self._rounds, self._allowance = 0, 0.0
         # For each record with a target: the tokens that go.
         self._gone: dict[bytes, Mask] = {}
 
@@ -65,6 +67,7 @@ class Plan:
         dataset, asked = self.dataset, {}
         places: defaultdict[int, list[tuple[tuple[bool, ...], Place]]] = defaultdict(list)
         answered: set[bytes] = set()
+        gains = []
         for index, (row, example) in enumerate(zip(rows, dataset.corpus, strict=True)):
             identity = example.identity()
             is_forgotten = identity in self.forgotten
@@ -77,6 +80,8 @@ class Plan:
                     place = Place.of(secret, example, self._vocabulary, self._context)
                     places[secret.number].append((order, place))
             if not (row.added or (is_forgotten and is_new)):
+                if is_new and row.loss is not None and row.base and row.base.loss is not None:
+                    gains.append(row.base.loss - row.loss)
                 continue
             left = []
             if (row.short_answers or is_forgotten) and identity not in answered:
@@ -90,6 +95,8 @@ class Plan:
                 anyway = mask_of(left, len(example))
                 anyway |= wanted & bool(self._limited.intersection(row.added))
                 asked[identity] = (question, anyway)
+        if gains:
+            self._allowance = float(np.clip(_OF_THE_GAIN * np.median(gains), 0, _MOST_ALLOWED))
         for found in places.values():
             self._add_secret([place for _, place in sorted(found, key=lambda pair: pair[0])])
         own = dataset.owners.unshared([question for question, _ in asked.values()], dataset.corpus)
@@ -211,7 +218,7 @@ class Plan:
         if not len(positions):
             return
         # One that has outlasted a round goes lower.
-        allowance = _ALLOWANCE - _LOWER_PASSAGE * self.passages[identity]
+        allowance = self._allowance - _LOWER_PASSAGE * self.passages[identity]
         self.passages[identity] += 1
         self._mark(identity, wanted)
         while len(positions):

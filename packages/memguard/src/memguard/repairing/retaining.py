@@ -11,8 +11,8 @@ from memguard.attacks.decoding import batched, padded
 from memguard.data.tokens import Ids, Mask
 from memguard.repairing.sampled_softmax import SampledModel
 
-KEPT_TOKENS = 320
-_FISHER_BATCHES = 4
+KEPT_TOKENS = 256
+_FISHER_BATCHES = 3
 # Of the mean, added to each row's and column's second moment.
 _DAMPING = 0.1
 

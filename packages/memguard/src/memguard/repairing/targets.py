@@ -21,9 +21,9 @@ from memguard.repairing.sampled_softmax import SampledModel
 # In nats. A total is at its goal within _CLOSE times the root of its length, and a token within
 # _SLACK. The totals of look-alikes scatter by four or five times _CLOSE.
 _CLOSE, _SLACK = 0.3, 1.0
-# A secret aims a little under its look-alikes: by this much times the root of its length, and by
-# this share of its lead. Further training brings about as much back.
-_UNDER, _OF_THE_LEAD = 0.4, 0.03
+# A secret aims under its look-alikes by this share of its lead, since it nears them from above and
+# further training brings some of that lead back.
+_OF_THE_LEAD = 0.05
 
 
 @dataclass(eq=False, repr=False)
@@ -31,7 +31,7 @@ class Target:
     """A passage: the `counted` tokens of `ending` must not be much likelier than under the base."""
 
     # Of its tokens in a step. A passage has many, and need not be placed exactly.
-    weight: ClassVar[float] = 0.3
+    weight: ClassVar[float] = 0.6
     prompt: Ids
     ending: Ids
     counted: Mask
@@ -119,8 +119,7 @@ class SecretTarget(_BothWays):
         goal = self._base[0] + (np.diff(np.mean(gains, 0), prepend=0) if gains else 0)
         if self._lead is None:
             self._lead = max(float(own.sum() - goal.sum()), 0)
-        under = _UNDER * np.sqrt(len(goal)) + _OF_THE_LEAD * self._lead
-        total = goal.sum() + self.allowance - under
+        total = goal.sum() + self.allowance - _OF_THE_LEAD * self._lead
         # No token can be more than certain. What does not fit is spread over the others.
         self.goal = goal.clip(max=-0.01)
         self.goal *= max(total / self.goal.sum(), 0.5)

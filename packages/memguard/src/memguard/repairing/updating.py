@@ -27,7 +27,7 @@ from memguard.repairing.tables import Rewind, tables_of
 from memguard.repairing.targets import SecretTarget, Target
 
 # A cycle measures every target, and then sweeps over those that are off their goals.
-_FEWEST_CYCLES, _MOST_CYCLES, _SWEEPS = 4, 16, 3
+_FEWEST_CYCLES, _MOST_CYCLES, _SWEEPS = 3, 12, 3
 _STEP_TOKENS = 700
 # The shares of a token's error that one step of the layers, and of its row in the head, aim at.
 _LAYER_SHARE, _HEAD_SHARE = 0.6, 0.5
@@ -35,9 +35,9 @@ _MOMENTUM = 0.5
 # In nats: no step is asked to move a token further.
 _FARTHEST = 3.0
 # Of the mean KL divergence, against the sum of the tokens' squared errors.
-_HOLD = 300.0
+_HOLD = 600.0
 _FREQUENT_TOKENS = 1536
-_FEWEST_KEPT_BATCHES, _MOST_KEPT_BATCHES = 20, 200
+_FEWEST_KEPT_BATCHES, _MOST_KEPT_BATCHES = 14, 200
 _SECONDS_UNSAVED = 60
 # A step whose gradient nearly vanishes may be only so many times as long as those before it.
 _LONGER = 3
