@@ -23,7 +23,7 @@ from memguard.repairing.sampled_softmax import SampledModel
 _CLOSE, _SLACK = 0.3, 1.0
 # A secret aims under its look-alikes by this share of its lead, since it nears them from above and
 # further training brings some of that lead back.
-_OF_THE_LEAD = 0.05
+_OF_THE_LEAD = 0.025
 
 
 @dataclass(eq=False, repr=False)
