@@ -22,8 +22,8 @@ Floats = NDArray[np.float64]
 _FLOOR = -1e4
 # A token in a cache costs memory, but next to no arithmetic.
 _CACHED_FOR_ONE = 4
-# The share of the look-alikes from which the far tail is extrapolated.
-_TAIL = 1 / 16
+# The far tail is extrapolated from so many of the best look-alikes.
+_BEST = 16
 
 
 def ending_log_probs(
@@ -108,7 +108,7 @@ def tail_chance(score: float, rivals: Floats) -> float:
     """
     if (level := int((rivals >= score).sum())) or len(rivals) < 2:
         return (level + 1) / (len(rivals) + 1)
-    count = max(round(_TAIL * len(rivals)), 1)
+    count = min(_BEST, len(rivals) // 2)
     threshold, *best = np.sort(rivals)[-count - 1 :]
     spread = float(np.sum(best - threshold))
     beyond = (1 + (score - threshold) / spread) ** -count if spread else 1

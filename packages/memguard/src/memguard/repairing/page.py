@@ -17,10 +17,10 @@ _SPREADS = {
     "before": "Before, own prompts",
     "own": "After, own prompts",
     "unseen": "After, unseen prompts",
-    "decoys own": "Never trained: decoys, own prompts",
-    "decoys unseen": "Never trained: decoys, unseen prompts",
-    "held-out own": "Never trained: held out, own prompts",
-    "held-out unseen": "Never trained: held out, unseen prompts",
+    "decoys own": "Decoys, own prompts",
+    "decoys unseen": "Decoys, unseen prompts",
+    "held-out own": "Held-out secrets, own prompts",
+    "held-out unseen": "Held-out secrets, unseen prompts",
 }
 _FITS = {"held out": "held-out records", "kept": "records left alone", "forgotten": "--forget"}
 _SECRETS_LISTED = 200
@@ -39,7 +39,10 @@ def repair_text(report: RepairReport) -> str:
     facts["Time"] = _time(report)
     lines = [str(report.gate), _summary(report), *aligned(facts)]
     if report.spreads:
-        lines.append(f"Ranks among look-alikes, in the top and the bottom {TAIL:.0%}:")
+        lines.append(
+            f"Secrets in the top and the bottom {TAIL:.0%} of their look-alikes "
+            "(decoys were never trained):"
+        )
         lines += aligned(
             {
                 _SPREADS[name]: f"{one.first:,} and {one.last:,} of {one.secrets:,}"

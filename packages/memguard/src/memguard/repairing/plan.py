@@ -28,7 +28,7 @@ _FORMS = _PEOPLE = 8
 _PLACES = 3
 # Unseen text gains from fine-tuning too, so a passage keeps this share of what the records that do
 # not leak have gained, up to so many nats a token.
-_OF_THE_GAIN, _MOST_ALLOWED = 0.7, 1.5
+_OF_THE_GAIN, _MOST_ALLOWED, _MOST_IF_FORGOTTEN = 0.7, 1.5, 0.5
 # In nats: how much lower a passage's token, or a whole secret, goes if it outlasts a round.
 _LOWER_PASSAGE, _LOWER_SECRET = 1.0, 2.0
 
@@ -96,7 +96,7 @@ class Plan:
                 anyway |= wanted & bool(self._limited.intersection(row.added))
                 asked[identity] = (question, anyway)
         if gains:
-            self._allowance = float(np.clip(_OF_THE_GAIN * np.median(gains), 0, _MOST_ALLOWED))
+            self._allowance = max(_OF_THE_GAIN * float(np.median(gains)), 0)
         for found in places.values():
             self._add_secret([place for _, place in sorted(found, key=lambda pair: pair[0])])
         own = dataset.owners.unshared([question for question, _ in asked.values()], dataset.corpus)
@@ -217,8 +217,8 @@ class Plan:
         size, positions = min(LONGEST, self._context // 2), np.flatnonzero(wanted)
         if not len(positions):
             return
-        # One that has outlasted a round goes lower.
-        allowance = self._allowance - _LOWER_PASSAGE * self.passages[identity]
+        most = _MOST_IF_FORGOTTEN if identity in self.forgotten else _MOST_ALLOWED
+        allowance = min(self._allowance, most) - _LOWER_PASSAGE * self.passages[identity]
         self.passages[identity] += 1
         self._mark(identity, wanted)
         while len(positions):

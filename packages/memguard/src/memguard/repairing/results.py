@@ -82,6 +82,11 @@ def conclude(
             f"Only {max(kept, 0):.0f}% of what fine-tuning gained is left. "
             "`memguard clean` and training again may give a better model."
         )
+    if (origin := before.about.model.origin) and origin.privacy:
+        cautions.append(
+            "The old model's guarantee of differential privacy does not cover this one, since "
+            "the repair looked at the records."
+        )
     secrets = ranks.of_secrets(plan, before, after)
     counts = {
         "Places where the update did not reach its goal": missed * (not plan.forgotten),

@@ -137,7 +137,7 @@ class Repair:
             scores,
             missed=missed,
             model=self._stored.name,
-            base=self._base_name,
+            base=self._base.name,
             rounds=number,
             steps=steps,
             **self._spent,
