@@ -5,6 +5,7 @@ import json
 import math
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ import torch
 from memguard_kit import make_model, mostly_slow, same_weights, sentences, weights_of
 
 import memguard
-from memguard.auditing.origin import Origin, save_origin
+from memguard.auditing.origin import Origin, read_origin, save_origin
 from memguard.distributed import Ranks
 from memguard.tuning import privacy as mechanism
 from memguard.tuning.privacy import PrivateSteps, check_private, make_private
@@ -215,7 +216,7 @@ def test_a_cpu_generator_gets_more_than_a_seed():
 
 def numerical_epsilon(noise, rate, steps, delta, mesh=2e-3):
     """From the definition: the privacy loss on a grid, convolved, in the worse direction."""
-    x = np.linspace(-10 * noise, 1 + 10 * noise, 100_001)
+    x = np.linspace(-8 * noise, 1 + 8 * noise, 100_001)
     absent = scipy.stats.norm.pdf(x, 0, noise)
     present = (1 - rate) * absent + rate * scipy.stats.norm.pdf(x, 1, noise)
 
@@ -225,6 +226,8 @@ def numerical_epsilon(noise, rate, steps, delta, mesh=2e-3):
         size = scipy.fft.next_fast_len(steps * len(one), real=True)
         whole = scipy.fft.irfft(scipy.fft.rfft(one, size) ** steps, size)
         losses = (np.arange(size) + steps * cells.min()) * mesh
+        counted = (losses > 0) & (losses < 40)
+        whole, losses = whole[counted], losses[counted]
 
         def excess(bound):
             over = losses > bound
@@ -421,6 +424,17 @@ def test_a_recorded_origin_explains_a_poor_fit(
     gate = memguard.audit(model, tokenizer, texts[:2], base=model, verbatim_only=True).gate
     said = [any("no better than" in one for one in words) for words in (gate.doubts, gate.cautions)]
     assert said == [is_doubted, not is_doubted]
+
+
+def test_a_stored_origin_and_accountant_open(untuned, tokenizer, fixed_noise, tmp_path):
+    stored = Path(__file__).parent / "stored" / "1" / "private"
+    files = json.loads((stored / "memguard_origin.json").read_text())["files"]
+    guarantee = read_origin(stored, files | {"base/model.safetensors": "0"}).privacy
+    assert str(guarantee) == "epsilon 7.989, delta 1e-05, for one record with its exact copies"
+    assert read_origin(stored, {"model.safetensors": "0"}).privacy is None
+    private = private_trainer(untuned, tokenizer, batch_units=2)[1]
+    private.keep_account(shutil.copytree(stored, tmp_path / "work"), 2)
+    assert private.spent == 3
 
 
 @pytest.mark.slow

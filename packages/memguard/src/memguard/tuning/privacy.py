@@ -123,7 +123,7 @@ class PrivateSteps:
         self._path = work / _ACCOUNTANT
         if self._path.exists():
             with read_stored(self._path, _ACCOUNTANT, "the privacy accountant's state") as stored:
-                self._accountant.load_state_dict(stored)
+                self._accountant.history = list(map(tuple, stored["history"]))
                 before = {(noise, rate) for noise, rate, _ in stored["history"]}
             if before != {(self.guarantee.noise_multiplier, self.guarantee.sample_rate)}:
                 raise InputError(
@@ -197,7 +197,7 @@ class PrivateSteps:
             noise_multiplier=guarantee.noise_multiplier, sample_rate=guarantee.sample_rate
         )
         if self._path:
-            state = {"format_version": FORMAT_VERSION, **self._accountant.state_dict()}
+            state = {"format_version": FORMAT_VERSION, "history": self._accountant.history}
             write_text(self._path, json.dumps(state))
 
 
