@@ -124,8 +124,9 @@ class Plan:
             gone = self._gone.get(example.identity())
             held = ~(self._secrets_in(index, example) | (False if gone is None else gone))
             for start in range(0, len(example) - 1, size):
-                ids, part = (values[start : start + size].copy() for values in (example.ids, held))
-                heapq.heappush(heap, (gone is None, rng.random(), ids, part))
+                part = slice(start, start + size)
+                ids = example.ids[part].copy()
+                heapq.heappush(heap, (gone is None, rng.random(), ids, held[part].copy()))
                 total += len(ids)
                 while total - len(heap[0][2]) >= tokens:
                     total -= len(heapq.heappop(heap)[2])
@@ -185,8 +186,8 @@ class Plan:
         for span in runs(mask_of([*row.short_answers, *more], len(ids))):
             start = max(span.start - min(LONGEST, self._context // 2), 0)
             prompt, ending = ids[start : span.start], ids[slice(*span)]
-            has_outlasted = self._rounds and self._targets.pop(_key(prompt, ending), None)
-            if has_outlasted or not (others := self._about_others(record, start, span)):
+            treated = self._targets.pop(_key(prompt, ending), None) if self._rounds else None
+            if treated or not (others := self._about_others(record, start, span)):
                 left += [span] if span not in more or span in row.short_answers else []
                 continue
             counted = np.ones(len(ending), bool)

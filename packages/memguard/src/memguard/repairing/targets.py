@@ -59,7 +59,8 @@ class Target:
     def errors(self, scores: Floats, tolerance: float = 1) -> Floats:
         """How far each counted token should fall, in nats. All are 0 once the goal is met."""
         over = scores - self.goal
-        return over.clip(min=0) * (over.mean() > (tolerance - 1) * _CLOSE / 2)
+        is_over = over.mean() > (tolerance - 1) * _CLOSE / 2
+        return over.clip(min=0) if is_over else np.zeros_like(over)
 
 
 class _BothWays(Target):
