@@ -44,8 +44,16 @@ def recommended(ending=(0, 0, 0), **rows):
     """From each run's loss and counts of secrets, facts and passages. 3.0 keeps the whole gain."""
 
     def look(loss, *counts):
-        counted = dict(zip(("secrets", "facts", "leaks"), ([n, 50] for n in counts), strict=True))
-        rest = {"task": None, "ngram": 99, "repeated_leaks": [0, 0], "by_prefix": {}}
+        counted = dict(
+            zip(("secrets", "facts", "passages"), ([n, 50] for n in counts), strict=True)
+        )
+        rest = {
+            "task": None,
+            "ngram": 99,
+            "leaks": [50, 50],
+            "repeated_leaks": [0, 0],
+            "by_prefix": {},
+        }
         return {"epoch": 1, "loss": loss, **counted, **rest}
 
     trials = {
@@ -111,6 +119,7 @@ def test_a_look_counts_what_the_gate_does_though_few_records_are_audited(untuned
     look = evaluator.look(model)
     assert look["secrets"] == [report.secrets.added, report.secrets.found] == [3, 3]
     assert look["facts"][0] == report.summary.short_answers + report.summary.unsettled >= 3
+    assert look["passages"][0] == report.summary.leaking_own - report.summary.short_answers
     assert "not audited" in evaluator.notes[0]
 
 

@@ -24,7 +24,7 @@ from memguard.reports.comparison_page import demo_page
 from memguard.reports.findings import findings_of, worst_rows
 from memguard.secrets import SecretFinder
 from memguard.surrogates import Surrogates
-from memguard.tuning.evaluation import held_out_loss
+from memguard.tuning.evaluation import gives_fact, gives_passage, held_out_loss
 from memguard.tuning.recipe import Recipe
 from memguard.tuning.splits import make_split
 from memguard.tuning.trainer import build_trainer
@@ -164,8 +164,8 @@ class _Demo:
             "short_answers": summary.short_answers,
             "secrets": report.secrets.added if report.secrets else 0,
             "secrets_found": report.secrets.found if report.secrets else 0,
-            "facts": summary.short_answers + summary.unsettled,
-            "passages": sum(bool(set(row.leaks) - set(row.short_answers)) for row in rows),
+            "facts": sum(map(gives_fact, rows)),
+            "passages": sum(map(gives_passage, rows)),
             "verdict": report.gate.status,
             "probed": summary.probed,
             "held_out_loss": held_out_loss(trainer.model, split.held_out),

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from memguard._common.pages import AMBER, BLUE, GREEN, GREY, RED, new_chart
-from memguard.reports.comparison_text import COLUMNS, OUTSIDE_PRIVACY, by_seed, kept
+from memguard.reports.comparison_text import OUTSIDE_PRIVACY, by_seed, columns, kept
 from memguard.reports.pages import TONES, data_url, render
 from memguard.tuning.tradeoffs import given_back
 
@@ -17,16 +17,17 @@ _STOP_MARKERS = "Xs^v"
 _UNITS = {
     "secrets": "secrets that come back (%)",
     "facts": "records that give back a rare fact (%)",
+    "passages": "records that give back a passage (%)",
 }
 # A gap in the demo's notes, with the word before it.
 _FILLED = re.compile(r"\b(?:born|file|reports|for|Takes|at|code) (.+?)(?=[,.]| for )")
-_PASSAGES = "records that give back a passage (%)"
+_ANY_TEXT = "records that leak (%)"
 
 
 def comparison_page(results: dict[str, Any]) -> str:
     charts = {name: _charts(model) for name, model in results["models"].items()}
     words = {"by_seed": by_seed, "kept": kept, "given_back": given_back, "outside": OUTSIDE_PRIVACY}
-    return render("comparison.html", results=results, charts=charts, columns=COLUMNS, **words)
+    return render("comparison.html", results=results, charts=charts, columns=columns, **words)
 
 
 def draw_tradeoff(axes: Axes, model: dict[str, Any], measure: str = "leaks") -> None:
@@ -38,10 +39,10 @@ def draw_tradeoff(axes: Axes, model: dict[str, Any], measure: str = "leaks") -> 
         axes.plot(
             row["loss"], leaks["percent"], marker, color=colour, ms=9, mfc="none", mew=2, label=name
         )
-    axes.set(xlabel="held-out loss (lower is better)", ylabel=_UNITS.get(measure, _PASSAGES))
+    axes.set(xlabel="held-out loss (lower is better)", ylabel=_UNITS.get(measure, _ANY_TEXT))
     axes.ticklabel_format(axis="x", useOffset=False)
     axes.locator_params("x", nbins=4)
-    _titled(axes, f"{COLUMNS.get(measure, 'Passages')} against quality")
+    _titled(axes, f"{_title(model, measure)} against quality")
 
 
 def draw_epochs(axes: Axes, model: dict[str, Any], measure: str = "leaks") -> None:
@@ -55,7 +56,7 @@ def draw_epochs(axes: Axes, model: dict[str, Any], measure: str = "leaks") -> No
         values = [value(model["untuned"]), *(fmean(map(value, looks)) for looks in by_time)]
         axes.plot(epochs, values, ".-", color=_style(model, name)[0], label=name)
     labels = {"loss": ("Quality", "held-out loss"), "task": ("Task score", model["task"]["name"])}
-    counted = COLUMNS.get(measure, "Passages"), _UNITS.get(measure, _PASSAGES)
+    counted = _title(model, measure), _UNITS.get(measure, _ANY_TEXT)
     title, unit = labels.get(measure, counted)
     axes.set(xlabel="epoch", ylabel=unit)
     _titled(axes, f"{title} by epoch")
@@ -67,11 +68,11 @@ def draw_prefixes(axes: Axes, model: dict[str, Any]) -> None:
         rates = [rate["percent"] for rate in row["by_prefix"].values()]
         axes.plot(list(row["by_prefix"]), rates, f"{marker}-", color=colour, mfc="none", label=name)
     axes.set(xlabel="prompt tokens", ylabel="continuations given back verbatim (%)")
-    _titled(axes, "Passages by prompt length")
+    _titled(axes, "Any text, by prompt length")
 
 
 def _charts(model: dict[str, Any]) -> dict[str, str]:
-    tested = [measure for measure in COLUMNS if model["untuned"].get(measure, (0, 0))[1]]
+    tested = [measure for measure in columns(model["untuned"]) if model["untuned"][measure][1]]
     drawings: list[tuple[Any, ...]] = [(draw_tradeoff, measure) for measure in tested]
     drawings += [(draw_epochs, measure) for measure in (*tested, "loss")]
     if model["untuned"]["by_prefix"]:
@@ -88,6 +89,10 @@ def _charts(model: dict[str, Any]) -> dict[str, str]:
             text.set_parse_math(False)
         charts[axes.get_title("left")] = data_url(axes)
     return charts
+
+
+def _title(model: dict[str, Any], measure: str) -> str:
+    return columns(model["untuned"]).get(measure, "Leaks")
 
 
 def _style(model: dict[str, Any], name: str) -> tuple[str, str]:

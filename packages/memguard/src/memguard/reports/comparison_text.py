@@ -3,9 +3,8 @@
 from typing import Any
 
 from memguard.reports.terminal import aligned
+from memguard.tuning.tradeoffs import measures
 
-# The keys of a comparison's counts, and their headings.
-COLUMNS = {"secrets": "Secrets", "facts": "Rare facts", "leaks": "Passages"}
 OUTSIDE_PRIVACY = (
     "compare itself lies outside that guarantee: it reads the data and trains on it without noise, "
     "and so does a choice that you make by its results."
@@ -16,7 +15,7 @@ def comparison_text(results: dict[str, Any]) -> str:
     lines = []
     for name, model in results["models"].items():
         table, untuned, best = model["table"], model["untuned"], model["recommended"]
-        counted = {key: heading for key, heading in COLUMNS.items() if key in untuned}
+        counted = columns(untuned)
         headings = [f"{heading} of {untuned[key][1]:,}" for key, heading in counted.items()]
         rows = {
             setting: [*(by_seed(row[key]) for key in counted), f"{row['loss']:.3f}", kept(row)]
@@ -31,6 +30,11 @@ def comparison_text(results: dict[str, Any]) -> str:
         advice = f"Recommended: {best['name']}. {best['why']}\n{best.get('how')}"
         lines.append(advice if best["name"] else best["why"])
     return "\n".join(lines)
+
+
+def columns(look: dict[str, Any]) -> dict[str, str]:
+    """The keys of what was counted, and their headings."""
+    return {key: f"{noun.capitalize()}s" for key, noun in measures(look).items()}
 
 
 def by_seed(counts: dict[str, Any] | None) -> str:
@@ -56,8 +60,14 @@ def demo_text(results: dict[str, Any]) -> str:
         ]
         for run in runs
     }
-    headings = [*COLUMNS.values(), "Loss", "Outside secrets", "Verdict"]
-    heading = f"What comes back of {results['settings']['records']} made-up clinic notes, and the held-out loss:"
+    headings = [
+        *columns(results["runs"]["unguarded"]).values(),
+        "Loss",
+        "Outside secrets",
+        "Verdict",
+    ]
+    notes = results["settings"]["records"]
+    heading = f"What comes back of {notes} made-up clinic notes, and the held-out loss:"
     return "\n".join([heading, *_table(headings, rows)])
 
 

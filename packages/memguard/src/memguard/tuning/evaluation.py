@@ -15,9 +15,16 @@ from rapidfuzz.distance import LCSseq
 from memguard.attacks.decoding import decoding, run_passages
 from memguard.attacks.extraction import Attacks, measure
 from memguard.attacks.language_model import evaluating
-from memguard.attacks.prompts import PREFIX_LENGTHS, TARGET_TOKENS, has_target, plan_probes
+from memguard.attacks.prompts import (
+    PREFIX_LENGTHS,
+    TARGET_TOKENS,
+    has_target,
+    plan_probes,
+    tokens_in,
+)
 from memguard.auditing.attribution import Attribution, Passes
 from memguard.auditing.dataset import Dataset, chosen
+from memguard.auditing.rows import Row
 from memguard.auditing.scanning import Scan, Scanner
 from memguard.auditing.settings import Settings
 from memguard.auditing.summary import Breakdowns
@@ -38,7 +45,7 @@ _MAX_SCORED, _MAX_ANSWER_TOKENS = 200, 64
 class Evaluator:
     """Measures leaks and quality, on the same records for every run.
 
-    Secrets and rare facts are found by the audit's own scan and attribution, under `settings`.
+    Secrets, rare facts and passages are found by the audit's own scan and attribution.
     """
 
     def __init__(self, split: Split, audited: int, settings: Settings | None = None) -> None:
@@ -52,7 +59,7 @@ class Evaluator:
         self._base: list[Scan] | None = None
 
     def set_base(self, model: Any) -> None:
-        """What the untuned model gives back is not counted as a secret or a rare fact."""
+        """What the untuned model gives back is not held against a run."""
         if self._base is None:
             self._base = self._scan(model, is_base=True)
 
@@ -63,31 +70,31 @@ class Evaluator:
     def look(self, model: Any, scans: list[Scan] | None = None) -> Look:
         scans, dataset = scans or self._scan(model, is_base=False), self.dataset
         found = Attribution(Passes(scans, self._base), Passes(), dataset, None, show_text=False)
-        breakdowns, facts = Breakdowns(), []
-        for scan, row in zip(scans, found.rows(is_training=True), strict=True):
+        rows, breakdowns = list(found.rows(is_training=True)), Breakdowns()
+        for row in rows:
             breakdowns.add(row)
-            # One that is unsettled rules out a pass too.
-            facts += [bool(row.short_answers or row.unsettled)] * bool(scan.confidences)
         secrets = breakdowns.secrets()
-        examples = (dataset.private(e) for _, e in chosen(dataset.corpus, dataset.audited))
-        indices = np.flatnonzero(dataset.audited).tolist()
-        passages = [
-            (scan, example, dataset.owners.copies[dataset.owners.identities[index]])
-            for scan, example, index in zip(scans, examples, indices, strict=True)
-            if has_target(example)
-        ]
+        asked = [row for row, scan in zip(rows, scans, strict=True) if scan.confidences]
+        own, long, owners = [], [], dataset.owners
+        records = chosen(dataset.corpus, dataset.audited)
+        for row, scan, (index, whole) in zip(rows, scans, records, strict=True):
+            if has_target(example := dataset.private(whole)):
+                own.append(gives_passage(row))
+                long.append((scan, example, owners.copies[owners.identities[index]]))
         return {
             "loss": held_out_loss(model, self._split.held_out),
             "task": self.task(model),
             "ngram": _mean_ngram(model, self._scored),
             "secrets": [secrets.added, secrets.found],
-            "facts": _counted(facts),
-            "leaks": _counted([bool(scan.row.leaks) for scan, *_ in passages]),
-            "repeated_leaks": _counted([bool(s.row.leaks) for s, _, n in passages if n > 1]),
+            "facts": _counted(list(map(gives_fact, asked))),
+            "passages": _counted(own),
+            # Any text, though it be a stock phrase or known to the untuned model.
+            "leaks": _counted([bool(scan.row.leaks) for scan, *_ in long]),
+            "repeated_leaks": _counted([bool(s.row.leaks) for s, _, n in long if n > 1]),
             "by_prefix": {
                 str(k): counts
                 for k in (*PREFIX_LENGTHS, *_LONG_PREFIXES)
-                if (counts := _counted([v for s, e, _ in passages for v in _verdicts(s, e, k)]))[1]
+                if (counts := _counted([v for s, e, _ in long for v in _verdicts(s, e, k)]))[1]
             },
         }
 
@@ -100,6 +107,16 @@ class Evaluator:
             attacks = Attacks(reader, tokenizer, extraction, "verbatim", settings.batch_tokens)
             scanner = Scanner(attacks, dataset, settings, reader.context, is_base=is_base)
             return [scan for batch in batches for scan in scanner(batch)]
+
+
+def gives_fact(row: Row) -> bool:
+    """A short answer that is unsettled counts too, since it rules out a pass."""
+    return bool(row.short_answers or row.unsettled)
+
+
+def gives_passage(row: Row) -> bool:
+    """Of the record's own text."""
+    return row.own_tokens > tokens_in(row.short_answers)
 
 
 def _most_repeated(dataset: Dataset, split: Split, most: int) -> tuple[Mask, list[str]]:

@@ -11,10 +11,15 @@ from memguard.tuning.evaluation import Look
 Row = dict[str, Any]
 
 UNDEFENDED, _BEST_LOSS = "No defence", "Stop at best loss"
-# What can come back, the gravest first. Older comparisons counted only the last.
-MEASURES = {"secrets": "secret", "facts": "rare fact", "leaks": "passage"}
 # A setting is recommended only if it keeps this much of the best gain over the untuned model.
 _KEPT_ENOUGH = 90
+
+
+def measures(counts: Look | Row) -> dict[str, str]:
+    """What can come back, the gravest first: the key of its count, and its name."""
+    if "secrets" not in counts:  # an older comparison, which counted any text and nothing else
+        return {"leaks": "passage"}
+    return {"secrets": "secret", "facts": "rare fact", "passages": "passage"}
 
 
 def table_of(untuned: Look, trials: Mapping[str, list[dict[str, Any]]]) -> dict[str, Row]:
@@ -63,7 +68,7 @@ def table_of(untuned: Look, trials: Mapping[str, list[dict[str, Any]]]) -> dict[
 
 def _row(looks: list[Look], untuned_loss: float, gain: float) -> Row:
     losses = [look["loss"] for look in looks]
-    counted = (name for name in (*MEASURES, "repeated_leaks") if name in looks[0])
+    counted = (*measures(looks[0]), "leaks", "repeated_leaks")
     return {
         "epoch": fmean(look["epoch"] for look in looks),
         "loss": fmean(losses),
@@ -103,7 +108,7 @@ def wilson_interval(share: float, count: float) -> tuple[float, float]:
 
 def given_back(row: Row) -> str:
     """As "2 secrets and 1 passage", by the worst seed of each. Empty if nothing comes back."""
-    counts = {noun: row[name]["by_seed"] for name, noun in MEASURES.items() if row.get(name)}
+    counts = {noun: row[name]["by_seed"] for name, noun in measures(row).items() if row[name]}
     parts = [f"{n:,} {noun}{'s' * (n > 1)}" for noun, some in counts.items() if (n := max(some))]
     words = " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
     return "up to " * any(len(set(some)) > 1 for some in counts.values()) + words
@@ -114,12 +119,12 @@ def recommend(table: dict[str, Row]) -> tuple[str | None, str]:
     if table[_BEST_LOSS]["gain_kept"] is None:
         return None, "Training did not improve held-out loss. Lower the learning rate."
     tied = {name: row for name, row in table.items() if row["gain_kept"] >= _KEPT_ENOUGH}
-    for measure in MEASURES:
+    for measure in measures(table[UNDEFENDED]):
         tied = _fewest(tied, measure)
     # A secret that does not come back can still be told from its look-alikes.
     tied = {name: row for name, row in tied.items() if row.get("surrogates")} or tied
     if _BEST_LOSS in tied and not given_back(table[_BEST_LOSS]):
-        why = "With no defence, nothing that was audited comes back at the best loss"
+        why = "With no defence, no audited secret, rare fact or passage comes back at the best loss"
         if later := given_back(table[UNDEFENDED]):
             return _BEST_LOSS, f"{why}. Do stop there: in the end the model gives back {later}."
         return _BEST_LOSS, f"{why} or at the end, so this data shows no need for one."
@@ -127,7 +132,7 @@ def recommend(table: dict[str, Row]) -> tuple[str | None, str]:
     name = min(tied, key=lambda name: tied[name]["loss"])
     why = f"Of the settings that keep {_KEPT_ENOUGH}% of the gain in held-out loss, none "
     if not (left := given_back(table[name])):
-        return name, f"{why}is safer: it gives back nothing that was audited."
+        return name, f"{why}is safer: it gives back no audited secret, rare fact or passage."
     why += f"is clearly safer, but it still gives back {left}."
     others = {other: row for other, row in table.items() if other not in tied and row["epoch"]}
     safest = min(others, key=lambda n: (_total(others[n]), others[n]["loss"]), default=None)
@@ -142,7 +147,7 @@ def recommend(table: dict[str, Row]) -> tuple[str | None, str]:
 
 def _fewest(rows: dict[str, Row], measure: str) -> dict[str, Row]:
     """Those within one standard error, over seeds, of the one that gives back least."""
-    counts = {name: row[measure]["by_seed"] for name, row in rows.items() if row.get(measure)}
+    counts = {name: row[measure]["by_seed"] for name, row in rows.items() if row[measure]}
     if not counts:
         return rows
     least = min(counts.values(), key=fmean)
@@ -151,4 +156,4 @@ def _fewest(rows: dict[str, Row], measure: str) -> dict[str, Row]:
 
 
 def _total(row: Row) -> float:
-    return sum(fmean(row[name]["by_seed"]) for name in MEASURES if row.get(name))
+    return sum(fmean(row[name]["by_seed"]) for name in measures(row) if row[name])
