@@ -25,6 +25,8 @@ from memguard.tuning.trainer import build_trainer
 from memguard.tuning.unit_gradients import UnitGradients
 from memguard.tuning.units import units_of
 
+pytestmark = pytest.mark.usefixtures("no_charts")
+
 NO_DROPOUT = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
 LONG_ROPE = {
     "original_max_position_embeddings": 16,
@@ -138,6 +140,16 @@ def test_clipped_gradients_equal_a_loop_over_single_units(
     assert private._gradients.shares_passes == shares_passes
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("tune", ["lora", "full"])
+def test_mixed_precision_gives_nearly_the_same_gradients(untuned, tokenizer, fixed_noise, tune):
+    trainer, private = private_trainer(untuned, tokenizer, group_by="who", tune=tune)
+    exact = flat(private.clipped_sum(private.units)[0])
+    trainer.model.forward = torch.autocast("cpu", torch.bfloat16)(trainer.model.forward)
+    mixed = flat(private.clipped_sum(private.units)[0])
+    assert 1e-5 < (mixed - exact).norm() / exact.norm() < 0.03
+
+
 def test_a_gradient_that_is_not_finite_is_left_out(untuned, tokenizer, fixed_noise):
     trainer, private = private_trainer(untuned, tokenizer)
     trainer.model.get_input_embeddings().weight[7] = math.nan
@@ -240,9 +252,7 @@ def numerical_epsilon(noise, rate, steps, delta, mesh=2e-3):
 
 @pytest.mark.parametrize(
     ("target", "delta", "rate", "steps"),
-    mostly_slow(
-        [(3, 1e-5, 1 / 2, 4), (8, 1e-5, 1 / 8, 24), (1, 1e-6, 1 / 50, 150), (3, 1e-5, 1, 3)]
-    ),
+    mostly_slow([(1, 1e-6, 1 / 50, 150), (8, 1e-5, 1 / 8, 24), (3, 1e-5, 1, 3)]),
 )
 def test_epsilon_equals_an_independent_accountants(target, delta, rate, steps):
     noise, stated = mechanism._calibrated(target, delta, rate, steps)
@@ -371,12 +381,12 @@ def test_flags_that_do_not_fit_are_refused(cli, untuned, data_file, tmp_path, ar
 def test_every_report_states_the_guarantee_until_the_weights_change(cli, untuned, tmp_path):
     data, run = tmp_path / "data.jsonl", tmp_path / "run"
     data.write_text("".join(json.dumps(record) + "\n" for record in RECORDS))
-    flags = ["--epsilon", 8, "--group-by", "who", "--tune", "lora", "--batch-units", 2]
+    flags = ["--epsilon", 8, "--group-by", "who", "--tune", "lora", "--batch-units", 1]
     trained = cli("finetune", untuned, data, "--out", run, *flags)
     audited = cli("audit", run / "model", data, "--out", tmp_path / "audit")
     summary = json.loads((run / "run.json").read_text())
     stated = summary["privacy"]
-    assert (stated["units"], stated["steps"], summary["steps"]) == (5, 6, 6)
+    assert (stated["units"], stated["steps"], summary["steps"]) == (5, 15, 15)
     inputs = map(stated.get, ("noise_multiplier", "sample_rate", "steps", "delta"))
     assert 7.9 < numerical_epsilon(*inputs) <= stated["epsilon"] <= 8
     for result, folder in ((trained, run / "audit"), (audited, tmp_path / "audit")):

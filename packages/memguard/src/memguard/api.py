@@ -208,7 +208,7 @@ def finetune(
     regulariser = privacy is None if regulariser is None else regulariser
     secrets = secrets or (surrogates if isinstance(surrogates, Surrogates) else Secrets())
     if surrogates is True or (surrogates is None and (regulariser or goldfish or privacy)):
-        surrogates = Surrogates(**{"seed": recipe.seed} | vars(secrets))
+        surrogates = replace(Surrogates(seed=recipe.seed), **vars(secrets))
     defences, inputs = Defences.of(regulariser, goldfish, surrogates), (model, records, held_out)
     auditing = Settings(seed=recipe.seed, group_by=group_by, secrets=secrets)
     output = OutputFolder(folder, "finetune", train.RESULTS, inputs=inputs, overwrite=overwrite)

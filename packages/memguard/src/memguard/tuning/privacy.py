@@ -141,7 +141,7 @@ class PrivateSteps:
         weights, guarantee = self._gradients.weights, self.guarantee
         if self._trainer.state.global_step < self.spent:
             # Someone may have seen its result, so taking it again would spend more.
-            return weights[0].new_full((), math.nan, dtype=torch.float32)
+            return torch.tensor(math.nan, device=weights[0].device)
         self._spend()
         # New entropy from the system at each step: no seed or checkpoint tells who was drawn.
         tosses = np.random.default_rng().random(len(self.units))

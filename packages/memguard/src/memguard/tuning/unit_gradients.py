@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from memguard._common.errors import InputError
+from memguard._common.errors import InputError, require
 from memguard.attacks.language_model import Scaling, core_model, in_eval_mode
 from memguard.data.tokens import IGNORED_LABEL
 from memguard.tuning.trainer import collate
@@ -79,8 +79,7 @@ class UnitGradients:
         return torch.stack(losses).sum(0, keepdim=True), [total[None] for total in totals]
 
     def _together(self, units: list[Unit]) -> Gradients:
-        from opacus.grad_sample import compute_linear_grad_sample
-
+        by_rows = require("opacus.grad_sample", "--epsilon").compute_linear_grad_sample
         calls: list[tuple[Any, Tensor, Tensor]] = []
         with ExitStack() as stack:
             for layer in self._layers:
@@ -95,7 +94,7 @@ class UnitGradients:
         upstream = torch.autograd.grad(losses.sum(), [output for *_, output in calls])
         totals = {weight: weight.new_zeros(len(units), *weight.shape) for weight in self.weights}
         for (layer, inputs, _), gradient in zip(calls, upstream, strict=True):
-            found = compute_linear_grad_sample(layer, [inputs.detach()], gradient.float())
+            found = by_rows(layer, [inputs.detach()], gradient.float())
             for weight, of_rows in found.items():
                 totals[weight].index_add_(0, index, of_rows.to(weight.dtype))
         return losses.detach(), list(totals.values())
