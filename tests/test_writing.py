@@ -29,6 +29,10 @@ COMMANDS = {
     "memguard clean": ("memguard-audit notes/notes.txt", "memguard-audit"),
     "memguard diff": ("memguard-audit memguard-audit", "memguard-audit"),
     "memguard finetune": ("gpt notes/notes.txt --epochs 2 --batch-size 4 --report-only", "gpt"),
+    "memguard repair": (
+        "memguard-finetune/model notes/notes.txt --forget line:1 --report-only",
+        "memguard-finetune",
+    ),
     "memguard compare": ("gpt notes/notes.txt --epochs 1 --seeds 1", "gpt"),
     "memguard demo": ("--model gpt", "gpt"),
     "probes ancestors": (f"bert {SST} --levels leaf --layers 3 --seeds 1", "trees"),
