@@ -57,9 +57,11 @@ nav:
           - memguard/run-stronger-attacks.md
           - memguard/audit-as-shipped.md
           - memguard/fix-a-leak.md
+          - memguard/repair-a-model.md
           - memguard/monitor-training.md
           - memguard/train-with-a-defence.md
           - memguard/scrub-data.md
+          - memguard/train-with-differential-privacy.md
           - memguard/finetune-and-compare.md
           - memguard/use-a-training-stack.md
       - Reference:
