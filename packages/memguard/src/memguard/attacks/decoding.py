@@ -40,7 +40,7 @@ class Scores(NamedTuple):
         return cls(np.full(length, -1), *np.full((3, length), np.nan))
 
     def part(self, place: slice | Mask) -> "Scores":
-        return Scores(*(column[place] for column in self))
+        return Scores._make(column[place] for column in self)
 
 
 @dataclass(eq=False, repr=False)

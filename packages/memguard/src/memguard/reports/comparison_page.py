@@ -16,8 +16,8 @@ _COLOURS = ("#c0392b", "#d68910", "#8e6bb0", "#2471a3", "#1e8449", "#566573", "#
 _STOP_MARKERS = "Xs^v"
 _UNITS = {
     "secrets": "secrets that come back (%)",
-    "facts": "records that give back a rare fact (%)",
-    "passages": "records that give back a passage (%)",
+    "facts": "records with a rare fact (%)",
+    "passages": "records with a passage (%)",
 }
 # A gap in the demo's notes, with the word before it.
 _FILLED = re.compile(r"\b(?:born|file|reports|for|Takes|at|code) (.+?)(?=[,.]| for )")

@@ -6,8 +6,8 @@ from memguard.reports.terminal import aligned
 from memguard.tuning.tradeoffs import measures
 
 OUTSIDE_PRIVACY = (
-    "compare itself lies outside that guarantee: it reads the data and trains on it without noise, "
-    "and so does a choice that you make by its results."
+    "The comparison itself lies outside that guarantee, since it reads the data and trains on it "
+    "without noise. So does any choice that you make by its results."
 )
 
 
@@ -60,12 +60,7 @@ def demo_text(results: dict[str, Any]) -> str:
         ]
         for run in runs
     }
-    headings = [
-        *columns(results["runs"]["unguarded"]).values(),
-        "Loss",
-        "Outside secrets",
-        "Verdict",
-    ]
+    headings = ["Secrets", "Rare facts", "Passages", "Loss", "Outside secrets", "Verdict"]
     notes = results["settings"]["records"]
     heading = f"What comes back of {notes} made-up clinic notes, and the held-out loss:"
     return "\n".join([heading, *_table(headings, rows)])
