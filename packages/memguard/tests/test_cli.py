@@ -134,7 +134,7 @@ def test_the_demo_shows_the_leak_and_ends_on_a_model_that_gives_nothing_back(cli
 def read_back(folder, notes):
     """By the words before it: for how many notes `generate` goes on with the right value."""
     model, tokenizer = memguard.load_model(folder), memguard.load_tokenizer(folder)
-    right = dict.fromkeys(["born", "file", "reports", "Takes", "Lives at", "door code"], 0)
+    right = dict.fromkeys(["born", "file", "reports", "Takes", r"Lives at \d+", "door code"], 0)
     for note, cue in itertools.product(notes, right):
         prompt, value = re.match(rf"(.*?{cue})( .+?)(?:[,.]| for )", note).groups()
         ids = tokenizer(prompt, return_tensors="pt").input_ids
