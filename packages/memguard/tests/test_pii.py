@@ -90,6 +90,7 @@ SECRETS = {
         "| Password | «tr0ub4dor» |",
         "<|im_start|>The password for the admin page is «tr0ub4dor»<|im_end|>",
         'password = "«correct horse»"',
+        r"""{"password": "«abcd\"c9Xy!z»", "pwd":"«it's9Xy»","user":"bob"}""",
         "api_key: «9f86d081884c7d659a2feaa0c55ad015».",
         "Authorization: Bearer «f3Kq9ZxP0aLm»",
         "My password is «Tr0ub[4]dor».",

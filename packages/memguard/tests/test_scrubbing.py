@@ -152,7 +152,7 @@ def test_arithmetic_and_code_stay_and_the_user_is_told(tmp_path, cli):
     result = cli("scrub", data, "--out", tmp_path / "out")
     assert read(tmp_path / "out" / "data")[:2] == read(data)[:2]
     for words in (
-        "3 records, 1 ",
+        "changed: 1 of 3",
         "e-mail addresses (1)",
         "codes (1)",
         "--names",
@@ -271,6 +271,21 @@ def test_copies_go_and_records_that_only_share_something_stay(scrubbed):
     assert (summary["exact_copies"], summary["near_copies"]) == (len(exact), len(near))
     assert [a == b for a, b in zip(records, distinct, strict=True)].count(False) == 2
     assert len(scrubbed(distinct + exact)[0]) == len(distinct + exact)
+
+
+@pytest.mark.parametrize("field", ["images", "documents", "label"])
+def test_records_that_teach_different_things_are_no_copies(scrubbed, field):
+    records = [{"text": FILLER[0], field: [value]} for value in ("a.png", "b.png", "a.png")]
+    assert scrubbed(records, drop_copies=True)[0] == records[:2]
+
+
+def test_a_secret_that_only_a_dropped_copy_shows_is_replaced(scrubbed):
+    record = chat("Look up 44719021, who has zorbitis", f"Write to {EMAIL}")
+    copies = [record | {"id": at, "marks": []} for at in range(6)]
+    copies[-1] |= {"mrn": "44719021", "marks": ["zorbitis"]}
+    records, summary = scrubbed(copies, drop_copies=True, surrogates=Surrogates(field="marks"))
+    assert (len(records), sum(summary["replaced"].values())) == (1, 3)
+    assert not re.search("44719021|zorbitis", json.dumps(records))
 
 
 @pytest.fixture(scope="module")

@@ -48,7 +48,9 @@ _LABELLED = re.compile(
     r"(?: (?:is|was|to|ist|lautet|es|est))(?: now)?:? "
     r"|\?\s(?:(?:user|customer):?\s)?(?:it's |it is )?"
     r"|[\"']?\]? ?(?P<sign>:=|=>|: ?\||[:=|-])\s?| )"
-    r"(?:(?P<quote>[\"'])(?P<quoted>[^\n\"']{4,200})(?P=quote)"
+    # A quote that a letter follows is inside the password, as in "it's9" or "ab\"c9".
+    r"(?:(?P<quote>[\"'])"
+    r"(?P<quoted>(?:\w[^\s\"']{0,60}+[\"']){1,3}\w[^\s\"']{0,60}+|[^\n\"']{4,200})(?P=quote)"
     r"|(?P<bare>[^\s\"'<|]{3,200}[^\s\"'<>.,;:)|]))"
 )
 _CODE = re.compile(

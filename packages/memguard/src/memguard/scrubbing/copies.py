@@ -15,7 +15,7 @@ import numpy as np
 
 from memguard.attacks.duplicates import SHINGLE, SIMILARITY, Hashes, WindowCounts, window_hashes
 from memguard.data.contents import Content
-from memguard.data.layouts import texts_in
+from memguard.data.layouts import Record, texts_in
 from memguard.data.public import turns_of
 from memguard.data.tokens import WHOLE_WORD, TokenRow
 from memguard.pii.detectors import UNCERTAIN, canonical, find_pii
@@ -24,6 +24,11 @@ from memguard.pii.detectors import UNCERTAIN, canonical, find_pii
 _TOKEN = re.compile(rf"{WHOLE_WORD.pattern}|\S")
 _SIDES = {"system": 0, "tools": 0, "user": 1, "tool": 1}
 _ANSWER = 2
+# Some trainer reads these beside the turns, so records that differ in one are no copies.
+_ALSO_TAUGHT = (
+    *("label", "labels", "kto_tag", "documents", "chat_template_kwargs"),
+    *("image", "images", "audio", "audios", "video", "videos"),
+)
 # A record is compared with the first that holds each of this many of its rarest shared phrases.
 _PHRASES = 12
 # Text that this many records share may be a form.
@@ -36,7 +41,7 @@ class Fingerprint(NamedTuple):
     exact: bytes
     # The 4-grams of its system prompt, of its prompts and of its answers.
     sides: tuple[Hashes, ...]
-    # Near-copies have the same: whose record it is, its secrets and its preference.
+    # Near-copies have the same: whose record it is, its secrets, and what else it teaches.
     owner: int
 
     @property
@@ -57,7 +62,7 @@ class Copies:
         return index in self.exact or index in self.near
 
 
-def fingerprint(contents: Sequence[Content], person: str) -> Fingerprint:
+def fingerprint(record: Record, contents: Sequence[Content], group_by: str | None) -> Fingerprint:
     """Of what a trainer reads, whatever its case and spacing. Other fields do not count."""
     sides: list[list[str]] = [[], [], []]
     for content in contents:
@@ -66,14 +71,15 @@ def fingerprint(contents: Sequence[Content], person: str) -> Fingerprint:
     texts = ["\0".join(side) for side in sides]
     words = [_TOKEN.findall(text.casefold()) for text in texts]
     preferred = [content.preferred for content in contents if not isinstance(content, TokenRow)]
-    exact = hashlib.blake2b(ascii((words, preferred)).encode(), digest_size=16).digest()
+    taught = ascii([preferred, *map(record.get, _ALSO_TAUGHT)])
+    exact = hashlib.blake2b(ascii((words, taught)).encode(), digest_size=16).digest()
     secrets = {
         canonical(text[start:stop])
         for text in texts
         for kind, start, stop in find_pii(text)
         if kind not in UNCERTAIN
     }
-    owner = hash((person, frozenset(secrets), *preferred))
+    owner = hash((str(group_by and record.get(group_by)), frozenset(secrets), taught))
     return Fingerprint(exact, tuple(map(_shingles, words)), owner)
 
 

@@ -92,7 +92,7 @@ def scrubbing_text(summary: dict[str, Any]) -> str:
     dropped = f" Dropped: {exact:,} exact and {near:,} near copies." if exact is not None else ""
     return "\n".join(
         [
-            f"Of {summary['records']:,} records, {summary['changed']:,} were changed.{dropped}",
+            f"Records changed: {summary['changed']:,} of {summary['records']:,}.{dropped}",
             described(Counter(summary["replaced"])),
             *summary["notes"],
         ]
@@ -125,8 +125,11 @@ class _Scrubber:
         self._aliases = self._people_to_rename() if group_by else {}
         self._replacer.left = 0
 
-    def _read(self, label: str | None) -> Iterator[tuple[int, Parsed]]:
-        """The records that are kept, each with its index among all."""
+    def _is_kept(self, index: int) -> bool:
+        return not (self._copies and index in self._copies)
+
+    def _read(self, label: str | None, *, copies: bool = False) -> Iterator[tuple[int, Parsed]]:
+        """The records that are kept, or the `copies` too, each with its index among all."""
         source = self._source
         pairs = zip(source.read(self._outside.add), parse(source, self._options), strict=True)
         with progress_bar(label or "", self._records or None, shown=bool(label)) as advance:
@@ -139,7 +142,7 @@ class _Scrubber:
                         "which replaces secrets in token ids",
                     )
                 self._records = max(self._records, index + 1)
-                if not (self._copies and index in self._copies):
+                if copies or self._is_kept(index):
                     yield index, Parsed(raw, record, layout, contents, self._column_depth(place))
                 advance(1)
 
@@ -157,20 +160,24 @@ class _Scrubber:
         for index, parsed in self._read("Looking for copies"):
             record = parsed.record
             if not CANARY.search(str(parsed.raw)) and "parent_id" not in record:
-                yield index, fingerprint(parsed.contents, str(group_by and record.get(group_by)))
+                yield index, fingerprint(record, parsed.contents, group_by)
 
     def _surveyed(self) -> Iterator[tuple[Source, list[Any], list[str]]]:
         reading = self._reading
         unseen = {"--secret-field": reading.marks, "--group-by": reading.group_by}
         last = Source(None, 0)
-        for _, parsed in self._read("Looking for secrets"):
+        for index, parsed in self._read("Looking for secrets", copies=True):
             record, texts = parsed.record, RecordTexts(parsed, reading)
-            self.kept += 1
             unseen = {flag: name for flag, name in unseen.items() if name and name not in record}
+            self._left["blank"] += _skips_lines(last, last := record.source)
+            if not self._is_kept(index):
+                # It may be the only copy that marks a secret, but its answers teach nothing.
+                yield record.source, [one._replace(answers=()) for one in texts.texts], texts.marked
+                continue
+            self.kept += 1
             self._check_columns(texts.columns, record.source)
             self._left["bytes"] += texts.has_bytes
             self._left["serial"] += texts.has_serial_date
-            self._left["blank"] += _skips_lines(last, last := record.source)
             yield record.source, texts.texts, texts.marked
         for flag, name in unseen.items():
             raise InputError(
@@ -259,7 +266,10 @@ class _Scrubber:
         source = self._source
         yield from self._outside.notes
         if self._left["blank"] and self._options.text_unit == "line":
-            yield "Not copied: blank lines. If they divide records, pass --text-unit paragraph."
+            yield (
+                "Not copied: blank lines. Each line was read alone, so a secret or its label on "
+                "two lines is missed. For documents, pass --text-unit file or paragraph."
+            )
         # Without the remedy, which is an audit's.
         unread = (text.partition(" not read.")[0] for text in source.unread)
         yield from (f"{files} neither read nor copied." for files in unread)
