@@ -12,9 +12,12 @@ from memguard_kit import WORDS, argmax_loop, collate, make_model, sentences, tra
 from safetensors.torch import load_file
 
 import memguard
+from memguard.auditing.dataset import Dataset
 from memguard.auditing.report import StoredRows
+from memguard.auditing.settings import Settings
+from memguard.data.corpus import Corpus
 from memguard.repairing import run, updating
-from memguard.repairing.forgetting import forget_entries
+from memguard.repairing.forgetting import forget_entries, forgotten_records
 from memguard.repairing.page import repair_page, repair_text
 from memguard.repairing.tables import Rewind, tables_of
 from memguard.repairing.weights import rounded
@@ -320,6 +323,36 @@ def test_a_short_answer_becomes_what_a_stranger_gets(world, tokenizer, tmp_path)
         assert 1 / 48 < new < 1 / 3  # of twelve
 
 
+@pytest.mark.slow
+def test_a_base_that_has_learnt_the_records_earns_no_pass(world, tokenizer, tmp_path):
+    world.tune(memguard.load_model(world.tuned), 30, 1e-3).save_pretrained(tmp_path / "later")
+    flags = {"base": world.tuned, "tokenizer": str(world.base)} | QUICK
+    report = memguard.repair(tmp_path / "later", world.data, tmp_path / "out", **flags)
+    assert leads(world, tokenizer, tmp_path / "out" / report.saved_in).min() > 3
+    assert report.gate.status == "inconclusive"
+    assert "Give as --base" in str(report)
+
+
+@pytest.mark.slow
+def test_what_was_not_forgotten_or_not_measured_is_said(world, tmp_path):
+    options = memguard.DataOptions(public=(f"pattern:{world.kept[0]}",))
+    flags = {"base": world.base, "options": options, "forget": [0, 1]} | QUICK
+    report = memguard.repair(world.tuned, world.kept[:2], tmp_path, **flags)
+    assert report.treated["forgotten"] == 1
+    assert "--forget that stay" in str(report)
+    assert "Give --held-out" in str(report)
+
+
+def test_a_file_is_told_from_one_of_its_name_in_a_subfolder(tokenizer, tmp_path):
+    (tmp_path / "old").mkdir()
+    for name, text in zip(("may.jsonl", "old/may.jsonl"), sentences([30, 30]), strict=True):
+        write(tmp_path / name, [{"text": text}])
+    dataset = Dataset(Corpus(tmp_path, tokenizer, memguard.DataOptions()), Settings())
+    for example in dataset.corpus:
+        entry = f"{tmp_path / example.source.file}:line:1"
+        assert forgotten_records([entry], dataset) == {example.identity()}
+
+
 def test_rounding_keeps_changes_that_are_smaller_than_a_step():
     values = torch.full([40_000], 1 + 2**-10) * torch.tensor([1, -1]).repeat(20_000)
     assert (values.bfloat16().abs() == 1).all()
@@ -363,6 +396,8 @@ def test_bad_input_is_refused_before_anything_is_written(world, tmp_path, more, 
 def test_the_wrong_model_or_folder_is_refused(world, tmp_path):
     with pytest.raises(memguard.InputError, match="is the input"):
         repair(world, world.tuned, overwrite=True)
+    with pytest.raises(memguard.InputError, match="lies inside"):
+        repair(world, world.tuned / "repaired")
     with pytest.raises(memguard.InputError, match="MODEL itself"):
         repair(world, tmp_path / "out", world.base)
     quantised = Path(shutil.copytree(world.tuned, tmp_path / "quantised"))

@@ -102,6 +102,11 @@ def repair(
     inputs = (model, base, adapter_base, tokenizer, records, held_out)
     output = OutputFolder(folder, "repair", RESULTS, inputs=inputs, overwrite=overwrite)
     output.check()
+    if folder.resolve().is_relative_to(Path(model).expanduser().resolve()):
+        raise InputError(
+            f"{folder} lies inside {model}, so the old and the new weights could be published "
+            "together. Choose an --out outside it."
+        )
 
     from memguard.provenance import resumed
     from memguard.repairing.run import Repair

@@ -66,6 +66,9 @@ def forgotten_records(entries: list[str], dataset: Dataset) -> set[bytes]:
                     f"{place}: no record starts there. Name it as an audit does: by its first "
                     "line, counted from 1, or by its index, counted from 0."
                 )
+            if match["file"]:  # 2024/may.csv ends in may.csv, which may be another file
+                longest = max((file or "" for file, _ in named), key=len)
+                named = [one for one in named if one[0] == longest]
             if len({file for file, _ in named}) > 1:
                 raise InputError(f"{place}: several files have such a record. Write FILE:line:N.")
             identities.update(identity for _, identity in named)

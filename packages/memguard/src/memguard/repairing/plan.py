@@ -62,6 +62,12 @@ class Plan:
     def targets(self) -> list[Target]:
         return list(self._targets.values())
 
+    @property
+    def not_forgotten(self) -> set[bytes]:
+        """Records that were to go whole, but in which nothing is their own."""
+        identities = self.dataset.owners.identities
+        return self.forgotten - self._gone.keys() - {identities[at] for at in self.dataset.secrets}
+
     def add(self, rows: Iterable[Row]) -> None:
         """From the rows of an audit of every record."""
         dataset, asked = self.dataset, {}

@@ -11,6 +11,7 @@ from memguard.attacks.ranks import Floats
 from memguard.auditing.report import Gate, Report, Status
 from memguard.auditing.rows import ROUTES, Route, Row
 from memguard.data.tokens import Mask
+from memguard.model_loading import is_fine_tuned
 from memguard.provenance import package_versions
 from memguard.repairing.judging import Trial, ranked, spread, verdict
 from memguard.repairing.plan import Plan
@@ -29,6 +30,7 @@ Scores = dict[str, dict[Trial, list[float]]]
 
 # A percentage of fine-tuning's gain.
 _LITTLE_KEPT = 80
+_MISSED = "Places where the update did not reach its goal"
 
 
 class Audited:
@@ -45,6 +47,11 @@ class Audited:
             own_text=summary.leaking_own,
             own_by_search=summary.own_by_search,
         )
+        # What the base model gives back too, which no audit counts and no repair takes out.
+        self.known_secrets = (
+            report.secrets.extracted - report.secrets.added if report.secrets else 0
+        )
+        self.known_records = summary.leaking - summary.leaking_own - summary.leaking_shared
         self.routes: dict[int, Route] = {}
         self.has_targets, losses = bool(summary.own_by_search), []
         for row in report.rows:
@@ -68,16 +75,30 @@ def conclude(
     failures, doubts = verdict(ranks.spreads("secrets"), ranks.spreads("held-out"))
     if searched := after.leaks.own_by_search:
         failures.append(f"Records whose own text sampling or beam search gets back: {searched:,}.")
-    if missed:
-        words = f"Places where the update did not reach its goal: {missed:,}."
-        # Nothing else would show it for a record that never came back.
-        doubts += [f"{words} Try another --seed."] * bool(plan.forgotten)
+    if missed and plan.forgotten:  # nothing else would show it for a record that never came back
+        doubts.append(f"{_MISSED}: {missed:,}. Try another --seed.")
     fits = _fits(plan, before, after)
     cautions = [
         words for words in after.gate.cautions if "only sampling or beam search" not in words
     ]
-    quality = fits.get("held out") or fits.get("kept")
-    if quality and (kept := quality.gain_kept) is not None and kept < _LITTLE_KEPT:
+    is_tuned = is_fine_tuned(facts["base"])
+    if _base_has_learnt(before, is_tuned):
+        doubts.append(
+            "The base model gives these records back too, so it may have been trained on them. A "
+            "repair only goes back to the base. Give as --base a model that never saw them."
+        )
+    elif is_tuned:
+        cautions.append("The base model is a fine-tune too. What it learnt of these records stays.")
+    if left := len(plan.not_forgotten):
+        cautions.append(
+            f"Records named with --forget that stay, since all of their text is public or shared "
+            f"with other people's: {left:,}."
+        )
+    if not (quality := fits.get("held out") or fits.get("kept")):
+        cautions.append(
+            "No record was left alone, so what the repair cost is unknown. Give --held-out."
+        )
+    elif (kept := quality.gain_kept) is not None and kept < _LITTLE_KEPT:
         cautions.append(
             f"Only {max(kept, 0):.0f}% of what fine-tuning gained is left. "
             "`memguard clean` and training again may give a better model."
@@ -89,7 +110,7 @@ def conclude(
         )
     secrets = ranks.of_secrets(plan, before, after)
     counts = {
-        "Places where the update did not reach its goal": missed * (not plan.forgotten),
+        _MISSED: missed * (not plan.forgotten),
         "Secrets too short to have look-alikes, which only the audit judges": (
             len(plan.places) - len(secrets)
         ),
@@ -110,7 +131,7 @@ def conclude(
             "secrets": len(plan.places),
             "short_answers": len(plan.answers - plan.forgotten),
             "passages": len(plan.passages.keys() - plan.forgotten),
-            "forgotten": len(plan.forgotten),
+            "forgotten": len(plan.forgotten) - left,
         },
         before=before.leaks,
         after=after.leaks,
@@ -120,6 +141,13 @@ def conclude(
         notes=notes,
         **facts,
     )
+
+
+def _base_has_learnt(before: Audited, is_tuned: bool) -> bool:
+    """Any model may know a famous passage, or guess a secret such as 123 Main Street."""
+    if is_tuned:
+        return bool(before.known_secrets or before.known_records)
+    return before.known_secrets > max(before.leaks.secrets, 1)
 
 
 def _gate(audit: Gate, failures: list[str], doubts: list[str], cautions: list[str]) -> Gate:
