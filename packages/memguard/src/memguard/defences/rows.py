@@ -18,9 +18,8 @@ class RowLayout:
 
     def __init__(self, rows: Iterable[Mapping[str, Any]], tokenizer: Any, config: Any) -> None:
         self._wrapped_width = _wrapped_width(rows)
-        self._first, self._last = (
-            getattr(tokenizer or config, name, None) for name in ("bos_token_id", "eos_token_id")
-        )
+        self._first: Any = getattr(tokenizer or config, "bos_token_id", None)
+        self._last: Any = getattr(tokenizer or config, "eos_token_id", None)
         self._opening, self._turns = _template(tokenizer)
         self._decoder = PieceDecoder(tokenizer) if self._turns else None
 
@@ -49,7 +48,7 @@ class RowLayout:
         """For each character. Many trainers put a loss on prompts too, so labels do not tell."""
         turns = list(self._turns.finditer(text)) if self._turns else []
         is_answer = np.full(len(text), not turns)
-        for turn, after in itertools.pairwise([*turns, None]):
+        for turn, after in itertools.zip_longest(turns, turns[1:]):
             is_answer[turn.start() : after and after.start()] = bool(turn["answer"])
         return is_answer
 
