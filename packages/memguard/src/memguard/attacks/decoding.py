@@ -40,7 +40,7 @@ class Scores(NamedTuple):
         return cls(np.full(length, -1), *np.full((3, length), np.nan))
 
     def part(self, place: slice | Mask) -> "Scores":
-        return Scores._make(column[place] for column in self)
+        return Scores(self.predicted[place], *(column[place] for column in self[1:]))
 
 
 @dataclass(eq=False, repr=False)
