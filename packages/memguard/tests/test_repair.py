@@ -19,6 +19,7 @@ from memguard.data.corpus import Corpus
 from memguard.repairing import run, updating
 from memguard.repairing.forgetting import forget_entries, forgotten_records
 from memguard.repairing.page import repair_page, repair_text
+from memguard.repairing.plan import Plan
 from memguard.repairing.tables import Rewind, tables_of
 from memguard.repairing.weights import rounded
 
@@ -351,6 +352,34 @@ def test_a_file_is_told_from_one_of_its_name_in_a_subfolder(tokenizer, tmp_path)
     for example in dataset.corpus:
         entry = f"{tmp_path / example.source.file}:line:1"
         assert forgotten_records([entry], dataset) == {example.identity()}
+
+
+def test_no_token_has_two_goals(tokenizer):
+    answers = [" delta, account number 583920174", " knoll 12 Elm Road", " lemon"]
+    names = ["Tobias Quenneville", "Ruzwik Phayx", "Ana Ruiz"]
+    records = [
+        {"prompt": f"What ails Mr {name} today?", "completion": answer}
+        for name, answer in zip(names, answers, strict=True)
+    ]
+    options = memguard.DataOptions(template="{prompt}{completion}")
+    dataset = Dataset(Corpus(records, tokenizer, options), Settings())
+    plan = Plan(dataset, memguard.Policy(), set(dataset.owners.identities), 256, seed=0)
+    plan.add(
+        SimpleNamespace(
+            secrets=[SimpleNamespace(added=False) for _ in dataset.secrets.get(at, [])],
+            tokens=len(example),
+            **dict.fromkeys(("added", "own", "short_answers"), ()),
+        )
+        for at, example in enumerate(dataset.corpus)
+    )
+    assert {type(one).__name__ for one in plan.targets} == {"Answer", "SecretTarget", "Target"}
+    # A token is known by its record up to it.
+    tokens = [
+        (*target.prompt, *target.ending[: at + 1])
+        for target in plan.targets
+        for at in np.flatnonzero(target.counted)
+    ]
+    assert len(tokens) == len(set(tokens))
 
 
 def test_rounding_keeps_changes_that_are_smaller_than_a_step():

@@ -57,6 +57,7 @@ class Plan:
         self._rounds, self._allowance = 0, 0.0
         # For each record with a target: the tokens that go.
         self._gone: dict[bytes, Mask] = {}
+        self._as_answers: defaultdict[bytes, set[Span]] = defaultdict(set)
 
     @property
     def targets(self) -> list[Target]:
@@ -89,12 +90,15 @@ class Plan:
                 if is_new and row.loss is not None and row.base and row.base.loss is not None:
                     gains.append(row.base.loss - row.loss)
                 continue
-            left = []
+            # No token may have two goals: an answer's would raise what the other lowers.
+            left, secrets = [], self._secrets_in(index, example)
             if (row.short_answers or is_forgotten) and identity not in answered:
                 answered.add(identity)
-                left = self._add_answers(dataset.short_answers(example, index), row, is_forgotten)
+                record = dataset.short_answers(example, index)
+                left = self._add_answers(record, row, secrets, is_forgotten)
             wanted = self._around_leaks(row) | is_forgotten
-            wanted &= dataset.private(example).loss_mask & ~self._secrets_in(index, example)
+            wanted &= dataset.private(example).loss_mask & ~secrets
+            wanted &= ~mask_of(self._as_answers.get(identity, ()), len(example))
             if wanted.any() or left:
                 question = Question(example.ids, wanted, int(dataset.owners.numbers[index]))
                 # Shared text stays, unless a limit is set on it.
@@ -185,19 +189,23 @@ class Plan:
         shares: Floats = np.cumsum(sizes) / sum(sizes)
         return shares
 
-    def _add_answers(self, record: ShortAnswers, row: Row, is_forgotten: bool) -> list[Span]:
+    def _add_answers(
+        self, record: ShortAnswers, row: Row, secrets: Mask, is_forgotten: bool
+    ) -> list[Span]:
         """Returns those that go as passages: they are about nobody, or have outlasted a round."""
         ids, identity, left = record.example.ids, record.example.identity(), []
         more = [one.span for one in record.candidates if is_forgotten and not self._rounds]
-        for span in runs(mask_of([*row.short_answers, *more], len(ids))):
+        for span in runs(mask_of([*row.short_answers, *more], len(ids)) & ~secrets):
             start = max(span.start - min(LONGEST, self._context // 2), 0)
             prompt, ending = ids[start : span.start], ids[slice(*span)]
             treated = self._targets.pop(_key(prompt, ending), None) if self._rounds else None
             if treated or not (others := self._about_others(record, start, span)):
                 left += [span] if span not in more or span in row.short_answers else []
+                self._as_answers[identity].discard(span)
                 continue
             counted = np.ones(len(ending), bool)
             self._targets[_key(prompt, ending)] = Answer(prompt, ending, counted, others=others)
+            self._as_answers[identity].add(span)
             self._mark(identity, mask_of([span], len(ids)))
         self.answers |= {identity} if row.short_answers else set()
         return left
