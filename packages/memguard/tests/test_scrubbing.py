@@ -184,6 +184,14 @@ def test_marks_are_replaced_and_their_spans_follow(tmp_path, scrubbed, kind):
     assert (label, summary["replaced"]) == ("name", {"marked": 4})
 
 
+def test_a_marked_sender_is_replaced_and_a_role_is_not(scrubbed):
+    turns = [{"from": "human", "value": "zorblat is human"}, {"from": "gpt", "value": LEAD}]
+    record = {"from": "zorblat", "conversations": turns, "pii": ["zorblat", "human"]}
+    [record], _ = scrubbed([record], surrogates=Surrogates(field="pii"))
+    assert "zorblat" not in str(record)
+    assert [turn["from"] for turn in record["conversations"]] == ["human", "gpt"]
+
+
 def test_people_stay_apart_and_together(scrubbed):
     people = [f"555-01{number:02}" for number in range(40)] + ["nobody"]
     records = [{"who": who, "text": text} for who in people for text in ("Hi", f"Tel. {who}")]

@@ -17,7 +17,7 @@ from memguard.data.layouts import (
 )
 from memguard.data.options import DataOptions
 
-_ROLES = {
+ROLE_ALIASES = {
     **dict.fromkeys(("human", "prompter"), "user"),
     **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "bing", "bard"), "assistant"),
     **dict.fromkeys(("function", "function_response", "observation"), "tool"),
@@ -127,7 +127,7 @@ def read_turn(record: Record, source: str, name: str, turn: Any) -> list[Message
     is_for_trl = key in ("value", "content") and body.is_standard
     role = role.strip().lower()
     message = Message(
-        _ROLES.get(role, role),
+        ROLE_ALIASES.get(role, role),
         source,
         tuple(body.parts),
         "\n".join(dict.fromkeys(filter(None, body.reasoning))),

@@ -6,13 +6,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from memguard.data.layouts import TOKEN_FIELDS, to_python
+from memguard.data.messages import ROLE_ALIASES
 
 # The keys that lead from a record to one of its values.
 Keys = tuple[str, ...]
 
 # A record's structure, which must survive a secret such as the user name "user".
 _FIELD_NAME = re.compile(r"[a-z_]+")
-_TAGS = ("role", "from", "type")
+_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", *ROLE_ALIASES)
 
 
 class Rewriter(ABC):
@@ -58,7 +59,7 @@ class Rewriter(ABC):
                 name = f"{name} {len(copy) + 1}"
             if str(key).lower() == self.marks:
                 copy[name] = self.listed(value, (*keys, str(key)))
-            elif _is_token_ids(key, value) or (key in _TAGS and _is_field_name(value)):
+            elif _is_token_ids(key, value) or _is_tag(key, value):
                 copy[name] = value
             else:
                 copy[name] = self.value(value, (*keys, str(key)))
@@ -67,6 +68,13 @@ class Rewriter(ABC):
 
 def _is_field_name(value: Any) -> bool:
     return isinstance(value, str) and bool(_FIELD_NAME.fullmatch(value))
+
+
+def _is_tag(key: Any, value: Any) -> bool:
+    """`from` may also hold a sender's name."""
+    return _is_field_name(value) and (
+        key == "type" or (key in ("role", "from") and value in _ROLES)
+    )
 
 
 def _is_token_ids(key: Any, value: Any) -> bool:
