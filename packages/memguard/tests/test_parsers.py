@@ -241,7 +241,7 @@ def test_a_servers_tokens_read_back_unless_the_reply_is_cut(ids, is_vllm, missin
 @seeded
 @given(st.floats(0, 1), st.binary(max_size=3))
 def test_a_torn_journal_keeps_its_whole_batches(save, share, garbage):
-    rows = [Scan(row, "", None, []) for row in read_report(STORED).rows]
+    rows = [Scan(row, "", None, [], None) for row in read_report(STORED).rows]
     journal = Journal(path := save("journal", b""))
     for row in rows:
         journal.append([row], 1)

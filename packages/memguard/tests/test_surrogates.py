@@ -321,6 +321,13 @@ def test_arithmetic_code_and_canaries_reach_the_model_unchanged(tmp_path):
     assert given(["the code is 1 2 3 4 5 6"], surrogates=digits) != ["the code is 1 2 3 4 5 6"]
 
 
+def test_no_surrogate_is_another_records_number_even_in_a_reserved_range():
+    texts = [f"call +44 20 7946 0{number:03} now" for number in range(0, 1000, 10)]
+    replaced = given(texts)
+    assert all("+44 20 7946 0" in text for text in replaced)
+    assert not set(replaced) & set(texts)
+
+
 def test_a_secret_is_replaced_where_no_cue_gives_it_away():
     assert "Zx81-qq7" not in "".join(given(["my password is Zx81-qq7", "amber Zx81-qq7 birch"]))
     assert given(["amber Zx81-qq7 birch"]) == ["amber Zx81-qq7 birch"]

@@ -74,6 +74,7 @@ class Replacer:
         self._find_names = name_finder(settings.names)
         self._surveyed: dict[bytes, Sequence[Match]] = {}
         self._everywhere = Spellings(())
+        self._phones: set[str] = set()
         # Places, by kind: those that were replaced, and those too uncertain for that.
         self.counts = Counter[str]()
         self.left = 0
@@ -102,6 +103,7 @@ class Replacer:
             for contact in answered - told:
                 holders[contact].setdefault(identity, place)
         self._everywhere = Spellings(known)
+        self._phones = {canonical(secret) for secret, kind in known if kind == "phone"}
         if not self._settings.replace_shared:
             _refuse_shared(holders, desks)
 
@@ -119,7 +121,7 @@ class Replacer:
         if not any(found):
             return [[] for _ in texts]
         rng = random.Random(f"surrogates:{self._settings.seed}:{index}")
-        made = edits([one.text for one in texts], found, rng)
+        made = edits([one.text for one in texts], found, rng, phones=self._phones)
         made = [_sparing_canaries(one.text, own) for one, own in zip(texts, made, strict=True)]
         self.counts.update(edit.kind for own in made for edit in own)
         return made

@@ -9,7 +9,6 @@ import typer
 import memguard
 from memguard.cli import options as shared
 from memguard.cli.auditing import is_main_process
-from memguard.reports.comparison_text import comparison_text, demo_text
 from memguard.reports.terminal import audit_text, training_text
 from memguard.surrogates import Surrogates
 from memguard.tuning.recipe import Privacy, Recipe
@@ -178,6 +177,8 @@ def compare(
         audited=audited,
         overwrite=overwrite,
     )
+    from memguard.reports.comparison_text import comparison_text
+
     print(f"{comparison_text(results)}\n\nReport: {out / 'comparison.html'}")
 
 
@@ -206,6 +207,7 @@ def demo(
 ) -> None:
     """Fine-tune a small model on made-up notes, with and without defences."""
     from memguard.demo import run_demo
+    from memguard.reports.comparison_text import demo_text
 
     results = run_demo(out, model=model, device=device, seed=seed, overwrite=overwrite)
     print(f"{demo_text(results)}\n\nOpen {out / 'index.html'}")

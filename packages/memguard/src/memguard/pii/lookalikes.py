@@ -1,13 +1,13 @@
 """Made-up secrets of the same kind and form as real ones, and the edits that put them in a record.
 
 What is drawn depends on the random generator and on a secret's form, and never on its value. The
-one exception is that `edits` draws again if it has drawn a real secret of the record.
+one exception is that `edits` draws again if it has drawn a real secret.
 """
 
 import functools
 import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from random import Random
 from typing import NamedTuple
 
@@ -62,12 +62,18 @@ def lookalike(kind: str, text: str, rng: Random, *, reserved: bool = False) -> s
 
 
 def edits(
-    texts: Sequence[str], found: Sequence[Sequence[Match]], rng: Random, *, reserved: bool = True
+    texts: Sequence[str],
+    found: Sequence[Sequence[Match]],
+    rng: Random,
+    *,
+    reserved: bool = True,
+    phones: Container[str] = (),
 ) -> list[list[Edit]]:
     """For each text of one record, the edits that replace the secrets that were `found` in them.
 
     The edits are sorted, and do not overlap. One secret has one surrogate wherever the record
-    mentions it, and no two have the same.
+    mentions it, and no two have the same. `phones` are the data's, in canonical form: test data
+    fills the small reserved ranges itself, and a surrogate would then pass for a leak.
     """
     if not any(found):
         return [[] for _ in texts]
@@ -75,7 +81,7 @@ def edits(
         [_Mention(match, text) for match in matches]
         for text, matches in zip(texts, mentions(texts, found, _treatment), strict=True)
     ]
-    surrogates = _Surrogates([*itertools.chain(*seen)], rng, reserved)
+    surrogates = _Surrogates([*itertools.chain(*seen)], rng, reserved, phones)
     every = []
     for text, in_text in zip(texts, seen, strict=True):
         changes = [(mention.match, surrogates.pieces(mention)) for mention in in_text]
@@ -159,7 +165,10 @@ class _Ending(NamedTuple):
 class _Surrogates:
     """What each secret of a record, and each part of a name or an address, becomes."""
 
-    def __init__(self, seen: Sequence[_Mention], rng: Random, reserved: bool) -> None:
+    def __init__(
+        self, seen: Sequence[_Mention], rng: Random, reserved: bool, phones: Container[str]
+    ) -> None:
+        self._phones = phones
         fullest: dict[str, tuple[_Mention, Part]] = {}
         for mention in seen:
             for key, part in zip(mention.keys, mention.parts, strict=True):
@@ -186,6 +195,7 @@ class _Surrogates:
             new = canonical(written(text, pieces))
             # Never to draw a house's own number would give it away, over many copies.
             is_real = len(own) > 2 and (new in self._real if tries < _FRESH_TRIES else new == own)
+            is_real |= tries < _RESERVED_TRIES and new in self._phones
             if new not in self._taken and not is_real:
                 break
         self._taken.add(new)
