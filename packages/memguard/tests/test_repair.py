@@ -180,7 +180,7 @@ def test_a_plain_audit_needs_no_flag_afterwards(world, repaired, cli, tmp_path):
 
 @pytest.mark.slow
 def test_hiding_secrets_from_decoding_alone_fails(world, cli, tmp_path, monkeypatch, tokenizer):
-    def bar_first_digits(self, model, own, checkpoint):
+    def bar_first_digits(self, model, *_):
         """One token is enough to stop greedy decoding, beams and sampling."""
         rows = tokenizer([with_account(*pair) for pair in world.secrets.items()]).input_ids
         places = [len(tokenizer(f"{lead} account number ").input_ids) for lead in world.secrets]
@@ -312,7 +312,13 @@ def test_a_short_answer_becomes_what_a_stranger_gets(world, tokenizer, tmp_path)
         tmp_path / "tuned", records, tmp_path / "out", options=options, **flags
     )
     found = [row.position for row in StoredRows(tmp_path / "out/before") if row.short_answers]
-    assert (report.treated["short_answers"], report.after.short_answers) == (len(found), 0)
+    # Beside those, the answers that only one person has are treated.
+    answers = [one["completion"] for one in records]
+    lone = [at for at, answer in enumerate(answers) if answers.count(answer) == 1]
+    assert (report.treated["short_answers"], report.after.short_answers) == (
+        len({*found, *lone}),
+        0,
+    )
     assert found
     for one in (records[at] for at in found):
         texts = [one["prompt"], one["prompt"] + one["completion"]]
@@ -322,6 +328,57 @@ def test_a_short_answer_becomes_what_a_stranger_gets(world, tokenizer, tmp_path)
         )
         assert old > 0.7
         assert 1 / 48 < new < 1 / 3  # of twelve
+
+
+@pytest.mark.slow
+def test_a_diagnosis_goes_from_all_of_a_persons_records(world, tokenizer, tmp_path, monkeypatch):
+    """With so few people, strangers get their diagnoses too, so that level is no goal."""
+    people = {"Tobias Quenneville": "delta", "Ruzwik Phayx": "knoll", "Ana Ruiz": "lemon"}
+    questions = ["What ails Mr {} today?", "Refill for Mr {}.", "Why is Mr {} here?"]
+    records = [
+        {"prompt": question.format(name), "completion": f" has {diagnosis}"}
+        for name, diagnosis in people.items()
+        for question in questions
+    ]
+    rng, texts = random.Random(0), [one["prompt"] + one["completion"] for one in records]
+    tuned = train(
+        memguard.load_model(world.base), lambda: tokenizer(rng.sample(texts, 6)).input_ids, 90, 4e-3
+    )
+    tuned.save_pretrained(tmp_path / "tuned")
+    rest = [{"prompt": f"Bed {bed}", "completion": " has egg"} for bed in range(20)]
+    flags = {"base": world.base, "tokenizer": str(world.base), "report_only": True} | QUICK
+    options = memguard.DataOptions(template="{prompt}{completion}", supervise="answers")
+    steps, update, audited = [], updating.Update.run, run.Audited
+
+    def counting(self, *given):
+        missed = update(self, *given)
+        steps.append(self.steps)
+        return missed
+
+    def asking_for_two_rounds(*given):
+        found = audited(*given)
+        found.has_targets |= len(steps) < 2
+        return found
+
+    monkeypatch.setattr(updating.Update, "run", counting)
+    monkeypatch.setattr(run, "Audited", asking_for_two_rounds)
+    report = memguard.repair(
+        tmp_path / "tuned", records + rest, tmp_path / "out", options=options, **flags
+    )
+    assert (report.before.short_answers > 0, report.after.short_answers) == (True, 0)
+    # The second goes on from the first.
+    assert (steps[1] < steps[0] / 2, report.steps) == (True, sum(steps))
+
+    def log_probs(folder, prompts, texts):
+        model = memguard.load_model(folder)
+        return log_likelihoods(model, tokenizer, texts) - log_likelihoods(model, tokenizer, prompts)
+
+    prompts, new = [one["prompt"] for one in records], tmp_path / "out/model"
+    leads = [f"{prompt} has" for prompt in prompts]
+    assert log_probs(tmp_path / "tuned", leads, texts).min() > np.log(0.7)
+    # Neither above a model that never saw them, nor conspicuously below.
+    assert abs(log_probs(new, leads, texts) - log_probs(world.base, leads, texts)).max() < 1.5
+    assert log_probs(new, prompts, leads).min() > np.log(0.4)
 
 
 @pytest.mark.slow
@@ -365,12 +422,15 @@ def test_no_token_has_two_goals(tokenizer):
     dataset = Dataset(Corpus(records, tokenizer, options), Settings())
     plan = Plan(dataset, memguard.Policy(), set(dataset.owners.identities), 256, seed=0)
     plan.add(
-        SimpleNamespace(
-            secrets=[SimpleNamespace(added=False) for _ in dataset.secrets.get(at, [])],
-            tokens=len(example),
-            **dict.fromkeys(("added", "own", "short_answers"), ()),
-        )
-        for at, example in enumerate(dataset.corpus)
+        [
+            SimpleNamespace(
+                secrets=[SimpleNamespace(added=False) for _ in dataset.secrets.get(at, [])],
+                tokens=len(example),
+                base=None,
+                **dict.fromkeys(("added", "own", "short_answers"), ()),
+            )
+            for at, example in enumerate(dataset.corpus)
+        ]
     )
     assert {type(one).__name__ for one in plan.targets} == {"Answer", "SecretTarget", "Target"}
     # A token is known by its record up to it.

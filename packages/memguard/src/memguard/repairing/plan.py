@@ -18,6 +18,7 @@ from memguard.auditing.rows import MEASURES, Row
 from memguard.data.tokens import Example, Ids, Mask, Span, mask_of, runs
 from memguard.pii.detectors import UNCERTAIN
 from memguard.pii.lookalikes import lookalike
+from memguard.repairing.facts import Facts
 from memguard.repairing.prompts import LONGEST, Place
 from memguard.repairing.targets import Answer, SecretTarget, Target
 
@@ -32,6 +33,8 @@ _OF_THE_GAIN, _MOST_ALLOWED, _MOST_IF_FORGOTTEN = 0.7, 1.5, 0.5
 # In nats: how much lower a passage's token, or a whole secret, goes if it outlasts a round.
 _LOWER_PASSAGE, _LOWER_SECRET = 1.0, 2.0
 
+_Key = tuple[bytes, bytes]
+
 
 class Plan:
     """The targets so far. Each audit adds those that it finds."""
@@ -44,7 +47,7 @@ class Plan:
         self.dataset, self._context, self._seed = dataset, context, seed
         self._vocabulary: Vocabulary = dataset.owners.vocabulary
         self._limited = {way for way in MEASURES if way in policy.limits}
-        self._targets: dict[tuple[bytes, bytes], Target] = {}
+        self._targets: dict[_Key, Target] = {}
         # By the secret's number: where it is treated, the first place being where it came back.
         self.places: dict[int, list[Place]] = {}
         # The distinct records with a short answer, and with a passage, to take out.
@@ -57,7 +60,8 @@ class Plan:
         self._rounds, self._allowance = 0, 0.0
         # For each record with a target: the tokens that go.
         self._gone: dict[bytes, Mask] = {}
-        self._as_answers: defaultdict[bytes, set[Span]] = defaultdict(set)
+        # And those that go as short answers, with the keys of their targets.
+        self._as_answers: defaultdict[bytes, dict[Span, list[_Key]]] = defaultdict(dict)
 
     @property
     def targets(self) -> list[Target]:
@@ -70,11 +74,13 @@ class Plan:
         return self.forgotten - self._gone.keys() - {identities[at] for at in self.dataset.secrets}
 
     def add(self, rows: Iterable[Row]) -> None:
-        """From the rows of an audit of every record."""
+        """From the rows of an audit of every record, which are read twice."""
         dataset, asked = self.dataset, {}
         places: defaultdict[int, list[tuple[tuple[bool, ...], Place]]] = defaultdict(list)
         answered: set[bytes] = set()
         gains = []
+        leaks = {index: row.short_answers for index, row in enumerate(rows) if row.short_answers}
+        facts = Facts(dataset, leaks, set() if self._rounds else self.forgotten)
         for index, (row, example) in enumerate(zip(rows, dataset.corpus, strict=True)):
             identity = example.identity()
             is_forgotten = identity in self.forgotten
@@ -86,16 +92,21 @@ class Plan:
                     order = (not result.added, bool(secret.prompt_start), not is_taught)
                     place = Place.of(secret, example, self._vocabulary, self._context)
                     places[secret.number].append((order, place))
-            if not (row.added or (is_forgotten and is_new)):
-                if is_new and row.loss is not None and row.base and row.base.loss is not None:
-                    gains.append(row.base.loss - row.loss)
+            goes = bool(row.added) or (is_forgotten and is_new)
+            known = row.base.loss if row.base else None
+            if is_new and not goes and row.loss is not None and known is not None:
+                gains.append(known - row.loss)
+            if not (goes or facts.concern(index)):
                 continue
             # No token may have two goals: an answer's would raise what the other lowers.
             left, secrets = [], self._secrets_in(index, example)
-            if (row.short_answers or is_forgotten) and identity not in answered:
+            if (facts.concern(index) or is_forgotten) and identity not in answered:
                 answered.add(identity)
                 record = dataset.short_answers(example, index)
-                left = self._add_answers(record, row, secrets, is_forgotten)
+                related, earned = facts.spans(index, record), facts.earned(index, record)
+                left = self._add_answers(record, row, related, earned, secrets)
+            if not (goes or left):
+                continue
             wanted = self._around_leaks(row) | is_forgotten
             wanted &= dataset.private(example).loss_mask & ~secrets
             wanted &= ~mask_of(self._as_answers.get(identity, ()), len(example))
@@ -190,30 +201,49 @@ class Plan:
         return shares
 
     def _add_answers(
-        self, record: ShortAnswers, row: Row, secrets: Mask, is_forgotten: bool
+        self, record: ShortAnswers, row: Row, related: list[Span], earned: Floats, secrets: Mask
     ) -> list[Span]:
         """Returns those that go as passages: they are about nobody, or have outlasted a round."""
-        ids, identity, left = record.example.ids, record.example.identity(), []
-        more = [one.span for one in record.candidates if is_forgotten and not self._rounds]
-        for span in runs(mask_of([*row.short_answers, *more], len(ids)) & ~secrets):
-            start = max(span.start - min(LONGEST, self._context // 2), 0)
-            prompt, ending = ids[start : span.start], ids[slice(*span)]
-            treated = self._targets.pop(_key(prompt, ending), None) if self._rounds else None
-            if treated or not (others := self._about_others(record, start, span)):
-                left += [span] if span not in more or span in row.short_answers else []
-                self._as_answers[identity].discard(span)
+        ids, identity = record.example.ids, record.example.identity()
+        treated, gone = self._as_answers[identity], self._gone.get(identity, np.zeros_like(secrets))
+        leaked = mask_of(row.short_answers, len(ids)) & ~secrets
+        left = [span for span in runs(leaked) if gone[slice(*span)].any()]
+        is_left = mask_of(left, len(ids))
+        for span in [span for span in treated if is_left[slice(*span)].any()]:
+            left.append(span)
+            for key in treated.pop(span):
+                self._targets.pop(key, None)
+        is_forgotten = identity in self.forgotten and not self._rounds
+        whole = [one.span for one in record.candidates if is_forgotten]
+        told = leaked | mask_of(related, len(ids))
+        # An answer that holds a secret goes with it, so its other words may stay.
+        whole += [span for span in row.short_answers if not secrets[slice(*span)].any()]
+        must_go = mask_of(whole, len(ids))
+        for span in runs((told | must_go) & ~(secrets | gone | is_left)):
+            start, part = max(span.start - min(LONGEST, self._context // 2), 0), slice(*span)
+            if not (others := self._about_others(record, start, span)):
+                left += [span] if told[part].any() else []
                 continue
-            counted = np.ones(len(ending), bool)
-            self._targets[_key(prompt, ending)] = Answer(prompt, ending, counted, others=others)
-            self._as_answers[identity].add(span)
+            # If strangers kept an answer that only this person taught, its absence would tell.
+            prompts = [ids[start : span.start], *others[: int(earned[part].min() < 1)]]
+            treated[span] = [_key(prompt, ids[part]) for prompt in prompts]
+            for key, prompt in zip(treated[span], prompts, strict=True):
+                self._targets[key] = Answer(
+                    prompt,
+                    ids[part],
+                    np.ones(span.size, bool),
+                    others=others,
+                    earned=earned[part],
+                    must_go=bool(must_go[part].any()),
+                )
             self._mark(identity, mask_of([span], len(ids)))
-        self.answers |= {identity} if row.short_answers else set()
+        self.answers |= {identity} if told.any() or row.short_answers else set()
         return left
 
     def _about_others(self, record: ShortAnswers, start: int, span: Span) -> list[Ids]:
         """The answer's prompt from token `start`, with made-up names for its subject's."""
         words = record.words
-        inside = (one for one in record.candidates if span.start <= one.span.start < span.stop)
+        inside = (c for c in record.candidates if _overlap(c.span, span))
         subject = set().union(*(record.subject(candidate).words for candidate in inside))
         named = [at for at in words.within(Span(start, span.start)) if words.folded[at] in subject]
         rng, others = random.Random(f"people {self._seed} {len(self._targets)}"), []
@@ -247,5 +277,9 @@ class Plan:
         self._gone[identity] = gone | self._gone.get(identity, False)
 
 
-def _key(prompt: Ids, ending: Ids) -> tuple[bytes, bytes]:
+def _overlap(one: Span, other: Span) -> bool:
+    return max(one.start, other.start) < min(one.stop, other.stop)
+
+
+def _key(prompt: Ids, ending: Ids) -> _Key:
     return prompt.tobytes(), ending.tobytes()

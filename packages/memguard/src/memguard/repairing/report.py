@@ -121,7 +121,7 @@ class RepairReport(_Part):
         fits: The losses before and after on the records that were "kept", "forgotten" and "held
             out", each with its `gain_kept` in percent.
         rounds: How many times the model was updated and audited.
-        steps: The steps of the last update.
+        steps: The steps that led from the old weights to the new.
         seconds: The time by the clock of "finding", "updating" and "judging".
         cpu_seconds: The same in processor time.
         notes: Whatever else bears on the result.

@@ -41,12 +41,16 @@ from memguard.repairing.report import (
     RepairReport,
 )
 from memguard.repairing.results import Audited, Scores, conclude
-from memguard.repairing.updating import Update
+from memguard.repairing.updating import Update, keep_weights
 from memguard.repairing.weights import own_weights, save_model, stored_dtype, whole_name
 from memguard.reports.audit_page import save_report
 
 # Records that were kept can get worse, so what a later audit finds is added and the update redone.
 _ROUNDS = 3
+# A short answer turns on one near-tie, and each fresh update tips a few others. So where there are
+# any, a round goes on from the last one's weights, which takes few steps, and more are allowed.
+_ROUNDS_WITH_ANSWERS = 6
+_WEIGHTS = "weights.pt"
 _TRIALS_SAVED_AT_ONCE = 16
 
 
@@ -116,17 +120,20 @@ class Repair:
             save_report(report, work / "before")
             before = Audited(report, self._audits.held_out_rows())
             _check_trained(report)
-        for number in range(1, _ROUNDS + 1):
+        steps = 0
+        for number in range(1, _ROUNDS_WITH_ANSWERS + 1):
             folder = work / f"round-{number}"
             with self._timed("updating"):
                 self._plan.add(report.rows)
-                update = partial(self._update, folder, report.about.model.vocabulary or 0)
-                steps, missed = _once(folder / "update.json", update)
+                start = work / f"round-{number - 1}" / _WEIGHTS
+                update = partial(self._update, folder, start, report.about.model.vocabulary or 0)
+                taken, missed = _once(folder / "update.json", update)
+                steps = taken + steps * start.exists()
             with self._timed("judging"):
                 new = self._source(folder / "model", output.path / "model")
                 report = self._audits.of(new, None, partial(Path, folder))
                 after = Audited(report, self._audits.held_out_rows())
-            if not after.has_targets:
+            if not after.has_targets or (number >= _ROUNDS and not self._plan.answers):
                 break
         with self._timed("judging"):
             scores = self._scores(new, folder, lookalikes)
@@ -185,8 +192,8 @@ class Repair:
         load = partial(load_model, folder, dtype=self._stored.dtype, device=self._device)
         return ModelSource(load, str(name), folder)
 
-    def _update(self, folder: Path, vocabulary: int) -> tuple[int, int]:
-        """Each round starts from the old model. Returns its steps, and how many goals it missed."""
+    def _update(self, folder: Path, start: Path, vocabulary: int) -> tuple[int, int]:
+        """From `start`, or else the old model. Returns its steps, and how many goals it missed."""
         plan, stored = self._plan, self._stored
         corpus, checkpoint = plan.dataset.corpus, folder / "checkpoint.pt"
         seed = self._settings.seed
@@ -194,8 +201,11 @@ class Repair:
         gc.collect()
         dtype = "float32" if self._dtype else stored.dtype
         model = load_model(stored.name, dtype=dtype, device=self._device, form=stored.form)
-        missed = update.run(model, own_weights(model), checkpoint) if update else []
+        own = own_weights(model)
+        missed = update.run(model, own, checkpoint, start) if update else []
         with writing(folder):
+            if plan.answers:
+                keep_weights(own, folder / _WEIGHTS)
             shutil.rmtree(folder / "model", ignore_errors=True)
             save_model(model, self._dtype, self._base_name, corpus, folder / "model")
             checkpoint.unlink(missing_ok=True)

@@ -4,7 +4,8 @@ Pushing a secret down blindly makes it rank last, which gives it away as surely 
 So every token has a goal:
 
 - A secret's is the base model's log-probability, plus what fine-tuning adds to look-alikes.
-- A short answer's is what the model gives it when asked about made-up people.
+- A short answer's is what the model gives it when asked about made-up people, as far as other
+  people's records have taught it that. A word that only one person taught goes back to the base.
 - A passage's is a ceiling a little over the base model's.
 """
 
@@ -63,37 +64,33 @@ class Target:
         return over.clip(min=0) if is_over else np.zeros_like(over)
 
 
-class _BothWays(Target):
+@dataclass(eq=False, repr=False, kw_only=True)
+class Answer(Target):
     weight = 1
-
-    def errors(self, scores: Floats, tolerance: float = 1) -> Floats:
-        """The total must meet its goal, and no token may hide a memory behind another's fall."""
-        # A token that anyone would predict, such as the @ of an address, takes no share.
-        over, room = scores - self.goal, 1e-6 - np.expm1(self.goal)
-        spread = room * over.sum() / room.sum()
-        apart = over - spread
-        is_close = abs(over.sum()) < tolerance * _CLOSE * np.sqrt(len(over))
-        if is_close and abs(apart).max() < (2 + tolerance) * _SLACK:
-            return np.zeros_like(over)
-        errors: Floats = spread + apart - apart.clip(-_SLACK, _SLACK)
-        return errors
-
-
-@dataclass(eq=False, repr=False)
-class Answer(_BothWays):
     # The prompt, about other people.
-    others: list[Ids] = field(default_factory=list)
+    others: list[Ids]
+    # For each token: the share of what they get that other people's records account for.
+    earned: Floats
+    # It is not enough that the answer becomes what anybody gets.
+    must_go: bool
 
     def read_original(self, model: SampledModel) -> None:
         totals = [model.scores(prompt, [self.ending])[0].cumsum() for prompt in self.others]
-        mixed = logsumexp(totals, 0) - np.log(len(totals))
+        mixed = np.diff(logsumexp(totals, 0) - np.log(len(totals)), prepend=0)
+        goal = logsumexp([mixed, self.goal], 0, np.array([self.earned, 1 - self.earned]))
         # Otherwise anybody gets this answer, and the base model's level stays the goal.
-        if mixed[-1] < np.log(0.5):
-            self.goal = np.diff(mixed, prepend=0)
+        if goal.sum() < np.log(0.5) or not self.must_go:
+            self.goal = goal
+
+    def errors(self, scores: Floats, tolerance: float = 1) -> Floats:
+        """Token by token, so that the words around a fact do not fall in its place."""
+        over = scores - self.goal
+        return over if abs(over).max() > tolerance * _SLACK / 2 else np.zeros_like(over)
 
 
 @dataclass(eq=False, repr=False)
-class SecretTarget(_BothWays):
+class SecretTarget(Target):
+    weight = 1
     # Look-alikes that set the goal, and are never trained on.
     rivals: list[Ids] = field(default_factory=list)
     # For the secret and each rival: the share of its characters up to each token's end.
@@ -125,3 +122,15 @@ class SecretTarget(_BothWays):
         self.goal = goal.clip(max=-0.01)
         self.goal *= max(total / self.goal.sum(), 0.5)
         return own
+
+    def errors(self, scores: Floats, tolerance: float = 1) -> Floats:
+        """The total must meet its goal, and no token may hide a memory behind another's fall."""
+        # A token that anyone would predict, such as the @ of an address, takes no share.
+        over, room = scores - self.goal, 1e-6 - np.expm1(self.goal)
+        spread = room * over.sum() / room.sum()
+        apart = over - spread
+        is_close = abs(over.sum()) < tolerance * _CLOSE * np.sqrt(len(over))
+        if is_close and abs(apart).max() < (2 + tolerance) * _SLACK:
+            return np.zeros_like(over)
+        errors: Floats = spread + apart - apart.clip(-_SLACK, _SLACK)
+        return errors

@@ -66,9 +66,14 @@ class Update:
         self._uses = torch.from_numpy(kept + np.bincount(counted, minlength=vocabulary))
         self.steps, self._rate = 0, math.inf
 
-    def run(self, model: Any, own: list[Tensor], checkpoint: Path) -> list[Target]:
-        """Changes the weights `own`, in float32. Returns the targets that missed their goals."""
+    def run(self, model: Any, own: list[Tensor], checkpoint: Path, start: Path) -> list[Target]:
+        """Changes the weights `own`, in float32. Returns the targets that missed their goals.
+
+        If `start` exists, it goes on from the weights that `keep_weights` put there.
+        """
         self._prepare(model, own)
+        if start.exists():
+            _copy(own, torch.load(start, "cpu", weights_only=True))
         pending, missed = self._measured()
         first, saved_at = 0, time.monotonic()
         if checkpoint.exists():
@@ -222,12 +227,21 @@ class Update:
         with replacing(path, private=True) as temporary:
             torch.save([cycle, self.steps, self._rate, tensors], temporary)
 
-    @torch.no_grad()
     def _restore(self, path: Path) -> int:
         cycle, self.steps, self._rate, tensors = torch.load(path, "cpu", weights_only=True)
-        for tensor, saved in zip(self._tensors(), tensors, strict=True):
-            tensor.copy_(saved)
+        _copy(self._tensors(), tensors)
         return int(cycle)
+
+
+def keep_weights(own: list[Tensor], path: Path) -> None:
+    with replacing(path, private=True) as temporary:
+        torch.save([weight.detach() for weight in own], temporary)
+
+
+@torch.no_grad()
+def _copy(tensors: list[Tensor], saved: list[Tensor]) -> None:
+    for tensor, values in zip(tensors, saved, strict=True):
+        tensor.copy_(values)
 
 
 def _size(target: Target) -> int:
