@@ -348,26 +348,23 @@ def test_a_diagnosis_goes_from_all_of_a_persons_records(world, tokenizer, tmp_pa
     rest = [{"prompt": f"Bed {bed}", "completion": " has egg"} for bed in range(20)]
     flags = {"base": world.base, "tokenizer": str(world.base), "report_only": True} | QUICK
     options = memguard.DataOptions(template="{prompt}{completion}", supervise="answers")
-    steps, update, audited = [], updating.Update.run, run.Audited
+    weights, measured, audited = {}, updating.Update._measured, run.Audited
 
-    def counting(self, *given):
-        missed = update(self, *given)
-        steps.append(self.steps)
-        return missed
+    def watching(self):
+        weights.setdefault(self, []).append(self._weights[0].detach().clone())
+        return measured(self)
 
     def asking_for_two_rounds(*given):
         found = audited(*given)
-        found.has_targets |= len(steps) < 2
+        found.has_targets |= len(weights) < 2
         return found
 
-    monkeypatch.setattr(updating.Update, "run", counting)
+    monkeypatch.setattr(updating.Update, "_measured", watching)
     monkeypatch.setattr(run, "Audited", asking_for_two_rounds)
     report = memguard.repair(
         tmp_path / "tuned", records + rest, tmp_path / "out", options=options, **flags
     )
     assert (report.before.short_answers > 0, report.after.short_answers) == (True, 0)
-    # The second goes on from the first.
-    assert (steps[1] < steps[0] / 2, report.steps) == (True, sum(steps))
 
     def log_probs(folder, prompts, texts):
         model = memguard.load_model(folder)
@@ -379,6 +376,9 @@ def test_a_diagnosis_goes_from_all_of_a_persons_records(world, tokenizer, tmp_pa
     # Neither above a model that never saw them, nor conspicuously below.
     assert abs(log_probs(new, leads, texts) - log_probs(world.base, leads, texts)).max() < 1.5
     assert log_probs(new, prompts, leads).min() > np.log(0.4)
+    first, second, *_ = weights.values()
+    assert torch.equal(second[0], first[-1])
+    assert not torch.equal(second[0], first[0])
 
 
 @pytest.mark.slow

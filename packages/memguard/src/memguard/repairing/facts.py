@@ -62,7 +62,8 @@ class Facts:
         names = {word for one in subjects for name in one.names if name[1:] for word in name}
         is_new = self._outside_secrets(index, record) & ~record.copied
         is_new &= record.example.loss_mask[record.words.tokens[:, 0]]
-        rare = {at for at in np.flatnonzero(is_new) if record.is_rare(at, own[folded[at]])}
+        new: list[int] = np.flatnonzero(is_new).tolist()
+        rare = {at for at in new if record.is_rare(at, own[folded[at]])}
         found = [Span(*record.words.tokens[at].tolist()) for at in rare if folded[at] in told]
         for candidate, subject in zip(record.candidates, subjects, strict=True):
             telling = [at for at in candidate.words if at in rare and folded[at] not in names]
@@ -94,7 +95,8 @@ class Facts:
     def _outside_secrets(self, index: int, record: ShortAnswers) -> Mask:
         """For each word."""
         spans = (secret.span for secret in self._dataset.secrets.get(index, []))
-        return ~mask_of(spans, len(record.example))[record.words.tokens[:, 0]]
+        inside: Mask = mask_of(spans, len(record.example))[record.words.tokens[:, 0]]
+        return ~inside
 
     def _read(self, wanted: Mask) -> Iterator[tuple[int, ShortAnswers]]:
         for index, example in chosen(self._dataset.corpus, wanted) if wanted.any() else ():
