@@ -235,7 +235,7 @@ def cleaned(run, out):
 def repaired(run, out):
     """Its own verdict gets few look-alikes, to save time. They do not change the weights."""
     report = memguard.repair(
-        run.model("plain"), run.data, out, base=run.setup.model, lookalikes=39, report_only=True
+        run.model("plain"), run.data, out, base=run.setup.model, lookalikes=31, report_only=True
     )
     return dict(report.cpu_seconds) | {"verdict": report.gate.status}
 
