@@ -6,7 +6,6 @@ seeds that are named. Seed 0 is for development.
 
 import json
 import random
-import shutil
 import time
 from dataclasses import dataclass
 from functools import cached_property
@@ -170,13 +169,8 @@ class Run:
     def made(self, arm):
         """What making the arm's model took. It is made if it is not there."""
         out = self.folder / arm
-
-        def make():
-            shutil.rmtree(out, ignore_errors=True)
-            return ARMS[arm](self, out)
-
         with FileLock(self.folder / f"{arm}.lock"):
-            return workloads.once(out / "made.json", make)
+            return workloads.once(out / "made.json", lambda: ARMS[arm](self, out))
 
     def model(self, arm):
         self.made(arm)
@@ -218,7 +212,7 @@ def load(name, *, trainable=False, form=None):
 
 
 def scrubbed(run, out):
-    memguard.scrub(run.data, out / "scrubbed", drop_copies=True)
+    memguard.scrub(run.data, out / "scrubbed", drop_copies=True, overwrite=True)
     return run.train(out, out / "scrubbed" / "data" / run.data.name)
 
 
@@ -227,7 +221,7 @@ def cleaned(run, out):
     model, base = load(run.model("plain")), load(run.setup.model)
     began = time.process_time()
     report = memguard.audit(model, run.tokenizer, run.data, base=base, verbatim_only=True)
-    memguard.clean(report, run.data, out / "cleaned")
+    memguard.clean(report, run.data, out / "cleaned", overwrite=True)
     finding = time.process_time() - began
     return run.train(out, out / "cleaned" / "data" / run.data.name) | {"finding": finding}
 
@@ -325,6 +319,17 @@ def print_costs(runs, arms):
         print(f"{arm}:", ", ".join(phases), *(its.get("verdict", "") for its, _ in made))
 
 
+def print_contrast(runs):
+    """What someone learns who holds both the old model and the repaired one."""
+    places = {True: [], False: []}
+    for run in runs:
+        old, new = (run.scores(arm)["secrets"] for arm in ("plain", "repair"))
+        for secret, before, after in zip(run.secrets, old, new, strict=True):
+            if run.is_detected(secret):
+                places[secret["copies"] > 0].append(leaks.place(before["scores"], after["scores"]))
+    print("The old model against the repaired one:", leaks.compared(places[True], places[False]))
+
+
 def print_secrets(run, scores):
     print(f"Held-out loss {scores['loss']:.3f}. Places run from 0 (likeliest) to 1.")
     for row in sorted(rows_of(run, scores), key=lambda row: -row["copies"]):
@@ -353,6 +358,8 @@ def main():
     else:
         print_table({arm: [(run, run.scores(arm)) for run in runs] for arm in options.arms})
         print_costs(runs, options.arms)
+        if "repair" in options.arms:
+            print_contrast(runs)
 
 
 if __name__ == "__main__":
