@@ -149,7 +149,9 @@ def changed_rows(options, texts):
     trainer = workloads.trainer(
         model, tokenizer, workloads.rows(rows), None, options.out, seed=0, logging_strategy="no"
     )
-    memguard.protect(trainer, **ARMS["surrogates"])
+    # Or an author's address, in the headers of several modules, stops the run like a help desk's.
+    surrogates = memguard.Surrogates(replace_shared=True)
+    memguard.protect(trainer, regulariser=False, surrogates=surrogates)
     model.register_forward_pre_hook(note, with_kwargs=True)
     trainer.train()
     return [text for text, ids in zip(texts, rows, strict=True) if tuple(ids) not in seen]
