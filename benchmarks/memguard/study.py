@@ -1,7 +1,7 @@
 """The defences where users meet them: 500 records of 40 to 64 tokens, 32 of them repeated.
 
 `sweep` tries settings on clinical dialogues with one seed. `confirm` runs the defaults on
-role-play with three. `predictable` shows the threshold's cost on formulaic chats. Each run is
+role-play with three. `predictable` tries the defences on formulaic chats. Each run is
 stored as it ends, and several copies of this script can share the runs of one --out.
 """
 
