@@ -162,7 +162,7 @@ def test_no_long_records_logits_are_held_at_a_vocabulary_of_150_000():
     options = {"regulariser": replace(REGULARISER, threshold=0), "monitor": True, "steps": 1}
 
     with Largest() as guarded:
-        guard = guard_of(model, loader, goldfish=True, **options)
+        guard = guard_of(model, loader, goldfish=True, surrogates=False, **options)
         nudge(model)
         guard.loss(model, collate(rows)).backward()
         guard.step()
