@@ -108,6 +108,11 @@ class Example:
         return len(self).to_bytes(8, "little") + self.ids.tobytes() + self.loss_mask.tobytes()
 
 
+def ids_hash(ids: Ids) -> bytes:
+    """Unkeyed: it must never leave memory."""
+    return hashlib.blake2b(ids.tobytes(), digest_size=16).digest()
+
+
 def mask_of(spans: Iterable[Span], length: int) -> Mask:
     mask = np.zeros(length, bool)
     for start, stop in spans:

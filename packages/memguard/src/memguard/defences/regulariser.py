@@ -4,7 +4,6 @@ Shapes: B rows, T tokens, G n-grams of a row.
 """
 
 import copy
-import hashlib
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -22,7 +21,7 @@ from memguard._common.errors import InputError
 from memguard._common.progress import progress_bar
 from memguard.adapters import has_switchable_adapter, without_adapter
 from memguard.attacks.ngram import SIZES
-from memguard.data.tokens import Ids
+from memguard.data.tokens import Ids, ids_hash
 from memguard.defences.log_probs import Head, LogProbs, sequence_log_probs
 from memguard.distributed import Ranks
 from memguard.provenance import weights_digest
@@ -204,7 +203,7 @@ class BaseLogProbs:
                 )
             with nullcontext() if self.source == "copy" else without_adapter(self._model):
                 live = dict(zip(new, self._score(list(new.values())), strict=True))
-        return [live[key] if key in live else self._cache[key] for key in map(_key, sequences)]
+        return [live[key] if key in live else self._cache[key] for key in map(ids_hash, sequences)]
 
     def _fill(self, data: Iterator[Ids]) -> None:
         ranks = Ranks.current()
@@ -216,12 +215,7 @@ class BaseLogProbs:
                 advance(len(chunk))
 
     def _uncached(self, sequences: list[Ids]) -> dict[bytes, Ids]:
-        return {key: ids for ids in sequences if (key := _key(ids)) not in self._cache}
-
-
-def _key(ids: Ids) -> bytes:
-    """Unkeyed: it must never leave memory."""
-    return hashlib.blake2b(ids.tobytes(), digest_size=16).digest()
+        return {key: ids for ids in sequences if (key := ids_hash(ids)) not in self._cache}
 
 
 def _is_start_without_adapter(model: Any) -> bool:

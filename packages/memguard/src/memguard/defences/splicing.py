@@ -5,7 +5,7 @@ Shapes: B rows, T tokens before, W tokens after.
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from memguard._common.errors import InputError
-from memguard.data.tokens import IGNORED_LABEL, Ids, Mask, PieceDecoder, runs
+from memguard.data.tokens import IGNORED_LABEL, Ids, Mask, PieceDecoder, Span, runs
 from memguard.pii.lookalikes import Edit
 
 # How many tokens of the same word, on each side of an edit, are tokenised again with it.
@@ -38,6 +38,9 @@ class Decoded(NamedTuple):
     stops: Ids
     is_target: Mask
     is_special: Mask
+
+    def characters(self, tokens: Iterable[Span]) -> list[Span]:
+        return [Span(self.starts[start], self.stops[stop - 1]) for start, stop in tokens]
 
 
 class Splicer:

@@ -1,7 +1,6 @@
 """Surrogates for a trainer's batches, which hold token ids and no text."""
 
 import contextlib
-import hashlib
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -16,7 +15,7 @@ from memguard.data.loaders import CollatedRows
 from memguard.data.marks import marked_texts
 from memguard.data.options import DataOptions
 from memguard.data.public import Public
-from memguard.data.tokens import Ids, Mask, Source, Span, mask_of, runs
+from memguard.data.tokens import Ids, Mask, Source, Span, ids_hash, mask_of, runs
 from memguard.defences.batches import Batch, bare_example, special_ids
 from memguard.defences.rows import RowLayout
 from memguard.defences.splicing import Decoded, Splice, Splicer, spliced
@@ -33,10 +32,6 @@ class _Document(NamedTuple):
     start: int
     ids: Ids
     is_target: Mask
-
-    def key(self) -> bytes:
-        """Unkeyed: it must never leave memory."""
-        return hashlib.blake2b(self.ids.tobytes(), digest_size=16).digest()
 
 
 class _Reading(NamedTuple):
@@ -84,7 +79,7 @@ class BatchSurrogates:
         self._copies: dict[bytes, _Copies] = {}
         number = -1
         for number, reading in enumerate(self._read(rows)):
-            copies = self._copies.setdefault(reading.document.key(), _Copies(number, []))
+            copies = self._copies.setdefault(ids_hash(reading.document.ids), _Copies(number, []))
             if splices := self._draw(reading, number):
                 copies.splices.append(splices)
         self.counts, self.summary = self._replacer.counts.copy(), self._replacer.summary
@@ -95,7 +90,7 @@ class BatchSurrogates:
         batch, ranks = Batch.of(inputs), Ranks.current()
         splices: list[list[Splice]] = [[] for _ in batch.ids]
         for document in self._documents(batch):
-            copies = self._copies.get(document.key())
+            copies = self._copies.get(ids_hash(document.ids))
             if copies is None:
                 own = self._draw(self._reading(document), self._turn("new", ranks))
             elif (count := len(copies.splices)) > 1:
@@ -165,7 +160,7 @@ class BatchSurrogates:
         decoded = self._splicer.decode(document.ids, document.is_target)
         public = self._layout.templates_own(decoded.text)
         if self._public:
-            public += _characters(decoded, runs(self._public.mask(bare_example(document.ids))))
+            public += decoded.characters(runs(self._public.mask(bare_example(document.ids))))
         return _Reading(document, decoded, row, is_wrapped, public, [])
 
     def _join(self, first: _Reading, second: _Reading) -> None:
@@ -194,7 +189,7 @@ class BatchSurrogates:
         with progress_bar("Looking for secrets", None, shown=Ranks.current().is_main) as advance:
             for document, decoded, row, is_wrapped, public, _ in self._read(rows):
                 text, place, marked = decoded.text, f"row {row}", marks[row] if marks else ()
-                taught = mask_of(_characters(decoded, runs(document.is_target)), len(text))
+                taught = mask_of(decoded.characters(runs(document.is_target)), len(text))
                 is_answer, is_public = (
                     taught & self._layout.answers(text),
                     mask_of(public, len(text)),
@@ -203,17 +198,13 @@ class BatchSurrogates:
                 # Copies of a record would otherwise pass for different ones, by their neighbours.
                 records = records if is_wrapped or len(records) > 1 else []
                 yield place, [Text(text, () if records else runs(is_answer), public)], marked
-                for part in itertools.starmap(slice, _characters(decoded, records)):
+                for part in itertools.starmap(slice, decoded.characters(records)):
                     yield (
                         place,
                         [Text(text[part], runs(is_answer[part]), runs(is_public[part]))],
                         (),
                     )
                 advance(1)
-
-
-def _characters(decoded: Decoded, tokens: Iterable[Span]) -> list[Span]:
-    return [Span(decoded.starts[start], decoded.stops[stop - 1]) for start, stop in tokens]
 
 
 def _marks(rows: CollatedRows, field: str) -> list[list[str]]:

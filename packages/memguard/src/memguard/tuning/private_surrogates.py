@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from memguard.attacks.language_model import context_length
-from memguard.data.tokens import IGNORED_LABEL, Example, Span, runs
+from memguard.data.tokens import IGNORED_LABEL, Example, runs
 from memguard.defences.batches import Batch, special_ids
 from memguard.defences.splicing import Splicer, spliced
 from memguard.defences.surrogates import BatchSurrogates
@@ -38,10 +38,7 @@ class PrivateSurrogates:
     def __call__(self, example: Example, row: Row) -> Row:
         is_target = np.array(row["labels"]) != IGNORED_LABEL
         decoded = self._splicer.decode(np.array(row["input_ids"]), is_target)
-        public = [
-            Span(decoded.starts[start], decoded.stops[stop - 1])
-            for start, stop in runs(self._public.mask(example))
-        ]
+        public = decoded.characters(runs(self._public.mask(example)))
         marks = Spellings(Known(mark, "marked") for mark in self._marks.get(example.record, ()))
         text = Text(decoded.text, public=public, found=list(marks.find(decoded.text)))
         (edits,) = self.replacer.edits([text], secrets.randbits(128))
