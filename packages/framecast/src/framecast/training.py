@@ -39,7 +39,7 @@ _JOINT = {"patch_size": 32, "batch_size": 64, "learning_rate": 3e-3}
 _THESIS_BATCHES = {"image-classification": 128, "audio-classification": 256, "tracking": 8}
 _BUDGETS = ("steps", "minutes", "epochs")
 _FIXED: tuple[str, ...] = ("image_size", "channels", "output", "extra_frames")
-_FIXED += ("fields", "units", "time_step", "crop", "constants", "actions", "masked")
+_FIXED += ("fields", "units", "time_step", "extent", "crop", "constants", "actions", "masked")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -79,6 +79,7 @@ _LIMITS: Mapping[str, tuple[float, float]] = {
 }
 _TYPE_NAMES: dict[Any, str] = {int: "a whole number", float: "a number", bool: "true or false"}
 _TYPE_NAMES[tuple[str, ...]] = "a list of names"
+_TYPE_NAMES[tuple[float, ...]] = "two sides, each as its first and last coordinate and its cells"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,7 +92,9 @@ class PSViTConfig:
         output: `sigmoid` for pixels from 0 to 1, or `linear` for float fields.
         fields: The channels' names, if they have any.
         units: Their units, if any are known.
-        time_step: The seconds between two frames of fields, if they are known.
+        time_step: The time between two frames of fields, if known. In seconds, if it has a unit.
+        extent: The first and last coordinates of the data's rows, and their number. Then the same
+            of its columns. Empty if the data has no coordinates.
         crop: Crop data of another shape about its centre. If false, it is stretched or padded.
         constants: The names of the constant fields that the model is given, such as a depth.
         actions: How many numbers an action has, or 0 for a model that takes none.
@@ -134,6 +137,7 @@ class PSViTConfig:
     fields: tuple[str, ...] = ()
     units: tuple[str, ...] = ()
     time_step: float | None = None
+    extent: tuple[float, ...] = ()
     crop: bool = True
     constants: tuple[str, ...] = ()
     actions: int = 0
@@ -171,7 +175,7 @@ class PSViTConfig:
     def __post_init__(self) -> None:
         if isinstance(self.image_size, int | list):
             object.__setattr__(self, "image_size", tuple(self.size))
-        for name in ("fields", "units", "constants"):
+        for name in ("fields", "units", "extent", "constants"):
             if isinstance(names := getattr(self, name), list):
                 object.__setattr__(self, name, tuple(names))
         _check_fields(self)
@@ -364,6 +368,9 @@ def _is_a(value: object, kind: Any) -> bool:
         return value in typing.get_args(kind)
     if kind == tuple[str, ...]:
         return isinstance(value, tuple) and all(isinstance(name, str) for name in value)
+    if kind == tuple[float, ...]:
+        ends = value if isinstance(value, tuple) and all(_is_a(x, float) for x in value) else ()
+        return value == () or (len(ends) == 6 and min(ends[2::3]) > 1)
     if typing.get_origin(kind) is tuple:
         sides = value if isinstance(value, tuple) else ()
         return len(sides) == 2 and all(isinstance(side, int) and side > 0 for side in sides)
