@@ -59,6 +59,7 @@ def test_the_same_fields_however_xarray_stored_them(tmp_path, name, write):
         "actions": 0,
         "periodic": "x",
         "time_step": 21600,
+        "extent": (80, -80, 10, 0, 337.5, 16),
         "masked": True,
     }
 

@@ -21,7 +21,7 @@ from psvit import (
 )
 from psvit.analysis import attention, probes, probing, steering
 from psvit.config import at_level
-from psvit.data import items, loader, sources, splitting
+from psvit.data import items, loader, overlap, sources, splitting, values
 
 MANUAL = Path(__file__).parents[3] / "docs/psvit"
 PRESETS = ("tiny", "hourglass", "small", "medium", "thesis")
@@ -100,6 +100,10 @@ WIDTHS = " to ".join(str(at_level(HOURGLASS, level).width) for level in range(3)
         ("data", f"fit in {loader._MOST_CACHED_BYTES / 2**30:g} GiB"),
         ("data", f"validate, up to {splitting._MOST_VAL_CLIPS}."),
         ("data", f"fewer than {splitting._FEW_CLIPS} clips"),
+        ("data", f"Above {overlap._MANY_MARKS:,} training frames"),
+        ("data", f"may then need {overlap._LONGEST_STRIDE - 1} more frames"),
+        ("data", f"| {overlap._PIXEL_FRAMES} frames in a row |"),
+        ("data", f"by over {values._MOST_ROUNDING:.0%} of its change"),
         ("model", f"widen from {WIDTHS} as"),
         ("model", f"`patch_size` ({TINY.patch_size})"),
         ("model", f"`context` ({TINY.context})"),

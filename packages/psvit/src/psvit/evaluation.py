@@ -16,7 +16,9 @@ from psvit._common.errors import InputError, first_line, note
 from psvit._common.progress import progress_bar
 from psvit.config import PSViTConfig
 from psvit.data import splitting
+from psvit.data.alignment import aligned
 from psvit.data.clips import UNSPLIT, Clip, Data, Tracks, Transform
+from psvit.data.settings import check_fields
 from psvit.data.sources import Source, open_source, source_name
 from psvit.model import PSViT
 from psvit.scores import Climatology, Scores, foreseeable
@@ -50,18 +52,22 @@ class Setup:
         self.transform, self.recorded_split = Transform.of(model.config), self._run.get("split", {})
         self._data_name = source_name(source)
         self.data = open_source(source, fps=checkpoint.frame_rate(self._run, fps), axes=axes)
+        self.data = aligned(self.data, self.config.extent)
         if self.data.is_sequential:
             self.data = Data({UNSPLIT: self.data.splits["val"]})
             note(f"Only the first {len(self.data.clips())} clips of a stream are scored.")
 
     def held_out(self, *splits: str) -> list[list[Clip]]:
         """The clips of each split that did not train the model, checked."""
-        parts = [splitting.for_evaluation(self.data, name, self.recorded_split) for name in splits]
+        recorded, fields = self.recorded_split, self.config.fields
+        parts = [splitting.for_evaluation(self.data, name, recorded, fields) for name in splits]
         self.check(*parts)
         return parts
 
     def check(self, *parts: Sequence[Clip]) -> None:
-        self.transform.check([clip for part in parts for clip in part], may_drop_colour=self._grey)
+        clips = [clip for part in parts for clip in part]
+        self.transform.check(clips, may_drop_colour=self._grey)
+        check_fields(clips, self.config)
 
     def windows(self, clips: Sequence[Clip], start: int, length: int) -> Iterator[Batch]:
         """Batches of the same frames of each clip, on the model's device."""

@@ -15,9 +15,11 @@ from psvit import checkpoint, forecasts
 from psvit._common.errors import InputError, check_choice, note
 from psvit._common.output import OutputFile, OutputFolder, check_outside_exports
 from psvit._common.progress import progress_bar
+from psvit.data.alignment import aligned
 from psvit.data.arrays import whole_array
 from psvit.data.clips import UNSPLIT, Clip, Data, Transform, clip_at
 from psvit.data.items import as_array
+from psvit.data.settings import check_fields
 from psvit.data.sources import Source, open_source
 from psvit.evaluation import NOT_FINITE, batch_size
 from psvit.forecasts import Forecast
@@ -78,10 +80,12 @@ def predict(
         folder = checkpoint.model_folder(model)
         network = checkpoint.load(folder, device=device)
         fps = checkpoint.frame_rate(checkpoint.read_run(folder), fps)
-        clips = _chosen(open_source(video, fps=fps, axes=axes), split, clip, suffix)
+        data = aligned(open_source(video, fps=fps, axes=axes), network.config.extent)
+        clips = _chosen(data, split, clip, suffix)
         Transform.of(network.config).check(clips, may_drop_colour=grey)
         planned = _planned(actions, network, len(clips), steps)
         contexts = _contexts(clips, network, start, steps if planned is None else 0)
+        check_fields(contexts, network.config)
         made = _forecasts(network, contexts, steps, planned)
         if isinstance(place, OutputFolder):
             forecasts.write_folder(place, made, fps)

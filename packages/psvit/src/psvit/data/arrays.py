@@ -13,6 +13,7 @@ from psvit._common.errors import InputError, note
 from psvit.data import actions as stored_actions
 from psvit.data.clips import Array, Clip, reading, row_clip
 from psvit.data.images import deep_white, over_black
+from psvit.data.packing import widened
 
 _Reader = Callable[[int, int, int], Array]  # a row's frames, from a start to a stop
 _ORDER, _BLOCK = "NTCHW", 32
@@ -70,7 +71,7 @@ def _blocks(read: _Reader, white: float | None, row: int, start: int, stop: int)
     for first in range(start, stop, _BLOCK):
         values = read(row, first, min(first + _BLOCK, stop))
         if white is None:
-            yield values.astype(np.float32)
+            yield widened(values)
         elif values.dtype == np.uint8 and white == 255:
             yield over_black(values)
         else:

@@ -21,6 +21,7 @@ from torch.nn.functional import interpolate, max_pool2d, pad
 from psvit._common.errors import InputError, first_line, note
 from psvit.config import PSViTConfig
 from psvit.data.grids import Regridding, last_known
+from psvit.data.packing import Limited, narrowed
 
 Array = NDArray[Any]
 UNSPLIT = "all"
@@ -66,7 +67,7 @@ class Variables:
     units: tuple[str, ...] = ()
     constants: tuple[str, ...] = ()  # the names of the fields that do not change
     periodic: str = "none"  # or x, y or xy, where x runs along a row
-    time_step: float | None = None  # in seconds
+    time_step: float | None = None  # in seconds, if the file gives a unit
     may_have_gaps: bool = False  # it declares a value for missing cells
 
 
@@ -84,6 +85,7 @@ class Clip:
     is_fields: bool = False
     is_decoded: bool = False  # slow to read, and so worth keeping in memory
     is_linked: bool = False  # its frames lie outside its files, as a virtual HDF5 array's do
+    is_simulated: bool = False  # it was drawn for its split, and shares no frames with others
     fps: float | None = None
     array: str = ""  # its name within an HDF5 file
     tracks: Callable[[], Tracks] | None = None
@@ -92,6 +94,7 @@ class Clip:
     constants: Callable[[], Array] | None = None  # (K, H, W)
     actions: Actions | None = None
     is_slow: bool = False  # worth keeping in memory, though it is not decoded
+    limited: tuple[Limited, ...] = ()
     origin: Any = None  # of a clip from xarray: where it lies in its data set
 
 
@@ -177,7 +180,7 @@ class Transform:
         # Filled in place. Small frames that are kept among large ones that are freed pin the heap,
         # which then grows by a large frame for each.
         frames, done = torch.empty(stop - start, self.channels, *self.size, dtype=torch.uint8), 0
-        order = _order(self.variables.names, clip.variables.names)
+        order = channel_order(self.variables.names, clip.variables.names)
         for stored in clip.blocks(clip.start + start, clip.start + stop):
             block = self.apply(self._finite(stored[:, order], clip))
             if block.dtype != frames.dtype:
@@ -201,7 +204,9 @@ class Transform:
             values = torch.tensor(rows, dtype=torch.float32).reshape(-1, self.actions)
             found["actions"] = pad(values, (0, 0, 0, stop - start - len(values)))
         if self.variables.constants and clip.constants:
-            chosen = clip.constants()[_order(self.variables.constants, clip.variables.constants)]
+            chosen = clip.constants()[
+                channel_order(self.variables.constants, clip.variables.constants)
+            ]
             found["constants"] = self._resized(self._finite(chosen[None], clip))[0]
         return found
 
@@ -324,7 +329,7 @@ class Transform:
             if missing := [name for name in wanted if name not in found]:
                 raise InputError(
                     f"{clip.name} has no {kind} {', '.join(missing)}, which the model takes. It "
-                    f"has {', '.join(found) or 'none'}. Add it, or give it that name."
+                    f"has {', '.join(found) or 'none'}. Add it, or rename it if it is one of those."
                 )
 
     def _remarks(self, found: Variables) -> Iterator[str]:
@@ -344,14 +349,16 @@ class Transform:
                     f"{name} is in {units[name]}, and the model learnt it in {unit}. Unless those "
                     "are the same, convert it, or the results will be wrong."
                 )
+        learnt, step = ours.time_step, found.time_step
         # Months differ in length.
-        if ours.time_step and found.time_step and abs(found.time_step / ours.time_step - 1) > 0.12:
+        if learnt and step and abs(step / learnt - 1) > (0.12 if learnt > 2e6 else 0.02):
             yield (
-                f"Frames are {found.time_step:g} s apart, and the model learnt steps of "
-                f"{ours.time_step:g} s. Resample them, or the results will be wrong."
+                f"Frames are {step:g} apart in time, and the model learnt steps of {learnt:g} "
+                "(seconds, if time has a unit). Resample them, or the results will be wrong."
             )
 
     def _finite(self, values: Array, clip: Clip) -> Array:
+        values = narrowed(values)
         if values.dtype.kind != "f" or np.isfinite(values).all():
             return values
         if np.isinf(values).any() or not self.is_fields:
@@ -381,7 +388,7 @@ class Transform:
         return (height - rows) // 2, (width - columns) // 2, rows, columns
 
 
-def _order(wanted: Sequence[str], found: Sequence[str]) -> list[int] | slice:
+def channel_order(wanted: Sequence[str], found: Sequence[str]) -> list[int] | slice:
     """Where each wanted name is. Without names, channels go by their order."""
     if not (wanted and found) or wanted == found:
         return slice(None)

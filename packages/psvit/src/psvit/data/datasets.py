@@ -3,6 +3,7 @@
 import functools
 import struct
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -121,7 +122,7 @@ def _endless(make: _Maker, name: str, held_out: int, files: tuple[Path, ...] = (
             blocks = functools.partial(_blocks, made)
             tracks = functools.partial(_whole_tracks, made)
             clip = Clip(f"{name}[{split} {row}]", shape, _LENGTH, blocks, files, row, tracks=tracks)
-            data.splits.setdefault(split, []).append(clip)
+            data.splits.setdefault(split, []).append(replace(clip, is_simulated=True))
     return data
 
 

@@ -22,6 +22,10 @@ _NAMES = {
 }
 _CF_AXES = {"T": "T", "Y": "H", "X": "W", "Z": "C"}
 _GAP = 1.5  # a time step this many times the usual one parts two clips
+_CORNERS = {"bnds", "bounds", "nbnd", "nbnds", "nv", "vertices"}  # dimensions of a cell's bounds
+_SECONDS = {"ns": 1e-9, "nanosecond": 1e-9, "us": 1e-6, "microsecond": 1e-6, "ms": 1e-3}
+_SECONDS |= {"millisecond": 1e-3, "min": 60, "minute": 60, "h": 3600, "hr": 3600, "hour": 3600}
+_SECONDS |= {"d": 86400, "day": 86400, "week": 604800, "month": 2629746, "year": 31556952}
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,7 @@ class Layout:
     grid: tuple[str, str]  # down a column, and along a row
     members: tuple[str, ...]  # a clip for each place along these
     periodic: str
+    has_longitudes: bool
     is_upside_down: bool  # its latitudes rise. Files do either, and a model must see one way
 
     def levels(self, variable: Any) -> list[str]:
@@ -37,6 +42,15 @@ class Layout:
         return [
             name for name in variable.dims if name not in (self.time, *self.grid, *self.members)
         ]
+
+
+def bounds_of(data: Any) -> set[str]:
+    """The variables that give the edges of cells. `xarray.concat` gives even these a time."""
+    variables = data.variables.items()
+    described = [x.encoding | x.attrs for _, x in variables]
+    found = {str(facts.get(key)) for facts in described for key in ("bounds", "climatology")}
+    found |= {str(name) for name, x in variables if _CORNERS & {*x.dims}}
+    return found | {str(name) for name, _ in variables if str(name).endswith(("_bnds", "_bounds"))}
 
 
 def layout_of(data: Any, variables: Sequence[Any], axes: str | None, place: str) -> Layout:
@@ -47,7 +61,8 @@ def layout_of(data: Any, variables: Sequence[Any], axes: str | None, place: str)
             f"{place} has no variable with time and two dimensions in space, which psvit needs. "
             f"Outside any groups it holds {found}."
         )
-    names = max(shapes, key=lambda dims: (len(dims), shapes[dims]))
+    known = {dims: {_role(data[name]) for name in dims} & {*"THW"} for dims in shapes}
+    names = max(shapes, key=lambda dims: (len(known[dims]), len(dims), shapes[dims]))
     if axes:
         shape = tuple(data.sizes[name] for name in names)
         roles = dict(zip(names, checked_axes(axes, shape, place), strict=True))
@@ -58,7 +73,8 @@ def layout_of(data: Any, variables: Sequence[Any], axes: str | None, place: str)
     latitudes = data[rows].values
     is_upside_down = _is_degrees(data[rows], "lat", "north") and latitudes[0] < latitudes[-1]
     periodic = "x" if _goes_round(data[columns]) else "none"
-    return Layout(time, (rows, columns), members, periodic, bool(is_upside_down))
+    has_longitudes = _is_degrees(data[columns], "lon", "east")
+    return Layout(time, (rows, columns), members, periodic, has_longitudes, bool(is_upside_down))
 
 
 def _roles(data: Any, names: Sequence[str], place: str) -> dict[str, str]:
@@ -117,11 +133,13 @@ def is_dates(coordinate: Any) -> bool:
 
 
 def even_runs(times: Any, place: str) -> tuple[list[tuple[int, int]], float | None]:
-    """The stretches between gaps in time, and the usual step in seconds if there are dates."""
+    """The stretches between gaps in time, and the usual step if there is a coordinate."""
     if not len(times):
         raise InputError(f"{place} has no frames: its {times.name} is empty.")
     has_clock = is_dates(times) or times.dtype.kind == "m"
-    if len(times) == 1 or not (has_clock or times.dtype.kind in "uif"):
+    if len(times) == 1 or not (
+        has_clock or (times.dtype.kind in "uif" and times.name in times.coords)
+    ):
         return [(0, len(times))], None
     steps: Array = np.diff(times.values if has_clock else times.values.astype(float))
     steps = steps.astype("m8[us]") / np.timedelta64(1, "s") if has_clock else steps
@@ -142,4 +160,14 @@ def even_runs(times: Any, place: str) -> tuple[list[tuple[int, int]], float | No
             f"{place}: the step in {times.name} changes, first at {times.values[ends[1]]}. It is "
             f"read as {len(ends) - 1:,} clips, each with even steps."
         )
-    return list(itertools.pairwise(ends)), usual if has_clock else None
+    units = "" if has_clock else str(times.attrs.get("units", ""))
+    return list(itertools.pairwise(ends)), time_step(steps, units)
+
+
+def time_step(steps: Array, units: str) -> float | None:
+    """The mean of the steps that are no gaps. In seconds, if `units` is such as "hours since"."""
+    if not (len(steps) and (usual := np.quantile(steps, 0.5, method="lower")) > 0):
+        return None
+    mean = steps[(steps <= _GAP * usual) & (steps >= usual / _GAP)].mean()
+    word = units.lower().partition(" ")[0]
+    return float(f"{mean * _SECONDS.get(word, _SECONDS.get(word.removesuffix('s'), 1)):.6g}")

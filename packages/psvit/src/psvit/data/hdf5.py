@@ -1,6 +1,7 @@
 """HDF5: The Well, PDEBench, and any file with arrays of clips or of named fields."""
 
 import functools
+import itertools
 import math
 import posixpath
 from collections import Counter, defaultdict
@@ -13,7 +14,7 @@ import h5py
 import numpy as np
 
 from psvit._common.errors import InputError, note
-from psvit.data import actions, netcdf, packing, shards
+from psvit.data import actions, dimensions, netcdf, packing, shards
 from psvit.data.arrays import MOST_CHANNELS, array_clips
 from psvit.data.clips import (
     FRAME_WORDS,
@@ -31,6 +32,7 @@ SUFFIXES = {".h5", ".hdf5", ".hdf"}
 # A number after one of these counts clips. After another name it may be a level, as in t500.
 _CLIP_WORDS = FRAME_WORDS | {"", "case", "demo", "episode", "member", "run", "sample", "seq"}
 _CLIP_WORDS |= {"sequence", "sim", "simulation", "traj", "trajectory", "trial"}
+_TIMES = ("t", "time", "times", "t-coordinate")
 
 
 def hdf5_clips(path: Path, axes: str | None) -> list[Clip]:
@@ -42,12 +44,12 @@ def hdf5_clips(path: Path, axes: str | None) -> list[Clip]:
         arrays = {x.name[1:]: _described(x) for x in items if x.dtype.kind in "buif"}
         is_linked = any(item.is_virtual or item.external for item in items)
         is_netcdf = "_NCProperties" in file.attrs and not any("/" in name for name in arrays)
-        dimensions, periodic = file.attrs.get("n_spatial_dims", 2), _periodic(file)
+        spatial, periodic = file.attrs.get("n_spatial_dims", 2), _periodic(file)
     if is_netcdf:
         return netcdf.file_clips(path, axes)
     moving = [x for x in arrays.values() if not x.is_constant and x.leaf not in actions.NAMES]
     large = [x for x in moving if len(x.shape) >= 4] or [x for x in moving if len(x.shape) == 3]
-    if dimensions != 2 or any(x.leaf == "z-coordinate" for x in moving):
+    if spatial != 2 or any(x.leaf == "z-coordinate" for x in moving):
         raise InputError(f"{path} does not hold fields in two dimensions, which psvit needs.")
     if not large:
         raise InputError(f"{path} holds no array of frames: none has three axes or more.")
@@ -62,8 +64,9 @@ def hdf5_clips(path: Path, axes: str | None) -> list[Clip]:
         taken = _actions_for(members[0], groups)
         found, read = _clips_of(path, members, groups[members[0].group], taken, axes)
         used.update(array.name for array in (*read, *([taken] if taken else ())))
+        step = _time_step(path, members[0], arrays, found[0])
         for clip in found:
-            variables = replace(clip.variables, periodic=periodic)
+            variables = replace(clip.variables, periodic=periodic, time_step=step)
             clips.append(replace(clip, row=len(clips), variables=variables, is_linked=is_linked))
     unread = [x for x in arrays.values() if x.name not in used and _matters(x)]
     if names := sorted(array.name for array in unread):
@@ -74,8 +77,7 @@ def hdf5_clips(path: Path, axes: str | None) -> list[Clip]:
 
 def _described(item: h5py.Dataset) -> Stored:
     attributes = {name: item.attrs[name] for name in item.attrs if not name.endswith("_LIST")}
-    is_pixels = item.dtype == np.uint8 and not packing.is_packed(attributes)
-    return Stored(item.name[1:], item.shape or (), is_pixels, attributes)
+    return Stored(item.name[1:], item.shape or (), item.dtype, attributes)
 
 
 def _matters(array: Stored) -> bool:
@@ -94,6 +96,19 @@ def _periodic(file: h5py.File) -> str:
             wrapped.update(map(_text, np.ravel(border.attrs.get("associated_dims", []))))
     ours = (axis for axis, name in zip("yx", names, strict=False) if name in wrapped)
     return "".join(sorted(ours)) or "none"
+
+
+def _time_step(
+    path: Path, frames: Stored, arrays: Mapping[str, Stored], clip: Clip
+) -> float | None:
+    """From the times beside the frames, or where PDEBench and The Well keep them."""
+    groups = frames.group, posixpath.join(frames.group, "grid"), "dimensions", ""
+    for group, leaf in itertools.product(groups, _TIMES) if clip.is_fields else ():
+        times = arrays.get(posixpath.join(group, leaf))
+        if times and times.shape in ((clip.length,), (clip.length + 1,)):
+            steps = np.diff(times.read(path, ()).astype(float))
+            return dimensions.time_step(steps, _text(times.attributes.get("units", "")))
+    return None
 
 
 def _text(value: object) -> str:
@@ -198,9 +213,14 @@ def _clips_of(
         constants=_names((constant.array, constant.count) for constant in constants),
         may_have_gaps=any(packing.is_packed(array.attributes) for array in members),
     )
+    limited = tuple(
+        array.limited(path, _names([(array, n)]) if is_named or array not in members else ())
+        for array, n in (*parts, *((constant.array, constant.count) for constant in constants))
+        if packing.has_limits(array.attributes)
+    )
     for row, clip in enumerate(clips):
         read = functools.partial(read_constants, path, constants, row) if constants else None
-        clips[row] = replace(clip, variables=variables, constants=read)
+        clips[row] = replace(clip, variables=variables, constants=read, limited=limited)
     return clips, [*members, *(constant.array for constant in constants)]
 
 

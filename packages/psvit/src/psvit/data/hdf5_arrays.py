@@ -1,5 +1,6 @@
 """An HDF5 file's arrays as fields: unpacked, joined into channels, or constant."""
 
+import functools
 import math
 import posixpath
 from collections.abc import Mapping, Sequence
@@ -23,7 +24,7 @@ class Stored:
 
     name: str
     shape: tuple[int, ...]
-    is_pixels: bool
+    dtype: np.dtype[Any]
     attributes: Mapping[str, Any]
 
     @property
@@ -36,11 +37,31 @@ class Stored:
         return "" if group in WELL_GROUPS else group
 
     @property
+    def is_pixels(self) -> bool:
+        return self.dtype == np.uint8 and not packing.is_packed(self.attributes)
+
+    @property
     def is_constant(self) -> bool:
         return not self.attributes.get("time_varying", True)
 
     def read(self, path: Path, index: Any) -> Array:
-        return packing.unpacked(np.asarray(kept_open(path, self.name)[index]), self.attributes)
+        values = self._unpacked(path, index)
+        if not packing.is_packed(self.attributes):
+            return values
+        return packing.within(values, *packing.limits(self.attributes, self.dtype))
+
+    def limited(self, path: Path, channels: tuple[str, ...]) -> packing.Limited:
+        """Its sample is a few places along each axis before the grid."""
+        leading = self.shape[: -3 if self.shape[-1] <= MOST_CHANNELS else -2]
+        index = tuple(slice(None, None, max(1, side // 2)) for side in leading)
+        sample = functools.partial(self._unpacked, path, index)
+        limits = packing.limits(self.attributes, self.dtype)
+        return packing.Limited(self.leaf, channels, limits, sample)
+
+    def _unpacked(self, path: Path, index: Any) -> Array:
+        with reading(path):
+            stored = np.asarray(kept_open(path, self.name)[index])
+        return packing.unpacked(stored, self.attributes)
 
 
 @dataclass(frozen=True)
@@ -98,8 +119,7 @@ class Constant:
 def read_constants(path: Path, constants: Sequence[Constant], row: int) -> Array:
     planes = []
     for constant in constants:
-        with reading(path):
-            values = constant.array.read(path, row if constant.has_rows else ())
+        values = constant.array.read(path, row if constant.has_rows else ())
         values = values.reshape(*values.shape[:2], -1).transpose(2, 0, 1)
         planes.append(np.broadcast_to(values, (constant.count, *constant.grid)))
     return np.concatenate(planes)

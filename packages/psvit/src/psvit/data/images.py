@@ -14,6 +14,7 @@ from PIL import Image, ImageOps
 from psvit._common.errors import InputError
 from psvit.data import tiffs
 from psvit.data.clips import Array, Clip, Variables, reading
+from psvit.data.packing import widened
 
 SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".webp", ".pgm", ".ppm"} | tiffs.SUFFIXES
 # What a lossy codec leaves of colour in a grey picture.
@@ -115,7 +116,7 @@ def _blocks(
                 f"{path} is {found}, but {pages[0][0].name} beside it is {wanted}. "
                 "A folder must hold the frames of one clip."
             )
-        yield frame.astype(np.float32) if white is None else _pixels(frame, white)
+        yield widened(frame) if white is None else _pixels(frame, white)
 
 
 def _pixels(frame: Array, white: int) -> Array:

@@ -15,6 +15,7 @@ from psvit._common.errors import InputError, note
 from psvit._common.progress import with_progress
 from psvit.data import actions
 from psvit.data.clips import FIRST_TIMING_EXAMPLE, Array, Clip, Data, Variables
+from psvit.data.packing import narrowed, widened
 
 _STREAM_HELD_OUT = 32
 
@@ -40,7 +41,7 @@ def _frames_of(item: Any, label: str) -> Array:
             f"{label} must be (T, C, H, W) of floats, or of grey or RGB uint8, or hold that as "
             f"`frames`; got {frames.dtype} of shape {frames.shape}."
         )
-    return frames if frames.dtype == np.uint8 else frames.astype(np.float32)
+    return frames if frames.dtype == np.uint8 else widened(frames)
 
 
 def _item_blocks(items: Any, index: int, label: str, start: int, stop: int) -> list[Array]:
@@ -62,7 +63,7 @@ def dataset_clips(items: Any, label: str) -> list[Clip]:
 
 def _item_clip(items: Any, index: int, name: str) -> Clip:
     item = items[index]
-    frames = _frames_of(item, name)
+    frames = narrowed(_frames_of(item, name))
     length, channels, height, width = frames.shape
     is_pixels = frames.dtype == np.uint8 or 0 <= frames.min() <= frames.max() <= 1
     blocks = functools.partial(_item_blocks, items, index, name)

@@ -21,7 +21,7 @@ from psvit.data.handles import open_file
 
 SUFFIXES = {".nc", ".nc4", ".cdf", ".netcdf"}
 _ZARR_MARKS = (".zgroup", ".zarray", "zarr.json")
-_BLOCK_VALUES = 2**22
+BLOCK_VALUES = 2**22
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,12 +29,19 @@ class Origin:
     """Where a clip lies in its data set."""
 
     opened: Callable[[], Any]
+    path: Path | None
     layout: Layout
     member: dict[str, int]  # its place along each dimension of clips
     first: int  # its first frame's place in time
     channels: Sequence[tuple[str, dict[str, int]]]  # each one's variable, and its level there
     times: Any  # an xarray of its frames' dates or numbers
     coordinates: tuple[Array, ...]  # of its frames' rows and columns, where those are numbers
+    back: tuple[Array, Array] | None = None  # undoes their alignment with a model's
+
+    def kind(self) -> object:
+        """The same for clips of one member on one grid, whichever files they are in."""
+        grid = tuple(side.astype(np.float32).tobytes() for side in self.coordinates)
+        return self.layout, str(self.member), grid
 
     def seasons(self, start: int, stop: int) -> list[int] | None:
         """A number for each frame's month and quarter of the day, if there are dates."""
@@ -80,13 +87,14 @@ def _given(data: Any) -> Any:
 def _clips(opened: Callable[[], Any], path: Path | None, axes: str | None) -> list[Clip]:
     data, place = opened(), str(path or "The xarray")
     numbers = {str(name): x for name, x in data.data_vars.items() if x.dtype.kind in "buif"}
+    for name in dimensions.bounds_of(data):
+        numbers.pop(name, None)
     taken = next((numbers.pop(name) for name in sorted(actions.NAMES & numbers.keys())), None)
     layout = dimensions.layout_of(data, list(numbers.values()), axes, place)
     on_grid = sorted(name for name, x in numbers.items() if {*layout.grid} <= {*x.dims})
     names = [name for name in on_grid if layout.time in numbers[name].dims]
     fixed = [name for name in on_grid if name not in names]
-    bounds = [name for name in numbers if name.endswith(("_bnds", "_bounds"))]
-    if unread := [n for n, x in numbers.items() if x.ndim and n not in {*on_grid, *bounds}]:
+    if unread := [n for n, x in numbers.items() if x.ndim and n not in on_grid]:
         note(
             f"{place}: these variables are not on its grid, and are not read: {', '.join(unread)}."
         )
@@ -107,11 +115,24 @@ def _clips(opened: Callable[[], Any], path: Path | None, axes: str | None) -> li
     members = [dict(zip(layout.members, at, strict=True)) for at in places]
     times = {run: _bare(data[layout.time][slice(*run)]) for run in runs}
     places_of, coordinates = list(channels.values()), _coordinates(data, layout)
+    owners = {channel: name for channel, (name, _) in (channels | constants).items()}
+    limited = {
+        name: (tuple(c for c in owners if owners[c] == name), _limits(numbers[name]))
+        for name in on_grid
+        if packing.has_limits(numbers[name].encoding | numbers[name].attrs)
+    }
     clips: list[Clip] = []
     varied = {name for variable in fixed for name in data[variable].dims}
     readers: dict[tuple[int, ...], _Constants] = {}  # clips with the same constants share one
     for member, (first, stop) in itertools.product(members, runs):
-        origin = Origin(opened, layout, member, first, places_of, times[first, stop], coordinates)
+        origin = Origin(
+            opened, path, layout, member, first, places_of, times[first, stop], coordinates
+        )
+        few = slice(first, stop, max(1, (stop - first) // 2))
+        facts["limited"] = tuple(
+            packing.Limited(name, *found, functools.partial(_unmasked, origin, name, few, place))
+            for name, found in limited.items()
+        )
         if fixed:
             owner = tuple(at for name, at in member.items() if name in varied)
             facts["constants"] = readers.setdefault(owner, _Constants(origin, fixed, place))
@@ -130,7 +151,7 @@ def _bare(times: Any) -> Any:
 
 
 def _coordinates(data: Any, layout: Layout) -> tuple[Array, ...]:
-    rows, columns = (data[name].values for name in layout.grid)
+    rows, columns = (data[x].values if x in data.coords else np.empty(0) for x in layout.grid)
     sides = rows[:: -1 if layout.is_upside_down else 1], columns
     return tuple(side if side.dtype.kind in "uif" else side[:0] for side in sides)
 
@@ -160,7 +181,7 @@ def _label(value: Any) -> str:
 def _blocks(
     origin: Origin, names: Sequence[str], frame_values: int, place: str, start: int, stop: int
 ) -> Iterator[Array]:
-    block = max(1, _BLOCK_VALUES // frame_values)
+    block = max(1, BLOCK_VALUES // frame_values)
     for first in range(origin.first + start, origin.first + stop, block):
         span = slice(first, min(first + block, origin.first + stop))
         yield np.concatenate([_values(origin, name, span, place) for name in names], axis=1)
@@ -184,14 +205,23 @@ def _constants(of: _Constants) -> Array:
 
 def _values(origin: Origin, name: str, span: slice, place: str) -> Array:
     """(T, C, H, W), with north at the top. T is 1 for a constant."""
+    values = _unmasked(origin, name, span, place)
+    values = packing.within(values, *_limits(origin.opened().variables[name]))
+    return values[:, :, :: -1 if origin.layout.is_upside_down else 1]
+
+
+def _limits(variable: Any) -> tuple[float, float]:
+    stored = np.dtype(variable.encoding.get("dtype", variable.dtype))
+    return packing.limits(variable.encoding | variable.attrs, stored)
+
+
+def _unmasked(origin: Origin, name: str, span: slice, place: str) -> Array:
     layout = origin.layout
     with reading(place, RuntimeError):
         whole = origin.opened().variables[name]
         part = whole.isel({**origin.member, layout.time: span}, missing_dims="ignore").load()
     values = part.transpose(layout.time, ..., *layout.grid, missing_dims="ignore").values
-    values = values.reshape(part.sizes.get(layout.time, 1), -1, *values.shape[-2:])
-    values = packing.within_limits(values, whole.encoding | whole.attrs)
-    return values[:, :, :: -1 if layout.is_upside_down else 1]
+    return np.asarray(values.reshape(part.sizes.get(layout.time, 1), -1, *values.shape[-2:]))
 
 
 def _actions(origin: Origin, taken: Any, length: int, place: str) -> Actions:

@@ -8,6 +8,7 @@ import numpy as np
 
 from psvit._common.errors import InputError, require
 from psvit.data import dimensions
+from psvit.data.alignment import reordered
 from psvit.data.clips import Array, Clip
 
 Parts = Iterable[Iterable[Array]]  # for each clip, its new frames in blocks of (T, C, H, W)
@@ -40,6 +41,7 @@ class Template:
                 "--clip."
             )
         self._layout = layout = origin.layout
+        self._back = origin.back
         known = dict(zip(first.variables.names, origin.channels, strict=True))
         self._channels = [known[name] for name in names or known]
         self._members = [clip.origin.member for clip in contexts]
@@ -57,7 +59,9 @@ class Template:
         for name, variable in chosen.data_vars.items():
             attributes = _fresh(variable.attrs)
             if (mapping := attributes.get("grid_mapping")) in data.data_vars:
-                self._frame[mapping] = data[mapping].variable
+                self._frame[mapping] = data[mapping].variable.isel(
+                    {layout.time: 0}, missing_dims="ignore"
+                )
             # An ensemble's members differ even in a variable that they began by sharing.
             shared = [member for member in layout.members if member not in variable.dims]
             self._variables[name] = (*shared, *variable.dims), attributes
@@ -98,7 +102,8 @@ class Template:
         for member, parts in zip(self._members, clips, strict=True):
             done = 0
             for part in parts:
-                frames = part[:, :, :: -1 if layout.is_upside_down else 1]
+                frames = reordered(part, self._back) if self._back else part
+                frames = frames[:, :, :: -1 if layout.is_upside_down else 1]
                 for channel, (name, level) in enumerate(self._channels):
                     at: dict[str, Any] = {
                         x: self._kept[x].index(i) for x, i in (member | level).items()

@@ -1,4 +1,4 @@
-"""NetCDF files that follow each other in time, such as one for each day, as one clip."""
+"""NetCDF files or Zarr stores that follow each other in time, such as one a day, as one clip."""
 
 import bisect
 import functools
@@ -21,7 +21,7 @@ def joined_in_time(clips: Sequence[Clip]) -> list[Clip]:
         alike[_kind(clip) or number].append(clip)
     found: list[Clip] = []
     for parts in alike.values():
-        if len({part.files for part in parts}) > 1:
+        if len(parts) > 1 and len({part.origin.path for part in parts}) > 1:
             ordered = sorted(parts, key=lambda part: part.origin.times.values[0])
             dates = [part.origin.times.values for part in ordered]
             if all(early[-1] < late[0] for early, late in itertools.pairwise(dates)):
@@ -33,22 +33,26 @@ def joined_in_time(clips: Sequence[Clip]) -> list[Clip]:
 
 def _kind(clip: Clip) -> object:
     origin = clip.origin
-    if not (origin and clip.files and dimensions.is_dates(origin.times)) or clip.actions:
+    if not (origin and dimensions.is_dates(origin.times)) or clip.actions:
         return None
-    grid = tuple(side.tobytes() for side in origin.coordinates)
     variables, calendar = replace(clip.variables, time_step=None), origin.times.dt.calendar
-    return clip.files[0].parent, variables, origin.layout, str(origin.member), grid, calendar
+    return origin.path.parent, variables, origin.kind(), clip.shape, calendar
 
 
 def _joined(parts: Sequence[Clip], dates: Array) -> Iterator[Clip]:
-    last, folder = parts[-1], parts[0].files[0].parent
+    last, folder = parts[-1], parts[0].origin.path.parent
     times = type(last.origin.times)(
         dates, dims=last.origin.times.dims, attrs=last.origin.times.attrs
     )
     times = times.rename(last.origin.times.name).assign_coords({last.origin.times.name: dates})
-    files = tuple(dict.fromkeys(part.files[0] for part in parts))
+    files = tuple(dict.fromkeys(path for part in parts for path in part.files))
     if not any(last.origin.member.values()):
-        note(f"{folder}: {len(files):,} files follow each other in time, and are read as one.")
+        count, names = (
+            len({part.origin.path for part in parts}),
+            ", ".join(last.variables.names[:3]),
+        )
+        names += " and more" * (len(last.variables.names) > 3)
+        note(f"{folder}: {count:,} files follow each other in time, and are read as one: {names}.")
     runs, time_step = dimensions.even_runs(times, str(folder))
     starts = [0, *itertools.accumulate(part.length for part in parts)]
     for row, (first, stop) in enumerate(runs):
@@ -58,6 +62,7 @@ def _joined(parts: Sequence[Clip], dates: Array) -> Iterator[Clip]:
             length=stop - first,
             blocks=functools.partial(_blocks, parts, starts, first),
             files=files,
+            is_linked=any(part.is_linked for part in parts),
             variables=replace(last.variables, time_step=time_step),
             origin=replace(last.origin, times=times[first:stop]),
         )

@@ -8,6 +8,7 @@ import numpy as np
 
 from psvit._common.errors import note
 from psvit.config import PSViTConfig
+from psvit.data import alignment, values
 from psvit.data.clips import Clip, Data, Transform
 
 _SAMPLED_CLIPS, _SAMPLED_FRAMES = 32, 4
@@ -31,6 +32,7 @@ def model_settings(clips: Sequence[Clip], given: Mapping[str, Any]) -> dict[str,
         "constants": variables.constants,
         "periodic": variables.periodic,
         "time_step": variables.time_step,
+        "extent": alignment.extent_of(first),
         "masked": _has_gaps(clips),
     }
 
@@ -46,8 +48,12 @@ def tuned_settings(trained: PSViTConfig, clips: Sequence[Clip]) -> dict[str, Any
         return {}  # `Transform.check` says what does not fit
     if trained.fields and names and not is_known:
         note(f"The model's {', '.join(trained.fields)} become {', '.join(names)}, in that order.")
-    periodic = {} if found["periodic"] == "none" else {"periodic": found["periodic"]}
-    return {name: found[name] for name in ("fields", "units", "time_step")} | periodic
+    changed = ["fields", "units", "time_step"]
+    if found["periodic"] != "none" or alignment.is_regional(clips[0]):
+        changed.append("periodic")
+    if not (trained.extent and alignment.fits(clips[0], trained.extent)):
+        changed.append("extent")
+    return {name: found[name] for name in changed}
 
 
 def framed(
@@ -74,6 +80,12 @@ def framed(
     if said := " ".join(f"{name}: {value}." for name, value in facts.items() if value):
         note(said)
     return replace(config, **changes)
+
+
+def check_fields(clips: Sequence[Clip], config: PSViTConfig) -> None:
+    """What `Transform.check` cannot tell from shapes and names: their grid and their values."""
+    alignment.check_grids(clips, config)
+    values.check_values(clips, config)
 
 
 def _has_gaps(clips: Sequence[Clip]) -> bool:

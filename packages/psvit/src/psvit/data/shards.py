@@ -55,7 +55,7 @@ def shard_clips(path: Path, file: h5py.File) -> list[Clip]:
         tracks = functools.partial(_tracks, path, row) if has_bodies else None
         own = {name: values[row] for name, values in parameters.items()}
         facts = {"is_fields": is_fields, "tracks": tracks, "parameters": own}
-        clips.append(row_clip(path, row, shape, length, blocks, **facts))
+        clips.append(row_clip(path, row, shape, length, blocks, is_simulated=True, **facts))
     if "actions" not in file or not clips:
         return clips
     return with_actions(clips, functools.partial(kept_open, path, "actions"), f"{path}:actions")

@@ -20,6 +20,7 @@ from psvit.data import (
     hdf5,
     images,
     items,
+    merging,
     netcdf,
     series,
     shards,
@@ -88,7 +89,10 @@ def find_clips(path: Path, *, fps: float | None = None, axes: str | None = None)
         names = group[0].relative_to(path).parts
         for clip in clips:
             data.splits.setdefault(split_within(*names, clip.array), []).append(clip)
-    data.splits = {name: series.joined_in_time(clips) for name, clips in data.splits.items()}
+    data.splits = {
+        name: merging.merged_variables(series.joined_in_time(clips))
+        for name, clips in data.splits.items()
+    }
     if not data.clips():
         raise InputError(f"{path} holds no clips. psvit reads {_KINDS}.")
     if len(data.splits) == 1 or data.splits.keys() == {"train", UNSPLIT}:

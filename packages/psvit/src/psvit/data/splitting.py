@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from psvit._common.errors import InputError, note, unknown
-from psvit._common.progress import progress_bar
+from psvit._common.progress import progress_bar, with_progress
 from psvit.data.clips import UNSPLIT, Clip, Data, reading
+from psvit.data.overlap import Marks, can_be_marked
+from psvit.data.packing import narrowed
 
 # With fewer clips than this, each is cut into blocks of time.
 _FEW_CLIPS = 5
@@ -44,7 +46,7 @@ class Hashes:
             return self.of_files(clip)
         if clip.blocks not in self._clips:  # a part of a clip shares them with the whole
             times = (0, clip.length // 2, clip.length - 1)
-            frames = (block.tobytes() for t in times for block in clip.blocks(t, t + 1))
+            frames = (narrowed(x).tobytes() for t in times for x in clip.blocks(t, t + 1))
             self._clips[clip.blocks] = sha256(b"".join(frames)).hexdigest()[:16]
         return self._clips[clip.blocks]
 
@@ -72,7 +74,7 @@ def hash_of_large_files(data: Data) -> str | None:
             digest.update(clip.actions.read(0, clip.length).tobytes() if clip.actions else b"")
             for start in range(0, clip.length, _BLOCK):
                 for block in clip.blocks(start, min(start + _BLOCK, clip.length)):
-                    digest.update(block.tobytes())
+                    digest.update(narrowed(block).tobytes())
             advance(1)
     return digest.hexdigest()
 
@@ -104,21 +106,69 @@ def for_training(data: Data, least: int, hashes: Hashes) -> dict[str, list[Clip]
 
 
 def record(
-    splits: Mapping[str, Sequence[Clip]], hashes: Hashes, earlier: Mapping[str, Any] | None
+    splits: Mapping[str, Sequence[Clip]],
+    hashes: Hashes,
+    earlier: Mapping[str, Any] | None,
+    fields: Sequence[str] = (),
 ) -> dict[str, Any]:
     """What `for_evaluation` needs to keep away from the frames that trained a model.
 
     `earlier` is the record of the model that it started from, if any. An export's is empty.
     """
     trained = {hashes.of_clip(clip) for name in ("train", "val") for clip in splits[name]}
-    held_out: dict[str, dict[str, list[float]]] = {"val": {}, "test": {}}
-    for name, spans in held_out.items():
-        for clip in splits.get(name, ()):
-            if (key := hashes.of_clip(clip)) in trained:  # in seconds, which any --fps can use
-                spans[key] = [t / (clip.fps or 1) for t in (clip.start, clip.start + clip.length)]
+    before, marks = Marks.stored_in(earlier or {}), Marks.of(splits["train"], fields)
+    # The end of a clip is no test if the model that this one started from has seen it.
+    ends = [clip for clip in splits.get("test", ()) if hashes.of_clip(clip) in trained]
+    ends = [part for c in ends for part in _untrained(c, earlier or {}, before, hashes, fields)]
+    _check_apart(splits["train"], [*splits["val"], *ends], marks, hashes, fields)
+    held_out = {
+        name: {hashes.of_clip(clip): _seconds(clip) for clip in clips}
+        for name, clips in (("val", splits["val"]), ("test", ends))
+    }
     trained.update((earlier or {}).get("trained", ()))
-    whole = earlier is None or is_whole(earlier)
-    return {"trained": sorted(trained), "held_out": held_out, "is_whole": whole}
+    return {
+        "trained": sorted(trained),
+        "held_out": held_out,
+        "is_whole": earlier is None or is_whole(earlier),
+        "knows_parts": earlier is None or earlier.get("knows_parts", False),
+        **(before | marks | Marks.of(splits["val"], fields)).stored(),
+    }
+
+
+def _seconds(clip: Clip) -> list[float]:
+    """Where it starts and stops, in a unit that any --fps can use."""
+    return [t / (clip.fps or 1) for t in (clip.start, clip.start + clip.length)]
+
+
+def _within(clip: Clip, seconds: Sequence[float]) -> list[Clip]:
+    start, stop = (round(end * (clip.fps or 1)) for end in seconds)
+    start, stop = max(start, clip.start), min(stop, clip.start + clip.length)
+    return [replace(clip, start=start, length=stop - start)] * (start < stop)
+
+
+def _untrained(
+    clip: Clip, recorded: Mapping[str, Any], marks: Marks, hashes: Hashes, fields: Sequence[str]
+) -> list[Clip]:
+    if span := recorded.get("held_out", {}).get("test", {}).get(key := hashes.of_clip(clip)):
+        return _within(clip, span)
+    return [] if key in recorded.get("trained", ()) else marks.unseen(clip, fields)
+
+
+def _check_apart(
+    train: Sequence[Clip], held: Sequence[Clip], marks: Marks, hashes: Hashes, fields: Sequence[str]
+) -> None:
+    """`train` itself speaks of whole copies."""
+    copies = {(hashes.of_clip(clip), clip.start) for clip in train}
+    others = (clip for clip in held if (hashes.of_clip(clip), clip.start) not in copies)
+    if count := sum(_frames(marks.unseen(clip, fields)) < clip.length for clip in others):
+        note(
+            f"{count:,} held-out clips share frames with training clips, so scores will be too "
+            "good. Give clips that do not overlap."
+        )
+
+
+def _frames(clips: Iterable[Clip]) -> int:
+    return sum(clip.length for clip in clips)
 
 
 def is_whole(recorded: Mapping[str, Any]) -> bool:
@@ -126,7 +176,9 @@ def is_whole(recorded: Mapping[str, Any]) -> bool:
     return bool(recorded and recorded.get("is_whole", True))
 
 
-def for_evaluation(data: Data, split: str, recorded: Mapping[str, Any]) -> list[Clip]:
+def for_evaluation(
+    data: Data, split: str, recorded: Mapping[str, Any], fields: Sequence[str] = ()
+) -> list[Clip]:
     if split == UNSPLIT:
         return data.clips()
     if split in data.splits and split != "test":
@@ -144,15 +196,21 @@ def for_evaluation(data: Data, split: str, recorded: Mapping[str, Any]) -> list[
     # Beside the run's own val clips, those that it has not seen are its test clips.
     is_own_val = split == "val" and any(hashes.of_clip(clip) in held_out for clip in pool)
     takes_unseen = not is_own_val and data.splits.keys() & {UNSPLIT, split}
-    for clip in pool:
+    marks = Marks.stored_in(recorded)
+    for clip in with_progress("Hashing", pool):
         if span := held_out.get(hashes.of_clip(clip)):
-            start, stop = (min(round(end * (clip.fps or 1)), clip.length) for end in span)
-            clips.append(replace(clip, start=start, length=stop - start))
+            clips += _within(clip, span)
         elif takes_unseen and hashes.of_clip(clip) not in trained:
-            clips.append(clip)
+            clips += marks.unseen(clip, fields)
+    is_new = trained.isdisjoint(map(hashes.of_clip, pool)) and any(map(can_be_marked, pool))
+    if is_new and is_whole(recorded) and not recorded.get("knows_parts"):
+        note(
+            "This run knows its training clips only whole. If this data was cut from them, or has "
+            "grown from them, the scores are too good."
+        )
     if not clips:
         raise InputError("All of this data trained the model. Give other data, or --split all.")
-    if sum(clip.length for clip in clips) < sum(clip.length for clip in pool):
+    if _frames(clips) < _frames(pool):
         note(f"Some of this data trained the model: only what was held out for {split} is scored.")
     return clips
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from psvit._common.errors import InputError, require
 from psvit.data.clips import Array, reading
+from psvit.data.packing import widened
 
 SUFFIXES = {".tif", ".tiff"}
 _FAULTS = (struct.error, IndexError, RuntimeError)  # a codec's errors are RuntimeErrors
@@ -69,7 +70,7 @@ class Tiff:
         values = values.reshape(page.shape)
         values = np.moveaxis(values, page.axes.index("S"), 0) if "S" in page.axes else values[None]
         if self.no_data is not None:
-            values = np.where(values == self.no_data, np.nan, values.astype(np.float32))
+            values = np.where(values == self.no_data, np.nan, widened(values))
         elif self._colours == "PALETTE" and not (self.is_fields or self._file.is_imagej):
             values = (page.colormap[:, values[0].astype(int)] >> 8).astype(np.uint8)
         elif values.dtype.kind in "bu" and not self.is_fields:
