@@ -18,10 +18,12 @@ from psvit._common.output import check_apart
 from psvit._common.stored import weights_hash
 from psvit.config import PRESETS, PSViTConfig, Recipe, check_names
 from psvit.data import splitting
+from psvit.data.alignment import aligned
 from psvit.data.clips import Clip, Data, Transform, usual_size
 from psvit.data.loader import training_examples
-from psvit.data.settings import framed, model_settings, tuned_settings
+from psvit.data.settings import check_fields, framed, model_settings, tuned_settings
 from psvit.data.sources import Source, open_source, source_name
+from psvit.data.values import check_precision
 from psvit.evaluation import Rollouts
 from psvit.media import film_strips
 from psvit.metrics import psnr
@@ -96,6 +98,9 @@ def train(
         later = asdict(PSViTConfig()).keys() - begun["model"].keys() - shape.keys()
         config = replace(config, **{name: getattr(PSViTConfig, name) for name in later})
     Transform.of(config).check(found.clips(), may_drop_colour="channels" in shape)
+    found = aligned(found, config.extent)
+    check_fields(found.clips(), config)
+    check_precision(found.clips(), config)
     hashes = splitting.Hashes()
     splits = splitting.for_training(found, config.context + 1, hashes)
     clips = splits["train"]
@@ -132,7 +137,7 @@ def train(
         long_examples=long_examples,
         validate=functools.partial(_validate, rollouts, may_damp=recipe.damping),
         inputs=inputs,
-        facts=facts | {"split": splitting.record(splits, hashes, earlier)},
+        facts=facts | {"split": splitting.record(splits, hashes, earlier, config.fields)},
         epoch=None if found.endless else sum(math.ceil(c.length / _EPOCH_FRAMES) for c in clips),
         device=device,
         overwrite=overwrite,
