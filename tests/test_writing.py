@@ -56,6 +56,7 @@ COMMANDS = {
     "psvit train": (f"set --steps 2 {PSVIT}", "set"),
     "psvit evaluate": ("psvit-train set --steps 2", "psvit-train"),
     "psvit predict .npy": ("psvit-train clips.npy --steps 2", "clips.npy"),
+    "psvit predict": ("psvit-train set --steps 2", "set"),
     "psvit probe": ("psvit-train set --parameter rate", "set"),
     "psvit inspect": ("psvit-train set", "psvit-train"),
     "psvit intervene": ("psvit-train set --steps 2 --clips 2", "set"),
