@@ -41,6 +41,7 @@ def run(tmp_path_factory):
 HIGH = DATA.assign(height=DATA.msl[0].drop_vars("time"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "corners"), [("lat_bnds", "two"), ("edges", "nv"), ("b", "two")])
 def test_bounds_that_concat_gave_a_time_are_no_fields(run, name, corners):
     bounds = {name: (("time", "lat", corners), np.zeros((12, 10, 2)))}

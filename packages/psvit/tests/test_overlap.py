@@ -53,6 +53,7 @@ def test_what_comes_before_is_scored_and_other_variables_hide_nothing():
     assert scored(DATA.assign(wind=DATA.t2m), record) == [*range(30), *range(115, 130)]
 
 
+@pytest.mark.slow
 def test_a_folder_of_frames_that_has_grown(tmp_path):
     def grown(length):
         for number, frame in enumerate(PIXELS[:length]):
