@@ -108,6 +108,7 @@ nav:
           - psvit/training.md
           - psvit/evaluation.md
           - psvit/prediction.md
+          - psvit/objects.md
           - psvit/fields.md
           - psvit/planning.md
           - psvit/analysis.md

@@ -3,7 +3,7 @@
 OMP_NUM_THREADS=1 python benchmarks/psvit/default.py --out DIR [--data MEDIA] [PART ...]
 
 MEDIA holds mnist/t10k-images-idx3-ubyte.gz and the two videos in video/. `fields` needs the
-neuraloperator package. All parts take about twelve core-hours, and several processes may share DIR.
+neuraloperator package. All parts take about two core-hours, and several processes may share DIR.
 """
 
 import argparse
@@ -33,10 +33,10 @@ from psvit.evaluation import Rollouts
 from psvit.scores import Scores
 
 SYSTEMS, PDES = ("pendulum", "moon", "roller", "balls2d"), {"wave": 500, "gray-scott": 300}
-MINUTES, CONTEST_MINUTES, MNIST_MINUTES = 20, 3, 120
+MINUTES, CONTEST_MINUTES = 20, 3
 DEFAULT, TINY = Contender("default"), Contender("tiny", {"preset": "tiny"})
-# The contest's best shape. It takes the recipe and the window that the default chooses.
-CONVOLUTIONAL = convolution(4, 24, 64, 4)
+# The contest's best shape, with the recipe and the long window that suit pixels best.
+CONVOLUTIONAL = Contender("conv-long", {"preset": "object"}, convolution(4, 24, 64, 4).network)
 # So that a budget in minutes counts this process's CPU time, whatever else the machine does.
 CPU_CLOCK = types.SimpleNamespace(monotonic=time.process_time, time=time.time)
 NOT_RUN = "not run"
@@ -82,31 +82,26 @@ def cost(found):
     return "{steps:,}, {minutes:.1f}".format(**found["training"])
 
 
-def divergences(system, options, minutes, contender):
+def divergences(system, options, contender, seeds):
     """The mean over seeds of the median at 50 steps, and a row's cells."""
-    data, seeds = generated(system, options), range(options.seeds)
-    if not all(runs := [scored(data, options, minutes, contender, seed) for seed in seeds]):
+    data = generated(system, options)
+    runs = [scored(data, options, CONTEST_MINUTES, contender, seed) for seed in range(seeds)]
+    if not all(runs):
         return None, [NOT_RUN, "", ""]
     values = [found["divergence"]["model"][49] for found in runs]
     mean, lost = statistics.mean(values), statistics.mean(found["lost"] for found in runs)
-    spread = f" ± {statistics.stdev(values):.1f}" if len(values) > 1 else ""
-    return mean, [f"{mean:.1f}{spread}", f"{lost:.1%}", cost(runs[0])]
+    spread = f" ± {statistics.stdev(values):.2f}" if len(values) > 1 else ""
+    return mean, [f"{mean:.2f}{spread}", f"{lost:.1%}", cost(runs[0])]
 
 
 def systems(options):
-    rows = [[s, *divergences(s, options, MINUTES, DEFAULT)[1]] for s in options.chosen(SYSTEMS)]
-    print_table(["System", "Divergence at 50", "Lost", "Steps, core-minutes"], rows)
-
-
-def contest(options):
-    rows, sides = [], (DEFAULT, CONVOLUTIONAL, TINY)
+    rows, columns = [], ["Lost", "Steps, core-minutes"]
     for system in options.chosen(SYSTEMS):
-        found = [divergences(system, options, CONTEST_MINUTES, side) for side in sides]
-        (ours, _), (theirs, _), _ = found
+        ours, our_cells = divergences(system, options, DEFAULT, options.seeds)
+        theirs, their_cells = divergences(system, options, CONVOLUTIONAL, 1)
         margin = f"{1 - ours / theirs:+.0%}" if ours and theirs else ""
-        rows.append([system, *(cell for _, cells in found for cell in cells), margin])
-    columns = [x for side in sides for x in (f"`{side.name}`", "Lost", "Steps, core-minutes")]
-    print_table(["System", *columns, "Margin over the convolutions"], rows)
+        rows.append([system, *our_cells, *their_cells, margin])
+    print_table(["System", "The default", *columns, "Convolutional", *columns, "Margin"], rows)
 
 
 def video(options):
@@ -129,12 +124,11 @@ def video(options):
 
 def mnist(options):
     data, scoring = options.data / "mnist/t10k-images-idx3-ubyte.gz", {"protocol": "openstl"}
-    rows = [
-        [side.name, cost(found), *(f"{found['openstl'][x]:.3g}" for x in ("mse", "ssim"))]
-        for side in (DEFAULT, CONVOLUTIONAL)
-        if (found := scored(data, options, MNIST_MINUTES, side, scoring=scoring, context=10))
-    ]
-    print_table(["Moving MNIST", "Steps, core-minutes", "OpenSTL's MSE", "SSIM"], rows)
+    if found := scored(data, options, None, scoring=scoring, context=10):
+        sides = {f"The default, {cost(found)}": found, **found["baselines"]}
+        names = "mse", "mae", "ssim"
+        rows = [[side, *(f"{x['openstl'][n]:.3g}" for n in names)] for side, x in sides.items()]
+        print_table(["Moving MNIST", "OpenSTL's MSE", "MAE", "SSIM"], rows)
 
 
 def fourier(data, options, config):
@@ -171,7 +165,7 @@ def fields(options):
 def physics(options):
     found = {}
     for system in options.chosen(SYSTEMS[:3]):
-        if trained := scored(data := generated(system, options), options, MINUTES):
+        if trained := scored(data := generated(system, options), options, CONTEST_MINUTES):
             run = Path(trained["run"])
             found[system] = analysis.studied(data, run, run.parent)
     analysis.print_tables(found)
@@ -189,7 +183,7 @@ def memory(options):
     print_table(["Clips", "Peak resident memory of `psvit train`, MiB"], rows)
 
 
-PARTS = {part.__name__: part for part in (memory, video, fields, contest, systems, physics, mnist)}
+PARTS = {part.__name__: part for part in (memory, video, fields, systems, physics, mnist)}
 
 
 def main():
@@ -197,7 +191,7 @@ def main():
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--data", type=Path, default=Path())
     parser.add_argument("--share", type=float, default=1, help="of each budget in minutes")
-    parser.add_argument("--seeds", type=int, default=3, help="for `systems` and `contest`")
+    parser.add_argument("--seeds", type=int, default=3, help="for `systems`")
     parser.add_argument("--only", default="", help="the data whose name holds this")
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
     options = parser.parse_args()

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import psvit
-from psvit import InputError, PSViT, PSViTConfig, choosing
+from psvit import InputError, PSViT, PSViTConfig, checkpoint, choosing
 from psvit.data.sources import open_source
 
 
@@ -27,30 +27,52 @@ def footage(length=50):
     return frames
 
 
+def pulsing(clip):
+    return (clip * (0.6 + 0.4 * np.cos(np.arange(len(clip)) / 3))[:, None, None, None]).astype(
+        np.uint8
+    )
+
+
+def wrapping():
+    return np.stack([np.roll(discs(1, 1)[0], time, axis=2) for time in range(30)])
+
+
+def walled(row):
+    clip = discs(1, 14)
+    clip[:, :, row, 4:28] = 255
+    return clip
+
+
 @pytest.mark.parametrize(
-    ("clip", "given", "expected"),
+    ("clips", "given", "expected", "sprites"),
     [
-        (discs(1), {}, "object"),
-        (discs(1, is_dark=True), {"context": 8}, "object"),
-        (discs(2), {}, "tiny"),
-        (discs(1, length=20), {}, "tiny"),
-        (discs(1, size=48), {}, "tiny"),
-        (discs(1), {"width": 16}, "tiny"),
-        (footage(), {}, "video"),
-        (footage(), {"width": 16}, "video"),
-        (footage(), {"pixel_skip": True}, "tiny"),
-        (discs(1) + np.float32(280), {}, "fields"),
+        ([discs(1, 20)], {}, "sprites", 1),
+        ([discs(2, 14, is_dark=True)], {"context": 8}, "sprites", 2),
+        ([walled(20)] * 8, {}, "sprites", 1),
+        ([walled(row) for row in range(20, 28)], {}, "tiny", 0),
+        ([discs(1, 14) + discs(1, 14)[::-1, :, ::-1] // 6], {}, "tiny", 0),
+        ([wrapping()], {}, "tiny", 0),
+        ([discs(1)], {"loss": "mse"}, "object", 0),
+        ([discs(2)], {"window": 20}, "tiny", 0),
+        ([pulsing(discs(1))], {}, "object", 0),
+        ([pulsing(discs(1, length=20))], {}, "tiny", 0),
+        ([discs(1, size=48)], {"loss": "mse"}, "tiny", 0),
+        ([discs(1)], {"width": 16}, "tiny", 0),
+        ([footage(14)], {}, "video", 0),
+        ([footage()], {"width": 16}, "video", 0),
+        ([footage()], {"pixel_skip": True}, "tiny", 0),
+        ([discs(1) + np.float32(280)], {}, "fields", 0),
     ],
 )
-def test_the_data_chooses_the_preset(clip, given, expected):
-    clips = open_source([clip]).clips()
-    output = "linear" if clips[0].is_fields else "sigmoid"
-    shape = {"image_size": clip.shape[2:], "channels": 1, "output": output} | given
+def test_the_data_chooses_the_preset(monkeypatch, clips, given, expected, sprites):
+    monkeypatch.setattr(choosing, "_SAMPLE_CLIPS", 8)
+    data, training = open_source(clips), {"loss": given.pop("loss")} if "loss" in given else {}
+    output = "linear" if data.clips()[0].is_fields else "sigmoid"
+    shape = {"image_size": clips[0].shape[2:], "channels": 1, "output": output} | given
     config = PSViTConfig.preset("tiny", **shape)
-    assert choosing.suited_preset(clips, config, given) == expected
-    chosen = choosing.with_preset(config, expected, given)
-    assert chosen == PSViTConfig.preset(expected, **shape)
-    assert choosing.preset_of(chosen) == expected
+    preset, chosen = choosing.suited(data, data.clips(), config, given, training)
+    assert (preset, chosen) == (expected, PSViTConfig.preset(expected, **shape, sprites=sprites))
+    assert choosing.preset_of(chosen) == ("object" if "window" in given else expected)
 
 
 def test_one_long_clip_is_sampled_all_along():
@@ -89,7 +111,7 @@ def test_the_video_preset_starts_as_a_copy_and_never_changes_what_is_still():
 def test_a_grey_stencil_carried_to_colour_draws_the_same_frames(tmp_path):
     model = kit.plain_model(stencil_filters=4, stem_frames=3)
     model.scale_to(clips := kit.frames(model, 4))
-    coloured = psvit.checkpoint.adapted(
+    coloured = checkpoint.adapted(
         model, kit.plain_model(stencil_filters=4, stem_frames=3, channels=3).config, tmp_path
     )
     expected = model(clips).expand(-1, -1, 3, -1, -1)

@@ -14,6 +14,7 @@ from psvit import (
     choosing,
     evaluation,
     metrics,
+    paths,
     prediction,
     scores,
     trainer,
@@ -25,7 +26,7 @@ from psvit.data import items, loader, overlap, sources, splitting, values
 
 MANUAL = Path(__file__).parents[3] / "docs/psvit"
 PRESETS = ("tiny", "hourglass", "small", "medium", "thesis")
-CHOSEN = ("video", "fields", "object")
+CHOSEN = ("video", "fields", "sprites", "object")
 pytestmark = pytest.mark.skipif(not MANUAL.exists(), reason="needs the repository's manual")
 
 
@@ -111,6 +112,12 @@ WIDTHS = " to ".join(str(at_level(HOURGLASS, level).width) for level in range(3)
         ("model", f"presets have {HOURGLASS.stem_frames} and {HOURGLASS.stem_overlap}."),
         ("model", f"Over {choosing._TEXTURED_SHARE:.0%} of the pixels"),
         ("model", f"moves in {choosing._MOSTLY:.0%} of"),
+        ("model", f"Up to {choosing._MOST_SPRITES} rigid"),
+        ("objects", f"up to {choosing._SPRITE_FRAMES} frames"),
+        ("objects", f"under {choosing._MOST_UNEXPLAINED:.0%} of"),
+        ("objects", f"at most {choosing._MOST_MISDRAWN:.0%} of"),
+        ("objects", f"One example in {paths._SHORT_EVERY} "),
+        ("training", f"`sprites` | {Recipe.preset('sprites').steps:,} |"),
         ("training", f"from {choosing._LEAST_STEPS} to {Recipe.preset('video').steps:,}"),
         ("training", f"every {trainer._SAVE_SECONDS} seconds"),
         ("training", f"only the first {items._STREAM_HELD_OUT} clips"),

@@ -199,7 +199,7 @@ def _model(preset: str, chosen: Settings, init: str | Path | None, context: int)
     shape: dict[str, Any] = {"image_size": SIDE, "channels": 3, "context": context} | chosen.model
     if init is not None:
         model = psvit.load(init, **shape)
-        if model.stencil or model.config.actions:
+        if model.stencil or model.sprites or model.config.actions:
             raise InputError(
                 f"{init} takes actions or only moves the last frame, and so cannot draw an answer. "
                 "Pre-train with `psvit train --preset tiny --set actions=0`."

@@ -230,7 +230,7 @@ def demo(out: Path, *, minutes: float, seed: int, device: str, overwrite: bool) 
     with OutputFolder(out, "demo", results, overwrite=overwrite) as folder:
         work = folder.work if folder.is_resumed else folder.start()
         data, run = bouncing_ball(), folder.path / "run"
-        train(data, run, preset="tiny", minutes=minutes, seed=seed, device=device)
+        train(data, run, minutes=minutes, seed=seed, device=device)
         predict(run, data, work / "rollout.gif", start=0, device=device, overwrite=True)
         return evaluate(run, data, work, device=device, overwrite=True)
 

@@ -99,7 +99,21 @@ def adapted(trained: PSViT, config: PSViTConfig, source: object) -> PSViT:
             table = weights[name].T.reshape(1, -1, *before)
             stretched = torch.nn.functional.interpolate(table, after, mode="bilinear")
             weights[name] = stretched[0].flatten(1).T
-    if (old.channels, config.channels) == (1, 3) and old.output == "sigmoid":
+    if min(old.sprites, 2) != min(config.sprites, 2):
+        raise InputError(
+            f"{source} has sprites={old.sprites}. A model cannot move between patches, one sprite "
+            "and several. Train a new one."
+        )
+    if old.sprites:
+        zoom = (max(config.size) - 1) / (max(old.size) - 1)
+        for name in ("motion.speed", "motion.acceleration", "motion.sizes"):
+            weights[name] = weights[name] * zoom
+        for name in ("sprites.bounds", "sprites.patterns"):
+            resized = torch.nn.functional.interpolate(weights[name], config.size, mode="bilinear")
+            weights[name] = resized.repeat(1, max(1, config.channels // old.channels), 1, 1)
+        for name in ("mean", "std"):
+            weights[name] = weights[name].repeat(max(1, config.channels // old.channels), 1, 1)
+    elif (old.channels, config.channels) == (1, 3) and old.output == "sigmoid":
         # The same function on grey frames, from which colour can be learnt.
         first = "embed.first.weight" if old.stem_filters else "embed.weight"
         embed = weights[first].unflatten(1, (len(stem_ages(old)), 1, -1))

@@ -50,7 +50,7 @@ def train(
     preset: Annotated[
         str | None,
         Option(
-            help="auto (the default) chooses fields, video, object or tiny by the data. "
+            help="auto (the default) chooses fields, sprites, video, object or tiny by the data. "
             "Or hourglass, small, medium or thesis."
         ),
     ] = None,

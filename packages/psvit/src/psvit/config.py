@@ -18,6 +18,8 @@ FILTER_STRIDE = 8
 _TINY = {"width": 64, "heads": 4, "head_dim": 16, "ffn_dim": 128, "ffns": 1, "merges": 0}
 _TINY |= {"local_layers": 1, "global_layers": 3, "registers": 0, "stem_frames": 3}
 _STENCIL = _TINY | {"global_layers": 2, "stencil_filters": 24}
+_SPRITES: dict[str, Any] = {"sprites": 4, "stem_frames": 12, "time_positions": "learned"}
+_SPRITES |= {"heads": 2, "head_dim": 32, "global_layers": 2, "order": "joint"}
 _HOURGLASS: Mapping[str, Any] = {
     "width": 96,
     "patch_width": 32,
@@ -34,6 +36,7 @@ _MODELS: Mapping[str, Mapping[str, Any]] = {
     "tiny": _TINY | {"stem_overlap": 2},
     "video": _STENCIL,
     "fields": _STENCIL | {"stem_frames": 2},
+    "sprites": _TINY | _SPRITES,
     "object": {**_HOURGLASS, "window": 64},
     "hourglass": _HOURGLASS,
     "small": {},
@@ -45,6 +48,18 @@ _RECIPES: Mapping[str, Mapping[str, Any]] = {
     # Every pixel is an example for a stencil, so its batches can be small.
     "video": {"steps": 5000, "batch_size": 2, "extra_frames": 0, "noise": "none"},
     "fields": {"steps": 5000, "batch_size": 2, "extra_frames": 0, "noise_share": 1.0},
+    "sprites": {
+        "steps": 3000,
+        "loss_power": 0.5,
+        "batch_size": 48,
+        "noise": "none",
+        "extra_frames": 15,
+        "rollout_frames": 49,
+        "self_feeding": 0.4,
+        "self_feeding_from": 0.3,
+        "validations": 2,
+        "precision": "fp32",
+    },
     "object": {"steps": 10_000, "batch_size": 6, "extra_frames": 36, "rollout_frames": 36},
     "hourglass": {"steps": 10_000, "batch_size": 12, "extra_frames": 12, "rollout_frames": 12},
     "small": {"steps": 50_000, "batch_size": 32, "learning_rate": 1e-3},
@@ -69,7 +84,7 @@ PRESETS = tuple(_MODELS)
 _LIMITS: Mapping[str, tuple[float, float]] = {
     **dict.fromkeys(("local_layers", "registers", "radius", "workers"), (0, math.inf)),
     **dict.fromkeys(("stem_overlap", "stem_lag", "stem_filters"), (0, math.inf)),
-    **dict.fromkeys(("stencil_filters", "actions"), (0, math.inf)),
+    **dict.fromkeys(("stencil_filters", "actions", "sprites"), (0, math.inf)),
     **dict.fromkeys(("weight_decay", "extra_frames", "rollout_frames"), (0, math.inf)),
     **dict.fromkeys(("noise_share", "self_feeding", "self_feeding_from"), (0, 1)),
     "dropout": (0, 0.99),
@@ -77,6 +92,8 @@ _LIMITS: Mapping[str, tuple[float, float]] = {
     "loss_power": (0.05, 1),
     "seed": (0, 2**32 - 1),
 }
+_NEED_PATCHES: tuple[str, ...] = ("merges", "constants", "pixel_skip", "stencil_filters")
+_NEED_PATCHES += ("stem_overlap", "stem_lag", "stem_filters")
 _TYPE_NAMES: dict[Any, str] = {int: "a whole number", float: "a number", bool: "true or false"}
 _TYPE_NAMES[tuple[str, ...]] = "a list of names"
 _TYPE_NAMES[tuple[float, ...]] = "two sides, each as its first and last coordinate and its cells"
@@ -127,6 +144,8 @@ class PSViTConfig:
         stencil_filters: If above 0, the output is the last frame plus a change, which is a sum of
             this many filters of the last `stem_frames`, weighted anew at each pixel.
         stencil_radius: How many pixels those filters reach.
+        sprites: If above 0, a frame's tokens are up to this many rigid objects on a still
+            background, and no patches. The model predicts their places, and draws them there.
         dropout: The dropout rate on the output of each attention and FFN.
         backend: The backend of `psvit_kernels` that computes attention and merges.
     """
@@ -169,6 +188,7 @@ class PSViTConfig:
     pixel_skip: bool = False
     stencil_filters: int = 0
     stencil_radius: int = 2
+    sprites: int = 0
     dropout: float = 0.0
     backend: Literal["auto", "triton", "torch", "reference"] = "auto"
 
@@ -205,15 +225,29 @@ class PSViTConfig:
             raise InputError("A window other than the context needs time_positions=rotary.")
         if self.stencil_filters and (self.pixel_skip or self.stem_lag):
             raise InputError("pixel_skip and stem_lag need stencil_filters=0.")
+        if self.sprites:
+            self._check_sprites()
         if max(self.stem_overlap, self.stencil_filters and self.stencil_radius) > min(self.size):
             raise InputError("stem_overlap and stencil_radius may be a frame's side at most.")
+
+    def _check_sprites(self) -> None:
+        unsuited = [name for name in _NEED_PATCHES if getattr(self, name)]
+        unsuited += ["output=linear"] * (self.output == "linear")
+        unsuited += ["periodic"] * (self.periodic != "none")
+        unsuited += ["time_positions=rotary"] * (self.time_positions == "rotary")
+        unsuited += ["stem_frames=1"] * (self.stem_frames == 1)
+        if unsuited:
+            raise InputError(
+                f"sprites cannot go with {', '.join(unsuited)}. Start from the sprites preset, "
+                "which is for pixels, or choose another."
+            )
 
     @classmethod
     def preset(cls, name: str, **changes: Any) -> Self:
         """Return a preset's shape. An unknown name or a bad value raises `InputError`.
 
         Args:
-            name: `tiny`, `video`, `fields`, `object`, `hourglass`, `small`, `medium` or `thesis`.
+            name: One that `train` takes as `preset`, other than `auto`.
             **changes: Fields to set in place of the preset's.
         """
         check_choice("preset", name, _MODELS)
@@ -232,13 +266,13 @@ class PSViTConfig:
         return self.window or self.context
 
     def grid(self, level: int = 0) -> tuple[int, int]:
-        """Return the rows and columns of patches.
+        """Return the rows and columns of patches. Sprites stand in one row.
 
         Args:
             level: After this many merges.
         """
         side = self.patch_size << level
-        return self.size[0] // side, self.size[1] // side
+        return (1, self.sprites) if self.sprites else (self.size[0] // side, self.size[1] // side)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -307,7 +341,7 @@ class Recipe:
         """Return a preset's recipe. An unknown name or a bad value raises `InputError`.
 
         Args:
-            name: `tiny`, `video`, `fields`, `object`, `hourglass`, `small`, `medium` or `thesis`.
+            name: One that `train` takes as `preset`, other than `auto`.
             **changes: Fields to set in place of the preset's. Any budget replaces its own.
         """
         check_choice("preset", name, _RECIPES)

@@ -49,6 +49,8 @@ def export(
     model, stored = checkpoint.load(folder), checkpoint.read_run(folder)
     if left := sorted(stored.keys() - _OWN - set(facts or ())):
         note(f"These facts of the run are not exported: {', '.join(left)}.")
+    if model.sprites:
+        note("A model with sprites holds a picture of its training clips' background.")
     progress = _rounded(stored["progress"]) if "progress" in stored else {}
     results: dict[str, str | bytes] = {
         _CARD: card or _card(model, stored, progress),

@@ -20,7 +20,9 @@ from psvit.parts import inputs
 from psvit.parts.inputs import Conditions, ConvEmbedding, Scale
 from psvit.parts.layers import KVCache, Layer, Pass
 from psvit.parts.merging import Merge, NarrowingUnmerge, Unmerge, WideningMerge
+from psvit.parts.motion import Course, Motion
 from psvit.parts.positions import PositionEmbedding, RoPE
+from psvit.parts.sprites import Sprites
 from psvit.parts.stencil import Stencil, damped
 
 _DARKEST = 1e-5  # pixels are kept this far from 0 and 1, which have no logit
@@ -49,8 +51,10 @@ class PSViT(nn.Module):
         levels, fine = range(config.merges), at_level(config, 0)
         self.register_buffer("mean", torch.zeros(config.channels, 1, 1))
         self.register_buffer("std", torch.ones(config.channels, 1, 1))
+        self.sprites = Sprites(config) if config.sprites else None
+        self.motion = Motion(config) if config.sprites else None
         side = config.patch_size + 2 * config.stem_overlap
-        values = inputs.input_planes(config) * side**2
+        values = self.motion.features if self.motion else inputs.input_planes(config) * side**2
         self.embed = ConvEmbedding(fine) if config.stem_filters else nn.Linear(values, fine.width)
         self.positions = PositionEmbedding(fine)
         registers = 0.3 * torch.randn(config.registers, fine.width)
@@ -64,7 +68,8 @@ class PSViT(nn.Module):
         self.up = nn.ModuleList(self._block(level, config.local_layers) for level in levels)
         self.norm = nn.LayerNorm(fine.width)
         drawn = 2 * config.stencil_filters or config.channels * config.patch_size**2
-        self.head = nn.Linear(fine.width, drawn)
+        if not config.sprites:
+            self.head = nn.Linear(fine.width, drawn)
         self.skip_gain = nn.Parameter(torch.ones_like(self.std)) if config.pixel_skip else None
         self.stencil = Stencil(config) if config.stencil_filters else None
         if config.actions:
@@ -75,7 +80,7 @@ class PSViT(nn.Module):
 
     def forward(
         self,
-        frames: Tensor,
+        frames: Tensor | Course,
         *,
         actions: Tensor | None = None,
         constants: Tensor | None = None,
@@ -85,20 +90,29 @@ class PSViT(nn.Module):
         """Return the next frame at each step, as (B, T - start, C, H, W).
 
         Args:
-            frames: (B, T, C, H, W), as pixels from 0 to 1 or as float fields.
+            frames: (B, T, C, H, W), as pixels from 0 to 1 or as float fields. A `Course` is for
+                the training of sprites alone.
             actions: (B, T, A), if the model takes them. Action t leads from frame t to the next.
             constants: (B, K, H, W), if the model takes constant fields.
             logits: Leave out the final sigmoid.
             start: Leave out the steps before this one, which saves their cost.
         """
-        frames, context = self._checked(frames), self.config.context
-        told = self._conditions(len(frames), frames.shape[1], actions, constants)
+        if isinstance(frames, Course):
+            batch, given = frames.paths.shape[:2]
+            told = self._conditions(batch, given - 1 + frames.steps, actions, constants)
+            return self._places(frames, told)
+        clips, context = self._checked(frames), self.config.context
+        told = self._conditions(len(clips), clips.shape[1], actions, constants)
 
         def run(first: int, end: int, start: int = 0) -> Tensor:
-            window = frames[:, first:end]
+            window = clips[:, first:end]
             return self._run(window, self._pass(window, told.during(first, end)), start)
 
-        if self._fits(count := frames.shape[1]):
+        count = clips.shape[1]
+        if self.config.sprites:  # they are found anew for each step, or it would see later frames
+            ends = range(1, count + 1)[start:]
+            raw = torch.cat([run(max(0, end - context), end, -1) for end in ends], dim=1)
+        elif self._fits(count):
             raw = run(0, count, start)
         else:
             rest = (run(end - context, end)[:, -1:] for end in range(context + 1, count + 1))
@@ -135,6 +149,8 @@ class PSViT(nn.Module):
         context = self._checked(context)
         batch, given, *shape = context.shape
         told = self._conditions(batch, given - 1 + steps, actions, constants)
+        if self.config.sprites and self.sprites:
+            return self.sprites.rollout(context, steps, told, self._places, feedback)
         history = torch.cat([context, context.new_empty(batch, steps, *shape)], dim=1)
         predicted = history[:, given:] if feedback is None else history[:, given:].clone()
         missing = context.isnan().all(dim=1) if self.config.masked else None
@@ -201,6 +217,8 @@ class PSViT(nn.Module):
             if name.endswith("proj.weight"):
                 weight.zero_()
         self.scale_to(frames, actions=actions, constants=constants)
+        if self.sprites:
+            return
         if self.config.pixel_skip or self.stencil:
             self.head.weight.zero_()
         if self.stencil:  # which then starts as a linear scheme
@@ -219,24 +237,28 @@ class PSViT(nn.Module):
         """Set the means and spreads that normalise the inputs, and leave the weights alone.
 
         Args:
-            frames: A sample of the data, (..., C, H, W). With `stencil_filters`, it must be clips,
-                (..., T, C, H, W).
+            frames: A sample of the data, (..., C, H, W). With `stencil_filters` or `sprites`, it
+                must be clips, (..., T, C, H, W).
             actions: A sample of the actions, (..., A), if the model takes them.
             constants: A sample of the constant fields, (N, K, H, W), if the model takes them.
         """
         (mean, std), is_pixels = inputs.moments(frames, -3), self.config.output == "sigmoid"
         self.mean[:, 0, 0] = mean
         self.std[:, 0, 0] = std.clamp(min=0.25) if is_pixels else std.where(std > 0, 1)
+        clips = frames.reshape(-1, *frames.shape[-4:]).to(self.mean)
         if self.config.stencil_filters and self.stencil:
-            clips = frames.reshape(-1, *frames.shape[-4:]).to(self.mean)
             self.stencil.fit((clips - self.mean) / self.std)
+        if self.config.sprites and self.sprites and self.motion:
+            self.motion.fit(self.sprites.fit(clips).paths)
         if self.config.actions and actions is not None:
             self.action_scale.fit(actions.flatten(0, -2))
         if self.config.constants and constants is not None:
             self.constant_scale.fit(constants)
 
     def _run(self, frames: Tensor, shared: Pass, start: int = 0) -> Tensor:
-        """The U-Net: embed the patches, go down, through the middle and up, and draw frames."""
+        """Embed the patches, take them through the layers, and draw frames."""
+        if self.sprites:
+            return self._sprite_steps(frames, shared, start)
         config, planes = self.config, self._planes(frames, shared)
         local = 2 * config.merges * config.local_layers * config.local_attention
         receptive_field = (config.global_layers + local) * (config.reach - 1)
@@ -249,9 +271,16 @@ class PSViT(nn.Module):
         if self.stencil:
             features = self.stencil.features(planes)
             x = x + self.stencil.summary(features[0], features[1], shared.cache)
+        tokens = self.head(self._transformed(x, shared, start))
+        if start:  # even a slice of everything costs a copy in the backward pass
+            planes, features = planes[:, start:], tuple(one[:, start:] for one in features)
+        return self._drawn(tokens, planes, features)
+
+    def _transformed(self, x: Tensor, shared: Pass, start: int = 0) -> Tensor:
+        """The U-Net: down, through the middle and up."""
         if (actions := shared.conditions.actions) is not None:
             x = x + self.embed_actions(actions)[:, :, None]
-        x = self.positions(x.to(frames.dtype), shared.cache.frames if shared.cache else 0)
+        x = self.positions(x.to(self.mean.dtype), shared.cache.frames if shared.cache else 0)
         patches = x.shape[2]
         if self.registers is not None:
             x = torch.cat([x, self.registers.expand(*x.shape[:2], -1, -1)], dim=2)
@@ -262,14 +291,27 @@ class PSViT(nn.Module):
             skips.append(self._through(block, x, shared))
             x = merge(skips[-1])
         x = self._through(self.middle, x, shared)
-        for level in reversed(range(config.merges)):
+        for level in reversed(range(self.config.merges)):
             x = self._through(self.up[level], self.unmerges[level](x, skips[level]), shared)
         if shared.cache:
-            shared.cache.frames += frames.shape[1]
-        tokens = self.head(self.norm(x[:, start:, :patches]))
-        if start:  # even a slice of everything costs a copy in the backward pass
-            planes, features = planes[:, start:], tuple(one[:, start:] for one in features)
-        return self._drawn(tokens, planes, features)
+            shared.cache.frames += x.shape[1]
+        return self.norm(x[:, start:, :patches])  # type: ignore[no-any-return]
+
+    def _places(self, course: Course, told: Conditions, shared: Pass | None = None) -> Tensor:
+        """Where the sprites go, (B, steps, K, 2). Half precision is too coarse for a place."""
+        assert self.motion
+        paths = course.paths.to(self.mean.dtype)
+        shared = shared or self._pass(paths, told.during(0, paths.shape[1]))
+        with torch.autocast(paths.device.type, enabled=False):
+            tokens = self._transformed(self.embed(self.motion.read(paths)), shared)
+            return self.motion(tokens, course._replace(paths=paths), told.actions)  # type: ignore[no-any-return]
+
+    def _sprite_steps(self, frames: Tensor, shared: Pass, start: int) -> Tensor:
+        assert self.sprites
+        scene = self.sprites.find(frames)
+        lasts = torch.arange(frames.shape[1], device=frames.device)[start:].expand(len(frames), -1)
+        places = self._places(Course(scene.paths, lasts, 1), shared.conditions, shared)
+        return self.sprites.draw(scene, places).logit(eps=_DARKEST).to(frames)
 
     def _planes(self, frames: Tensor, shared: Pass) -> Tensor:
         """(B, T, P, H, W), as `inputs.input_planes` lists them. What is missing reads as 0."""

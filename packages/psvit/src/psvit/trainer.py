@@ -28,6 +28,7 @@ from psvit.losses import batch_loss, chosen_loss
 from psvit.model import PSViT
 from psvit.optim import Optimiser, learning_rate
 from psvit.parts.layers import Layer
+from psvit.paths import path_loss
 
 _SAVE_SECONDS, _LOG_STEPS = 60, 10
 _TIMING_SECONDS, _SPARE_TIME = 6.0, 0.04
@@ -111,6 +112,8 @@ def fit(
     began, processes = time.monotonic(), Processes(device)
     folder, on_main = RunFolder(out, overwrite=overwrite), processes.on_main
     chosen_loss(recipe.loss, model.config.output)
+    if model.config.sprites and recipe.loss:
+        raise InputError("Sprites learn from their places, and take no loss. Leave it out.")
     if recipe.epochs and not epoch:
         raise InputError("This data has no end, and so no epochs. Give --steps or --minutes.")
     settings = {"model": asdict(model.config), "recipe": asdict(recipe), "inputs": inputs or {}}
@@ -310,8 +313,12 @@ class Engine:
                 given = {name: x[part].to(device, non_blocking=True) for name, x in batch.items()}
                 # Weights cast without gradients, in a rollout, must not be used again.
                 with torch.autocast(device.type, dtype, dtype is not None, cache_enabled=False):
-                    loss = batch_loss(
-                        self._model, wrapped, recipe, given, seeds[part], scheduled_sampling
+                    inputs = self._model, wrapped, recipe, given, seeds[part]
+                    is_sprites = self._model.config.sprites
+                    loss = (
+                        path_loss(*inputs)
+                        if is_sprites
+                        else batch_loss(*inputs, scheduled_sampling)
                     )
                 (loss * (self._scale / parts)).backward()
             total += loss.detach() / parts

@@ -13,7 +13,7 @@ import torch
 
 from psvit import checkpoint, choosing
 from psvit._common.devices import resolve_device, seeded
-from psvit._common.errors import check_choice, note
+from psvit._common.errors import InputError, check_choice, note
 from psvit._common.output import check_apart
 from psvit._common.stored import weights_hash
 from psvit.config import PRESETS, PSViTConfig, Recipe, check_names
@@ -29,6 +29,7 @@ from psvit.media import film_strips
 from psvit.metrics import psnr
 from psvit.model import PSViT
 from psvit.parts.stencil import damped
+from psvit.paths import path_examples
 from psvit.scores import Scores, mean_of
 from psvit.trainer import Run, Validation, fit
 
@@ -57,8 +58,8 @@ def train(
     Args:
         data: A file or folder, or an array, `Dataset` or iterable of clips (T, C, H, W).
         out: The run's folder.
-        preset: `auto` chooses `fields`, `video`, `object` or `tiny` by the data. There are also
-            `hourglass`, `small`, `medium` and `thesis`.
+        preset: `auto` chooses `fields`, `sprites`, `video`, `object` or `tiny` by the data. There
+            are also `hourglass`, `small`, `medium` and `thesis`.
         validation: Held-out clips. By default they are split from `data`.
         init: A run, an export or a hub name to fine-tune. Its shape replaces the preset's.
         size: A side, or (height, width). By default the data's, scaled down if it is large.
@@ -83,10 +84,15 @@ def train(
     begun = {} if overwrite else checkpoint.RunFolder(out, overwrite=False).settings()
     if preset == "auto" and begun:  # a run goes on as it began, whatever would be chosen now
         preset = begun.get("preset", "tiny")
+    elif preset == "auto" and shape.get("sprites") and init is None:
+        preset = "sprites"
     base = "tiny" if preset == "auto" else preset
     Recipe.preset(base, **settings)  # refuses a bad value before the data is read
     parent = None if init is None else checkpoint.model_folder(init)
     trained = None if parent is None else checkpoint.load(parent)
+
+    if trained and preset != "auto" and (preset == "sprites") != bool(trained.config.sprites):
+        raise InputError(f"The recipe of {preset} does not suit {init}. Leave --preset out.")
 
     found = open_source(data, fps=fps, axes=axes)
     fps = next((clip.fps for clip in found.clips() if clip.fps), fps)
@@ -107,8 +113,10 @@ def train(
     if preset == "auto" and trained:
         preset = choosing.preset_of(config)
     elif preset == "auto":
-        preset = choosing.suited_preset(clips, config, shape)
-        config = choosing.with_preset(config, preset, shape)
+        preset, config = choosing.suited(found, clips, config, shape, settings)
+    elif config.sprites and "sprites" not in shape and not trained:
+        count = begun.get("model", {}).get("sprites") or choosing.counted_sprites(clips, config)
+        config = replace(config, sprites=count)
     recipe = choosing.recipe_for(preset, clips, settings)
     if validation is not None:
         seen = set(map(hashes.of_clip, clips))
@@ -116,10 +124,15 @@ def train(
             note(f"{count:,} validation clips are also training clips, so scores will be too good.")
 
     earlier = None if parent is None else checkpoint.read_run(parent).get("split", {})
-    examples, long_examples, is_slow = training_examples(found, clips, config, recipe)
     rollouts = Rollouts.cut(splits["val"], config.context, _VALIDATION_STEPS, quiet=True)
-    rollouts = rollouts.at_most(max(16, _VALIDATION_TOKENS // math.prod(config.grid())))
+    patches = math.prod(config.size) // config.patch_size**2
+    rollouts = rollouts.at_most(max(16, _VALIDATION_TOKENS // patches))
     model = _initial_model(config, recipe.seed, clips, trained, init)
+    if config.sprites and not found.is_sequential:
+        examples, long_examples = path_examples(model, clips, recipe)
+        recipe, is_slow = replace(recipe, workers=0), False
+    else:
+        examples, long_examples, is_slow = training_examples(found, clips, config, recipe)
     if found.is_sequential or recipe.workers is None:
         helps = not found.is_sequential and (is_slow or resolve_device(device).type != "cpu")
         recipe = replace(recipe, workers=min(4, (os.cpu_count() or 1) // 2) * helps)
@@ -165,7 +178,9 @@ def _initial_model(
     config: PSViTConfig, seed: int, clips: Sequence[Clip], trained: PSViT | None, init: object
 ) -> PSViT:
     sampled = choosing.sample_windows(clips, config.context + 1)
-    sample = Transform.of(config).stack(sampled, 0, config.context + 1)
+    if config.sprites:
+        sampled = choosing.sprite_windows(clips, config)
+    sample = Transform.of(config).stack(sampled, 0, sampled[0].length)
     conditions = Transform.of(config).conditions(sampled, 0, config.context)
     if trained is not None:
         model = checkpoint.adapted(trained, config, init)
@@ -173,6 +188,9 @@ def _initial_model(
             model.stencil.damping.fill_(1)
         if config.output == "linear":  # other fields come in other units
             model.scale_to(sample, **conditions)
+        if model.sprites:  # and other clips have another background
+            choosing.check_sprites(clips, config, init)
+            model.sprites.fit(sample)
         return model
     with seeded(seed):
         model = PSViT(config)

@@ -164,8 +164,10 @@ def attention_maps(model: PSViT, frames: Tensor, **conditions: Tensor) -> list[M
         is_local_in_time = part.span == "spacetime" and part.pattern["radius"] is not None
         has_readers = model.config.registers > 0 and not is_local_in_time
         for axis, weights in _by_axis(part, q, k).items():
-            if axis == "space" and q.shape[2] == 1:
-                continue  # a frame's only token has nowhere else to look
+            if axis == "space" and (q.shape[2] == 1 or model.config.sprites):
+                continue  # there are no other places to look at
+            if model.config.sprites:  # the largest stands for them all
+                grid, weights = (1, 1), weights[:, :1]
             if not weights.isfinite().all():
                 raise InputError(f"The model's attention reaches NaN or infinity in {name}.")
             found.append(Maps(name, axis, grid, weights.float().cpu(), has_readers))

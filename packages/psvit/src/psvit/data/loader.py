@@ -152,11 +152,12 @@ class _Pickler(ForkingPickler):
 def _collate(examples: Sequence[Example]) -> dict[str, Tensor]:
     """Shorter examples are padded at the end, which no earlier frame can see, and masked there."""
     items = [item if isinstance(item, Mapping) else {"frames": item} for item in examples]
-    clips, masks = [torch.as_tensor(item["frames"]) for item in items], []
+    key, axes = ("paths", 3) if "paths" in items[0] else ("frames", 4)
+    clips, masks = [torch.as_tensor(item[key]) for item in items], []
     is_masked = any("loss_mask" in item for item in items)
     for item, clip in zip(items, clips, strict=True):
         masks.append(mask := torch.as_tensor(item.get("loss_mask", torch.ones(len(clip)))).float())
-        is_clip = clip.ndim == 4 and len(clip) > 1 and clip.shape[1:] == clips[0].shape[1:]
+        is_clip = clip.ndim == axes and len(clip) > 1 and clip.shape[1:] == clips[0].shape[1:]
         if not is_clip or mask.shape != clip.shape[:1]:
             raise InputError(
                 "An example needs frames (T, C, H, W) of one size, with T of 2 or more, and any "
@@ -165,7 +166,7 @@ def _collate(examples: Sequence[Example]) -> dict[str, Tensor]:
         if not is_masked:
             # One frame shows no motion, so the first prediction is a guess that only adds noise.
             mask[1] = len(mask) == 2
-    batch = {"frames": _padded(clips), "loss_mask": _padded(masks)}
+    batch = {key: _padded(clips), "loss_mask": _padded(masks)}
     if any("shown" in item for item in items):
         shown = [torch.as_tensor(item.get("shown", item["frames"])) for item in items]
         if [x.shape for x in shown] != [clip.shape for clip in clips]:

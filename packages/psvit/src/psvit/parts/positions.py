@@ -27,7 +27,9 @@ class PositionEmbedding(nn.Module):
             ("space", config.space_positions, torch.cat(axes, dim=-1)),
             ("time", config.time_positions, _sinusoids(torch.arange(config.context), config.width)),
         ):
-            if scheme == "learned":
+            if name == "space" and config.sprites:  # which have no order, and know their places
+                self.register_buffer(name, None)
+            elif scheme == "learned":
                 self.register_parameter(name, nn.Parameter(0.3 * torch.randn_like(waves)))
             else:
                 self.register_buffer(name, None if scheme == "rotary" else waves, persistent=False)

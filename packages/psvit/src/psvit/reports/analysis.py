@@ -113,7 +113,7 @@ def inspect_page(metrics: Metrics, clip: ClipAttention) -> str:
     rankings, positions = _rankings(metrics["heads"]), metrics["positions"].items()
     values = {
         "rankings": rankings,
-        "is_one_token": config.grid(finest) == (1, 1),  # wherever the model attends
+        "is_one_token": config.grid(finest) == (1, 1) or config.sprites,  # wherever it attends
         "distances": {_DISTANCES[axis]: _distance_chart(metrics["heads"], axis) for axis in axes},
         "clip": clip.name,
         "layers": layers,
