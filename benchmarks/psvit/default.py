@@ -39,7 +39,6 @@ DEFAULT, TINY = Contender("default"), Contender("tiny", {"preset": "tiny"})
 CONVOLUTIONAL = Contender("conv-long", {"preset": "object"}, convolution(4, 24, 64, 4).network)
 # So that a budget in minutes counts this process's CPU time, whatever else the machine does.
 CPU_CLOCK = types.SimpleNamespace(monotonic=time.process_time, time=time.time)
-NOT_RUN = "not run"
 
 
 def generated(name, options, clips=None):
@@ -82,26 +81,30 @@ def cost(found):
     return "{steps:,}, {minutes:.1f}".format(**found["training"])
 
 
-def divergences(system, options, contender, seeds):
-    """The mean over seeds of the median at 50 steps, and a row's cells."""
-    data = generated(system, options)
-    runs = [scored(data, options, CONTEST_MINUTES, contender, seed) for seed in range(seeds)]
-    if not all(runs):
-        return None, [NOT_RUN, "", ""]
-    values = [found["divergence"]["model"][49] for found in runs]
-    mean, lost = statistics.mean(values), statistics.mean(found["lost"] for found in runs)
+def at_50(runs, key="divergence"):
+    """The mean over seeds, and their standard deviation."""
+    values = [found[key]["model"][49] for found in runs]
     spread = f" ± {statistics.stdev(values):.2f}" if len(values) > 1 else ""
-    return mean, [f"{mean:.2f}{spread}", f"{lost:.1%}", cost(runs[0])]
+    return f"{statistics.mean(values):.2f}{spread}"
 
 
 def systems(options):
-    rows, columns = [], ["Lost", "Steps, core-minutes"]
+    ours, contest = [], []
     for system in options.chosen(SYSTEMS):
-        ours, our_cells = divergences(system, options, DEFAULT, options.seeds)
-        theirs, their_cells = divergences(system, options, CONVOLUTIONAL, 1)
-        margin = f"{1 - ours / theirs:+.0%}" if ours and theirs else ""
-        rows.append([system, *our_cells, *their_cells, margin])
-    print_table(["System", "The default", *columns, "Convolutional", *columns, "Margin"], rows)
+        data, seeds = generated(system, options), range(options.seeds)
+        runs = [scored(data, options, CONTEST_MINUTES, DEFAULT, seed) for seed in seeds]
+        if not all([*runs, rival := scored(data, options, CONTEST_MINUTES, CONVOLUTIONAL)]):
+            continue
+        lost = statistics.mean(found["lost"] for found in runs)
+        beyond = at_50([found["ood"] for found in runs]) if "ood" in rival else ""
+        cells = at_50(runs), at_50(runs, "divergence_mean"), f"{lost:.1%}", beyond
+        ours.append([system, cost(runs[0]), *cells])
+        first, theirs = (found["divergence"]["model"][49] for found in (runs[0], rival))
+        cells = f"{theirs:.2f}", f"{rival['lost']:.1%}", f"{first:.2f}"
+        contest.append([system, cost(rival), *cells, f"{1 - first / theirs:+.0%}"])
+    columns = ["System", "Steps, core-minutes"]
+    print_table([*columns, "Median", "Mean", "Lost", "Out of range: median"], ours)
+    print_table([*columns, "Convolutional", "Lost", "The default", "Margin"], contest)
 
 
 def video(options):
