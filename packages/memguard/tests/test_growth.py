@@ -16,13 +16,14 @@ from memguard_kit import argmax_loop, make_model, mostly_slow, sentences
 from memguard_layouts import call, turn
 
 import memguard
+from memguard._common import turn_spans
 from memguard.attacks.beam import Search, run_searches
 from memguard.attacks.decoding import Continuation, Passage, run_passages
 from memguard.attacks.language_model import evaluating
 from memguard.attacks.prompts import shared_starts
 from memguard.auditing.dataset import Dataset
 from memguard.auditing.settings import Settings
-from memguard.data import accounting, turn_spans
+from memguard.data import accounting
 from memguard.data.chat_templates import ChatRenderer
 from memguard.data.corpus import Corpus
 from memguard.data.tokens import Span

@@ -15,6 +15,7 @@ from memguard_layouts import seeded
 
 import memguard
 from memguard import DataOptions, InputError, Policy
+from memguard._common.turn_spans import locate
 from memguard.auditing.client import BadReplyError, read_reply
 from memguard.auditing.report import read_report
 from memguard.auditing.scanning import Journal, Scan
@@ -24,7 +25,6 @@ from memguard.data.layouts import KNOWN_FIELDS, Layout, Record
 from memguard.data.marks import marked_texts
 from memguard.data.sources import RecordSource
 from memguard.data.tokens import Source, text_of
-from memguard.data.turn_spans import locate
 from memguard.integrations.config import Block
 
 STORED = Path(__file__).parent / "stored" / "1"

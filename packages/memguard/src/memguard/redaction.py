@@ -8,7 +8,8 @@ from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from typing import Any
 
-from memguard.data.layouts import literal, scalar_text, to_python
+from memguard._common.chats import literal, to_python
+from memguard.data.layouts import scalar_text
 from memguard.data.marks import MASK
 from memguard.data.rewriting import Keys, Rewriter
 from memguard.pii.detectors import Match

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from memguard._common.chats import is_chat, literal, to_python
 from memguard._common.errors import InputError
 from memguard.attacks.epsilon import guesses_for
 from memguard.canaries.listing import SLOT, Canaries, Toss
@@ -16,7 +17,7 @@ from memguard.canaries.style import Passage, Style, chunks, joined, made_up_word
 from memguard.data.canary_codes import CODE_WORDS, CUE
 from memguard.data.contents import Content
 from memguard.data.corpus import parse
-from memguard.data.layouts import SYSTEM_KEYS, Layout, Record, is_chat, literal, to_python
+from memguard.data.layouts import SYSTEM_KEYS, Layout, Record
 from memguard.data.marks import marked_texts
 from memguard.data.options import DataOptions
 from memguard.data.sources import RecordSource

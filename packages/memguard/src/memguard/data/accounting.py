@@ -15,9 +15,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from memguard._common.chats import to_python
 from memguard._common.columns import looks_like_name
 from memguard._common.json_tables import KEY
-from memguard.data.layouts import TRAINED_FIELDS, Record, first_few, shortened, to_python
+from memguard._common.turn_spans import THINK_TAGS
+from memguard.data.layouts import TRAINED_FIELDS, Record, first_few, shortened
 from memguard.data.options import DataOptions, fits_glob, named_fields
 from memguard.data.tokens import UNSPACED, Ids, Source
 from memguard.pii.detectors import UNCERTAIN, find_pii
@@ -25,7 +27,6 @@ from memguard.pii.detectors import UNCERTAIN, find_pii
 # The keys that lead to a value, without list indices.
 FieldPath = tuple[str, ...]
 
-THINK_TAGS = re.compile(r"(</?think>)")
 _ESCAPE = re.compile(r"(?<!\\)\\++(?:u([\da-fA-F]{4})|[nrtbf])")
 _NAME_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+|[^\W\d_]+")
 _WORD = re.compile(r"(?<![^\W_])[^\W\d_]+(?![^\W_])")

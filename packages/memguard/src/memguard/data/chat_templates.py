@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 from memguard._common.errors import InputError
 from memguard._common.text import read_text
-from memguard.data.accounting import THINK_TAGS, FieldPath, TextSet, is_text, leaves
+from memguard._common.turn_spans import THINK_TAGS, Place, locate
+from memguard.data.accounting import FieldPath, TextSet, is_text, leaves
 from memguard.data.contents import Chat
 from memguard.data.layouts import REASONING_KEYS
 from memguard.data.messages import Message
 from memguard.data.options import DataOptions, is_template_file
 from memguard.data.tokens import Source, Span, Turn
-from memguard.data.turn_spans import Place, locate
 
 _TURN = (
     "{{ m.content }}"

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from memguard.data.layouts import Layout, Record, as_text, is_chat, parse_cell, to_python
+from memguard._common.chats import is_chat, to_python
+from memguard.data.layouts import Layout, Record, as_text, parse_cell
 from memguard.data.messages import (
     Message,
     read_history,

@@ -13,19 +13,13 @@ from typing import Any
 
 import numpy as np
 
+from memguard._common.chats import to_python
 from memguard._common.errors import InputError
 from memguard._common.progress import progress_bar
 from memguard._common.stored import FORMAT_VERSION
 from memguard.data.accounting import Ledger
 from memguard.data.contents import Chat, Content, Pair, Texts, Threads, held_by, read_contents
-from memguard.data.layouts import (
-    Layout,
-    Record,
-    detect_layout,
-    printable_names,
-    texts_in,
-    to_python,
-)
+from memguard.data.layouts import Layout, Record, detect_layout, printable_names, texts_in
 from memguard.data.options import DataOptions, for_data, format_fields, named_fields
 from memguard.data.rendering import Renderer, tokenize
 from memguard.data.sources import Records, RecordSource

@@ -1,16 +1,13 @@
 """A record's fields, the strings in them, and its layout: which of the fields hold what."""
 
-import ast
 import datetime
-import json
 import numbers
 import re
-import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from memguard._common.chats import is_chat, literal, to_python
 from memguard._common.columns import looks_like_name
 from memguard._common.errors import InputError
 from memguard._common.json_tables import KEY, VALUE
@@ -271,35 +268,8 @@ def parse_cell(record: Record, name: str, value: Any) -> Any:
     return found
 
 
-def literal(text: str) -> Any:
-    """JSON, or the repr of a list that pandas writes into a cell. Otherwise a ValueError."""
-    with suppress(ValueError, RecursionError):
-        return json.loads(text.strip())
-    with (
-        suppress(TypeError, SyntaxError, RecursionError, MemoryError),
-        warnings.catch_warnings(action="ignore"),
-    ):
-        return ast.literal_eval(text.strip())
-    raise ValueError
-
-
-def to_python(value: Any) -> Any:
-    """Arrays, tensors and tuples as lists; pandas' NaN for an empty cell as None."""
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if isinstance(value, float) and value != value:
-        return None
-    return list(value) if isinstance(value, tuple) else value
-
-
 def _type_of(value: Any) -> str:
     return "null" if value is None else f"a value of type {type(value).__name__}"
-
-
-def is_chat(value: Any) -> bool:
-    if isinstance(value, str):  # a table's cell holds its turns as JSON
-        return bool(re.match(r"""\s*\[\s*\{\s*["']\w+["']\s*:""", value))
-    return isinstance(value, list) and bool(value) and isinstance(value[0], Mapping)
 
 
 def map_strings(value: Any, change: Callable[[str], Any]) -> Any:

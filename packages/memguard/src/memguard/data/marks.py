@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from memguard._common.chats import to_python
 from memguard._common.errors import InputError
-from memguard.data.layouts import Layout, Record, parse_cell, to_python
+from memguard.data.layouts import Layout, Record, parse_cell
 
 # What `memguard clean` leaves in place of a marked secret, so that spans keep their meaning.
 MASK = "*"

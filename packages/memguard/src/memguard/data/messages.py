@@ -5,24 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from memguard.data.layouts import (
-    REASONING_KEYS,
-    SYSTEM_KEYS,
-    Record,
-    as_list,
-    as_text,
-    is_chat,
-    parse_cell,
-    to_python,
-)
+from memguard._common.chats import ROLE_ALIASES, is_chat, to_python
+from memguard.data.layouts import REASONING_KEYS, SYSTEM_KEYS, Record, as_list, as_text, parse_cell
 from memguard.data.options import DataOptions
 
-ROLE_ALIASES = {
-    **dict.fromkeys(("human", "prompter"), "user"),
-    **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "bing", "bard"), "assistant"),
-    **dict.fromkeys(("function", "function_response", "observation"), "tool"),
-    "function_call": "assistant",
-}
 _BODIES = ("value", "content", "parts", "text")
 # OpenAI's, Axolotl's and ms-swift's ways to say that a turn has no loss.
 _WEIGHTS = ("weight", "training", "loss")

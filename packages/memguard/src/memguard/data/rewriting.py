@@ -5,8 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
-from memguard.data.layouts import TOKEN_FIELDS, to_python
-from memguard.data.messages import ROLE_ALIASES
+from memguard._common.chats import ROLE_ALIASES, to_python
+from memguard.data.layouts import TOKEN_FIELDS
 
 # The keys that lead from a record to one of its values.
 Keys = tuple[str, ...]

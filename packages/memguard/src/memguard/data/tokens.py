@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from memguard._common.turn_spans import Span as Span
+
 Ids = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 
@@ -34,15 +36,6 @@ def _words_of(letter: str) -> re.Pattern[str]:
 WORD = _words_of(rf"[^\W\d_{_SIGNS}]")
 # "HbA1c" is one, where words are counted.
 WHOLE_WORD = _words_of(rf"[^\W_{_SIGNS}]")
-
-
-class Span(NamedTuple):
-    start: int
-    stop: int
-
-    @property
-    def size(self) -> int:
-        return self.stop - self.start
 
 
 class Turn(NamedTuple):

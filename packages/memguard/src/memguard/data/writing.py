@@ -14,13 +14,14 @@ from typing import IO, Any, TextIO
 
 from xopen import xopen
 
+from memguard._common.chats import to_python
 from memguard._common.errors import InputError, require
 from memguard._common.files import OWNER_ONLY, mode_like, writing
 from memguard._common.json_tables import KEY, VALUE, Shape
 from memguard._common.progress import progress_bar
 from memguard._common.tables import Table
 from memguard._common.text import COMPRESSIONS, suffix_of
-from memguard.data.layouts import first_few, to_python
+from memguard.data.layouts import first_few
 from memguard.data.options import DataOptions
 from memguard.data.sources import RecordSource
 from memguard.data.tokens import Source

@@ -11,15 +11,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from memguard._common.chats import to_python
 from memguard.data.contents import Content
-from memguard.data.layouts import (
-    TRAINED_FIELDS,
-    Layout,
-    Record,
-    map_strings,
-    texts_in,
-    to_python,
-)
+from memguard.data.layouts import TRAINED_FIELDS, Layout, Record, map_strings, texts_in
 from memguard.data.marks import marked_texts, missing_mark, span_of, with_span
 from memguard.data.public import Public, turns_of
 from memguard.data.rewriting import Keys, Rewriter

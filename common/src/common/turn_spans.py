@@ -8,11 +8,19 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from memguard.data.accounting import THINK_TAGS
-from memguard.data.tokens import Span
 
+class Span(NamedTuple):
+    start: int
+    stop: int
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+
+THINK_TAGS = re.compile(r"(</?think>)")
 # Private-use characters. A template may write them out as escapes.
 _BLANK, _OPEN, _CLOSE = "\uf8f0", "\uf8f1", "\uf8f2"
 _MARK = re.compile(rf"(?:{_OPEN}|\\uf8f1)(\d+)(?:{_OPEN}|\\uf8f1)|{_CLOSE}|\\uf8f2")
