@@ -77,6 +77,9 @@ nav:
   - probes:
       - probes/tutorial.md
       - How to:
+          - probes/probe-chats.md
+          - probes/use-a-probe.md
+          - probes/steer.md
           - probes/prepare-data.md
           - probes/choose-features.md
           - probes/probe-words.md

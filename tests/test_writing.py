@@ -6,6 +6,7 @@ import shutil
 import framecast_kit
 import memguard_kit
 import numpy as np
+import probes_chats
 import probes_kit
 import psvit_kit
 import pytest
@@ -38,6 +39,12 @@ COMMANDS = {
     "probes ancestors": (f"bert {SST} --levels leaf --layers 3 --seeds 1", "trees"),
     "probes classify": (f"bert {SST} --layers 3 --seeds 1", "bert"),
     "probes classify sweep": (f"bert other-bert {SST} --layers 3 --seeds 1", "other-bert"),
+    "probes classify chats": ("chat --data chats/chats.jsonl --layers 1", "chats"),
+    "probes apply": ("probes-classify-chats chats/chats.jsonl", "probes-classify-chats"),
+    "probes steer": (
+        "probes-classify-chats --strengths 1 --random-directions 1 --new-tokens 2",
+        "probes-classify-chats",
+    ),
     "probes structure": (f"bert {UD} --layers 3 --ranks 2", "trees"),
     "probes heads": ("bert --dev trees/dev.conllu --test trees/test.conllu --min-arcs 5", "bert"),
     "probes parse": ("probes-structure the film is good", "probes-structure"),
@@ -100,6 +107,9 @@ def write_inputs(home):
     probes_kit.save((memguard_kit.make_model(), memguard_kit.make_tokenizer()), home / "gpt")
     for seed, name in enumerate(("bert", "other-bert")):
         probes_kit.save(probes_kit.tiny(seed=seed), home / name)
+    probes_kit.save(probes_chats.chat_model(), home / "chat")
+    (home / "chats").mkdir()
+    probes_chats.write_lines(home / "chats/chats.jsonl", probes_chats.labelled(40))
     sizes = {"hidden_size": 8, "num_attention_heads": 2, "intermediate_size": 8, "patch_size": 8}
     config = transformers.ViTConfig(num_hidden_layers=1, image_size=16, **sizes)
     transformers.ViTModel(config).save_pretrained(home / "vit")

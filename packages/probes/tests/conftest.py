@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import transformers
+from probes_chats import chat_model, labelled, write_lines
 from probes_kit import (
     SPLITS,
     noise_and,
@@ -118,3 +119,17 @@ def quickly(monkeypatch):
     monkeypatch.setattr(
         "probes.reports.publishing.write_page", lambda _, folder: (folder / "index.html").touch()
     )
+
+
+@pytest.fixture(scope="session")
+def chat_folder(tmp_path_factory):
+    return save(chat_model(), tmp_path_factory.mktemp("chat model"))
+
+
+@pytest.fixture(scope="session")
+def kept(chat_folder, tmp_path_factory):
+    """A run on labelled chats, with its folder."""
+    home = tmp_path_factory.mktemp("kept")
+    data = write_lines(home / "chats.jsonl", labelled())
+    options = {"layers": [1], "dtype": "float32", "cache": home / "cache", "positive": "good"}
+    return probes.classify(chat_folder, data=data, out=home / "run", **options), home / "run"

@@ -36,7 +36,7 @@ print("heavy:", sorted({{"torch", "transformers", "matplotlib"}} & set(sys.modul
 
 
 @pytest.mark.parametrize(
-    "name", ["ancestors", "classify", "structure", "heads", "vision", "finetune"]
+    "name", ["ancestors", "classify", "structure", "heads", "vision", "finetune", "apply", "steer"]
 )
 def test_flags_and_keywords_agree_in_name_and_default(name):
     keywords = dict(inspect.signature(getattr(probes, name)).parameters)
@@ -45,6 +45,8 @@ def test_flags_and_keywords_agree_in_name_and_default(name):
     if name == "heads":
         del defaults["train"]
     extra = set(FeatureOptions.__annotations__) if keywords.pop("options", None) else set()
+    extra.discard("cache_key")  # this and `labels` are for what is in memory
+    keywords.pop("labels", None)
     assert {key.replace("models", "model") for key in defaults} == set(keywords) | extra
     for key, value in for_api(defaults).items():
         if key in keywords and keywords[key].default not in (None, inspect.Parameter.empty):

@@ -102,7 +102,7 @@ def test_each_pooling(pooling, corpora):
 
 def test_a_sentences_first_vector_is_its_class_tokens(corpora):
     model, tokenizer = tiny()
-    options = FeatureSettings(pooling="first", whole_sentences=True, **EXACT)
+    options = FeatureSettings(pooling="first", unit="text", **EXACT)
     rows = load_features((model, tokenizer), corpora, options).layer(3).test
     own = model(torch.tensor([tokenizer(corpora.test.sentences[4].text)["input_ids"]]))
     assert len(rows) == len(corpora.test.sentences)
@@ -224,7 +224,7 @@ def test_static_vectors_fall_back_to_lower_case_then_zeros(tmp_path):
     features = load_features(file, Splits(*[corpus] * 3), FeatureSettings())
     assert features.layer(0).test.tolist() == [[1, 2], [3, 4], [7, 8], [5, 6], [0, 0]]
     assert "lacks 1 of 5" in features.notes[0]
-    means = load_features(file, Splits(*[corpus] * 3), FeatureSettings(whole_sentences=True))
+    means = load_features(file, Splits(*[corpus] * 3), FeatureSettings(unit="text"))
     assert means.layer(0).test[0].tolist() == pytest.approx([3.2, 4.0])
 
 
@@ -248,8 +248,8 @@ def test_arrays_come_from_a_folder_and_must_fit_the_data(corpora, tmp_path):
 
 def test_random_weights_are_seeded_and_leave_the_global_generator_alone(bert):
     network, state = TextModel(bert, "float32", "cpu"), torch.get_rng_state()
-    digests = [network.randomised(seed).weights_digest() for seed in (1, 1, 2)]
-    assert digests[0] == digests[1] != digests[2] != network.weights_digest()
+    digests = [network.randomised(seed).weights_digest for seed in (1, 1, 2)]
+    assert digests[0] == digests[1] != digests[2] != network.weights_digest
     assert torch.equal(state, torch.get_rng_state())
 
 

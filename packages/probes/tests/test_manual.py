@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import transformers
 from PIL import Image
+from probes_chats import chat_model, labelled, write_lines
 from probes_kit import SPLITS, STORED, save, tiny
 
 DOCS = Path(__file__).parents[3] / "docs" / "probes"
@@ -19,6 +20,7 @@ pytestmark = pytest.mark.skipif(not PAGES or not shutil.which("bash"), reason="n
 MODELS = ["distilbert/distilbert-base-uncased", "sentence-transformers/all-MiniLM-L6-v2"]
 MODELS += [f"EleutherAI/pythia-70m@step{step}" for step in (0, 1000, 143000)]
 MODELS += ["run/step-0", "run/step-500"]
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def blocks(page):
@@ -40,12 +42,21 @@ def calls(code):
 @pytest.fixture
 def stand_ins(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name in ("classifiers", "structural"):
+    for name in ("attention", "classifiers", "structural"):
         monkeypatch.setattr(f"probes.methods.{name}.MAX_ROUNDS", 1)
         monkeypatch.setattr(f"probes.methods.{name}.ROUND_STEPS", 1)
     monkeypatch.setattr("probes.reports.publishing.write_page", lambda *_: None)  # for speed
+    monkeypatch.setattr("probes.studies.steering.PROMPTS", ["Well?"])
     for seed, name in enumerate(MODELS):
         save(tiny("bert", transformers.AutoModelForMaskedLM, seed, num_hidden_layers=4), name)
+    save(chat_model(num_hidden_layers=4), CHAT_MODEL)
+    judge = tiny("bert", transformers.AutoModelForSequenceClassification, id2label={0: "positive"})
+    save(judge, "distilbert/distilbert-base-uncased-finetuned-sst-2-english")
+    for seed, name in enumerate(("reviews", "phrases", "new")):
+        rows = labelled(30, seed, ("positive", "negative"))
+        rows = [{"prompt": r["messages"][1]["content"], "label": r["label"]} for r in rows]
+        write_lines(Path(f"{name}.jsonl"), rows)
+    write_lines(Path("chats.jsonl"), [r | {"user": n // 2} for n, r in enumerate(labelled(30))])
     for split in SPLITS:
         shutil.copy(STORED / f"data/{split}.txt", ".")
         trees = (STORED / f"data/{split}.conllu").read_text()
@@ -64,9 +75,10 @@ def stand_ins(tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda p: p.name)
 @pytest.mark.usefixtures("stand_ins")
 def test_a_pages_examples_run_in_order(page, run):
+    names = {"__name__": "__main__"}
     for language, code in blocks(page):
         if language == "python":
-            exec(code, {"__name__": "__main__"})
+            exec(code, names)
         for words in calls(code) if language == "bash" else ():
             if words[0] != "demo":  # which has a test of its own
                 status, _, error = run(*words)

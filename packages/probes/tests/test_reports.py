@@ -3,10 +3,12 @@
 import csv
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 from probes_kit import SPLITS, conllu, splits, tiny, write
 
 import probes
+from probes.reports import figures
 
 
 @pytest.mark.usefixtures("few_rounds")
@@ -42,3 +44,16 @@ def test_sentences_too_long_to_draw_are_scored_and_the_page_says_so(tmp_path, mo
         assert "none is drawn" in page
         assert not result.details.get("example")
         assert not result.details.get("examples")
+
+
+def test_a_chart_cuts_no_name():
+    names = [f"some-organisation/a-very-long-name-of-a-model-135M-Instruct@step{n}" for n in (1, 2)]
+    cells = figures.Cells(np.eye(2), names, ["0", "1"], [])
+    lines = {name: figures.Curve([0, 1], [1, 2]) for name in names}
+    for picture in (
+        figures.heat_map("", "", cells, ("", "")),
+        figures.curves("", "", lines, ("", "")),
+    ):
+        texts = ElementTree.fromstring(picture.svg).iterfind(".//{*}text")
+        drawn = "".join(node.text or "" for node in texts)
+        assert all(name in drawn for name in names)

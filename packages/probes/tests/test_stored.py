@@ -5,6 +5,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from probes_kit import STORED, splits
@@ -97,3 +98,11 @@ def test_a_sweeps_record_is_recognised(tmp_path):
         probes.sweep(probes.heads, ["model"], **options, min_arcs=1)
     probes.sweep(probes.heads, ["model"], **options)
     assert written("sweep/sweep.json")["runs"] == stored("sweep/sweep.json")["runs"]
+
+
+@pytest.mark.parametrize("kind", ["linear", "mlp", "attention", "ridge"])
+def test_a_saved_probe_scores_as_it_did(kind):
+    home = STORED.parent / "probe-1"
+    then = json.loads((home / "scores.json").read_text())
+    probe = probes.load_probe(home / kind, model=home / "model", dtype="float32")
+    assert probe.score(then["rows"]) == pytest.approx(np.array(then[kind]), abs=1e-4)

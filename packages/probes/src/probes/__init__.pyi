@@ -12,7 +12,13 @@ from .readers.corpora import inspect as inspect
 from .results import Result as Result
 from .results import Score as Score
 from .results import load_result as load_result
+from .saved.probe import Probe as Probe
+from .saved.probe import load_probe as load_probe
+from .saved.watching import Watch as Watch
+from .studies.applying import Applied as Applied
 from .studies.trees import Parse as Parse
 from .sweeps import sweep as sweep
+from .using import apply as apply
+from .using import steer as steer
 
 __version__: str

@@ -2,19 +2,30 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import Literal, Unpack
+from typing import Any, Literal, Unpack
 
 from probes._common.errors import InputError
 from probes._common.files import PathLike
 from probes._common.output import OutputFolder, optional_folder
 from probes.corpus import Splits
-from probes.features.activations import Control, Controls
-from probes.features.options import Dtype, FeatureOptions, FeatureSettings, Feed, Model
-from probes.methods.classifiers import Probe, ProtocolName
+from probes.features.activations import Control, Controls, kind_of
+from probes.features.options import Dtype, FeatureOptions, FeatureSettings, Feed, Model, ProbeKind
+from probes.methods.classifiers import Network, ProtocolName
 from probes.readers.corpora import check_splits, read_corpus, read_splits
+from probes.readers.records import Columns, Data
 from probes.reports.publishing import PARSE_FILES, publish, publish_parse, write_report
-from probes.results import RESULT_FILES, Result, ResultBuilder, load_result
-from probes.studies import attention_heads, classification, comparison, finetuning, trees, vit
+from probes.results import PROBE_FOLDER, RESULT_FILES, Result, ResultBuilder, load_result
+from probes.studies import (
+    attention_heads,
+    classification,
+    comparison,
+    finetuning,
+    texts,
+    trees,
+    vit,
+)
+from probes.studies.probing import Probing
+from probes.studies.splits import Sources, read_sources
 from probes.studies.trees import Parse
 
 LEVELS = ("leaf", "parent1", "parent2", "parent3", "root")
@@ -23,14 +34,19 @@ _THESIS_FEATURES = {"pooling": "first", "feed": "words", "start_token": False}
 
 def classify(
     model: Model,
-    train: PathLike,
-    dev: PathLike,
-    test: PathLike,
+    train: Data | None = None,
+    dev: Data | None = None,
+    test: Data | None = None,
     *,
+    data: Data | None = None,
+    labels: Iterable[Any] | None = None,
     out: PathLike | None = None,
     label: str | None = None,
     text_column: str | None = None,
-    probe: Probe = "linear",
+    group_by: str | None = None,
+    chat: bool = False,
+    positive: str | None = None,
+    probe: ProbeKind = "linear",
     controls: Iterable[Control] = (),
     vectors: PathLike | None = None,
     seeds: int | None = None,
@@ -39,40 +55,57 @@ def classify(
     overwrite: bool = False,
     **options: Unpack[FeatureOptions],
 ) -> Result:
-    """Probe every layer for a sentence's label, or for a word's tag or feature.
+    """Probe every layer for the label of a text, a chat or a word. A text's best probe is kept.
 
     Args:
-        model: A Hugging Face name or folder, a `(model, tokenizer)` pair, a file of word vectors,
-            or arrays under `"train"`, `"dev"` and `"test"`.
-        train: The table, CoNLL-U file or bracketed trees that the probes are trained on.
-        dev: The file that stops training and selects the layer.
-        test: The file that is scored.
-        out: A folder for the page, CSV and JSON. Without it, nothing is written but the cache.
+        model: A Hugging Face name, folder or PEFT adapter, a `(model, tokenizer)` pair, a file of
+            word vectors, or arrays under `"train"`, `"dev"` and `"test"`.
+        train: Your own split to train on. Alone, it is taken as `data`.
+        dev: Your own split, on which every choice is made.
+        test: Your own split to score. With `data`, a second data set that the probe is also
+            scored on.
+        data: Labelled rows, which are split here: a table, a treebank, a DataFrame, a Dataset, or
+            a list of records or of `(text, label)` pairs.
+        labels: A label for each of `data`, if that is a list of texts, pairs or chats.
+        out: A folder for the probe, page, CSV and JSON. Without it, only the cache is written.
         label: A table's column of labels, or a CoNLL-U column or feature (`upos` by default).
-        text_column: A table's column of text, if it has no usual name.
-        probe: `linear` is softmax regression, and `mlp` adds one hidden layer.
+        text_column: The column of text or chats, if it has no usual name. `"a,b"` names a pair.
+        group_by: A column whose rows stay in one split if they share its value.
+        chat: Read a text as a user's turn, and a pair as that and its reply.
+        positive: Of two classes, the one to detect. By default `1`, `true`, `yes` or `positive`,
+            or else the rarer.
+        probe: `linear`, `mlp`, `mean-difference`, `attention`, or `ridge` for a number.
         controls: Any of `random-weights`, `control-task`, `description-length` and `erasure`.
         vectors: A GloVe or word2vec text file, to probe as a further baseline.
-        seeds: How many times each probe is trained (3 by default).
+        seeds: How many times a probe that draws random numbers is trained (3 by default).
         keep_overlap: Also score the dev and test sentences that an earlier split has.
         seed: Decides every random choice.
         overwrite: Move earlier results in `out` aside.
         **options: How features are extracted: `layers`, `dtype`, `pooling`, `feed`, `skip_long`,
-            `cache` and `device`, as the flags of those names.
+            `cache` and `device`, as the flags of those names. A model in memory is run afresh each
+            time, unless a `cache_key` names its hooks and edits.
 
     Returns:
-        Accuracy and macro F1 by layer and condition. The target is `label`, `"label"` or `"upos"`.
+        Scores by layer and condition, and the `probe`. The target is `label`, `"label"` or
+        `"upos"`, and for a second data set `"second set"`.
 
     Raises:
         InputError: The data, the model, an option or `out` cannot be used.
     """
-    probing = classification.Probing(model, FeatureSettings.of(options), "default", probe, seeds)
-    files = Splits(train, dev, test)
+    probing = Probing(model, FeatureSettings.of(options), "default", probe, seeds)
+    sources = Sources(train, dev, test, data, labels)
+    columns = Columns(label, text_column, group_by, chat)
     run = ResultBuilder("classify", seed, keep_overlap=keep_overlap)
-    with _output(run, out, overwrite, model, *files, vectors) as folder:
-        corpora, run.notes = read_splits(files, keep_overlap, label=label, text_column=text_column)
+    inputs, names = (model, *sources[:4], vectors), RESULT_FILES | {PROBE_FOLDER}
+    with optional_folder(out, "classify", names, inputs=inputs, overwrite=overwrite) as folder:
+        corpora, second = read_sources(run, sources, columns, is_numeric=probe == "ridge")
+        if corpora.train.part and kind_of(model) == "arrays":
+            raise InputError("Arrays come in three splits, so give --train, --dev and --test.")
         asked = Controls.of(controls, vectors, model, corpora.train)
-        return publish(classification.classify(run, probing, corpora, asked, label), folder)
+        if corpora.train.format == "conllu":
+            return publish(classification.classify(run, probing, corpora, asked, label), folder)
+        task = texts.TextTask(label, positive, second)
+        return publish(texts.classify(run, probing, corpora, asked, task), folder)
 
 
 def ancestors(
@@ -83,7 +116,7 @@ def ancestors(
     *,
     out: PathLike | None = None,
     protocol: ProtocolName = "default",
-    probe: Probe = "linear",
+    probe: Network = "linear",
     levels: Sequence[str] = LEVELS,
     binary: bool = False,
     label: str | None = None,
@@ -127,7 +160,7 @@ def ancestors(
         InputError: The data, the model, an option or `out` cannot be used.
     """
     settings = FeatureSettings.of(options, **(_THESIS_FEATURES if protocol == "thesis" else {}))
-    probing = classification.Probing(model, settings, protocol, probe, seeds)
+    probing = Probing(model, settings, protocol, probe, seeds)
     files = Splits(train, dev, test)
     run = ResultBuilder("ancestors", seed, function_tags=function_tags, keep_overlap=keep_overlap)
     with _output(run, out, overwrite, model, *files, vectors) as folder:
@@ -201,7 +234,7 @@ def parse(
         sentence: Any text of up to 100 words.
         out: A folder for the drawing, CSV and JSON.
         model: Where the probed model is now, if it has moved.
-        device: `auto` takes a CUDA GPU if there is one.
+        device: `auto` takes a GPU if there is one.
         overwrite: Move earlier results in `out` aside.
 
     Raises:
@@ -244,7 +277,7 @@ def heads(
         skip_long: Leave out sentences that are too long for the model, instead of refusing them.
         keep_overlap: Also score the test sentences that dev has.
         seed: Decides the bootstrap's resamples.
-        device: `auto` takes a CUDA GPU if there is one.
+        device: `auto` takes a GPU if there is one.
         overwrite: Move earlier results in `out` aside.
 
     Returns:
@@ -350,7 +383,7 @@ def finetune(
         skip_long: Leave out sentences that are too long for the model, instead of refusing them.
         keep_overlap: Also score the dev and test sentences that an earlier split has.
         seed: Decides every random choice.
-        device: `auto` takes a CUDA GPU if there is one.
+        device: `auto` takes a GPU if there is one.
         overwrite: Move earlier results in `out` aside.
 
     Returns:

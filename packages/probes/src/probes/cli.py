@@ -29,28 +29,37 @@ def _control(text: str) -> Any:
     return Option(help=text, rich_help_panel="Controls")
 
 
+def _own_split(text: str) -> Any:
+    return Option(help=text, rich_help_panel="Your own splits")
+
+
 _MODELS = (
-    "A Hugging Face name, NAME@REVISION or folder; a GloVe or word2vec text file; or a folder with "
-    "train.npy, dev.npy and test.npy. Several make a sweep."
+    "A Hugging Face name, NAME@REVISION, folder or PEFT adapter; a GloVe or word2vec text file; or "
+    "a folder with train.npy, dev.npy and test.npy. Several make a sweep."
 )
 _CONTROLS = "Any of random-weights, control-task, description-length and erasure, with commas."
 _OVERLAP = "Also score what an earlier split has too, as published figures do."
 _DTYPE = "To run the model in. auto is bfloat16 where the hardware supports it, else float32."
-_POOLING = "Of a word's or a sentence's tokens. auto is mean, or last for a decoder."
+_POOLING = (
+    "The tokens to read: one, their mean, or a chat's last turn or one role's turns. auto is mean, "
+    "or last for a decoder on plain text."
+)
 _FEED = "text (auto) is the sentence as written, and words puts a space between all words."
 Models = Annotated[list[str], Argument(metavar="MODEL...", help=_MODELS)]
 Model = Annotated[str, Argument(help="A Hugging Face name, NAME@REVISION or folder.")]
+Saved = Annotated[Path, Argument(metavar="RUN", help="The --out of `probes classify`.")]
+Moved = Annotated[str | None, Option(help="Where the model is, if it has moved.")]
 Dev = Annotated[Path, Option(help="The validation file, on which every choice is made.")]
 Test = Annotated[Path, Option(help="The file to score on.")]
 Out = Annotated[Path, Option(help="The folder to write to.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Move earlier results in --out aside.")]
 Seed = Annotated[int, Option(help="Decides every random choice.")]
-Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:1, ...")]
+Device = Annotated[str, Option(help="auto, cpu, mps, cuda, cuda:1, ...")]
 Probe = Annotated[Literal["linear", "mlp"], Option(help="mlp adds a hidden layer of model width.")]
 Seeds = Annotated[int | None, Option(help="How often to train each probe. 3, or 5 for thesis.")]
 Example = Annotated[int | None, Option(help="The test sentence to draw, counting from 1.")]
 Label = Annotated[str | None, Option(help="A table's column of labels.")]
-TextColumn = Annotated[str | None, Option(help="A table's column of text.")]
+TextColumn = Annotated[str | None, Option(help="A table's column of text or chats. A,B is a pair.")]
 FunctionTags = Annotated[bool, Option("--function-tags", help="Keep NP-SBJ apart from NP.")]
 KeepOverlap = Annotated[bool, Option("--keep-overlap", help=_OVERLAP)]
 Controls = Annotated[list[str] | None, _control(_CONTROLS)]
@@ -112,21 +121,84 @@ def inspect(
     _print([json.dumps(found, indent=1)] if as_json else _count_lines(found))
 
 
-@_command(_split_flags, _feature_flags, _run_flags)
+@_command(_feature_flags, _run_flags)
 def classify(
     context: Context,
     models: Models,
+    data: Annotated[
+        Path | None, Option(help="Labelled texts, pairs or chats, which are split here.")
+    ] = None,
+    test: Annotated[
+        Path | None, Option(help="A second data set to score on. With --train, the test split.")
+    ] = None,
     label: Annotated[
         str | None, Option(help="A table's column, or a CoNLL-U column or feature (upos, Case).")
     ] = None,
     text_column: TextColumn = None,
-    probe: Probe = "linear",
+    group_by: Annotated[str | None, Option(help="A column whose groups stay in one split.")] = None,
+    chat: Annotated[bool, Option("--chat", help="Read each text as a user's turn.")] = False,
+    positive: Annotated[
+        str | None, Option(help="Of two classes, the one to detect. 1, yes or true, or the rarer.")
+    ] = None,
+    probe: Annotated[options.ProbeKind, Option(help="ridge is for a number.")] = "linear",
     seeds: Seeds = None,
     controls: Controls = None,
+    train: Annotated[Path | None, _own_split("The file to train on, in place of --data.")] = None,
+    dev: Annotated[Path | None, _own_split("The file on which every choice is made.")] = None,
+    keep_overlap: KeepOverlap = False,
     **_: object,
 ) -> None:
-    """Probe every layer for a sentence's label, or for a word's tag or feature."""
+    """Probe every layer for the label of a text, a chat or a word. A text's best probe is kept."""
     _run(probes.classify, context)
+
+
+@_command()
+def apply(
+    context: Context,
+    probe: Saved,
+    data: Annotated[Path, Argument(help="A table of texts, pairs or chats. It needs no labels.")],
+    out: Out,
+    text_column: TextColumn = None,
+    model: Moved = None,
+    dtype: Dtype = "auto",
+    skip_long: SkipLong = False,
+    device: Device = "auto",
+    overwrite: Overwrite = False,
+) -> None:
+    """Score every row of a file with a saved probe, and colour the tokens by their scores."""
+    from probes.reports.applied import applied_lines
+
+    found = probes.apply(**for_api(context.params))
+    written = f"Every score is in {Path(out, 'predictions.csv')}"
+    _print([*applied_lines(found), *(f"Note: {note}" for note in found.notes), written], out)
+
+
+@_command(_run_flags)
+def steer(
+    context: Context,
+    probe: Saved,
+    prompts: Annotated[
+        Path | None, Option(help="A table of texts or chats.", show_default="16 open questions")
+    ] = None,
+    towards: Annotated[
+        str | None, Option(help="The class to steer towards.", show_default="the positive one")
+    ] = None,
+    strengths: Annotated[
+        str, Option(help="Multiples of the difference between the classes' means.")
+    ] = "-4,-2,-1,1,2,4",
+    random_directions: Annotated[int, Option(help="How many to try, as controls.")] = 3,
+    new_tokens: Annotated[int, Option(help="The longest reply.")] = 32,
+    judge: Annotated[
+        str | None, Option(help="A text classifier to score the replies.", show_default="TF-IDF")
+    ] = None,
+    judge_class: Annotated[str | None, Option(help="Its name for the class, if another.")] = None,
+    data: Annotated[Path | None, Option(help="TF-IDF's labelled file, if it has moved.")] = None,
+    model: Moved = None,
+    dtype: Dtype = "auto",
+    **_: object,
+) -> None:
+    """Add and remove a saved probe's direction during generation, beside random directions."""
+    _run(probes.steer, context)
 
 
 @_command(_split_flags, _feature_flags, _run_flags)
@@ -172,7 +244,7 @@ def parse(
     folder: Annotated[Path, Argument(metavar="RUN", help="The --out of `probes structure`.")],
     sentence: Annotated[list[str], Argument(help="Any sentence.")],
     out: Annotated[Path | None, Option(help="A folder for the drawing, JSON and CSV.")] = None,
-    model: Annotated[str | None, Option(help="Where the model is, if it has moved.")] = None,
+    model: Moved = None,
     seed: Annotated[int, Option(help="Not used: parsing draws no random numbers.")] = 0,
     device: Device = "auto",
     overwrite: Overwrite = False,
@@ -274,7 +346,7 @@ def main() -> None:
     log = logging.getLogger("probes")
     log.handlers, log.propagate = [logging.StreamHandler()], False
     log.setLevel(logging.INFO)
-    cli.run(app)
+    cli.run(app, to_save_memory="Try fewer --layers, --dtype bfloat16, or shorter rows.")
 
 
 def _run(study: Callable[..., "probes.Result"], context: Context) -> None:
@@ -285,12 +357,12 @@ def _run(study: Callable[..., "probes.Result"], context: Context) -> None:
     models = given.pop("models", [])
     if len(models) > 1:
         results = probes.sweep(study, models, **given)
-        table, notes = tables.across_models(results), tables.notes_across_models(results)
+        lines, notes = tables.across_models(results).lines(), tables.notes_across_models(results)
     else:
         results = [study(*models, **given)]
-        table, notes = tables.summary(results[0]), results[0].notes
+        lines, notes = tables.printed(results[0]), results[0].notes
     took = f"Took {sum(result.minutes for result in results):.1f} minutes."
-    _print([*table.lines(), *(f"Note: {note}" for note in notes), took], given["out"])
+    _print([*lines, *(f"Note: {note}" for note in notes), took], given["out"])
 
 
 def for_api(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -298,6 +370,11 @@ def for_api(given: Mapping[str, Any]) -> dict[str, Any]:
     values = {name: value for name, value in given.items() if value is not None}
     for name in values.keys() & {"layers", "ranks", "shots"}:
         values[name] = _numbers(name, values[name])
+    if "strengths" in values:
+        try:
+            values["strengths"] = list(map(float, values["strengths"].replace(",", " ").split()))
+        except ValueError:
+            raise InputError("--strengths takes numbers with commas, such as -4,-1.5,4.") from None
     if "levels" in values:
         values["levels"] = values["levels"].replace(",", " ").split()
     if "controls" in values:

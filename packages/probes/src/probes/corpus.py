@@ -1,15 +1,18 @@
 """Sentences with their trees, the three splits, and the choice of a sentence to draw."""
 
+import functools
 import hashlib
 import itertools
 import json
 import math
 import re
+import sys
 import unicodedata
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Generic, Literal, NamedTuple, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 from probes._common.errors import InputError
 
@@ -19,6 +22,18 @@ Span = tuple[int, int]
 Format = Literal["sentiment", "brackets", "conllu", "table"]
 NONE = "(none)"  # the class past the top of a tree, or of a word without the feature
 MAX_WORDS = 100  # of a sentence that is drawn
+Turn = dict[str, Any]  # a role, a content, and whatever else a chat template may read
+
+
+@dataclass(frozen=True, slots=True)
+class Chat:
+    turns: list[Turn]
+    variables: dict[str, Any]  # the template's, such as its tools
+    # The plain text that its turns were made of, which may have been templated already.
+    written: str = field(default="", compare=False, repr=False)
+
+
+Given = str | tuple[str, str] | Chat
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +48,13 @@ class Sentence:
     labels: tuple[str, ...] = ()  # by node
     columns: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # CoNLL-U's, by word
     label: str | None = None  # of the whole sentence
+    given: Given | None = None  # a table's row as it was written. `text` has all its words
+    group: str | None = None  # rows of one group share a split
+    key: str | None = None  # the row's own id
+
+    @property
+    def form(self) -> str:
+        return {Chat: "chats", tuple: "pairs"}.get(type(self.given), "texts")
 
     def chain(self, node: int, height: float = math.inf) -> list[int]:
         """The node and its ancestors, up to the root or to `height` of them."""
@@ -56,6 +78,16 @@ class Corpus:
     dropped: Mapping[str, int] = field(default_factory=dict)  # what was left out, and how many
     overlap: int = 0  # how many of the file's sentences an earlier split has too
     whole: "Corpus | None" = None  # the file as it was read, if those are left out
+    part: str = ""  # the split's name, if one file holds all three
+
+    @property
+    def title(self) -> str:
+        return self.path.name + f" ({self.part})" * bool(self.part)
+
+    @property
+    def form(self) -> str:
+        """What most of its rows are: texts, pairs or chats."""
+        return Counter(sentence.form for sentence in self.sentences).most_common(1)[0][0]
 
     @property
     def lengths(self) -> list[int]:
@@ -71,10 +103,14 @@ class Corpus:
 
     def digest(self) -> str:
         """Of the content, so that a file saved another way is the same corpus."""
-        content = [
-            (s.text, s.spans, s.parents, s.labels, s.columns, s.label) for s in self.sentences
-        ]
-        return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]
+        digest = hashlib.sha256(b"[")  # the JSON of a list, a row at a time
+        for index, s in enumerate(self.sentences):
+            content: list[Any] = [s.text, s.spans, s.parents, s.labels, s.columns, s.label]
+            if s.group or not isinstance(s.given, str | None):
+                content += [s.group, s.given]
+            digest.update((", " * bool(index) + json.dumps(content, default=repr)).encode())
+        digest.update(b"]")
+        return digest.hexdigest()[:16]
 
 
 class Splits(NamedTuple, Generic[T_co]):
@@ -115,10 +151,26 @@ def split_text(text: str, line: int, label: str | None = None) -> Sentence:
     spans: list[Span] = []
     for found in re.finditer(r"\S+", text):
         start, end = found.span()
+        if text[start].isalnum() and text[end - 1].isalnum():  # as most are, so it is quick
+            spans.append((start, end))
+            continue
         letters = [at for at in range(start, end) if not is_punctuation(text[at])] or [start]
         cuts = [*range(start, letters[0] + 1), *range(letters[-1] + 1, end + 1)]
         spans += itertools.pairwise(cuts)
-    return Sentence(line, tuple(text[a:b] for a, b in spans), text, tuple(spans), label=label)
+    # Words and spans recur, and a copy for each row would take thirty times the text's memory.
+    words = tuple(sys.intern(text[a:b]) for a, b in spans)
+    return Sentence(line, words, text, tuple(map(_shared, spans)), label=label)
+
+
+@functools.lru_cache(1 << 16)
+def _shared(span: Span) -> Span:
+    return span
+
+
+def identity(sentence: Sentence) -> bytes:
+    """Many tokenizers fold case and Unicode forms, and so give such sentences the same vectors."""
+    folded = unicodedata.normalize("NFKC", " ".join(sentence.words)).casefold()
+    return hashlib.blake2b(folded.encode(errors="replace"), digest_size=16).digest()
 
 
 def drawing_cost(sentence: Sentence) -> int:

@@ -49,7 +49,7 @@ def demo(
         out: The folder for the treebank, each study's results, and a page of all three.
         model: A Hugging Face name or folder.
         seed: Decides the treebank, and every other random choice.
-        device: `auto` takes a CUDA GPU if there is one.
+        device: `auto` takes a GPU if there is one.
         overwrite: Move earlier results in `out` aside.
 
     Returns:

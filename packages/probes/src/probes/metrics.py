@@ -1,6 +1,8 @@
 """Scores as sums over sentences, so that an interval can resample whole sentences."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -50,6 +52,15 @@ class Bootstrap:
             return None, None
         return central(earned[possible > 0] / possible[possible > 0])
 
+    def resampled(
+        self, statistic: Callable[..., Floats], outputs: Floats, labels: NDArray[Any], group: Ints
+    ) -> Floats:
+        """A statistic of `ranking`, in each resample. `group` is each row's sentence."""
+        parts = np.array_split(self._counts, min(RESAMPLES, 1 + len(group) // 200))
+        return np.concatenate(
+            [statistic(outputs, labels, own[:, group].astype(float)) for own in parts]
+        )
+
     def macro_f1(self, predicted: Ints, labels: Ints, group: Ints) -> Floats:
         """In each resample that has a label. Arguments are as for `accuracy`."""
         scored = labels != UNSCORED
@@ -69,8 +80,8 @@ class Bootstrap:
 
 
 def central(resampled: Floats) -> tuple[float, float]:
-    """The central 95%."""
-    low, high = np.percentile(resampled, [2.5, 97.5])
+    """The central 95% of those that have a value."""
+    low, high = np.nanpercentile(resampled, [2.5, 97.5])
     return float(low), float(high)
 
 

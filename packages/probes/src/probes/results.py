@@ -24,6 +24,8 @@ from probes.metrics import Bootstrap, Counts, Ints, accuracy, macro_f1
 MODEL = "model"  # the condition of the thing studied; every other is a baseline or a control
 MACRO_F1 = "macro F1"
 RESULT_FILES = {"result.json", "scores.csv", "arrays.safetensors", "index.html", "figures"}
+PROBE_FOLDER = "probe"
+_APART = ("arrays", "probe")  # a result's fields that result.json does not hold
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Score:
         condition: `model`, or a baseline or control. In a comparison, the later run.
         value: Accuracies are fractions. In a comparison, the difference.
         layer: None for a baseline. Layer 0 is the embeddings.
-        variant: A probe's rank, an attention head with its direction, or an offset.
+        variant: A probe's rank or penalty, an attention head, an offset, or a steering strength.
         low: The lower end of a 95% bootstrap interval over test sentences.
         high: Its upper end.
         spread: The standard deviation over seeds.
@@ -79,6 +81,7 @@ class Result:
         details: Breakdowns, and the examples that the page draws.
         arrays: Probes and attention maps, and under a score's `key` its credit earned and possible
             in each test sentence (for macro F1, each row's sentence, label and predictions).
+        probe: The best `Probe`, from `classify` on texts or chats. `load_probe` reads it back.
     """
 
     command: str
@@ -90,6 +93,7 @@ class Result:
     minutes: float
     details: dict[str, Any] = field(default_factory=dict, repr=False)
     arrays: dict[str, NDArray[Any]] = field(default_factory=dict, repr=False, compare=False)
+    probe: Any = field(default=None, repr=False, compare=False)
 
     @property
     def keeps_overlap(self) -> bool:
@@ -131,20 +135,37 @@ class ResultBuilder:
         self.details: dict[str, Any] = {}
         self.arrays: dict[str, NDArray[Any]] = {}
         self._started = time.monotonic()
-        self._bootstrap: Bootstrap | None = None
+        self._bootstraps: dict[int, Bootstrap] = {}
 
-    def add(self, target: str, metric: str, condition: str, counts: Counts, **fields: Any) -> None:
+    def bootstrap(self, sentences: int) -> Bootstrap:
+        if sentences not in self._bootstraps:
+            self._bootstraps[sentences] = Bootstrap(sentences, self.seed)
+        return self._bootstraps[sentences]
+
+    def add(
+        self,
+        target: str,
+        metric: str,
+        condition: str,
+        counts: Counts,
+        **fields: Any,
+    ) -> None:
         """With its interval. A score that no sentence can earn is left out."""
         if counts.value is None:
             return
-        self._bootstrap = self._bootstrap or Bootstrap(len(counts.earned), self.seed)
-        low, high = self._bootstrap.interval(counts)
+        low, high = self.bootstrap(len(counts.earned)).interval(counts)
         score = Score(target, metric, condition, counts.value, low=low, high=high, **fields)
         self.scores.append(score)
         self.arrays[score.key] = np.stack([counts.earned, counts.possible], dtype="f4")
 
     def add_predictions(
-        self, target: str, condition: str, predicted: Ints, labels: Ints, group: Ints, **fields: Any
+        self,
+        target: str,
+        condition: str,
+        predicted: Ints,
+        labels: Ints,
+        group: Ints,
+        **fields: Any,
     ) -> None:
         """Accuracy and macro F1. The arrays are those of `metrics.accuracy`."""
         self.add(target, "accuracy", condition, accuracy(predicted, labels, group), **fields)
@@ -184,7 +205,7 @@ def load_result(folder: PathLike) -> Result:
     path = Path(folder).expanduser()
     if not (path / "result.json").is_file():
         raise InputError(f"{path} has no result.json. Give the --out folder of a finished run.")
-    names = [own.name for own in dataclasses.fields(Result) if own.name != "arrays"]
+    names = [own.name for own in dataclasses.fields(Result) if own.name not in _APART]
     stored = read_json(path / "result.json", *names)
     try:
         stored["scores"] = [Score(**row) for row in stored["scores"]]
@@ -200,7 +221,7 @@ def write_result(result: Result, folder: Path) -> None:
     write_bytes(folder / "arrays.safetensors", safetensors.numpy.save(arrays))
     rows = [{"model": result.model, **vars(score)} for score in result.scores]
     write_csv(folder / "scores.csv", rows)
-    stored = {name: value for name, value in vars(result).items() if name != "arrays"}
+    stored = {name: value for name, value in vars(result).items() if name not in _APART}
     write_json(folder / "result.json", stored | {"scores": [vars(s) for s in result.scores]})
 
 
@@ -212,11 +233,11 @@ def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(rows[0] if rows else ())
-    writer.writerows([_cell(value) for value in row.values()] for row in rows)
+    writer.writerows([cell(value) for value in row.values()] for row in rows)
     write_bytes(path, text.getvalue().encode())
 
 
-def _cell(value: object) -> object:
+def cell(value: object) -> object:
     """A spreadsheet would run text that begins like a formula."""
     if isinstance(value, float):
         return f"{value:.6g}"

@@ -13,15 +13,18 @@ from typing import Any
 from probes._common.errors import InputError
 from probes._common.files import PathLike
 from probes._common.output import LOCK, OutputFolder
-from probes._common.text import read_text
+from probes._common.text import read_bytes, read_text, suffix_of
 from probes.features.activations import kind_of
 from probes.features.models import TextModel
 from probes.features.options import FeatureSettings
+from probes.readers.records import Columns, is_file, records_in_memory
 from probes.reports.publishing import SWEEP_FILES, publish_sweep, slug
 from probes.results import Result, is_same_job, load_result, write_json
 
 log = logging.getLogger("probes")
 _STUDIES = ("ancestors", "classify", "structure", "heads")
+_DATA = ("train", "dev", "test", "data", "labels")
+_LATER = ("data", "labels", "group_by", "chat", "positive")  # than the records of 0.1.0
 _FEATURE_OPTIONS = {"dtype", "device", "cache"}
 _STEP = re.compile(r"(?:step|checkpoint|ckpt|epoch|iter)s?[-_=]?([0-9]+)", re.IGNORECASE)
 
@@ -66,7 +69,7 @@ def sweep(
     job |= {f"the config or tokenizer of {n}": own.setup_digest for n, own in loaded.items()}
     may_resume = (folder / "runs").exists() and not overwrite
     is_resumed = may_resume and is_same_job(record, job, overwrite=False)
-    inputs = [*names, *(arguments.get(name) for name in ("train", "dev", "test", "vectors"))]
+    inputs = [*names, *(arguments.get(name) for name in (*_DATA, "vectors"))]
     may_use = overwrite or is_resumed
     with OutputFolder(folder, "sweep", SWEEP_FILES, inputs=inputs, overwrite=may_use) as output:
         if not is_resumed:
@@ -107,8 +110,10 @@ def _by_content(study: Callable[..., Result], arguments: dict[str, Any]) -> dict
     defaults = {own.name: own.default for own in parameters if own.default is not own.empty}
     job = {}
     for name, value in (defaults | arguments).items():
-        if name in ("train", "dev", "test"):
-            value = hashlib.sha256(read_text(Path(value)).encode()).hexdigest()[:16]
+        if name in _LATER and (value is None or value is False):
+            continue
+        if name in _DATA and value is not None:
+            value = _digest(value)
         elif name == "vectors" and value is not None and Path(value).is_file():
             with Path(value).open("rb") as file:
                 value = hashlib.file_digest(file, "sha256").hexdigest()[:16]
@@ -116,6 +121,16 @@ def _by_content(study: Callable[..., Result], arguments: dict[str, Any]) -> dict
         if name not in ("cache", "device", "out", "overwrite", "keep_overlap"):
             job[name] = str(list(value) if isinstance(value, tuple | range) else value)
     return job
+
+
+def _digest(data: Any) -> str:
+    if not is_file(data):
+        content = repr(list(records_in_memory(data, Columns(has_labels=False), "data")))
+    elif suffix_of(Path(data)) in (".parquet", ".xlsx"):
+        content = read_bytes(Path(data)).hex()
+    else:
+        content = read_text(Path(data))
+    return hashlib.sha256(content.encode(errors="replace")).hexdigest()[:16]
 
 
 def _finished(place: Path, model: TextModel | None, keep_overlap: bool) -> Result | None:
@@ -129,4 +144,4 @@ def _finished(place: Path, model: TextModel | None, keep_overlap: bool) -> Resul
             f"{place} was run {'without' if keep_overlap else 'with'} --keep-overlap. Give the "
             "same to resume the sweep, choose another --out, or pass --overwrite to start again."
         )
-    return result if model and result.settings["weights"] == model.weights_digest() else None
+    return result if model and result.settings["weights"] == model.weights_digest else None

@@ -20,11 +20,15 @@ from probes._common.files import PathLike
 from probes.corpus import Corpus, Splits
 from probes.features.alignment import Tokens, batches, pooling_matrix, tokenize_splits
 from probes.features.cache import CacheEntry, reserve
+from probes.features.encoding import TextEncoder
 from probes.features.models import TextModel, check_finite, dtype_name
-from probes.features.options import FeatureSettings, Model
+from probes.features.options import FeatureSettings, Model, WordPooling
+from probes.features.shelf import Shelf
+from probes.features.texts import extract_texts, tokens_digest
 from probes.readers.vectors import read_vectors
 
 Control = Literal["random-weights", "control-task", "description-length", "erasure"]
+_Extracted = tuple[Splits[Corpus], Splits[CacheEntry], Splits[Tensor] | None, list[str]]
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,7 @@ class Features:
     notes: list[str] = field(default_factory=list)
     about: dict[str, Any] = field(default_factory=dict)
     transformer: TextModel | None = None
+    sizes: Splits[Tensor] | None = None  # each text's rows, where there is one for each token
 
     def settings(self) -> dict[str, Any]:
         return {"layers": self.layers, **self.about}
@@ -74,11 +79,16 @@ class Controls:
             options = dataclasses.replace(probed.options, layers=None)
             yield "static vectors", _from_vectors(self.vectors, probed.corpora, options)
         if "random-weights" in self.names and probed.transformer:
+            probed.transformer.release()
             untrained = probed.transformer.randomised(seed)
             yield "random weights", _from_transformer(untrained, probed.corpora, probed.options)
 
 
-def load_features(model: Model, corpora: Splits[Corpus], options: FeatureSettings) -> Features:
+def load_features(
+    model: Model | TextModel, corpora: Splits[Corpus], options: FeatureSettings
+) -> Features:
+    if isinstance(model, TextModel):
+        return _from_transformer(model, corpora, options)
     if isinstance(model, Mapping):
         return _from_arrays(model, "arrays", corpora, options)
     if isinstance(model, tuple) or kind_of(model) == "transformer":
@@ -90,6 +100,8 @@ def load_features(model: Model, corpora: Splits[Corpus], options: FeatureSetting
 
 
 def kind_of(model: Model) -> str:
+    if isinstance(model, torch.nn.Module):
+        raise InputError("Give a model in memory with its tokenizer: (model, tokenizer).")
     if isinstance(model, tuple):
         return "transformer"
     if isinstance(model, Mapping) or (Path(model) / "train.npy").is_file():
@@ -104,10 +116,16 @@ def load_transformer(model: Model, command: str, options: FeatureSettings) -> Te
 
 
 def resolve_settings(model: TextModel, corpus: Corpus, options: FeatureSettings) -> FeatureSettings:
-    """A decoder's earlier tokens have not seen the rest of their word, so it gives its last."""
+    """A decoder's earlier tokens have not seen the rest of their text, so it gives its last.
+
+    A chat's last token is the template's, so a chat gives the mean of what was said.
+    """
     pooling = options.pooling
     if pooling == "auto":
-        pooling = "last" if model.is_causal else "mean"
+        is_mean = not model.is_causal or corpus.form == "chats" or options.unit == "token"
+        pooling = "mean" if is_mean else "last"
+    if not options.whole_sentences and pooling not in get_args(WordPooling):
+        raise InputError(f"--pooling {pooling} is for chats. Words take first, last or mean.")
     is_split = corpus.format in ("sentiment", "brackets")
     return dataclasses.replace(options, pooling=pooling, feed="words" if is_split else options.feed)
 
@@ -117,13 +135,11 @@ def _from_transformer(
 ) -> Features:
     """Runs the model once over each split, unless the cache has its activations."""
     options = resolve_settings(model, corpora.train, options)
+    if options.unit == "token" and options.layers is None:  # all would take too much room
+        options = dataclasses.replace(options, layers=[model.depth * n // 4 for n in (1, 2, 3)])
     layers = options.chosen_layers(model.depth + 1, model.name)
-    corpora, encoded, notes = tokenize_splits(model, corpora, options)
-    pairs = zip(corpora, encoded, strict=True)
-    entries = Splits(*(cache_entry(model, *pair, options) for pair in pairs))
-    reserve(entries, layers, model.name)
-    for split, entry, sentences in zip(Splits._fields, entries, encoded, strict=True):
-        extract_into(entry, model, sentences, layers, f"Extracting {split}")
+    extract = _extract_texts if options.whole_sentences else _extract_words
+    corpora, entries, sizes, notes = extract(model, corpora, options, layers)
     if model.is_causal and model.depth in layers:
         notes.append(
             f"Layer {model.depth} is taken after the model's final norm, if it has one; "
@@ -131,40 +147,53 @@ def _from_transformer(
         )
     about = {
         "source": model.source,
-        "weights": model.weights_digest(),
+        "weights": model.weights_digest,
         "tokenizer": model.tokenizer_digest,
         "dtype": dtype_name(model.dtype),
         "pooling": options.pooling,
         "feed": options.feed,
         "start_token": options.start_token,
     }
-    model.release()
+    if not options.whole_sentences:  # a text's probe needs the model again, to be saved
+        model.release()
 
     def layer(number: int) -> Splits[Tensor]:
         return entries.map(lambda entry: entry.layer(number))
 
-    return Features(model.name, corpora, layers, layer, options, notes, about, model)
+    return Features(model.name, corpora, layers, layer, options, notes, about, model, sizes)
 
 
-def cache_entry(
-    model: TextModel, corpus: Corpus, encoded: Sequence[Tokens], options: FeatureSettings
-) -> CacheEntry:
+def _extract_words(
+    model: TextModel, corpora: Splits[Corpus], options: FeatureSettings, layers: list[int]
+) -> _Extracted:
+    corpora, encoded, notes = tokenize_splits(model, corpora, options)
+    shelf, pairs = Shelf(model, options), zip(corpora, encoded, strict=True)
+    entries = Splits(*(cache_entry(shelf, *pair) for pair in pairs))
+    reserve(entries, layers, model.name)
+    for split, entry, sentences in zip(Splits._fields, entries, encoded, strict=True):
+        extract_into(entry, model, sentences, layers, f"Extracting {split}")
+    return corpora, entries, None, notes
+
+
+def _extract_texts(
+    model: TextModel, corpora: Splits[Corpus], options: FeatureSettings, layers: list[int]
+) -> _Extracted:
+    corpora, encoded, notes = TextEncoder(model, options).splits(corpora)
+    each_token, shelf = options.unit == "token", Shelf(model, options)
+    sizes = encoded.map(lambda rows: [int(row.pooled.sum()) if each_token else 1 for row in rows])
+    parts = zip(corpora, encoded, sizes, strict=True)
+    entries = Splits(*(shelf.entry(own, tokens_digest(rows), sum(n)) for own, rows, n in parts))
+    reserve(entries, layers, model.name)
+    for split, entry, rows, own in zip(Splits._fields, entries, encoded, sizes, strict=True):
+        extract_texts(entry, model, rows, own, layers, f"Extracting {split}")
+    return corpora, entries, sizes.map(torch.tensor) if each_token else None, notes
+
+
+def cache_entry(shelf: Shelf, corpus: Corpus, encoded: Sequence[Tokens]) -> CacheEntry:
     """The ids and spans stand for the tokenizer, the data and the way it is fed, all at once."""
     tokens = json.dumps([(sentence.ids, sentence.spans) for sentence in encoded])
-    shared = {
-        "pooling": options.pooling,
-        "dtype": dtype_name(model.dtype),
-        "batch_pieces": batch_tokens(model.device),
-    }
-    content = {
-        "model": model.digest,
-        "pieces": hashlib.sha256(tokens.encode()).hexdigest()[:16],
-        "rows": sum(len(sentence.spans) for sentence in encoded),
-        "width": model.width,
-    }
-    manner = f"{options.feed} {options.start_token} {options.whole_sentences} {model.random_seed}"
-    origin = {"model": model.name, "data": str(corpus.path.resolve()), "manner": manner}
-    return CacheEntry(options.cache_folder, content | shared, origin | shared)
+    rows = sum(len(sentence.spans) for sentence in encoded)
+    return shelf.entry(corpus, hashlib.sha256(tokens.encode()).hexdigest()[:16], rows)
 
 
 def extract_into(
@@ -204,11 +233,6 @@ def word_vectors(
     for layer, values in zip(layers, vectors, strict=True):
         check_finite(values, model.name, f"at layer {layer}")
     return vectors
-
-
-def batch_tokens(device: torch.device) -> int:
-    """On a CPU, larger batches only fall out of its cache."""
-    return 1024 if device.type == "cpu" else 8192
 
 
 def _from_vectors(path: Path, corpora: Splits[Corpus], options: FeatureSettings) -> Features:

@@ -41,11 +41,7 @@ def tokenize_splits(
 def tokenize(model: TextModel, corpus: Corpus, options: FeatureSettings) -> Tokenized:
     """The sentences that fit the model, with notes. Nothing is ever truncated."""
     encoded, limit = encode(model, corpus.sentences, options), model.max_tokens
-    if (top := max(max(tokens.ids) for tokens in encoded)) >= model.vocabulary:
-        raise InputError(
-            f"{model.name}: its tokenizer gives id {top}, and its embeddings end at "
-            f"{model.vocabulary - 1}. Save the tokenizer that belongs to this model."
-        )
+    check_ids(model, max(max(tokens.ids) for tokens in encoded))
     fits = [limit is None or len(tokens.ids) <= limit for tokens in encoded]
     notes = []
     if not all(fits):
@@ -70,12 +66,20 @@ def tokenize(model: TextModel, corpus: Corpus, options: FeatureSettings) -> Toke
     return Tokenized(dataclasses.replace(corpus, sentences=sentences), kept, notes)
 
 
+def check_ids(model: TextModel, top: int) -> None:
+    if top >= model.vocabulary:
+        raise InputError(
+            f"{model.name}: its tokenizer gives id {top}, and its embeddings end at "
+            f"{model.vocabulary - 1}. Save the tokenizer that belongs to this model."
+        )
+
+
 def encode(
     model: TextModel, sentences: Sequence[Sentence], options: FeatureSettings
 ) -> list[Tokens]:
     tokenizer = model.tokenizer
     texts = [joined(s.words) if options.feed == "words" else (s.text, s.spans) for s in sentences]
-    prefix = " " if options.feed == "words" and _needs_prefix_space(tokenizer) else ""
+    prefix = " " if options.feed == "words" and needs_prefix_space(tokenizer) else ""
     encoded = tokenizer(
         [prefix + text for text, _ in texts],
         return_offsets_mapping=True,
@@ -83,7 +87,7 @@ def encode(
         split_special_tokens=True,  # a sentence may hold "[SEP]" as plain text
         verbose=False,
     )
-    start = _start_token(model) if options.start_token and model.is_causal else None
+    start = start_token(model) if options.start_token and model.is_causal else None
     result = []
     for index, (_, words) in enumerate(texts):
         ids, special = encoded["input_ids"][index], encoded["special_tokens_mask"][index]
@@ -95,10 +99,6 @@ def encode(
             if not special[place]
         ]
         spans, without_token, sharing = _align(words, tokens)
-        if options.whole_sentences:
-            # Here `first` and `last` reach the special tokens, where models sum a sentence up.
-            whole = (spans[0][0], spans[-1][1]) if options.pooling == "mean" else (0, len(ids))
-            spans, without_token, sharing = [whole], 0, 0
         result.append(Tokens(tuple(ids), tuple(spans), without_token, sharing))
     return result
 
@@ -122,13 +122,13 @@ def _align(
     return spans, len(words) - len(own), len({*overlaps, *(i + 1 for i in overlaps)})
 
 
-def _needs_prefix_space(tokenizer: Any) -> bool:
+def needs_prefix_space(tokenizer: Any) -> bool:
     """Whether a first word is spelt unlike the others, as in GPT-2 and RoBERTa."""
     one, two = tokenizer(["the", "the the"], add_special_tokens=False)["input_ids"]
     return bool(two != one + one)
 
 
-def _start_token(model: TextModel) -> int | None:
+def start_token(model: TextModel) -> int | None:
     """A decoder pours attention, and huge activations, into whatever comes first."""
     choices = (model.tokenizer.bos_token_id, model.tokenizer.eos_token_id)
     return next((token for token in choices if token is not None), None)

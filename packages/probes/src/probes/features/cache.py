@@ -32,7 +32,14 @@ _ENTRY = "[0-9a-f]" * 20
 class CacheEntry:
     """The folder's name is a digest of `content`, so other content never finds it."""
 
-    def __init__(self, root: Path, content: Mapping[str, Any], origin: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        root: Path,
+        content: Mapping[str, Any],
+        origin: Mapping[str, Any],
+        owner: object = None,
+    ) -> None:
+        self._owner = owner  # whose end may be the folder's
         key = hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:20]
         self.folder = root / key
         self.content, self.origin = dict(content), dict(origin)
@@ -211,9 +218,13 @@ def _limit() -> float:
 
 
 def _stored(root: Path) -> list[tuple[float, int, Path]]:
-    """Last use, size and folder of each entry, even a killed sweep's. --cache may hold more."""
+    """Last use, size and folder of each entry, even a killed run's. --cache may hold more."""
     found = []
-    for folder in (*root.glob(_ENTRY), *root.glob(f"sweep-*/{_ENTRY}")):
+    for folder in (
+        *root.glob(_ENTRY),
+        *root.glob(f"sweep-*/{_ENTRY}"),
+        *root.glob(f"scratch-*/{_ENTRY}"),
+    ):
         with contextlib.suppress(OSError):  # another process has just deleted it
             if size := sum(layer.stat().st_size for layer in folder.glob("layer-*.bin")):
                 found.append((folder.stat().st_mtime, size, folder))

@@ -10,8 +10,10 @@ from probes._common.errors import InputError, check_choice
 from probes._common.files import PathLike
 
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
-Pooling = Literal["auto", "first", "last", "mean"]
+WordPooling = Literal["auto", "first", "last", "mean"]
+Pooling = Literal[WordPooling, "last-turn", "assistant", "user", "system", "tool"]
 Feed = Literal["auto", "text", "words"]
+ProbeKind = Literal["linear", "mlp", "mean-difference", "attention", "ridge"]
 # A name or path, a (model, tokenizer) pair, or arrays under "train", "dev" and "test".
 Model = PathLike | tuple[Any, Any] | Mapping[str, Any]
 
@@ -25,6 +27,7 @@ class FeatureOptions(TypedDict, total=False):
     feed: Feed
     skip_long: bool
     cache: PathLike | None
+    cache_key: str | None
     device: str
 
 
@@ -38,10 +41,15 @@ class FeatureSettings:
     feed: Feed = "text"
     skip_long: bool = False
     cache: PathLike | None = None
+    cache_key: str | None = None
     device: str = "auto"
     # The rest is each study's to set.
     start_token: bool = True
-    whole_sentences: bool = False
+    unit: Literal["word", "text", "token"] = "word"  # what has a vector. Tokens are a text's
+
+    @property
+    def whole_sentences(self) -> bool:
+        return self.unit != "word"
 
     @classmethod
     def of(cls, given: Mapping[str, Any], **defaults: Any) -> "FeatureSettings":

@@ -18,6 +18,7 @@ from torch.nn import functional
 
 from probes.corpus import Splits
 from probes.methods.labels import Target
+from probes.methods.readouts import Readout
 from probes.methods.rows import Rows, moments, product_dtype, take
 from probes.metrics import UNSCORED
 
@@ -29,7 +30,7 @@ PATIENCE = 2
 TOLERANCE = 2e-3  # nats of dev loss that count as a gain
 _AVERAGE_EVERY = 4
 _MLP_RATE = 0.5  # of the linear probe's learning rate, when training to convergence
-Probe = Literal["linear", "mlp"]
+Network = Literal["linear", "mlp"]
 ProtocolName = Literal["default", "thesis"]
 
 
@@ -67,7 +68,7 @@ class ProbeGrid:
         layers: Sequence[int],
         targets: Sequence[Target],
         width: int,
-        probe: Probe,
+        probe: Network,
         seed: int,
         device: torch.device,
         *,
@@ -151,7 +152,7 @@ class ProbeTrainer:
         self,
         layers: Mapping[int, Splits[Rows]],
         protocol: Protocol,
-        probe: Probe,
+        probe: Network,
         device: torch.device,
     ) -> None:
         self.numbers = list(layers)
@@ -162,21 +163,8 @@ class ProbeTrainer:
 
     def fit(self, targets: Sequence[Target], seed: int) -> dict[tuple[int, str], Fit]:
         """By layer and target's name."""
-        epochs, size = self.protocol.epochs, self.protocol.batch_size
         labels = Splits(*(_learnable(targets, split).to(self.device) for split in range(3)))
-        shape = self.numbers, targets, self.inputs.width
-        grid = ProbeGrid(*shape, self.probe, seed, self.device, from_zero=not epochs)
-        count = labels.train.shape[1]
-        batches = _shuffled(count, size, seed)
-        epoch = -(-count // size)
-        if epochs:
-            optimiser = torch.optim.Adam(grid.parameters(), self.protocol.learning_rate, fused=True)
-            for index in itertools.islice(batches, epochs * epoch):
-                self._step(grid, optimiser, labels.train, index)
-            steps = torch.full((len(self.numbers), len(targets)), epochs * epoch)
-            converged = torch.ones_like(steps, dtype=torch.bool)
-        else:
-            grid, steps, converged = self._converge(grid, labels, batches, epoch)
+        grid, steps, converged = self._train(targets, labels, seed)
         _, dev = self._evaluate(grid, self.rows.dev, labels.dev)
         losses, test = self._evaluate(grid, self.rows.test, labels.test)
         return {
@@ -186,6 +174,34 @@ class ProbeTrainer:
             for i, layer in enumerate(self.numbers)
             for j, target in enumerate(targets)
         }
+
+    def readout(self, target: Target, seed: int) -> tuple[Readout, int]:
+        """The first layer's probe itself, and its steps. The protocol must standardise."""
+        labels = Splits(*(_learnable([target], split).to(self.device) for split in range(3)))
+        grid, steps, _ = self._train([target], labels, seed)
+        mean, deviation = (own[0, 0] for own in self.inputs.moments)
+        weights, biases = (own[0] for own in grid.weights), (own[0, :, 0] for own in grid.biases)
+        return Readout(mean, deviation, tuple(weights), tuple(biases)), int(steps[0, 0])
+
+    def _train(
+        self, targets: Sequence[Target], labels: Splits[Tensor], seed: int
+    ) -> tuple[ProbeGrid, Tensor, Tensor]:
+        """With each probe's steps, and whether it converged."""
+        epochs, size = self.protocol.epochs, self.protocol.batch_size
+        shape = self.numbers, targets, self.inputs.width
+        grid = ProbeGrid(*shape, self.probe, seed, self.device, from_zero=not epochs)
+        count = labels.train.shape[1]
+        batches = shuffled(count, size, seed)
+        epoch = -(-count // size)
+        if epochs:
+            optimiser = torch.optim.Adam(grid.parameters(), self.protocol.learning_rate, fused=True)
+            for index in itertools.islice(batches, epochs * epoch):
+                self._step(grid, optimiser, labels.train, index)
+            steps = torch.full((len(self.numbers), len(targets)), epochs * epoch)
+            converged = torch.ones_like(steps, dtype=torch.bool)
+        else:
+            grid, steps, converged = self._converge(grid, labels, batches, epoch)
+        return grid, steps, converged
 
     def _converge(
         self, grid: ProbeGrid, labels: Splits[Tensor], batches: Iterator[Tensor], epoch: int
@@ -244,16 +260,16 @@ class _Batches:
     def __init__(self, train: Sequence[Rows], standardise: bool, device: torch.device) -> None:
         self.device = device
         self.width = train[0].shape[1]
-        self._moments = None
+        self.moments: list[Tensor] = []
         if standardise:
             means, deviations = zip(*map(moments, train), strict=True)
-            self._moments = [torch.stack(each)[:, None].to(device) for each in (means, deviations)]
+            self.moments = [torch.stack(each)[:, None].to(device) for each in (means, deviations)]
 
     def __call__(self, layers: Sequence[Rows], index: Tensor) -> Tensor:
         batch = torch.stack([take(rows, index) for rows in layers]).to(self.device)
-        if not self._moments:
+        if not self.moments:
             return batch
-        return batch.float().sub_(self._moments[0]).div_(self._moments[1])
+        return batch.float().sub_(self.moments[0]).div_(self.moments[1])
 
 
 def _learnable(targets: Sequence[Target], split: int) -> Tensor:
@@ -263,7 +279,7 @@ def _learnable(targets: Sequence[Target], split: int) -> Tensor:
     )
 
 
-def _shuffled(count: int, size: int, seed: int) -> Iterator[Tensor]:
+def shuffled(count: int, size: int, seed: int) -> Iterator[Tensor]:
     generator = torch.Generator().manual_seed(seed)
     while True:
         yield from torch.randperm(count, generator=generator).tensor_split(-(-count // size))

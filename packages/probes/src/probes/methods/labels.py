@@ -1,5 +1,6 @@
 """What a probe predicts: a label for each row of the features."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from probes._common.errors import InputError, unknown
+from probes._common.errors import InputError, at_line, unknown
 from probes.corpus import NONE, Corpus, Sentence, Splits
 from probes.metrics import UNSCORED
 
@@ -17,6 +18,7 @@ SENTIMENT = {"0": "very negative", "1": "negative", "2": "neutral", "3": "positi
 SENTIMENT |= {"4": "very positive", NONE: NONE}
 BINARY = {"0": "negative", "1": "negative", "3": "positive", "4": "positive", NONE: NONE}
 MAX_CLASSES = 2000
+_MOST_STEPS = 11  # of a scale that is taken for classes, such as 0, 0.1, ..., 1
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,11 @@ class Target:
         encoded = labels.map(lambda own: torch.tensor([index.get(one, UNSCORED) for one in own]))
         return cls(name, classes, len(counts), encoded)
 
+    @property
+    def is_numeric(self) -> bool:
+        """Then the labels are floats, and there are no classes."""
+        return not self.classes
+
     def names(self, labels: Iterable[Any]) -> list[str | None]:
         return [None if label == UNSCORED else self.classes[label] for label in labels]
 
@@ -46,7 +53,7 @@ class Target:
         return [
             f"{self.name}: {count:,} {split} labels never occur in train, and count as errors."
             for split, labels in self.labels._asdict().items()
-            if (count := int((labels >= self.known).sum()))
+            if not self.is_numeric and (count := int((labels >= self.known).sum()))
         ]
 
 
@@ -83,12 +90,60 @@ def sentence_labels(corpus: Corpus) -> list[str]:
     return [names.get(str(s.label), str(s.label)) for s in corpus.sentences]
 
 
-def check_sentence_labels(corpora: Splits[Corpus], label: str | None) -> None:
+def text_target(name: str, corpora: Splits[Corpus], is_numeric: bool) -> Target:
+    if not is_numeric:
+        return Target.of(name, corpora.map(sentence_labels))
+    return Target(
+        name, (), 0, corpora.map(lambda c: torch.tensor(_numbers(c), dtype=torch.float64))
+    )
+
+
+def are_numbers(corpus: Corpus) -> bool:
+    """Whether the labels measure something. A few values, or whole ones that recur, are classes.
+
+    One bad cell does not make them classes: it is refused when they are read.
+    """
+    numbers = list(filter(math.isfinite, map(_number, corpus.sentences)))
+    if len(numbers) < 0.9 * len(corpus.sentences) or len(values := set(numbers)) <= _MOST_STEPS:
+        return False
+    return len(values) > len(corpus.sentences) / 2 or not all(own.is_integer() for own in values)
+
+
+def strata(corpus: Corpus, is_numeric: bool) -> list[Any]:
+    """What a split keeps the shares of: each class, or each fifth of the numbers."""
+    if not (is_numeric or are_numbers(corpus)):
+        return [sentence.label for sentence in corpus.sentences]
+    values = torch.tensor(_numbers(corpus))
+    edges = values.sort().values[[len(values) * n // 5 for n in (1, 2, 3, 4)]]
+    return torch.bucketize(values, edges).tolist()
+
+
+def _numbers(corpus: Corpus) -> list[float]:
+    if odd := next((s for s in corpus.sentences if not math.isfinite(_number(s))), None):
+        problem = f"the label {odd.label!r} is not a number. Mend it, or use a probe for classes."
+        raise at_line(corpus.path, odd.line, problem)
+    return [_number(sentence) for sentence in corpus.sentences]
+
+
+def _number(sentence: Sentence) -> float:
+    try:
+        return float(sentence.label or "")
+    except ValueError:
+        return math.nan
+
+
+def check_sentence_labels(
+    corpora: Splits[Corpus], label: str | None, *, is_numeric: bool = False
+) -> None:
     train = corpora.train
     if train.format == "conllu":
         raise InputError(f"{train.path} labels words. Give sentence labels: CSV, JSONL or SST.")
     if label and train.format != "table":
         raise InputError(f"--label chooses a column, and {train.path} has bracketed trees.")
+    if is_numeric:
+        if len(set(corpora.map(_numbers).train)) < 2:
+            raise InputError(f"{train.path}: every label is the same. Choose another --label.")
+        return
     labels = sentence_labels(train)
     if len(labels) > 20 and len(set(labels)) > len(labels) / 2:
         raise InputError(

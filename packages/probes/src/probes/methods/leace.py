@@ -3,10 +3,9 @@
 LEACE makes the least change after which no linear probe can find the concept.
 """
 
-import copy
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +15,8 @@ from torch import Tensor
 from probes._common.errors import InputError
 from probes.features.activations import Features
 from probes.features.alignment import batches, encode, pooling_matrix
-from probes.features.models import blocks_path, load_weights, quiet_transformers
+from probes.features.layers import Layers, evaluating
+from probes.features.loading import load_adapter, load_weights, quiet_transformers
 from probes.methods.rows import Rows, blocks, moments, take
 from probes.metrics import UNSCORED, Counts
 
@@ -85,27 +85,24 @@ class LanguageModelLoss:
         source = features.transformer
         if source is None:
             raise InputError("that needs a transformer.")
-        if features.options.whole_sentences:
-            raise InputError("that needs a label for each word, and these are for sentences.")
         is_masked = not source.is_causal
         lacks_mask = is_masked and not source.tokenizer.mask_token
         if source.config.model_type == "reformer" or lacks_mask:
             raise InputError(f"{source.name} is not a plain masked or causal language model.")
         kind = transformers.AutoModelForMaskedLM if is_masked else transformers.AutoModelForCausalLM
-        if source.given is not None:
-            model = copy.deepcopy(source.given).to(source.dtype)
-        else:
-            try:
-                model = load_weights(kind, source.name, dtype=source.dtype)
-            except InputError:
-                model = None
+        model = source.given
+        if model is None:
+            with suppress(InputError):
+                if source.base:
+                    model = load_adapter(source.name, source.base, source.dtype).to(source.device)
+                else:
+                    model = load_weights(kind, source.name, dtype=source.dtype).to(source.device)
         if model is None or model.get_output_embeddings() is None:
             raise InputError(f"{source.name} has no language-modelling head.")
-        path = blocks_path(model.base_model, source.depth)
-        if path is None or source.config.model_type == "xlnet" or model.config.is_encoder_decoder:
+        self._model, self._source = model, source
+        self._layers = Layers(model, source.depth, source.name)
+        if not self._layers.are_reachable or source.config.is_encoder_decoder:
             raise InputError(f"the layers of {source.name} cannot be reached one by one.")
-        self._model, self._source = model.to(source.device).eval(), source
-        self._blocks = model.base_model.get_submodule(path)
         sentences = features.corpora.test.sentences
         self._count, self._seed = len(sentences), seed
         self._chosen = np.random.default_rng(seed).permutation(len(sentences))[:SENTENCES]
@@ -138,15 +135,10 @@ class LanguageModelLoss:
     def _logits(
         self, ids: Tensor, in_word: Tensor, change: Callable[[Tensor], Tensor], layer: int
     ) -> Tensor:
-        def edit(values: Any) -> None:
-            values[0][in_word] = change(values[0][in_word]).to(values[0].dtype)
+        def edit(state: Tensor) -> Tensor:
+            chosen = in_word.to(state.device)
+            return state.index_put((chosen,), change(state[chosen]).to(state.dtype))
 
-        if layer < len(self._blocks):
-            hook = self._blocks[layer].register_forward_pre_hook(
-                lambda _, given, named: edit(given or [named["hidden_states"]]), with_kwargs=True
-            )
-        else:
-            hook = self._model.base_model.register_forward_hook(lambda _, __, out: edit(out))
-        with hook, quiet_transformers():
+        with self._layers.hook(layer, edit), evaluating(self._model), quiet_transformers():
             logits: Tensor = self._model(input_ids=ids.to(self._source.device)).logits
         return logits

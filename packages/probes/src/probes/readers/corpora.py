@@ -9,15 +9,15 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from probes._common.columns import LABEL_NAMES, TEXT_NAMES, column_named, text_column
 from probes._common.errors import InputError, at_line
 from probes._common.files import PathLike
 from probes._common.stored import FORMAT_VERSION
-from probes._common.tables import SUFFIXES, Table
+from probes._common.tables import SUFFIXES
 from probes._common.text import read_lines, suffix_of
-from probes.corpus import Corpus, Sentence, Splits, node_depths, split_text
+from probes.corpus import Corpus, Sentence, Splits, identity, node_depths
 from probes.readers.brackets import COMMENTS, OPENERS, read_brackets
 from probes.readers.conllu import is_plus, read_conllu
+from probes.readers.records import Columns, Data, Labelled, is_file, name_of, read_rows
 
 _CONLLU_ROW = re.compile(r"\s*(1(-\d+)?|0\.1)([ \t]+[^ \t]+){5}")
 _JSON = re.compile(r"\{|\[\s*([{\[]|$)")
@@ -25,19 +25,25 @@ _NA = "NA"  # as R writes a missing value
 
 
 def read_corpus(
-    file: PathLike,
+    file: Data | Labelled,
     *,
     label: str | None = None,
     text_column: str | None = None,
     function_tags: bool = False,
+    group_by: str | None = None,
+    chat: bool = False,
+    name: str = "data",
 ) -> Corpus:
-    """A table is told by its name, and any other format by its content."""
-    path = Path(file)
-    is_table = suffix_of(path) in SUFFIXES
+    """A table is told by its name, and any other format by its content.
+
+    `name` is what messages call data that is in memory.
+    """
+    path, columns = name_of(file, name), Columns(label, text_column, group_by, chat)
+    is_table = not is_file(file) or suffix_of(path) in SUFFIXES
     lines = [] if is_table else treebank_lines(path)
     first = next((s for line in lines if (s := line.strip()) and not s.startswith(COMMENTS)), "")
     if is_table:
-        corpus = _read_table(path, suffix_of(path), label, text_column)
+        corpus = _read_table(file, columns, name, None)
     elif not first:
         corpus = None
     elif first.startswith(OPENERS):
@@ -45,20 +51,22 @@ def read_corpus(
     elif suffix_of(path) == ".conllu" or is_plus(lines) or _CONLLU_ROW.match(first):
         corpus = read_conllu(path, lines)
     else:
-        corpus = _read_table(path, ".json" if _JSON.match(first) else ".csv", label, text_column)
+        corpus = _read_table(path, columns, name, ".json" if _JSON.match(first) else ".csv")
         if not corpus.sentences:
             raise InputError(f"{path} is not bracketed trees, CoNLL-U or a table with a header.")
     if corpus is None or not corpus.sentences:
         raise InputError(f"{path} holds no sentence.")
+    if corpus.format != "table" and (group_by or chat):
+        raise InputError(f"--group-by and --chat are for tables, and {path} is a treebank.")
     return corpus
 
 
 def read_splits(
-    files: Splits[PathLike], keep_overlap: bool = False, **options: Any
+    files: Splits[Any], keep_overlap: bool = False, **options: Any
 ) -> tuple[Splits[Corpus], list[str]]:
     """The three files, read with `read_corpus`'s options and checked, and notes for the user."""
-    corpora = files.map(lambda file: read_corpus(file, **options))
-    checked, notes = check_splits(corpora._asdict(), keep_overlap)
+    corpora = {n: read_corpus(file, name=n, **options) for n, file in files._asdict().items()}
+    checked, notes = check_splits(corpora, keep_overlap)
     return Splits(**checked), notes
 
 
@@ -85,6 +93,13 @@ def check_splits(
         )
     held_out, on_overlap = _drop_overlap(corpora, keep=keep_overlap)
     return held_out, [*notes, *on_overlap, *_doubtful_labels(corpora.values())]
+
+
+def hold_out(corpus: Corpus, seen: Splits[Corpus], keep_overlap: bool) -> tuple[Corpus, list[str]]:
+    """A second data set without what train or dev has, and notes."""
+    corpora = {"train": seen.train, "dev": seen.dev, "second set": corpus}
+    held_out, notes = _drop_overlap(corpora, keep=keep_overlap)
+    return held_out["second set"], [*notes, *_doubtful_labels([seen.train, corpus])]
 
 
 def require_trees(*corpora: Corpus, dependencies: bool = False) -> None:
@@ -134,6 +149,7 @@ def inspect(
     return {
         "format_version": FORMAT_VERSION,
         "format": corpus.format,
+        **({"rows": corpus.form} if corpus.form != "texts" else {}),
         "sentences": len(sentences),
         "words": sum(corpus.lengths),
         "word_types": len(set(corpus.words)),
@@ -152,47 +168,10 @@ def treebank_lines(path: Path) -> list[str]:
     return re.split(r"(?<!\r)\r*+\n|\r", "".join(read_lines(path)).rstrip("\x1a"))
 
 
-def _read_table(path: Path, suffix: str, label: str | None, text: str | None) -> Corpus:
-    """`label` and `text` name the columns, where they do not have a usual name."""
-    texts, labels = (text,) if text else TEXT_NAMES, (label,) if label else LABEL_NAMES
-    sentences = []
-    columns: dict[tuple[str, ...], tuple[str, str]] = {}
-    for number, (record, line, place) in enumerate(Table(path, [texts, labels], suffix=suffix), 1):
-        if not isinstance(record, Mapping):
-            raise InputError(
-                f'{place}: a record must be like {{"text": ..., "label": ...}}. '
-                "If it is a list, name its columns by number: --text-column 0 --label 1."
-            )
-        if (names := tuple(record)) not in columns:
-            others = (name for name in names if name != label)
-            usual = None if text else text_column(others, place, "--text-column")
-            columns[names] = (
-                usual or _column(names, texts, place, "--text-column"),
-                _column(names, labels, place, "--label"),
-            )
-        words, name = (_cell(record[column], column, place) for column in columns[names])
-        name = re.sub(r"^(-?\d+)\.0+$", r"\1", name)  # a data frame saves 1 as 1.0
-        name = name.lower() if name.lower() in ("true", "false") else name
-        sentences.append(split_text(words, line or number, name))
+def _read_table(data: Data | Labelled, columns: Columns, name: str, suffix: str | None) -> Corpus:
+    path, sentences = name_of(data, name), list(read_rows(data, columns, name, suffix))
     _refuse_missing_numbers(path, sentences)
     return Corpus(path, "table", tuple(sentences))
-
-
-def _column(names: tuple[str, ...], choices: tuple[str, ...], place: str, flag: str) -> str:
-    if (name := column_named(names, choices, place)) is None:
-        raise InputError(
-            f"{place}: there is no {' or '.join(choices)} among "
-            f"{', '.join(names)[:300] or 'no fields'}. Name the field with {flag}."
-        )
-    return str(name)
-
-
-def _cell(value: Any, name: str, place: str) -> str:
-    if isinstance(value, list | dict | bytes):
-        raise InputError(f"{place}: {name} must be text or a number, not {type(value).__name__}.")
-    if value is None or value != value or not str(value).strip():
-        raise InputError(f"{place}: {name} is empty. Fill it in, or remove the record.")
-    return str(value).strip().encode(errors="replace").decode()
 
 
 def _refuse_missing_numbers(path: Path, sentences: list[Sentence]) -> None:
@@ -229,10 +208,10 @@ def _drop_overlap(
     corpora: Mapping[str, Corpus], *, keep: bool
 ) -> tuple[dict[str, Corpus], list[str]]:
     """Each split without the sentences of an earlier one, or with them if `keep`, and notes."""
-    earlier: dict[str, set[str]] = {}
+    earlier: dict[str, set[bytes]] = {}
     held_out, notes = {}, []
     for name, corpus in corpora.items():
-        keys = [_identity(sentence) for sentence in corpus.sentences]
+        keys = [identity(sentence) for sentence in corpus.sentences]
         homes = [next((split for split in earlier if key in earlier[split]), "") for key in keys]
         unseen = tuple(s for s, home in zip(corpus.sentences, homes, strict=True) if not home)
         holders = [split for split in earlier if earlier[split].issuperset(keys)]
@@ -258,8 +237,3 @@ def _drop_overlap(
 
 def overlap_remedy(*, keep: bool) -> str:
     return "They are kept." if keep else "They are left out; --keep-overlap keeps them."
-
-
-def _identity(sentence: Sentence) -> str:
-    """Many tokenizers fold case and Unicode forms, and so give such sentences the same vectors."""
-    return unicodedata.normalize("NFKC", " ".join(sentence.words)).casefold()

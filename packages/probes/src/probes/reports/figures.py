@@ -38,7 +38,7 @@ _STYLE: Any = {
     "legend.frameon": False,
 }
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
-_DASHES = (":", "--", "-.")
+_DASHES = (":", "--", "-.", "-")
 _CENTRED: Any = {"ha": "center", "va": "center"}
 _SENTIMENT = {
     "very negative": ("\u2212\u2212", "#ef8a62"),
@@ -95,8 +95,17 @@ def _new_axes(width: float, height: float, title: str = "") -> tuple[Figure, Axe
 
 
 def short(text: str, most: int = 28) -> str:
-    """The end of a model's path says the most."""
+    """For a word in a drawing. A name is never cut, but `wrapped`."""
     return text if len(text) <= most else "…" + text[1 - most :]
+
+
+def wrapped(name: str, width: int) -> list[str]:
+    """In lines, which end at a slash, a hyphen or a space where they can."""
+    lines = [""]
+    for piece in re.findall(rf"[^-/ ]{{0,{width - 1}}}.", name, re.DOTALL):
+        lines += [""] * (len(lines[-1]) + len(piece) > width)
+        lines[-1] += piece
+    return lines
 
 
 @_picture
@@ -106,8 +115,14 @@ def heat_map(
     """`colouring` is whole, by row (each on its own scale), or signed (about zero)."""
     values, rows, columns, marked = cells
     cell = 0.3 if digits == 0 else 0.5
-    margin = 0.6 + 0.075 * max(len(short(row)) for row in rows)
-    size = max(4.4, margin + cell * len(columns)), 1.0 + min(cell, 0.36) * len(rows)
+    names = [wrapped(row, 44) for row in rows]
+    margin = 0.6 + 0.075 * max(len(line) for name in names for line in name)
+    height = max(min(cell, 0.36), 0.16 * max(map(len, names)))
+    heads = [wrapped(column, 24) for column in columns]
+    longest = max(len(line) for head in heads for line in head)
+    is_slanted = 0.075 * longest > max(cell, (4.4 - margin) / len(columns))
+    below = 1.0 + 0.06 * longest * is_slanted + 0.16 * (len(title) > 50)
+    size = max(4.4, margin + cell * len(columns)), below + height * len(rows)
     figure, axes = _new_axes(*size, title)
     known = np.ma.masked_invalid(values)
     if colouring == "signed":
@@ -128,8 +143,11 @@ def heat_map(
         axes.text(column + 0.5, row + 0.5, text, ha="center", va="center", color=colour, size=8)
     for row, column in marked:
         axes.add_patch(Rectangle((column, row), 1, 1, fill=False, ec=WRONG, lw=2, clip_on=False))
-    axes.set_xticks(np.arange(len(columns)) + 0.5, columns)
-    axes.set_yticks(np.arange(len(rows)) + 0.5, [short(row) for row in rows])
+    axes.set_xticks(np.arange(len(columns)) + 0.5, ["\n".join(head) for head in heads])
+    if is_slanted:
+        for label in axes.get_xticklabels():
+            label.set(rotation=45, ha="right", rotation_mode="anchor")
+    axes.set_yticks(np.arange(len(rows)) + 0.5, ["\n".join(name) for name in names])
     axes.set(xlabel=axis_names[0], ylabel=axis_names[1], ylim=(len(rows), 0))
     axes.spines[:].set_visible(False)
     axes.tick_params(length=0)
@@ -146,9 +164,10 @@ def curves(
 ) -> Figure:
     """`levels` are baselines, drawn flat. A curve's interval is shaded."""
     levels = levels or {}
-    entries = len(lines) + len(levels)
-    per_row = 3 if max(map(len, [*lines, *levels])) < 13 else 2
-    figure, axes = _new_axes(4.4, 2.7 + 0.2 * -(-entries // per_row), title)
+    names = [wrapped(name, 50) for name in (*lines, *levels)]
+    longest = max(len(line) for name in names for line in name)
+    per_row = 3 if longest < 13 else 2 if longest < 25 else 1
+    figure, axes = _new_axes(4.4, 2.7 + 0.2 * -(-sum(map(len, names)) // per_row), title)
     handles = []
     for index, curve in enumerate(lines.values()):
         colour, marker = COLOURS[index % len(COLOURS)], "o" if len(curve.x) < 50 else ""
@@ -166,7 +185,7 @@ def curves(
     axes.set(xlabel=axis_names[0], ylabel=axis_names[1])
     axes.grid(axis="y", color="#e5e8e8")
     # A legend drops a label that begins with an underscore.
-    labels = [" " * name.startswith("_") + short(name, 24) for name in (*lines, *levels)]
+    labels = [" " * name[0].startswith("_") + "\n".join(name) for name in names]
     figure.legend(handles, labels, loc="outside lower center", ncols=per_row)
     return figure
 

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from probes.reports import figures, tables
-from probes.reports.figures import Curve, Picture, short
+from probes.reports.figures import Curve, Picture
 from probes.reports.tables import Table
 from probes.results import MACRO_F1, MODEL, Result, Score, distinct
 from probes.studies.attention_heads import DIRECTIONS
 
-_BANDS = "Layer 0 is the embeddings. Bands are 95% intervals over test sentences."
+BANDS = "Layer 0 is the embeddings. Bands are 95% intervals over the test set."
 _PROTOCOLS = {
     "default": "The layer is chosen on dev. Scores are on test, and are means over seeds.",
     "thesis": "The thesis protocol takes the best seed and layer on test, so scores run high.",
@@ -33,12 +33,10 @@ def probe_sections(result: Result) -> Iterator[Section]:
     targets, metrics = tables.targets(result), {score.metric for score in result.scores}
     steps, settings = max(score.steps or 0 for score in result.scores), result.settings
     kind = "Linear" if settings["probe"] == "linear" else "MLP"
-    lookup = "predicts each word's commonest label in train"
-    if settings.get("unit") == "sentence":
-        lookup = "is naive Bayes on the sentence's words"
     text = (
         f"{kind} probes, trained for up to {steps:,} steps. {_PROTOCOLS[settings['protocol']]} "
-        f"The model shows something only where it beats word lookup, which {lookup}."
+        "The model shows something only where it beats word lookup, which predicts each word's "
+        "commonest label in train."
     )
     yield Section("Best layers", text, table=tables.summary(result))
     if len(targets) > 1:
@@ -46,9 +44,9 @@ def probe_sections(result: Result) -> Iterator[Section]:
         heat_map = _layer_map("heat map", "Test accuracy, %", rows, colouring="by row")
         text = "Each row is shaded on its own scale, and its selected layer is outlined."
         yield Section("Every layer against every level", text, [heat_map])
-    pictures = [_layer_curves(result, target, "accuracy") for target in targets]
-    pictures += [_layer_curves(result, targets[0], MACRO_F1)] if len(targets) == 1 else []
-    yield Section("Beside the baselines and controls", _BANDS, pictures)
+    pictures = [layer_curves(result, target, "accuracy") for target in targets]
+    pictures += [layer_curves(result, targets[0], MACRO_F1)] if len(targets) == 1 else []
+    yield Section("Beside the baselines and controls", BANDS, pictures)
     if example := result.details.get("example"):
         text = (
             f"Line {example['line']:,} of the test file. Under each word is what its vector "
@@ -58,23 +56,27 @@ def probe_sections(result: Result) -> Iterator[Section]:
         if is_sentiment := settings["format"] == "sentiment":
             text += " Signs run from very negative (\u2212\u2212) to very positive (++)."
         yield Section("One sentence", text, [figures.ancestor_tree("tree", example, is_sentiment)])
-    if "compression" in metrics:
-        text = (
-            "Compression is how many times shorter than a uniform code train's labels become, when "
-            "each block is coded by a probe trained on those before it. Higher means easier to "
-            "read out. Majority codes by the labels' frequencies alone."
-        )
-        coded = distinct(score.target for score in result.rows(metric="compression"))
-        pictures = [_layer_curves(result, target, "compression") for target in coded]
-        table = tables.by_condition(result, ["compression"])
-        yield Section("Description length (MDL)", text, pictures, table)
+    yield from description_length(result)
     if "own loss" in metrics:
         text = (
             "The language-modelling loss in nats a token, and its rise when LEACE erases the "
             "concept at the selected layer, or when as many random directions are erased."
         )
         yield Section("Does the model use it?", text, table=_erasure_table(result, targets))
-    yield from _breakdowns(result)
+    yield from breakdowns(result)
+
+
+def description_length(result: Result) -> Iterator[Section]:
+    if result.rows(metric="compression"):
+        text = (
+            "Compression is how many times shorter than a uniform code train's labels become, when "
+            "each block is coded by a probe trained on those before it. Higher means easier to "
+            "read out. Majority codes by the labels' frequencies alone."
+        )
+        coded = distinct(score.target for score in result.rows(metric="compression"))
+        pictures = [layer_curves(result, target, "compression") for target in coded]
+        table = tables.by_condition(result, ["compression"])
+        yield Section("Description length (MDL)", text, pictures, table)
 
 
 def _erasure_table(result: Result, targets: list[str]) -> Table:
@@ -85,9 +87,9 @@ def _erasure_table(result: Result, targets: list[str]) -> Table:
     return Table(["loss", *targets], rows)
 
 
-def _breakdowns(result: Result) -> Iterator[Section]:
+def breakdowns(result: Result) -> Iterator[Section]:
     found, pictures = result.details["breakdowns"], []
-    for kind, axis_name in (("position", "word's position"), ("length", "words in the sentence")):
+    for kind, axis_name in (("position", "word's position"), ("length", "length in words")):
         if not (binned := {target: own[kind] for target, own in found.items() if kind in own}):
             continue
         bins = {row["from"]: row["bin"] for rows in binned.values() for row in rows}
@@ -136,8 +138,8 @@ def structure_sections(result: Result) -> Iterator[Section]:
         table=tables.summary(result),
     )
     pairs = _model_metrics(result)
-    pictures = [_layer_curves(result, *pair) for pair in pairs]
-    yield Section("By layer", _BANDS, pictures)
+    pictures = [layer_curves(result, *pair) for pair in pairs]
+    yield Section("By layer", BANDS, pictures)
     if len(distinct(score.variant for score in result.rows(condition=MODEL))) > 1:
         pictures = [_rank_curve(result, *pair) for pair in pairs]
         yield Section("By rank", "How many dimensions the tree needs, at the best layer.", pictures)
@@ -153,7 +155,7 @@ def _rank_curve(result: Result, target: str, metric: str) -> Picture:
     scores = result.rows(target=target, metric=metric, condition=MODEL, layer=layer)
     ranked = dict(sorted((int(score.variant.split()[1]), score) for score in scores))
     ticks = {math.log2(rank): str(rank) for rank in ranked}
-    lines = {f"layer {layer}": _curve(list(ranked.values()), list(ticks))}
+    lines = {f"layer {layer}": curve(list(ranked.values()), list(ticks))}
     levels = {"chain": result.best(target, metric, "chain").value * tables.scale(metric)}
     name, axis_names = f"{target} {metric} by rank", ("rank", tables.unit(metric))
     return figures.curves(name, target, lines, axis_names, levels=levels, ticks=ticks)
@@ -201,7 +203,7 @@ def vision_sections(result: Result) -> Iterator[Section]:
             "Nothing is trained. The spread is over five draws of those images, and pixels is the "
             "same classifier on raw pixels."
         )
-        pictures = [_layer_curves(result, *pair) for pair in _model_metrics(result)]
+        pictures = [layer_curves(result, *pair) for pair in _model_metrics(result)]
         yield Section("Few-shot accuracy", text, pictures, tables.summary(result))
     arrays = (result.arrays[name] for name in ("images", "maps", "masks"))
     shown = zip(result.details["shown"], *arrays, strict=True)
@@ -227,7 +229,7 @@ def comparison_sections(result: Result) -> Iterator[Section]:
         rows = {
             target: _by_layer(result, target, metric, name) for target in tables.targets(result)
         }
-        title = f"Change in {tables.unit(metric)}: {short(name)}"
+        title = f"Change in {tables.unit(metric)}: {name}"
         rows = {target: scores for target, scores in rows.items() if scores}
         pictures.append(_layer_map(f"change {metric} {name}", title, rows, colouring="signed"))
     if not pictures:
@@ -236,13 +238,11 @@ def comparison_sections(result: Result) -> Iterator[Section]:
     pictures = []
     for target, metric in distinct((score.target, score.metric) for score in layered):
         rows = {name: _by_layer(result, target, metric, name) for name in later}
-        lines = {
-            name: _curve(own, [s.layer or 0 for s in own]) for name, own in rows.items() if own
-        }
+        lines = {name: curve(own, [s.layer or 0 for s in own]) for name, own in rows.items() if own}
         names, levels = ("layer", f"change in {tables.unit(metric)}"), {"no change": 0.0}
         name = f"{target} {metric} change"
         pictures.append(figures.curves(name, target, lines, names, levels=levels))
-    yield Section("With paired intervals", _BANDS, pictures, folded=len(pictures) > 8)
+    yield Section("With paired intervals", BANDS, pictures, folded=len(pictures) > 8)
 
 
 def sweep_sections(results: Sequence[Result], steps: Sequence[int | None]) -> Iterator[Section]:
@@ -257,7 +257,7 @@ def sweep_sections(results: Sequence[Result], steps: Sequence[int | None]) -> It
     yield Section(f"{axis_name.title()} against layer", "Selected layers are outlined.", pictures)
 
 
-def _curve(scores: Sequence[Score], x: Sequence[float]) -> Curve:
+def curve(scores: Sequence[Score], x: Sequence[float]) -> Curve:
     factor = tables.scale(scores[0].metric)
     low = [s.low * factor for s in scores if s.low is not None]
     high = [s.high * factor for s in scores if s.high is not None]
@@ -274,13 +274,13 @@ def _by_layer(result: Result, target: str, metric: str, condition: str) -> list[
     return [score for score in scores if score.layer is not None]
 
 
-def _layer_curves(result: Result, target: str, metric: str) -> Picture:
+def layer_curves(result: Result, target: str, metric: str) -> Picture:
     """The model beside its controls. Those without layers are flat."""
     lines, levels = {}, {}
     for condition in distinct(s.condition for s in result.rows(target=target, metric=metric)):
         scores = _by_layer(result, target, metric, condition)
         if scores and condition != "static vectors":
-            lines[condition] = _curve(scores, [score.layer or 0 for score in scores])
+            lines[condition] = curve(scores, [score.layer or 0 for score in scores])
         else:
             levels[condition] = result.best(target, metric, condition).value * tables.scale(metric)
     name = f"{target} {metric} by layer"

@@ -3,14 +3,15 @@
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from probes import __version__
 from probes._common.files import write_bytes, write_text
 from probes._common.output import OutputFolder
 from probes._common.pages import render
-from probes.reports import figures, pages, tables
+from probes.reports import figures, pages, tables, text_pages
 from probes.reports.pages import Section
-from probes.results import RESULT_FILES, Result, write_csv, write_json, write_result
+from probes.results import PROBE_FOLDER, RESULT_FILES, Result, write_csv, write_json, write_result
 from probes.studies.trees import Parse
 
 SWEEP_FILES = RESULT_FILES | {"sweep.json", ".sweep.json", "runs"}
@@ -25,7 +26,14 @@ _PAGES: Mapping[str, tuple[str, Callable[[Result], Iterable[Section]]]] = {
     "heads": ("Attention heads as dependency classifiers", pages.head_sections),
     "vision": ("What a vision transformer sees", pages.vision_sections),
     "compare": ("What changed", pages.comparison_sections),
+    "steer": ("Steering", text_pages.steering_sections),
 }
+
+
+class _Heading(NamedTuple):
+    title: str
+    subject: str
+    verdicts: Sequence[Mapping[str, str]] = ()
 
 
 def slug(text: str) -> str:
@@ -42,13 +50,17 @@ def publish(result: Result, folder: OutputFolder | None) -> Result:
 
 def write_report(result: Result, folder: Path) -> None:
     write_result(result, folder)  # first, so that no fault in a figure can lose it
+    if result.probe:
+        result.probe.save(folder / PROBE_FOLDER)
     write_page(result, folder)
 
 
 def write_page(result: Result, folder: Path) -> None:
     title, sections = _PAGES[result.command]
     facts = _facts(result) | {"minutes": f"{result.minutes:.1f}"}
-    _write_sections(folder, title, result.model, sections(result), result.notes, facts)
+    sections = text_pages.text_sections if "test" in result.details else sections
+    heading = _Heading(title, result.model, tables.verdicts(result))
+    _write_sections(folder, heading, sections(result), result.notes, facts)
 
 
 def publish_sweep(
@@ -73,7 +85,9 @@ def publish_sweep(
     links = {f"{place}/index.html": own.model for own, place in zip(results, places, strict=True)}
     title, sections = _PAGES[results[0].command][0], pages.sweep_sections(results, steps)
     notes = [*notes, *tables.notes_across_models(results)]
-    _write_sections(folder, title, f"{len(results)} models", sections, notes, facts, links)
+    _write_sections(
+        folder, _Heading(title, f"{len(results)} models"), sections, notes, facts, links
+    )
 
 
 def publish_parse(found: Parse, probe: Result, output: OutputFolder) -> None:
@@ -93,7 +107,7 @@ def publish_parse(found: Parse, probe: Result, output: OutputFolder) -> None:
     section = Section(" ".join(words), text, [figures.arcs("tree", words, edges, depths)])
     write_json(folder / "parse.json", {"model": probe.model, **vars(found)})
     write_csv(folder / "parse.csv", rows)
-    _write_sections(folder, "The probe's tree", probe.model, [section], [], _facts(probe))
+    _write_sections(folder, _Heading("The probe's tree", probe.model), [section], [], _facts(probe))
 
 
 def publish_demo(results: Sequence[Result], folder: Path) -> None:
@@ -110,7 +124,9 @@ def publish_demo(results: Sequence[Result], folder: Path) -> None:
         "model-labelled. They are far more regular than real text, so scores here run high."
     )
     facts = {"minutes": f"{sum(result.minutes for result in results):.1f}"}
-    _write_sections(folder, "probes demo", results[0].model, sections, [note], facts, links)
+    _write_sections(
+        folder, _Heading("probes demo", results[0].model), sections, [note], facts, links
+    )
 
 
 def _facts(result: Result) -> dict[str, str]:
@@ -126,8 +142,7 @@ def _facts(result: Result) -> dict[str, str]:
 
 def _write_sections(
     folder: Path,
-    title: str,
-    subject: str,
+    heading: _Heading,
     sections: Iterable[Section],
     notes: Sequence[str],
     facts: Mapping[str, str],
@@ -139,6 +154,6 @@ def _write_sections(
         name += f"-{len(names)}" * (not name or name in names)
         names.add(name)
         write_bytes(folder / "figures" / f"{name}.svg", picture.svg)
-    header = {"title": title, "subject": subject, "version": __version__}
+    header = heading._asdict() | {"version": __version__}
     page = render("page.html", sections=sections, notes=notes, facts=facts, links=links, **header)
     write_text(folder / "index.html", page)

@@ -1,12 +1,21 @@
 """The tables that both the page and the terminal show."""
 
+import dataclasses
+import itertools
+import math
+import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from probes.ranking import AUROC, FALSE_POSITIVES, R2, RECALL, SPEARMAN
 from probes.results import MACRO_F1, MODEL, Result, Score, distinct
+from probes.studies.judging import SECOND_SET
+from probes.studies.steering import JUDGED, LOSS
 
 # Those that are not shown as percentages, and their decimals.
 _PLAIN = {"Spearman": 3, "compression": 2, "kbits": 1, "own loss": 3, "own loss rise": 3}
+_PLAIN |= {AUROC: 3, R2: 3, JUDGED: 3}
+_OF_TEXTS = (AUROC, RECALL, FALSE_POSITIVES, "accuracy", MACRO_F1, R2, SPEARMAN)
 
 
 @dataclass(frozen=True)
@@ -14,6 +23,7 @@ class Table:
     header: list[str]
     rows: list[list[str]]
     labels: int = 1  # leading columns of text; the rest are numbers
+    wraps: bool = False  # whether the last column is prose
 
     def lines(self) -> Iterator[str]:
         """For the terminal."""
@@ -25,7 +35,53 @@ class Table:
             yield "  ".join(pad(cell, width) for pad, cell, width in cells).rstrip()
 
 
+def verdicts(result: Result) -> list[dict[str, str]]:
+    """The sentences that open a page, each with its tone."""
+    holders = (result.details.get("test", {}), result.details.get(SECOND_SET, {}), result.details)
+    return [own["verdict"] for own in holders if "verdict" in own]
+
+
+def printed(result: Result) -> Iterator[str]:
+    """For the terminal: each table under its verdict."""
+    found = [summary(result)]
+    found += [of_texts(result, SECOND_SET)] if SECOND_SET in result.details else []
+    for number, (verdict, table) in enumerate(itertools.zip_longest(verdicts(result), found)):
+        yield from [""] * bool(number)
+        yield from (
+            [*textwrap.wrap(f"{verdict['outcome']} {verdict['evidence']}", 100), ""]
+            if verdict
+            else []
+        )
+        yield from table.lines()
+
+
+def of_texts(result: Result, target: str) -> Table:
+    """The probe beside its baselines, on test or on the second set."""
+    own = dataclasses.replace(result, scores=result.rows(target=target))
+    table, positive = by_condition(own, _OF_TEXTS), result.settings["positive"]
+    names = [name.removeprefix(f"{target}: ") for name in table.header[1:]]
+    return Table([f"detecting {positive}" if positive else "", *names], table.rows)
+
+
+def of_steering(result: Result) -> Table:
+    """The probe's direction at each strength, beside the range of the random ones."""
+    rows = []
+    for own in result.rows(metric=JUDGED, condition=MODEL):
+        rows.append([own.variant])
+        for metric in (JUDGED, LOSS):
+            found = {s.condition: s.value for s in result.rows(metric=metric, variant=own.variant)}
+            value, others = found.pop(MODEL, math.nan), sorted(found.values())
+            rows[-1] += [f"{value:.3f}", *[interval(own)] * (metric == JUDGED)]
+            rows[-1].append(f"{others[0]:.3f} to {others[-1]:.3f}" if others else "")
+    judged = f"judged {result.scores[0].target}"
+    return Table(["strength", judged, "95% interval", "random", "loss", "random's loss"], rows)
+
+
 def summary(result: Result) -> Table:
+    if result.command == "steer":
+        return of_steering(result)
+    if "test" in result.details:
+        return of_texts(result, result.settings["label"])
     if result.command == "heads":
         return _heads(result)
     if result.command == "compare":

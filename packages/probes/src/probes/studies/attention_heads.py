@@ -56,7 +56,7 @@ def heads(
     examples = (_example(run, model, test, name, found[name]) for name in drawn[:_DRAWN])
     run.details |= {"relations": found, "examples": list(filter(None, examples))}
     run.describe({split: own.corpus for split, own in splits.items()})
-    run.settings |= {"weights": model.weights_digest(), "dtype": dtype_name(model.dtype)}
+    run.settings |= {"weights": model.weights_digest, "dtype": dtype_name(model.dtype)}
     return run.build(model.name, feed=options.feed, causal=model.is_causal)
 
 

@@ -1,53 +1,30 @@
-"""`classify` and `ancestors`: a classifier on every layer, beside baselines and controls."""
+"""`ancestors`, and `classify` on words: a probe on every layer, with baselines and controls."""
 
-import dataclasses
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from probes._common.devices import resolve_device
-from probes._common.errors import InputError, check_at_least, check_choice
-from probes._common.progress import progress_bar, with_progress
+from probes._common.errors import InputError
+from probes._common.progress import progress_bar
 from probes.corpus import Corpus, Sentence, Splits, choose_example, is_drawable
 from probes.features.activations import Controls, Features, load_features
-from probes.features.options import FeatureSettings, Model
-from probes.methods import labels, mdl
-from probes.methods.classifiers import PROTOCOLS, Fit, Probe, ProbeTrainer, ProtocolName
+from probes.methods import labels
+from probes.methods.classifiers import Fit
 from probes.methods.controls import baselines, control_task
 from probes.methods.labels import Target
 from probes.methods.leace import Erased, LanguageModelLoss, fit_erasers
 from probes.methods.rows import Rows
-from probes.metrics import UNSCORED, Floats, Ints, accuracy, class_scores
+from probes.metrics import UNSCORED, Floats, Ints
 from probes.readers.corpora import require_trees
-from probes.results import MODEL, Result, ResultBuilder, Score
+from probes.results import MODEL, Result, ResultBuilder
+from probes.studies.probing import Probing, add_description_length, breakdown
 
-_GROUP_BYTES = 2.5e9  # of features that are mapped at once
-_POSITIONS = (1, 2, 3, 6, 11, 21, 31)  # the first of each bin
-_LENGTHS = (1, 6, 11, 16, 21, 31, 41)
 Fits = dict[tuple[int, str], list[Fit]]  # by layer and target, one for each seed
-
-
-@dataclass(frozen=True)
-class Probing:
-    """What is probed, and how."""
-
-    model: Model
-    options: FeatureSettings
-    protocol: ProtocolName
-    probe: Probe
-    seeds: int | None
-
-    def __post_init__(self) -> None:
-        check_choice("protocol", self.protocol, PROTOCOLS)
-        check_choice("probe", self.probe, get_args(Probe))
-        check_at_least(1, seeds=1 if self.seeds is None else self.seeds)
-        resolve_device(self.options.device)
 
 
 class AncestorTask(NamedTuple):
@@ -64,20 +41,12 @@ def classify(
     controls: Controls,
     label: str | None,
 ) -> Result:
-    by_word = corpora.train.format == "conllu"
-    name = label or ("upos" if by_word else "label")
-    if by_word:
-        labels.check_word_label(corpora, name)
-    else:
-        labels.check_sentence_labels(corpora, label)
-        if "control-task" in controls.names:
-            raise InputError("control-task needs a label for each word, and these label sentences.")
-    options = dataclasses.replace(probing.options, whole_sentences=not by_word)
-    features = load_features(probing.model, corpora, options)
-    labels_of = partial(labels.word_labels, name=name) if by_word else labels.sentence_labels
-    target = Target.of(name, features.corpora.map(labels_of))
+    _check_probe(probing)
+    labels.check_word_label(corpora, name := label or "upos")
+    features = load_features(probing.model, corpora, probing.options)
+    target = Target.of(name, features.corpora.map(partial(labels.word_labels, name=name)))
     _Study(run, probing, features, [target]).score(controls)
-    return run.build(features.name, unit="word" if by_word else "sentence", label=name)
+    return run.build(features.name, unit="word", label=name)
 
 
 def ancestors(
@@ -87,6 +56,7 @@ def ancestors(
     controls: Controls,
     task: AncestorTask,
 ) -> Result:
+    _check_probe(probing)
     levels, label, binary, example = task
     if not (levels := list({level: labels.height_of(level) for level in levels})):
         raise InputError("Name at least one level, such as leaf, parent1 or root.")
@@ -129,6 +99,11 @@ def ancestors(
     return run.build(features.name, levels=levels, binary=binary, label=label)
 
 
+def _check_probe(probing: Probing) -> None:
+    if probing.probe != probing.network:
+        raise InputError(f"The {probing.probe} probe is for whole texts. Words take linear or mlp.")
+
+
 class _Study:
     """Trains probes for some targets, and adds their scores to the run."""
 
@@ -136,13 +111,9 @@ class _Study:
         self, run: ResultBuilder, probing: Probing, features: Features, targets: Sequence[Target]
     ) -> None:
         self.run, self.probing, self.features, self.targets = run, probing, features, targets
-        self.protocol = PROTOCOLS[probing.protocol]
-        self.seeds = range(run.seed, run.seed + (probing.seeds or self.protocol.seeds))
-        self.device = resolve_device(probing.options.device, float64=True)
-        self.by_sentence = features.options.whole_sentences
-        self.lengths = np.array(features.corpora.test.lengths)
-        rows = 1 if self.by_sentence else self.lengths
-        self.sentence_of_row = np.arange(len(self.lengths)).repeat(rows)
+        self.seeds = probing.seeds_from(run.seed)
+        lengths = features.corpora.test.lengths
+        self.sentence_of_row = np.arange(len(lengths)).repeat(lengths)
         self.best_layers: dict[str, int] = {}
 
     def score(self, controls: Controls) -> dict[str, Ints]:
@@ -166,27 +137,22 @@ class _Study:
             for target in targets:
                 self._add(target, condition, fits)
         if "description-length" in controls.names:
-            self._add_description_length()
+            add_description_length(run, self.probing, self.features, targets, self.best_layers)
         if "erasure" in controls.names:
             self._add_erasure()
-        run.details["breakdowns"] = {t.name: self._breakdown(t, predicted[t.name]) for t in targets}
+        run.details["breakdowns"] = {
+            t.name: breakdown(t, predicted[t.name], self.features) for t in targets
+        }
         run.describe(corpora._asdict())
         run.settings |= {"format": corpora.train.format, "protocol": self.probing.protocol}
         run.settings |= {"probe": self.probing.probe, "seeds": len(self.seeds)}
         run.settings |= controls.settings() | self.features.settings()
         return predicted
 
-    def _layer_groups(self, features: Features) -> list[list[int]]:
-        """Layers that train together. A hidden layer is work enough alone."""
-        layer_bytes = sum(rows.nbytes for rows in features.layer(features.layers[0]))
-        size = 1 if self.probing.probe == "mlp" else max(1, int(_GROUP_BYTES // layer_bytes))
-        count = -(-len(features.layers) // size)
-        return [part.tolist() for part in np.array_split(features.layers, count)]
-
     def _fit_layers(self, features: Features, targets: Sequence[Target], label: str) -> Fits:
         fits: Fits = {}
         with progress_bar(label, len(features.layers) * len(targets) * len(self.seeds)) as advance:
-            for group in self._layer_groups(features):
+            for group in self.probing.layer_groups(features):
                 layers = {number: features.layer(number) for number in group}
                 fits |= self._fit(layers, targets, self.seeds, advance)
         return fits
@@ -198,8 +164,7 @@ class _Study:
         seeds: range,
         advance: Callable[[int], None] = lambda _: None,
     ) -> Fits:
-        trainer = ProbeTrainer(layers, self.protocol, self.probing.probe, self.device)
-        together = [[target] for target in targets] if self.probing.probe == "mlp" else [targets]
+        trainer, together = self.probing.trainer(layers), self.probing.together(targets)
         fits: Fits = defaultdict(list)
         for some, seed in itertools.product(together, seeds):
             for key, fit in trainer.fit(some, seed).items():
@@ -242,7 +207,7 @@ class _Study:
 
     def _add_baselines(self, target: Target) -> None:
         run, gold = self.run, target.labels.test.numpy()
-        guesses = baselines(target, self.features.corpora, by_sentence=self.by_sentence)
+        guesses = baselines(target, self.features.corpora, by_sentence=False)
         for condition, predicted in guesses.items():
             run.add_predictions(target.name, condition, predicted, gold, self.sentence_of_row)
         if target.known == 1:
@@ -251,29 +216,6 @@ class _Study:
         if unscored := int((gold == UNSCORED).sum()):
             note = f"{unscored:,} of {len(gold):,} test labels are neutral and left out."
             run.notes.append(f"{target.name}: {note}")
-
-    def _add_description_length(self) -> None:
-        """Compression is the uniform code's length over the online code's."""
-        features, train = self.features, self.features.corpora.train
-        lengths = [1] * len(train.sentences) if self.by_sentence else train.lengths
-
-        def fit(layers: Mapping[int, Splits[Rows]], some: Sequence[Target]) -> mdl.Fitted:
-            return {key: own[0] for key, own in self._fit(layers, some, self.seeds[:1]).items()}
-
-        bits: dict[tuple[int, str], float] = {}
-        groups = self._layer_groups(features)
-        for group in with_progress("Description length", groups, len(features.layers), len):
-            layers = {number: features.layer(number) for number in group}
-            bits |= mdl.online_bits(layers, self.targets, lengths, fit, self.run.seed)
-        for target in (target for target in self.targets if target.known > 1):
-            uniform = mdl.uniform_bits(target, target.labels.train)
-            costs = [(MODEL, layer, bits[layer, target.name]) for layer in features.layers]
-            for condition, layer, cost in [("majority", None, mdl.prior_bits(target)), *costs]:
-                is_selected = layer in (None, self.best_layers[target.name])
-                self.run.scores += [
-                    Score(target.name, metric, condition, value, layer, selected=is_selected)
-                    for metric, value in (("compression", uniform / cost), ("kbits", cost / 1000))
-                ]
 
     def _add_erasure(self) -> None:
         """At each target's best layer: probe again, and see what the model itself loses."""
@@ -297,33 +239,6 @@ class _Study:
                         run.add(name, "own loss", condition, after, layer=layer)
                         run.add(name, "own loss rise", condition, after - loss.intact, layer=layer)
                     advance(1)
-
-    def _breakdown(self, target: Target, predicted: Ints) -> dict[str, Any]:
-        """Scores by class, by sentence length, and by a word's position."""
-        gold, lengths = target.labels.test.numpy(), self.lengths
-        seeds = [class_scores(one, gold, len(target.classes)) for one in predicted]
-        means = {k: np.mean([own[k] for own in seeds], 0) for k in ("precision", "recall", "f1")}
-        by_class = [
-            {"class": name, "count": int(count), **{k: float(own[i]) for k, own in means.items()}}
-            for i, (name, count) in enumerate(zip(target.classes, seeds[0]["support"], strict=True))
-            if count
-        ]
-
-        def binned(values: Ints, firsts: Sequence[int]) -> list[dict[str, Any]]:
-            counts = accuracy(predicted, gold, np.digitize(values, firsts) - 1)
-            lasts = [f"-{n - 1}" * (n - 1 > f) for f, n in itertools.pairwise(firsts)] + ["+"]
-            credit = counts.earned.tolist(), counts.possible.tolist()
-            return [
-                {"bin": f"{first}{last}", "from": first, "count": int(n), "accuracy": right / n}
-                for first, last, right, n in zip(firsts, lasts, *credit, strict=False)
-                if n
-            ]
-
-        found = {"class": by_class, "length": binned(lengths[self.sentence_of_row], _LENGTHS)}
-        if not self.by_sentence:
-            positions = np.concatenate([np.arange(1, length + 1) for length in lengths])
-            found["position"] = binned(positions, _POSITIONS)
-        return found
 
 
 def _accuracies(predicted: Sequence[torch.Tensor], gold: torch.Tensor) -> Floats:

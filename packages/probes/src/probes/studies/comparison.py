@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from probes._common.errors import InputError
 from probes._common.files import PathLike
 from probes.metrics import Bootstrap, Counts, central
+from probes.ranking import STATISTICS
 from probes.readers.corpora import overlap_remedy
 from probes.results import MACRO_F1, MODEL, Result, ResultBuilder, Score, load_result
 
@@ -51,9 +52,15 @@ def _add_change(
     target, metric = before.target, before.metric
     if is_selected := before.selected and after.selected:
         run.details["pairs"].append({"name": name, "before": vars(before), "after": vars(after)})
-    if metric == MACRO_F1:
-        resamples = Bootstrap(int(arrays[0][0].max()) + 1, run.seed)
-        first, later = (resamples.macro_f1(own[2:], own[1], own[0]) for own in arrays)
+    if len(arrays[0]) > 2:  # no sum over sentences: each row's sentence, label and outputs
+        group = arrays[0][0].astype(int)
+        resamples = Bootstrap(int(group.max()) + 1, run.seed)
+        first, later = (
+            resamples.macro_f1(own[2:], own[1], group)
+            if metric == MACRO_F1
+            else resamples.resampled(STATISTICS[metric], own[2:].T, own[1], group)
+            for own in arrays
+        )
         (low, high), gain = central(later - first), after.value - before.value
         run.scores.append(Score(target, metric, name, gain, low=low, high=high))
         return
@@ -75,6 +82,8 @@ def _check(run: ResultBuilder, first: Result, other: Result, first_name: str, na
     both = f"{first_name} and {name}"
     if first.command != other.command:
         raise InputError(f"{both} come from different commands: {first.command}, {other.command}.")
+    if first.command == "steer":
+        raise InputError(f"{both} come from `steer`, whose replies cannot be paired.")
     is_paired = first.data["test"]["digest"] == other.data["test"]["digest"]
     if not is_paired and first.keeps_overlap != other.keeps_overlap:
         keeper, leaver = (first_name, name) if first.keeps_overlap else (name, first_name)
@@ -98,7 +107,7 @@ def _check(run: ResultBuilder, first: Result, other: Result, first_name: str, na
     changed += [
         f"{split} data"
         for split, own in first.data.items()
-        if own["digest"] != other.data[split]["digest"]
+        if own["digest"] != other.data.get(split, own)["digest"]
     ]
     if changed:
         run.notes.append(f"{both} also differ in: {', '.join(changed)}.")

@@ -23,9 +23,10 @@ from probes._common.output import OutputFolder, move_aside
 from probes._common.progress import progress_bar
 from probes._common.stored import read_json
 from probes.corpus import Corpus, Splits
-from probes.features import models
+from probes.features import loading, models
 from probes.features.activations import load_transformer, resolve_settings
-from probes.features.alignment import tokenize_splits
+from probes.features.encoding import TextEncoder
+from probes.features.layers import blocks_path
 from probes.features.models import TextModel
 from probes.features.options import FeatureSettings
 from probes.methods.controls import baselines
@@ -71,9 +72,16 @@ def train(
         raise InputError("Fine-tuning takes a model's name or folder, and float32 or bfloat16.")
     check_sentence_labels(corpora, label)
     base = load_transformer(name, "finetune", options)
-    options = replace(resolve_settings(base, corpora.train, options), whole_sentences=True)
-    corpora, encoded, notes = tokenize_splits(base, corpora, options)
-    ids = encoded.map(lambda sentences: [torch.tensor(own.ids) for own in sentences])
+    if base.base:
+        raise InputError(f"{base.name} is an adapter. Merge it into {base.base} to fine-tune it.")
+    if other := next((own for own in corpora if own.form != "texts"), None):
+        raise InputError(
+            f"{other.path} holds {other.form}, and fine-tuning takes single texts. "
+            "Name one column of text with --text-column."
+        )
+    options = resolve_settings(base, corpora.train, replace(options, unit="text"))
+    corpora, encoded, notes = TextEncoder(base, options).splits(corpora)
+    ids = encoded.map(lambda sentences: [torch.tensor(own.ids).long() for own in sentences])
     target = Target.of(label or "label", corpora.map(sentence_labels))
     run.notes += [*notes, *target.notes_on_unseen()]
     run.describe(corpora._asdict())
@@ -116,10 +124,10 @@ def _classifier(base: TextModel, target: Target, freeze: int, seed: int) -> Any:
         config.get_text_config().pad_token_id = next(own for own in choices if own is not None)
     with seeded(seed):
         kind, name = transformers.AutoModelForSequenceClassification, base.name
-        model = models.load_weights(kind, name, new_head=True, config=config, dtype=torch.float32)
+        model = loading.load_weights(kind, name, new_head=True, config=config, dtype=torch.float32)
         _match_head(model, base.config, target.classes[: target.known])
     if freeze:
-        path = models.blocks_path(model.base_model, base.depth)
+        path = blocks_path(model.base_model, base.depth)
         if path is None or freeze > base.depth:
             most = base.depth if path else 0
             raise InputError(f"--freeze can be at most {most} for {base.name}.")
@@ -302,6 +310,6 @@ class _Training:
             safetensors.torch.save_file({k: v.contiguous() for k, v in tensors.items()}, path)
 
     def _export(self, name: str) -> None:
-        with writing(self.folder), models.quiet_transformers():
+        with writing(self.folder), loading.quiet_transformers():
             self._tuner.model.save_pretrained(self.folder / "model" / name)
             self._tokenizer.save_pretrained(self.folder / "model" / name)

@@ -214,7 +214,7 @@ def parse(saved: Result, folder: PathLike, text: str, model: Model | None, devic
         raise InputError(f"{transformer.name} has another tokenizer {than}")
     typed = Corpus(Path("The sentence"), "table", (sentence,))
     encoded = tokenize(transformer, typed, options).encoded
-    if transformer.weights_digest() != settings["weights"]:
+    if transformer.weights_digest != settings["weights"]:
         raise InputError(f"{transformer.name} has other weights {than}")
     layers = [saved.details["layers"][kind] for kind in KINDS]
     vectors = word_vectors(transformer, encoded, layers, options.pooling)

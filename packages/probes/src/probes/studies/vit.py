@@ -19,7 +19,7 @@ from torch.nn import functional
 from probes._common.devices import resolve_device
 from probes._common.errors import InputError, check_at_least, first_line
 from probes._common.files import PathLike
-from probes.features import models
+from probes.features import loading, models
 from probes.features.cache import CacheEntry, reserve
 from probes.features.options import FeatureSettings
 from probes.methods.rows import Rows, take
@@ -92,7 +92,7 @@ class VisionModel:
         self.name, self._options = os.fspath(model), options
         self.device = resolve_device(options.device, float64=True)
         self.dtype = models.resolve_dtype(options.dtype, self.device)
-        whole = models.load(transformers.AutoConfig, self.name, "config")
+        whole = loading.load(transformers.AutoConfig, self.name, "config")
         self._config = config = getattr(whole, "vision_config", whole)
         patch = getattr(config, "patch_size", None)
         is_other = hasattr(config, "depths") or config.model_type == "vit_mae"
@@ -108,7 +108,7 @@ class VisionModel:
         self.depth: int = config.num_hidden_layers
 
     def _preprocessor(self) -> dict[str, Any]:
-        place, revision = models.split_revision(self.name)
+        place, revision = loading.split_revision(self.name)
         read = transformers.ImageProcessingMixin.get_image_processor_dict
         try:
             found = read(place, revision=revision)
@@ -120,7 +120,7 @@ class VisionModel:
     @cached_property
     def module(self) -> Any:
         with torch.random.fork_rng([]):
-            model = models.load_weights(
+            model = loading.load_weights(
                 transformers.AutoModel, self.name, dtype=self.dtype, attn_implementation="eager"
             )
         return getattr(model, "vision_model", model).to(self.device).eval()
