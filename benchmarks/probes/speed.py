@@ -17,6 +17,7 @@ from probes.corpus import Splits
 from probes.features import activations, alignment
 from probes.features.models import TextModel
 from probes.features.options import FeatureSettings
+from probes.features.shelf import Shelf, batch_tokens
 from probes.methods.classifiers import PROTOCOLS, ProbeTrainer
 from probes.methods.labels import Target, ancestor_labels
 from probes.readers.corpora import read_corpus
@@ -50,7 +51,7 @@ def time_extraction(corpus, dtype, batches, cache):
     """On whole batches spread evenly over the real run's, so that their sizes are the real ones."""
     network, options = TextModel(MODEL, dtype, "cpu"), FeatureSettings(pooling="first", cache=cache)
     plan = alignment.batches(
-        alignment.encode(network, corpus.sentences, options), activations.batch_tokens(CPU)
+        alignment.encode(network, corpus.sentences, options), batch_tokens(CPU)
     )
     chosen = [plan[(2 * n + 1) * len(plan) // (2 * batches)] for n in range(batches)]
     sentences = [corpus.sentences[index] for batch in chosen for index in batch]
@@ -60,7 +61,7 @@ def time_extraction(corpus, dtype, batches, cache):
 
     def cached():
         encoded = alignment.encode(network, sentences, options)
-        made["entry"] = activations.cache_entry(network, corpus, encoded, options)
+        made["entry"] = activations.cache_entry(Shelf(network, options), corpus, encoded)
         activations.extract_into(made["entry"], network, encoded, LAYERS, "Extracting")
 
     ours, plain = seconds(cached), seconds(lambda: made.update(plain=loop(network, sentences)))
