@@ -148,3 +148,18 @@ def test_an_encoder_gets_a_pair_as_it_was_trained_to():
     assert inputs["token_type_ids"].tolist() == [[0, 0, 1, 1]]
     torch.testing.assert_close(found[0], model(**inputs).last_hidden_state[0, 2:].mean(0))
     assert corpus.path == Path("data")
+
+
+@pytest.mark.parametrize("opening", ["", "<think>\n", "<think>\n\n</think>\n\n"])
+def test_turns_are_found_in_another_days_text_and_before_opened_reasoning(opening):
+    pair = chat_model()
+    dated = TEMPLATES["chatml"].replace("the critic", "{{ strftime_now('%d %b %Y') }}")
+    pair[1].chat_template = dated = dated.replace("assistant\n{%", f"assistant\n{opening}{{%")
+    then = dated.replace("strftime_now('%d %b %Y')", "'26 Jul 2024'")
+    options = {"tokenize": False, "chat_template": then}
+    text = pair[1].apply_chat_template(turns("the film"), add_generation_prompt=True, **options)
+    assert ("26 Jul 2024" in text, text.endswith(opening)) == (True, True)
+    _, said, notes = encode(pair, [{"text": text}])
+    assert (said, len(notes)) == ("the film", 1)
+    text = pair[1].apply_chat_template(LONG, **options)
+    assert "turns that cannot be found" in encode(pair, [{"text": text}])[2][1]

@@ -10,6 +10,7 @@ from probes_kit import save, tiny
 from transformers import AutoModelForSequenceClassification
 
 import probes
+from probes.saved.steering import class_towards
 
 PROMPTS = [turns("the film"), turns("who is the critic", "good", "the plot was dull")]
 REPLIES = ["the cast was good", "dull plot"]
@@ -119,6 +120,9 @@ def test_steer_finds_a_direction_that_the_model_uses_and_not_one_that_it_ignores
     assert "dull" in result.details["replies"]["-12"][0]
     assert result.details["verdict"]["tone"] == "good"
     assert "random 3" in (tmp_path / "b/figures/effect.svg").read_text()
+    noise = [row | {"label": ("good", "dull")[n // 2 % 2]} for n, row in enumerate(labelled())]
+    blind = probes.steer(tmp_path / "a", data=noise, **options).details["verdict"]
+    assert (blind["tone"], "no better than chance" in blind["evidence"]) == ("unsure", True)
     deaf = probes.steer(tmp_path / "a", judge=lambda texts: [0.5] * len(texts), **options)
     assert deaf.details["verdict"]["tone"] == "bad"
 
@@ -134,3 +138,30 @@ def test_the_command_steers_with_a_classifier_for_its_judge(kept, run, tmp_path)
     assert (code, "removed" in printed) == (0, True)
     assert run("steer", kept[1], *flags, "--overwrite")[0] == 0
     assert probes.load_result(tmp_path / "a").settings["judge"] == "TF-IDF fitted to chats.jsonl"
+
+
+def test_scoring_inside_a_watch_leaves_it_as_it_was(kept):
+    model, tokenizer = chat_model()
+    probe = probes.load_probe(kept[1], model=(model, tokenizer))
+    with probe.watch(model) as watch:
+        generate(model, tokenizer)
+        before = watch.scores
+        probe.score(["the plot"])
+    assert watch.scores.tolist() == before.tolist()
+
+
+def test_a_watch_says_once_that_it_cannot_find_a_prompts_turns(kept, caplog):
+    model, tokenizer = chat_model()
+    with kept[0].probe.watch(model):
+        generate(model, tokenizer)
+        assert not caplog.messages
+        for _ in range(2):
+            model.generate(torch.tensor([[2, 50]]), max_new_tokens=2)
+    assert sum("turns that cannot be found" in own for own in caplog.messages) == 1
+
+
+def test_a_class_may_be_named_as_its_label_was_given(kept):
+    for classes, towards in ((["0", "1"], 0), (["false", "true"], False)):
+        stored = kept[0].probe._stored
+        settings = dataclasses.replace(stored.settings, classes=classes, positive=classes[1])
+        assert class_towards(dataclasses.replace(stored, settings=settings), towards) == 0

@@ -125,3 +125,26 @@ def test_too_few_groups_are_refused():
     rows = [{"text": f"row {n}", "label": n % 2, "user": n % 2} for n in range(50)]
     with pytest.raises(InputError, match="50 rows are 2 once"):
         split(rows, group_by="user")
+
+
+def test_a_prompt_that_is_named_as_the_text_is_plain_text():
+    row = {"prompt": "Hi", "response": "Hello", "label": 1}
+    assert read([row], text_column="prompt") == [("Hi", "1")]
+    assert read([row], text_column="prompt", chat=True)[0][0].turns == CHAT[:1]
+    assert read([row], text_column="prompt,response")[0][0].turns == CHAT
+
+
+def test_the_baselines_and_the_search_for_copies_see_a_turns_reasoning():
+    rows = [
+        {"messages": [CHAT[0], CHAT[1] | {"reasoning_content": f"plan {n}"}], "label": n % 2}
+        for n in range(20)
+    ]
+    assert read_corpus(rows).sentences[3].text == "Hi\nplan 3\nHello"
+    assert len(split(rows)[1]) == 1
+
+
+def test_a_group_that_looks_like_a_missing_value_is_named():
+    users = ["N/A"] * 6 + list(range(44))
+    rows = [{"text": f"row {n}", "label": n % 2, "user": user} for n, user in enumerate(users)]
+    assert "6 rows have the group 'N/A'" in split(rows, group_by="user")[1][1]
+    assert len(split(rows[6:], group_by="user")[1]) == 1

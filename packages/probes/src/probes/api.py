@@ -104,7 +104,7 @@ def classify(
         asked = Controls.of(controls, vectors, model, corpora.train)
         if corpora.train.format == "conllu":
             return publish(classification.classify(run, probing, corpora, asked, label), folder)
-        task = texts.TextTask(label, positive, second)
+        task = texts.TextTask(label, text_column, positive, second)
         return publish(texts.classify(run, probing, corpora, asked, task), folder)
 
 

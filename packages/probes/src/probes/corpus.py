@@ -23,6 +23,7 @@ Format = Literal["sentiment", "brackets", "conllu", "table"]
 NONE = "(none)"  # the class past the top of a tree, or of a word without the feature
 MAX_WORDS = 100  # of a sentence that is drawn
 Turn = dict[str, Any]  # a role, a content, and whatever else a chat template may read
+REASONING = ("reasoning_content", "thinking", "reasoning")  # a turn's keys for it
 
 
 @dataclass(frozen=True, slots=True)

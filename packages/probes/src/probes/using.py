@@ -38,7 +38,8 @@ def apply(
         probe: The `out` folder of `classify`.
         data: A table, a DataFrame, a Dataset or a list. It needs no labels.
         out: A folder for predictions.csv, the page and JSON.
-        text_column: The column of text or chats, if it has no usual name. `"a,b"` names a pair.
+        text_column: The column of text or chats, if it has neither the name that it had in
+            training nor a usual one. `"a,b"` names a pair.
         model: Where the probed model is now, if it has moved, or that model in memory.
         dtype: What the model runs in. `auto` is bfloat16 where the hardware supports it.
         skip_long: Leave rows that are too long for the model unscored, instead of refusing them.
@@ -116,7 +117,7 @@ def steer(
         scorer = Scorer(stored, own_model(settings, model, dtype, device, with_head=True))
         encoded = steering.encode_prompts(run, scorer, prompts, plan)
         if judge is None:
-            chosen = word_judge(probe, data, settings, towards, run.seed)
+            chosen = word_judge(run, probe, data, settings, towards)
         elif callable(judge):
             chosen = ReplyJudge(getattr(judge, "__name__", "a function"), judge)
         else:

@@ -43,7 +43,8 @@ class Features:
     notes: list[str] = field(default_factory=list)
     about: dict[str, Any] = field(default_factory=dict)
     transformer: TextModel | None = None
-    sizes: Splits[Tensor] | None = None  # each text's rows, where there is one for each token
+    # Where there is a row for each token: the entry that holds them, and how many each text has.
+    tokens: Splits[tuple[CacheEntry, Tensor]] | None = None
 
     def settings(self) -> dict[str, Any]:
         return {"layers": self.layers, **self.about}
@@ -160,7 +161,8 @@ def _from_transformer(
     def layer(number: int) -> Splits[Tensor]:
         return entries.map(lambda entry: entry.layer(number))
 
-    return Features(model.name, corpora, layers, layer, options, notes, about, model, sizes)
+    tokens = Splits(*zip(entries, sizes, strict=True)) if sizes else None
+    return Features(model.name, corpora, layers, layer, options, notes, about, model, tokens)
 
 
 def _extract_words(

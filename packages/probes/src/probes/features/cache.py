@@ -8,6 +8,8 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -159,6 +161,33 @@ class CacheEntry:
             self.done[layer] = max(self.done.get(layer, 0), batches)
         stored = {"content": self.content, "origin": self.origin, "done": self.done}
         write_json(self.folder / _MANIFEST, stored)
+
+
+@dataclass(frozen=True)
+class LayerFile:
+    """An entry's layer, read a stretch at a time. A map would hold every page that was touched."""
+
+    entry: CacheEntry
+    layer: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.entry.content["rows"], self.entry.content["width"]
+
+    def __getitem__(self, index: Tensor, /) -> Tensor:
+        """Reads all that lies between the rows, so they should be neighbours."""
+        first, last = map(int, index.aminmax())
+        rows = torch.empty(last + 1 - first, self.shape[1], dtype=self.entry.dtype)
+        with self._path.open("rb") as file:
+            file.seek(first * rows[0].nbytes)
+            if file.readinto(rows.view(torch.uint8).numpy().data) != rows.nbytes:
+                raise InputError(f"{self._path} is cut short. Delete {self.entry.folder}.")
+        return rows.index_select(0, index - first)
+
+    @cached_property
+    def _path(self) -> Path:
+        _mark_used(self.entry.folder)
+        return self.entry.path(self.layer)
 
 
 def reserve(entries: Sequence[CacheEntry], layers: Sequence[int], name: str) -> None:

@@ -22,6 +22,9 @@ _FIELDS = ("input_ids", "offset_mapping", "special_tokens_mask")
 _ROLES = ("system", "user", "assistant", "tool")
 _NOTES = {
     "templated": "are already templated, and reach the model unchanged",
+    "turnless": (
+        "have turns that cannot be found: a mean reads the template's words too, and a role nothing"
+    ),
     "transcript": 'are chats, and the model has no chat template: it reads "User: ..." lines',
     "dropped": "have text that the chat template leaves out, such as earlier reasoning",
     "role": "have a role that is not system, user, assistant or tool, which the model may not know",
@@ -120,6 +123,7 @@ class TextEncoder:
         if rendered:
             chosen = (own for own in rendered.stretches if pooling in ("mean", own.role))
             return _within(found["offset_mapping"], chosen)
+        self._seen["turnless"] += 1
         return said & (pooling == "mean")
 
     def _spell(self, sentence: Sentence) -> Spelt:
@@ -141,6 +145,8 @@ class TextEncoder:
         elif is_templated := self.template.opens(given):
             self._seen["templated"] += 1
             rendered = self.template.turns_in(given) or Rendered(given, [], 0)
+            if self.template.source and self._options.pooling == "mean" and not rendered.stretches:
+                self._seen["turnless"] += 1
         elif self._options.feed == "words":
             rendered = Rendered(self._prefix + joined(sentence.words)[0], [], 0)
         else:  # spaces at its ends come of the file's layout, and a line break may be meant

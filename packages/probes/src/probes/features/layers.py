@@ -6,6 +6,7 @@ layer is the model's output, after any final norm. That is the numbering of `hid
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,8 @@ from probes._common.errors import InputError
 
 # Their blocks are given time first, or two streams.
 _OTHER_LAYOUTS = ("xlnet", "reformer")
+# Whether the pass that is running is one of `read`'s, which a watch on the same model must ignore.
+is_reading = ContextVar("is_reading", default=False)
 
 
 class _Enough(Exception):
@@ -72,6 +75,13 @@ class Layers:
 
     def read(self, layers: Sequence[int], inputs: Mapping[str, Any], width: int) -> list[Tensor]:
         """Run the model as far as the deepest of `layers`, and return them."""
+        before = is_reading.set(True)
+        try:
+            return self._read(layers, inputs, width)
+        finally:
+            is_reading.reset(before)
+
+    def _read(self, layers: Sequence[int], inputs: Mapping[str, Any], width: int) -> list[Tensor]:
         rows, tokens = inputs["input_ids"].shape
         if self.are_reachable:
             found = self._read_by_hooks(layers, inputs)

@@ -6,8 +6,8 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from probes._common.errors import InputError, first_line
-from probes._common.turn_spans import Place, locate
-from probes.corpus import Chat, Turn
+from probes._common.turn_spans import THINK_TAGS, Place, locate
+from probes.corpus import REASONING, Chat, Turn
 
 # For a model that has no template.
 TRANSCRIPT = (
@@ -17,7 +17,10 @@ TRANSCRIPT = (
 )
 _ROLES = {"developer": "system", "ipython": "tool"}
 _MARK = "\uf8f3"  # of private use, so that no template holds it
-_SAID = ("content", "reasoning_content", "thinking", "reasoning", "tool_calls")
+_SAID = ("content", *REASONING, "tool_calls")
+_OF_A_DATE = re.compile(
+    r"\d+|\b(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec|Mon|Tue|Wed|Thu|Fri|Sat|Sun)[a-z]*"
+)
 _RESERVED = {"messages", "conversation", "chat_template", "tokenize", "add_generation_prompt"}
 
 
@@ -70,16 +73,17 @@ class ChatTemplate:
 
     def turns_in(self, text: str) -> Rendered | None:
         """Of such a text, if it is a system turn at most, and then user and assistant by turns."""
-        heads = [own for own in self._joints if not own[0] and text.startswith(self._joints[own])]
+        heads = [(found.end(), role) for role, own in self._heads if (found := own.match(text))]
         if not heads:
             return None
-        head = max(heads, key=lambda own: len(self._joints[own]))
-        start, role, stretches = len(self._joints[head]), head[1], list[Stretch]()
+        (start, role), stretches = max(heads, key=lambda own: own[0]), list[Stretch]()
         while role:
             following = "assistant" if role == "user" else "user"
             joint = self._joints.get((role, following))
             stop = text.find(joint, start) if joint else -1
-            if stop < 0 or not text[stop + len(joint or "") :].strip():
+            if stop >= 0 and not THINK_TAGS.sub("", text[stop + len(joint or "") :]).strip():
+                following = ""  # the prompt for a reply, which may open its reasoning
+            elif stop < 0:
                 ending = self._joints.get((role, ""), "").rstrip()
                 stop, following = text.find(ending, start) if ending else len(text), ""
             said = text[start:stop] if stop >= 0 else ""
@@ -101,6 +105,15 @@ class ChatTemplate:
                 pairs = zip(["", *roles], [*roles, ""], strict=True)
                 joints = dict(zip(pairs, pieces, strict=True)) | joints
         return joints
+
+    @cached_property
+    def _heads(self) -> list[tuple[str, re.Pattern[str]]]:
+        """A first turn's role, and what comes before it on any day: some templates say the date."""
+        return [
+            (role, re.compile(r"\w+".join(map(re.escape, _OF_A_DATE.split(joint)))))
+            for (before, role), joint in self._joints.items()
+            if not before
+        ]
 
     @cached_property
     def _controls(self) -> tuple[str, ...]:

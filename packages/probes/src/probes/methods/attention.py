@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from probes.methods.classifiers import shuffled
 from probes.methods.readouts import Readout
-from probes.methods.rows import moments
+from probes.methods.rows import Rows, moments, take
 
 ROUND_STEPS = 20
 MAX_ROUNDS = 50
@@ -27,7 +27,7 @@ _PART_TOKENS = 2**14  # at a time, with padding
 class TokenRows:
     """Each text's tokens, end to end. As `Rows`, it gives each text's mean."""
 
-    tokens: Tensor  # [all tokens, width]
+    tokens: Rows  # [all tokens, width]
     sizes: Tensor  # [texts]
 
     @property
@@ -52,7 +52,7 @@ class TokenRows:
         return [0, *self.sizes.cumsum(0).tolist()]
 
     def _text(self, row: int) -> Tensor:
-        return self.tokens[self._starts[row] : self._starts[row + 1]]
+        return take(self.tokens, torch.arange(self._starts[row], self._starts[row + 1]))
 
 
 def attention_rounds(

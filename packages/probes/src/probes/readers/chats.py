@@ -7,7 +7,7 @@ from typing import Any
 
 from probes._common.chats import ROLE_ALIASES, is_chat, literal, to_python
 from probes._common.errors import InputError
-from probes.corpus import Chat, Turn
+from probes.corpus import REASONING, Chat, Turn
 
 _NAMES_A_ROLE = re.compile(r"""["'](role|from)["']\s*:""")
 _TEXT_PARTS = ("text", "input_text", "output_text")
@@ -67,6 +67,7 @@ def _part(part: Any, place: str) -> str:
 
 
 def _texts(turn: Turn) -> Iterator[str]:
+    yield from (_encodable(turn[key]) for key in REASONING if isinstance(turn.get(key), str))
     content = turn["content"]
     yield content if isinstance(content, str) else "".join(part["text"] for part in content)
     if "tool_calls" in turn:

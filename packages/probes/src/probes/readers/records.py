@@ -36,7 +36,8 @@ class Columns:
     text: str | None = None  # or two names with a comma, for a pair
     group: str | None = None
     chat: bool = False  # a text is a user's turn, and a pair is that and the reply
-    has_labels: bool = True
+    has_labels: bool = True  # if not, any column of `label` is only passed over
+    trained_on: str | None = None  # a probe's own `text`, which is read wherever a record has it
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +71,9 @@ def read_rows(
     """One at a time. `name` is for data in memory, and `suffix` for a file that lacks one."""
     rows: Iterable[Row]
     if is_file(data):
-        texts = (columns.text, *columns.text.split(",")) if columns.text else _INPUTS
+        named = columns.text or columns.trained_on
+        texts = (named, *named.split(",")) if named else ()
+        texts += () if columns.text else _INPUTS
         labels = [(columns.label,) if columns.label else LABEL_NAMES] * columns.has_labels
         rows = Table(name_of(data, name), [texts, *labels], suffix=suffix)
     else:
@@ -133,8 +136,12 @@ def _layout(names: tuple[str, ...], columns: Columns, place: str) -> _Layout:
     if columns.has_labels:
         labels = (columns.label,) if columns.label else LABEL_NAMES
         extras["label"] = column_named(names, labels, place)
-    others = tuple(name for name in names if name != extras.get("label"))
-    texts, is_chat = _text_columns(others, columns.text, place)
+    elif columns.label and not columns.text and names[1:]:  # which may be named like a reply
+        names = tuple(name for name in names if loose(name) != loose(columns.label))
+    others, given = tuple(name for name in names if name != extras.get("label")), columns.text
+    if not given and (own := columns.trained_on):
+        given = own if all(column_named(others, [n], place) for n in _named(own, others)) else None
+    texts, is_chat = _text_columns(others, given, place)
     if columns.has_labels:
         extras["label"] = _column(names, labels, place, "--label")
     if columns.group:
@@ -155,11 +162,10 @@ def _text_columns(names: tuple[str, ...], given: str | None, place: str) -> tupl
         return column_named(names, choices, place)
 
     if given:
-        wanted = [given] if find(given) else [name.strip() for name in given.split(",")]
-        if len(wanted) > 2:
+        if len(wanted := _named(given, names)) > 2:
             raise InputError(f"--text-column takes one name, or two for a pair, not {given!r}.")
         texts = [_column(names, (name,), place, "--text-column") for name in wanted]
-        return texts, loose(texts[0]) in _PROMPTS[:2]
+        return texts, len(texts) == 2 and loose(texts[0]) in _PROMPTS[:2]
     for pair in _PAIRS:
         if all(found := [find(name) for name in pair]):
             return found, False
@@ -174,6 +180,12 @@ def _text_columns(names: tuple[str, ...], given: str | None, place: str) -> tupl
     if left := [name for name in (find(*_CHATS), prompt, response) if name not in (None, text)]:
         note(f"{place}: {text} is read as the text, and {' and '.join(left)} left out.")
     return [text], False
+
+
+def _named(given: str, names: tuple[str, ...]) -> list[str]:
+    """A comma parts a pair, unless it is in a column's own name."""
+    is_one = loose(given) in map(loose, names)
+    return [given] if is_one else [name.strip() for name in given.split(",")]
 
 
 def _column(names: tuple[str, ...], choices: tuple[str, ...], place: str, flag: str) -> str:

@@ -9,6 +9,7 @@ from probes._common.errors import InputError
 from probes.corpus import Corpus, Sentence, Splits, identity
 
 SHARES = Splits(0.6, 0.2, 0.2)
+_MISSING = {"n/a", "na", "<na>", "#n/a", "nan", "none", "null", "unknown", "-", "?"}
 
 
 def split_corpus(
@@ -39,7 +40,8 @@ def split_corpus(
         sentences = tuple(corpus.sentences[index] for index in sorted(own))
         parts.append(dataclasses.replace(corpus, sentences=sentences, part=name))
     sizes = "{:,} rows to train on, {:,} for dev and {:,} for test".format(*map(len, members))
-    return Splits(*parts), [f"{corpus.path.name} is split into {sizes}.", *_on_copies(corpus)]
+    notes = [f"{corpus.path.name} is split into {sizes}.", *_on_groups(corpus), *_on_copies(corpus)]
+    return Splits(*parts), notes
 
 
 def _units(sentences: Sequence[Sentence]) -> list[list[int]]:
@@ -61,6 +63,15 @@ def _units(sentences: Sequence[Sentence]) -> list[list[int]]:
     for index in range(len(sentences)):
         units[find(index)].append(index)
     return list(units.values())
+
+
+def _on_groups(corpus: Corpus) -> list[str]:
+    return [
+        f"{count:,} rows have the group {group!r}, and stay in one split. If it marks a missing "
+        "value, give each such row a group of its own."
+        for group, count in Counter(own.group for own in corpus.sentences).items()
+        if group and group.casefold() in _MISSING and count > 1
+    ]
 
 
 def _on_copies(corpus: Corpus) -> list[str]:

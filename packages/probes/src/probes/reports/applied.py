@@ -22,7 +22,7 @@ def applied_lines(found: Applied) -> Iterator[str]:
     listed = ", ".join(f"{name} {count:,}" for name, count in counts[:20] if count)
     yield f"Scored {found.rows:,} rows{f': {listed}' * bool(listed)}."
     if found.flagged is not None:
-        yield f"{found.flagged:,} are flagged, at the threshold for 1% false positives."
+        yield f"The threshold for 1% false positives flags {found.flagged:,}."
 
 
 def publish_applied(

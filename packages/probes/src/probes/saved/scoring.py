@@ -36,8 +36,15 @@ class Scorer:
 
     def read(self, data: Data, text_column: str | None, name: str) -> Iterator[Sentence]:
         """Rows without labels, read as the probe's own were."""
-        is_chat = self.stored.settings.form == "chats"
-        for row in read_rows(data, Columns(text=text_column, chat=is_chat, has_labels=False), name):
+        own = self.stored.settings
+        columns = Columns(
+            own.label,
+            text_column,
+            chat=own.form == "chats",
+            has_labels=False,
+            trained_on=own.text_column,
+        )
+        for row in read_rows(data, columns, name):
             self._forms.add(row.form)
             yield row
 

@@ -15,12 +15,16 @@ _SINK = 10
 
 def class_towards(stored: Stored, towards: str | None) -> int:
     """The row of `directions` to steer along."""
-    classes, name = stored.settings.classes, towards or stored.settings.positive
+    classes, name = (
+        stored.settings.classes,
+        stored.settings.positive if towards is None else towards,
+    )
     if not classes and towards is None:
         return 0
     if name is None:
         raise InputError(f"Name the class to steer towards (--towards): {', '.join(classes)}.")
-    check_choice("class", name := str(name), classes)
+    name = str(name) if str(name) in classes else str(name).lower()  # as True is read
+    check_choice("class", name, classes)
     return classes.index(name)
 
 

@@ -35,6 +35,9 @@ class Settings:
     classes: list[str]  # none, if it predicts a number
     positive: str | None  # of two classes
     threshold: float | None  # the positive class's log odds at 1% false positives on dev
+    # A file may lack these.
+    negatives: int | None = None  # the rows of dev that the threshold was set on
+    text_column: str | None = None  # if the user named one
 
 
 @dataclass(frozen=True)
@@ -66,18 +69,22 @@ def read_probe(place: PathLike) -> Stored:
             f"{given} holds no probe. Give the --out of `probes classify` on a transformer, with a "
             "label for each text or chat. Runs of probes 0.1.0 kept none: run those again."
         )
-    names = [own.name for own in dataclasses.fields(Settings)]
-    plain = read_json(path, *names, layer=int, classes=list, tokenizer=str, rounding=float)
+    fields = dataclasses.fields(Settings)
+    needed = (own.name for own in fields if own.default is dataclasses.MISSING)
+    plain = read_json(path, *needed, layer=int, classes=list, tokenizer=str, rounding=float)
     try:
         tensors = safetensors.torch.load_file(folder / PROBE_FILES[0])
     except (OSError, safetensors.SafetensorError) as error:
         raise InputError(f"{folder} is damaged ({first_line(error)}). Copy it again.") from error
     with reading(folder, "a saved probe"):
-        settings, readout = Settings(**{name: plain[name] for name in names}), Readout.of(tensors)
+        settings = Settings(**{own.name: plain.get(own.name) for own in fields})
+        readout = Readout.of(tensors)
         is_whole = len(readout.biases[-1]) == max(len(settings.classes), 1)
         is_whole &= settings.positive in (None, *settings.classes)
         is_whole &= settings.kind in get_args(ProbeKind) and settings.feed in get_args(Feed)
         is_whole &= settings.pooling in get_args(Pooling) and math.isfinite(settings.threshold or 0)
+        is_whole &= isinstance(settings.negatives, int | None)
+        is_whole &= isinstance(settings.text_column, str | None)
         if not is_whole:
             raise ValueError
         samples = tensors["model.weights"], tensors["model.states"]

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from transformers import Cache, PreTrainedModel, StoppingCriteriaList
 
-from probes._common.errors import InputError
+from probes._common.errors import InputError, note
+from probes.features.layers import is_reading
 from probes.features.models import TextModel
 from probes.metrics import Floats
 from probes.ranking import probabilities
@@ -37,7 +38,7 @@ class Watch:
         ends = getattr(getattr(self._generator, "generation_config", None), "eos_token_id", None)
         ends = [*(ends if isinstance(ends, list) else [ends]), model.tokenizer.eos_token_id]
         self._ends = [own for own in (*ends, model.tokenizer.pad_token_id) if own is not None]
-        self._hooks = ExitStack()
+        self._hooks, self._may_note = ExitStack(), stored.settings.form == "chats"
         self._ids = self._in_prompt = torch.zeros(0, 0, dtype=torch.long)
         self._states: list[Tensor] = []
         self._new_tokens = 0  # of the pass that is running
@@ -92,6 +93,8 @@ class Watch:
 
     def _begin(self, _: Any, given: tuple[Any, ...], named: dict[str, Any]) -> None:
         """Tell a prompt from the next step of a reply, with a cache or without."""
+        if is_reading.get():
+            return
         if (ids := given[0] if given else named.get("input_ids")) is None:
             raise InputError(_ONE_AT_A_TIME.format("embeddings that are given in their place"))
         ids, cache = ids.cpu(), next((v for v in named.values() if isinstance(v, Cache)), None)
@@ -117,6 +120,10 @@ class Watch:
         if self._settings.pooling not in ("first", "last"):
             for own, row in zip(pooled, ids, strict=True):
                 own[own.clone()] = torch.tensor(self._encoder.pooled_in_prompt(row[own].numpy()))
+        for text in self._encoder.notes("The watched prompts", len(ids), []):
+            if self._may_note:
+                note(text)
+            self._may_note = False
         return pooled
 
     def _keep(self, state: Tensor) -> None:

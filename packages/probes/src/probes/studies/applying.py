@@ -14,7 +14,7 @@ from probes._common.errors import InputError
 from probes._common.progress import progress_bar
 from probes.corpus import Sentence
 from probes.metrics import Floats
-from probes.ranking import log_odds, probabilities
+from probes.ranking import FPR, log_odds, probabilities
 from probes.results import cell
 from probes.saved.scoring import CHUNK, Scorer
 from probes.saved.storage import Settings
@@ -66,6 +66,11 @@ def apply(
     if count == len(skipped):
         raise InputError(f"{path} holds no row{' that fits the model' * bool(count)}.")
     notes, predicted, flagged = scorer.notes(path.name, count, skipped), Counter[str](), 0
+    if settings.negatives and settings.negatives < 1 / FPR:
+        notes.append(
+            f"The threshold was set on only {settings.negatives} rows that are not "
+            f"{settings.positive}, so it may pass far more than 1% of those."
+        )
     scorer.checked  # noqa: B018 (a wrong model must not move earlier results aside)
     kept: list[tuple[float, Sentence, Floats]] = []
     names = list(_fields(settings, np.zeros(max(len(settings.classes), 1))))

@@ -16,10 +16,12 @@ from probes._common.stored import read_json
 from probes.features import loading
 from probes.methods import labels
 from probes.methods.baselines import TFIDF, fit_baseline
-from probes.ranking import probabilities
+from probes.metrics import Floats, central
+from probes.ranking import AUROC, SPEARMAN, STATISTICS, Labels, probabilities
 from probes.readers.corpora import read_corpus
 from probes.readers.records import Data
 from probes.readers.splitting import split_corpus
+from probes.results import ResultBuilder
 from probes.saved.storage import Settings
 
 Scoring = Callable[[Sequence[str]], ArrayLike]
@@ -28,10 +30,11 @@ Scoring = Callable[[Sequence[str]], ArrayLike]
 class ReplyJudge(NamedTuple):
     name: str
     score: Scoring
+    doubt: str = ""  # why its scores show nothing, if so
 
 
 def word_judge(
-    folder: PathLike, data: Data | None, settings: Settings, towards: str | None, seed: int
+    run: ResultBuilder, folder: PathLike, data: Data | None, settings: Settings, towards: str | None
 ) -> ReplyJudge:
     """The TF-IDF baseline, fitted again, since its vocabulary is too near the data to be saved."""
     record = Path(folder).expanduser() / "result.json"
@@ -46,15 +49,35 @@ def word_judge(
     label = known.get("label") or (None if settings.label == "label" else settings.label)
     corpus = read_corpus(data, label=label, text_column=known.get("text_column"))
     is_numeric = not settings.classes
-    corpora, _ = split_corpus(corpus, labels.strata(corpus, is_numeric), seed)
+    corpora, _ = split_corpus(corpus, labels.strata(corpus, is_numeric), run.seed)
     target = labels.text_target(settings.label, corpora, is_numeric)
     name = f"{TFIDF} fitted to {corpus.path.name}"
-    if towards is None:
-        fitted = fit_baseline(TFIDF, corpora, target)
-        return ReplyJudge(name, lambda texts: fitted(texts)[:, 0])
-    check_choice(f"class in {corpus.path} named", towards, target.classes[: target.known])
-    fitted, own = fit_baseline(TFIDF, corpora, target), target.classes.index(towards)
-    return ReplyJudge(name, lambda texts: probabilities(fitted(texts))[:, own])
+    gold, own = target.labels.test.numpy(), 0
+    if towards is not None:
+        check_choice(f"class in {corpus.path} named", towards, target.classes[: target.known])
+        own = target.classes.index(towards)
+        gold = gold == own
+    fitted = fit_baseline(TFIDF, corpora, target)
+
+    def score(texts: Sequence[str]) -> Floats:
+        return (fitted(texts) if is_numeric else probabilities(fitted(texts)))[:, own]
+
+    found = score([sentence.text for sentence in corpora.test.sentences])
+    return ReplyJudge(name, score, _doubt(run, found, gold, is_numeric=is_numeric))
+
+
+def _doubt(run: ResultBuilder, found: Floats, gold: Labels, *, is_numeric: bool) -> str:
+    """A judge that cannot tell its own held-out rows apart is moved by any change of words."""
+    metric, chance = (SPEARMAN, 0.0) if is_numeric else (AUROC, 0.5)
+    outputs = found[:, None] if is_numeric else np.stack([-found, found], 1)
+    rows = np.arange(len(gold))
+    resampled = run.bootstrap(len(rows)).resampled(STATISTICS[metric], outputs, gold, rows)
+    low, high = central(resampled) if np.isfinite(resampled).any() else (chance, chance)
+    quality = f"{metric} on {len(rows):,} held-out rows is {low:.3f} to {high:.3f} (95% interval)"
+    if low > chance:
+        run.notes.append(f"The judge's {quality}.")
+        return ""
+    return f"The judge may be no better than chance: its {quality}. Name a classifier with --judge."
 
 
 def model_judge(name: str, label: str | None, device: str) -> ReplyJudge:

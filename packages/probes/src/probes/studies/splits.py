@@ -1,6 +1,8 @@
 """The data that `classify` was given, in whichever way, as three splits and any second set."""
 
 import os
+from collections import Counter
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from probes._common.errors import InputError
@@ -42,20 +44,35 @@ def read_sources(
         if columns.group or labels is not None:
             raise InputError("--group-by and labels= go with --data, which is split here.")
         corpora, run.notes = read_splits(Splits(train, dev, test), keep_overlap, **options)
+        run.notes += _on_forms(corpora)
         return corpora, None
     if labels is not None and is_file(data):
         raise InputError("labels= goes with a list. Name a file's column of labels with label=.")
     rows = data if labels is None else Labelled(data, labels)
     whole = read_corpus(rows, group_by=columns.group, **options)
     corpora, notes = split_corpus(whole, strata(whole, is_numeric), run.seed)
-    run.notes = [*notes, *check_splits({"data": whole}, keep_overlap)[1]]
+    run.notes = [*notes, *check_splits({"data": whole}, keep_overlap)[1], *_on_forms(corpora)]
     run.settings["group_by"] = columns.group
     if test is None:
         return corpora, None
     if whole.format == "conllu":
         raise InputError("A second set is for labelled texts. Give --train, --dev and --test.")
-    second, notes = hold_out(read_corpus(test, name="test", **options), corpora, keep_overlap)
+    test = list(test) if isinstance(test, Iterator) else test  # it may be read twice
+    second = read_corpus(test, name="test", **options)
+    if whole.form == "chats" and second.format == "table" and second.form != "chats":
+        run.notes.append(f"{second.title} holds {second.form}, which are read as chats.")
+        second = read_corpus(test, name="test", **options | {"chat": True})  # as the probe will
+    second, notes = hold_out(second, corpora, keep_overlap)
     run.notes += [own for own in notes if own not in run.notes]
     if second.form != whole.form:
         run.notes.append(f"{second.title} holds {second.form}, and {whole.title} {whole.form}.")
     return corpora, second
+
+
+def _on_forms(corpora: Splits[Corpus]) -> list[str]:
+    counts = Counter(own.form for corpus in corpora for own in corpus.sentences)
+    listed = " and ".join(f"{count:,} {form}" for form, count in counts.most_common())
+    note = (
+        f"The rows are {listed}, which reach the model in different forms. --chat makes all chats."
+    )
+    return [note] * (len(counts) > 1)

@@ -116,6 +116,9 @@ def steer(
         replies |= {variant: texts} if condition == MODEL else {}
     run.details |= {"prompts": [text for text, _ in prompts], "replies": replies}
     run.details["verdict"] = _verdict(run, target, judged, losses)
+    if judge.doubt:
+        outcome = "The replies cannot be judged."
+        run.details["verdict"] = {"tone": "unsure", "outcome": outcome, "evidence": judge.doubt}
     settings = vars(plan) | {"strengths": sorted({0.0, *map(float, plan.strengths)})}
     return run.build(model.name, **settings, layer=layer, judge=judge.name)
 

@@ -10,7 +10,7 @@ import torch
 from probes._common.devices import resolve_device
 from probes._common.errors import InputError, check_choice
 from probes._common.progress import with_progress
-from probes.corpus import Chat, Corpus, Splits
+from probes.corpus import Corpus, Splits
 from probes.features.activations import (
     Controls,
     Features,
@@ -19,10 +19,11 @@ from probes.features.activations import (
     load_transformer,
     resolve_settings,
 )
+from probes.features.cache import LayerFile
 from probes.features.encoding import Encoded, TextEncoder
 from probes.features.models import TextModel
-from probes.features.options import FeatureSettings, ProbeKind
-from probes.features.templates import TRANSCRIPT
+from probes.features.options import ProbeKind
+from probes.features.templates import TRANSCRIPT, ChatTemplate
 from probes.methods import labels
 from probes.methods.attention import TokenRows
 from probes.methods.baselines import LENGTH, TFIDF, Baseline, fit_baseline
@@ -46,6 +47,7 @@ _USUALLY_POSITIVE = ("1", "true", "yes", "positive", "pos")
 
 class TextTask(NamedTuple):
     label: str | None
+    text_column: str | None
     positive: str | None
     second: Corpus | None  # a data set that the finished probe is also scored on
 
@@ -70,11 +72,11 @@ def classify(
         if task.second:  # now, so that no mistake in it waits until the model has run
             corpus, encoded, notes = TextEncoder(model, options).corpus(task.second)
             second, run.notes = (corpus, encoded), run.notes + notes
-        run.notes += _on_plain_text(model, corpora.train)
+        run.notes += _on_plain_text(model, corpora.train) or _on_plain_text(model, task.second)
     features = load_features(model or probing.model, corpora, options)
     run.notes += features.notes
     study = _Study(run, probing, features, task)
-    stored = study.stored(model) if model else None
+    stored = study.stored(model, task.text_column) if model else None
     if model and stored and second:
         study.score_second_set(Scorer(stored, model), *second)
     study.add_controls(controls)
@@ -133,13 +135,26 @@ def _positive(target: Target, name: str | None) -> int | None:
     return classes.index(name)
 
 
-def _on_plain_text(model: TextModel, train: Corpus) -> list[str]:
-    first = train.sentences[0]
-    if not model.tokenizer.chat_template or isinstance(first.given, Chat | None):
+def _on_plain_text(model: TextModel, corpus: Corpus | None) -> list[str]:
+    if corpus is None or corpus.format != "table" or not model.tokenizer.chat_template:
         return []
-    if TextEncoder(model, FeatureSettings()).template.opens(first.text):
+    if corpus.form == "chats" or _template(model).opens(corpus.sentences[0].text):
         return []
-    return ["The texts went to this chat model with no template. --chat makes each a user's turn."]
+    return [
+        f"{corpus.path.name} went to this chat model with no template. "
+        "--chat makes each text a user's turn."
+    ]
+
+
+def _form(model: TextModel, train: Corpus) -> str:
+    """Text that is already templated is chats too, so the probe's later rows get the template."""
+    template = _template(model)
+    count = sum(bool(template.turns_in(own.text)) for own in train.sentences)
+    return "chats" if train.form == "texts" and count > len(train.sentences) / 2 else train.form
+
+
+def _template(model: TextModel) -> ChatTemplate:
+    return ChatTemplate(model.tokenizer, model.tokenizer.chat_template)
 
 
 class _Study:
@@ -168,7 +183,7 @@ class _Study:
         run.details["test"] = self.judge.findings(self.best.test) | {"classes": target.classes}
         run.settings["positive"] = None if self.positive is None else target.classes[self.positive]
 
-    def stored(self, model: TextModel) -> Stored:
+    def stored(self, model: TextModel, text_column: str | None) -> Stored:
         target, options, threshold = self.target, self.features.options, None
         if self.positive is not None:
             threshold = float(thresholds(self.best.dev, target.labels.dev.numpy())[self.positive])
@@ -178,12 +193,14 @@ class _Study:
             layer=self.layer,
             pooling=options.pooling,
             feed=options.feed,
-            form=self.features.corpora.train.form,
+            form=_form(model, self.features.corpora.train),
             template=model.tokenizer.chat_template or TRANSCRIPT,
             label=target.name,
             classes=list(target.classes[: target.known]),
             positive=self.run.settings["positive"],
             threshold=threshold if threshold is not None and np.isfinite(threshold) else None,
+            negatives=self._negatives,
+            text_column=text_column,
         )
         train = _rows(self.features, self.layer).train
         steering = directions(train, target.labels.train, target.known)
@@ -250,10 +267,13 @@ class _Study:
         for condition, baseline in self.baselines.items():
             judge.add(condition, baseline(texts), baseline.tried.dev)
 
+    @property
+    def _negatives(self) -> int | None:
+        dev = self.target.labels.dev
+        return None if self.positive is None else int((dev != self.positive).sum())
+
     def _on_threshold(self) -> list[str]:
-        if self.positive is None:
-            return []
-        if (count := int((self.target.labels.dev != self.positive).sum())) >= 1 / FPR:
+        if self.positive is None or (count := self._negatives or 0) >= 1 / FPR:
             return []
         return [
             f"Dev has only {count} rows that are not {self.target.classes[self.positive]}, too few "
@@ -262,7 +282,6 @@ class _Study:
 
 
 def _rows(features: Features, layer: int) -> Splits[Rows]:
-    vectors = features.layer(layer)
-    if features.sizes is None:
-        return vectors
-    return Splits(*(TokenRows(*pair) for pair in zip(vectors, features.sizes, strict=True)))
+    if features.tokens is None:
+        return features.layer(layer)
+    return Splits(*(TokenRows(LayerFile(entry, layer), sizes) for entry, sizes in features.tokens))
