@@ -172,8 +172,11 @@ def memory(data, out):
             file, run = write(home / f"{count}.jsonl", rows[:count]), home / f"run-{count}"
             flags = "--data", file, "--cache", home / "cache", "--out", run
             training = peak("classify", home / "model", *flags)
+            more = "--probe", "attention", "--layers", 2, "--seeds", 1, "--overwrite"
+            attention = peak("classify", home / "model", *flags[:-1], home / "attention", *more)
             applying = peak("apply", home / "run-900", file, "--out", home / f"scored-{count}")
-            print(f"{count} rows: classify {training:.0f} MB, apply {applying:.0f} MB", flush=True)
+            peaks = f"classify {training:.0f}, attention {attention:.0f}, apply {applying:.0f}"
+            print(f"{count} rows, in MB: {peaks}", flush=True)
 
 
 if __name__ == "__main__":

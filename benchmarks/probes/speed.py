@@ -12,7 +12,6 @@ from pathlib import Path
 
 import torch
 
-from probes.api import LEVELS
 from probes.corpus import Splits
 from probes.features import activations, alignment
 from probes.features.models import TextModel
@@ -21,6 +20,7 @@ from probes.features.shelf import Shelf, batch_tokens
 from probes.methods.classifiers import PROTOCOLS, ProbeTrainer
 from probes.methods.labels import Target, ancestor_labels
 from probes.readers.corpora import read_corpus
+from probes.treebanks import LEVELS
 
 MODEL = "google-bert/bert-base-cased"
 CPU = torch.device("cpu")

@@ -10,9 +10,10 @@ import typer.main
 from probes_kit import conllu, write
 
 import probes
-from probes.cli import app, for_api
+from probes.cli import app
 from probes.demos import SIZES
 from probes.features.options import FeatureOptions
+from probes.flags import for_api
 
 
 def flags(files):

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from probes_kit import STORED, random_parents
 
 from probes import InputError, inspect
-from probes.cli import for_api
 from probes.corpus import split_text
+from probes.flags import for_api
 from probes.readers.corpora import read_corpus, treebank_lines
 from probes.readers.vectors import read_vectors
 

@@ -13,6 +13,7 @@ from sklearn.preprocessing import StandardScaler
 import probes
 from probes import ranking
 from probes.corpus import Splits
+from probes.features.cache import CacheEntry, LayerFile
 from probes.methods import linear
 from probes.methods.attention import TokenRows
 from probes.methods.fitting import fit_probe, outputs_of
@@ -145,3 +146,15 @@ def test_numbers_get_ridge_and_runs_compare_by_their_own_scores():
         study(1, str, noisy(), probe="mlp")
     with pytest.raises(probes.InputError, match="line 1: the label 'a' is not a number"):
         study(1, str, "ab".__getitem__, probe="ridge")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_tokens_are_read_from_their_file_in_any_order(dtype, tmp_path):
+    entry = CacheEntry(tmp_path, {"dtype": dtype, "rows": 9, "width": 4}, {})
+    values = torch.arange(36).view(9, 4).to(entry.dtype)
+    entry.fill([2], [9], lambda *_: entry.write(2, [0], [values]), "Filling")
+    file, index = LayerFile(entry, 2), torch.tensor([8, 3, 4])
+    assert (file.shape, file[index].equal(values[index])) == ((9, 4), True)
+    entry.path(2).write_bytes(b"short")
+    with pytest.raises(probes.InputError, match="cut short"):
+        file[index]

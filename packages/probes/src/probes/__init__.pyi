@@ -1,11 +1,7 @@
 from ._common.errors import InputError as InputError
-from .api import ancestors as ancestors
 from .api import classify as classify
 from .api import compare as compare
 from .api import finetune as finetune
-from .api import heads as heads
-from .api import parse as parse
-from .api import structure as structure
 from .api import vision as vision
 from .demos import demo as demo
 from .readers.corpora import inspect as inspect
@@ -18,6 +14,10 @@ from .saved.watching import Watch as Watch
 from .studies.applying import Applied as Applied
 from .studies.trees import Parse as Parse
 from .sweeps import sweep as sweep
+from .treebanks import ancestors as ancestors
+from .treebanks import heads as heads
+from .treebanks import parse as parse
+from .treebanks import structure as structure
 from .using import apply as apply
 from .using import steer as steer
 

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from inspect import Signature, signature
 from pathlib import Path
@@ -12,87 +11,45 @@ from typer import Argument, Context, Option
 
 import probes
 from probes._common import cli
-from probes._common.errors import InputError, printable
+from probes._common.errors import printable
 from probes.features import options
+from probes.flags import (
+    Cache,
+    Controls,
+    Dev,
+    Device,
+    Dtype,
+    Example,
+    Feed,
+    FunctionTags,
+    KeepOverlap,
+    Label,
+    Model,
+    Models,
+    Moved,
+    Out,
+    Overwrite,
+    Probe,
+    Saved,
+    Seed,
+    Seeds,
+    SkipLong,
+    Test,
+    TextColumn,
+    TextPooling,
+    WordPooling,
+    control,
+    feature_flags,
+    for_api,
+    own_split,
+    run_flags,
+    split_flags,
+)
 
 app = cli.program(
     "Find what a transformer's layers hold, with probes and controls.", probes.__version__
 )
 _MOST_LISTED = 20
-
-
-def _feature(text: str, *names: str, default: str | bool = True) -> Any:
-    return Option(*names, help=text, show_default=default, rich_help_panel="Features")
-
-
-def _control(text: str) -> Any:
-    return Option(help=text, rich_help_panel="Controls")
-
-
-def _own_split(text: str) -> Any:
-    return Option(help=text, rich_help_panel="Your own splits")
-
-
-_MODELS = (
-    "A Hugging Face name, NAME@REVISION, folder or PEFT adapter; a GloVe or word2vec text file; or "
-    "a folder with train.npy, dev.npy and test.npy. Several make a sweep."
-)
-_CONTROLS = "Any of random-weights, control-task, description-length and erasure, with commas."
-_OVERLAP = "Also score what an earlier split has too, as published figures do."
-_DTYPE = "To run the model in. auto is bfloat16 where the hardware supports it, else float32."
-_POOLING = (
-    "The tokens to read: one, their mean, or a chat's last turn or one role's turns. auto is mean, "
-    "or last for a decoder on plain text."
-)
-_FEED = "text (auto) is the sentence as written, and words puts a space between all words."
-Models = Annotated[list[str], Argument(metavar="MODEL...", help=_MODELS)]
-Model = Annotated[str, Argument(help="A Hugging Face name, NAME@REVISION or folder.")]
-Saved = Annotated[Path, Argument(metavar="RUN", help="The --out of `probes classify`.")]
-Moved = Annotated[str | None, Option(help="Where the model is, if it has moved.")]
-Dev = Annotated[Path, Option(help="The validation file, on which every choice is made.")]
-Test = Annotated[Path, Option(help="The file to score on.")]
-Out = Annotated[Path, Option(help="The folder to write to.")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Move earlier results in --out aside.")]
-Seed = Annotated[int, Option(help="Decides every random choice.")]
-Device = Annotated[str, Option(help="auto, cpu, mps, cuda, cuda:1, ...")]
-Probe = Annotated[Literal["linear", "mlp"], Option(help="mlp adds a hidden layer of model width.")]
-Seeds = Annotated[int | None, Option(help="How often to train each probe. 3, or 5 for thesis.")]
-Example = Annotated[int | None, Option(help="The test sentence to draw, counting from 1.")]
-Label = Annotated[str | None, Option(help="A table's column of labels.")]
-TextColumn = Annotated[str | None, Option(help="A table's column of text or chats. A,B is a pair.")]
-FunctionTags = Annotated[bool, Option("--function-tags", help="Keep NP-SBJ apart from NP.")]
-KeepOverlap = Annotated[bool, Option("--keep-overlap", help=_OVERLAP)]
-Controls = Annotated[list[str] | None, _control(_CONTROLS)]
-Dtype = Annotated[options.Dtype, _feature(_DTYPE)]
-Feed = Annotated[options.Feed, _feature(_FEED)]
-SkipLong = Annotated[bool, _feature("Leave out sentences too long for the model.", "--skip-long")]
-Cache = Annotated[Path | None, _feature("The folder for features.", default="~/.cache/probes")]
-
-
-def _split_flags(
-    train: Annotated[Path, Option(help="The file to train on.")],
-    dev: Dev,
-    test: Test,
-    keep_overlap: KeepOverlap = False,
-) -> None: ...
-
-
-def _feature_flags(
-    vectors: Annotated[Path | None, _control("Static word vectors to probe too.")] = None,
-    layers: Annotated[
-        str | None, _feature("Such as 0,4,8-12 or -1. 0 is the embeddings.", default="all")
-    ] = None,
-    dtype: Dtype = "auto",
-    pooling: Annotated[options.Pooling, _feature(_POOLING)] = "auto",
-    feed: Feed = "auto",
-    skip_long: SkipLong = False,
-    cache: Cache = None,
-) -> None: ...
-
-
-def _run_flags(
-    out: Out, seed: Seed = 0, device: Device = "auto", overwrite: Overwrite = False
-) -> None: ...
 
 
 def _command(*groups: Callable[..., None]) -> Callable[[Callable[..., None]], object]:
@@ -121,7 +78,7 @@ def inspect(
     _print([json.dumps(found, indent=1)] if as_json else _count_lines(found))
 
 
-@_command(_feature_flags, _run_flags)
+@_command(feature_flags, run_flags)
 def classify(
     context: Context,
     models: Models,
@@ -142,9 +99,10 @@ def classify(
     ] = None,
     probe: Annotated[options.ProbeKind, Option(help="ridge is for a number.")] = "linear",
     seeds: Seeds = None,
+    pooling: TextPooling = "auto",
     controls: Controls = None,
-    train: Annotated[Path | None, _own_split("The file to train on, in place of --data.")] = None,
-    dev: Annotated[Path | None, _own_split("The file on which every choice is made.")] = None,
+    train: Annotated[Path | None, own_split("The file to train on, in place of --data.")] = None,
+    dev: Annotated[Path | None, own_split("The file on which every choice is made.")] = None,
     keep_overlap: KeepOverlap = False,
     **_: object,
 ) -> None:
@@ -173,7 +131,7 @@ def apply(
     _print([*applied_lines(found), *(f"Note: {note}" for note in found.notes), written], out)
 
 
-@_command(_run_flags)
+@_command(run_flags)
 def steer(
     context: Context,
     probe: Saved,
@@ -201,7 +159,7 @@ def steer(
     _run(probes.steer, context)
 
 
-@_command(_split_flags, _feature_flags, _run_flags)
+@_command(split_flags, feature_flags, run_flags)
 def ancestors(
     context: Context,
     models: Models,
@@ -218,13 +176,14 @@ def ancestors(
     example: Example = None,
     seeds: Seeds = None,
     controls: Controls = None,
+    pooling: WordPooling = "auto",
     **_: object,
 ) -> None:
     """Probe each word's vector, at every layer, for the labels of the tree nodes above it."""
     _run(probes.ancestors, context)
 
 
-@_command(_split_flags, _feature_flags, _run_flags)
+@_command(split_flags, feature_flags, run_flags)
 def structure(
     context: Context,
     models: Models,
@@ -232,7 +191,8 @@ def structure(
         str, Option(help="The largest is tried at every layer, and the others at the best.")
     ] = "8,32,128",
     example: Example = None,
-    controls: Annotated[list[str] | None, _control("random-weights is the only one here.")] = None,
+    controls: Annotated[list[str] | None, control("random-weights is the only one here.")] = None,
+    pooling: WordPooling = "auto",
     **_: object,
 ) -> None:
     """Fit structural probes, for distance and depth in dependency trees, to every layer."""
@@ -255,7 +215,7 @@ def parse(
     _print(_tree_lines(found.words, found.heads), out)
 
 
-@_command(_run_flags)
+@_command(run_flags)
 def heads(
     context: Context,
     models: Annotated[
@@ -276,7 +236,7 @@ def heads(
     _run(probes.heads, context)
 
 
-@_command(_run_flags)
+@_command(run_flags)
 def vision(
     context: Context,
     model: Model,
@@ -297,7 +257,7 @@ def vision(
     _run(probes.vision, context)
 
 
-@_command(_split_flags, _run_flags)
+@_command(split_flags, run_flags)
 def finetune(
     context: Context,
     model: Model,
@@ -328,7 +288,7 @@ def compare(
     _run(probes.compare, context)
 
 
-@_command(_run_flags)
+@_command(run_flags)
 def demo(
     context: Context,
     model: Annotated[str | None, Option(help="To probe.", show_default="DistilBERT")] = None,
@@ -363,33 +323,6 @@ def _run(study: Callable[..., "probes.Result"], context: Context) -> None:
         lines, notes = tables.printed(results[0]), results[0].notes
     took = f"Took {sum(result.minutes for result in results):.1f} minutes."
     _print([*lines, *(f"Note: {note}" for note in notes), took], given["out"])
-
-
-def for_api(given: Mapping[str, Any]) -> dict[str, Any]:
-    """The flags' text as the API's values. Those that were not given are left to its defaults."""
-    values = {name: value for name, value in given.items() if value is not None}
-    for name in values.keys() & {"layers", "ranks", "shots"}:
-        values[name] = _numbers(name, values[name])
-    if "strengths" in values:
-        try:
-            values["strengths"] = list(map(float, values["strengths"].replace(",", " ").split()))
-        except ValueError:
-            raise InputError("--strengths takes numbers with commas, such as -4,-1.5,4.") from None
-    if "levels" in values:
-        values["levels"] = values["levels"].replace(",", " ").split()
-    if "controls" in values:
-        values["controls"] = " ".join(values["controls"]).replace(",", " ").split()
-    return values
-
-
-def _numbers(name: str, text: str) -> list[int]:
-    numbers: list[int] = []
-    for part in text.replace(",", " ").split() or [""]:
-        found = re.fullmatch(r"(-?[0-9]{1,5})(?:-([0-9]{1,5}))?", part)
-        if not found or int(found[2] or found[1]) < int(found[1]):
-            raise InputError(f"--{name} takes numbers and rising ranges (1,4,8-12), not {text!r}.")
-        numbers += range(int(found[1]), int(found[2] or found[1]) + 1)
-    return numbers
 
 
 def _print(lines: Iterable[str], out: Path | None = None) -> None:

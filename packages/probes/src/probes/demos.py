@@ -12,12 +12,12 @@ from pathlib import Path
 from probes._common.errors import check_at_least
 from probes._common.files import PathLike, write_bytes
 from probes._common.output import OutputFolder
-from probes.api import ancestors, heads, structure
 from probes.corpus import Splits
 from probes.features.activations import load_transformer
 from probes.features.options import FeatureSettings
 from probes.reports.publishing import publish_demo
 from probes.results import Result
+from probes.treebanks import ancestors, heads, structure
 
 _WRITTEN = {"treebank", "ancestors/result.json", "structure", "heads", "index.html", "figures"}
 SIZES = {"train": 400, "dev": 80, "test": 120}

@@ -86,12 +86,20 @@ class ChatTemplate:
             elif stop < 0:
                 ending = self._joints.get((role, ""), "").rstrip()
                 stop, following = text.find(ending, start) if ending else len(text), ""
+                if self._says_more(text[stop + len(ending) :]):  # such as a tool's turn
+                    return None
             said = text[start:stop] if stop >= 0 else ""
             if stop < 0 or any(token in said for token in self._controls):
                 return None
             stretches.append(Stretch(start, stop, len(stretches), role))
             start, role = stop + len(joint or ""), following
         return Rendered(text, stretches, len(stretches) - 1)
+
+    def _says_more(self, rest: str) -> bool:
+        """Than special tokens, or than the prompt for another reply."""
+        controls = "|".join([*map(re.escape, self._controls), r"\s"])
+        prompt = self._joints.get(("user", ""), "")
+        return re.sub(controls, "", rest) not in ("", re.sub(controls, "", prompt))
 
     @cached_property
     def _joints(self) -> dict[tuple[str, str], str]:

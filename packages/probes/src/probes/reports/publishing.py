@@ -2,16 +2,25 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import NamedTuple
 
 from probes import __version__
-from probes._common.files import write_bytes, write_text
-from probes._common.output import OutputFolder
+from probes._common.files import PathLike, write_bytes, write_text
+from probes._common.output import OutputFolder, optional_folder
 from probes._common.pages import render
 from probes.reports import figures, pages, tables, text_pages
 from probes.reports.pages import Section
-from probes.results import PROBE_FOLDER, RESULT_FILES, Result, write_csv, write_json, write_result
+from probes.results import (
+    PROBE_FOLDER,
+    RESULT_FILES,
+    Result,
+    ResultBuilder,
+    write_csv,
+    write_json,
+    write_result,
+)
 from probes.studies.trees import Parse
 
 SWEEP_FILES = RESULT_FILES | {"sweep.json", ".sweep.json", "runs"}
@@ -39,6 +48,12 @@ class _Heading(NamedTuple):
 def slug(text: str) -> str:
     """Safe in a file's name on any system."""
     return re.sub(r"[^\w.]+", "-", text)[-60:].strip("-.")
+
+
+def output_of(
+    run: ResultBuilder, out: PathLike | None, overwrite: bool, *inputs: object
+) -> AbstractContextManager[OutputFolder | None]:
+    return optional_folder(out, run.command, RESULT_FILES, inputs=inputs, overwrite=overwrite)
 
 
 def publish(result: Result, folder: OutputFolder | None) -> Result:

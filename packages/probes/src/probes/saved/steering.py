@@ -15,10 +15,8 @@ _SINK = 10
 
 def class_towards(stored: Stored, towards: str | None) -> int:
     """The row of `directions` to steer along."""
-    classes, name = (
-        stored.settings.classes,
-        stored.settings.positive if towards is None else towards,
-    )
+    classes = stored.settings.classes
+    name = stored.settings.positive if towards is None else towards
     if not classes and towards is None:
         return 0
     if name is None:

@@ -72,7 +72,5 @@ def read_sources(
 def _on_forms(corpora: Splits[Corpus]) -> list[str]:
     counts = Counter(own.form for corpus in corpora for own in corpus.sentences)
     listed = " and ".join(f"{count:,} {form}" for form, count in counts.most_common())
-    note = (
-        f"The rows are {listed}, which reach the model in different forms. --chat makes all chats."
-    )
-    return [note] * (len(counts) > 1)
+    note = f"The rows are {listed}, which the model gets in different forms."
+    return [f"{note} --chat makes each a chat."] * (len(counts) > 1)
