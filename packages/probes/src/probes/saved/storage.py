@@ -77,7 +77,7 @@ def read_probe(place: PathLike) -> Stored:
     except (OSError, safetensors.SafetensorError) as error:
         raise InputError(f"{folder} is damaged ({first_line(error)}). Copy it again.") from error
     with reading(folder, "a saved probe"):
-        settings = Settings(**{own.name: plain.get(own.name) for own in fields})
+        settings = Settings(**{own.name: plain[own.name] for own in fields if own.name in plain})
         readout = Readout.of(tensors)
         is_whole = len(readout.biases[-1]) == max(len(settings.classes), 1)
         is_whole &= settings.positive in (None, *settings.classes)

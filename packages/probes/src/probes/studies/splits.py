@@ -61,7 +61,8 @@ def read_sources(
     second = read_corpus(test, name="test", **options)
     if whole.form == "chats" and second.format == "table" and second.form != "chats":
         run.notes.append(f"{second.title} holds {second.form}, which are read as chats.")
-        second = read_corpus(test, name="test", **options | {"chat": True})  # as the probe will
+        options["chat"] = True  # as the saved probe reads them
+        second = read_corpus(test, name="test", **options)
     second, notes = hold_out(second, corpora, keep_overlap)
     run.notes += [own for own in notes if own not in run.notes]
     if second.form != whole.form:
