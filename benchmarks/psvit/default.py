@@ -134,10 +134,8 @@ def mnist(options):
         print_table(["Moving MNIST", "OpenSTL's MSE", "MAE", "SSIM"], rows)
 
 
-def fourier(data, options, config):
+def fourier(data, options, config, minutes):
     import psvit_fourier
-
-    minutes = MINUTES * options.share
 
     def work():
         splits = open_source(data).splits
@@ -154,10 +152,10 @@ def fields(options):
     rows = []
     for name in options.chosen(PDES):
         data = generated(name, options)
-        if not (ours := scored(data, options, MINUTES)):
+        if not (ours := scored(data, options, None if options.share == 1 else MINUTES)):
             continue
-        sides = {"default": ours, "FNO": fourier(data, options, psvit.load(ours["run"]).config)}
-        sides |= {"`tiny`": scored(data, options, MINUTES, TINY), **ours["baselines"]}
+        theirs = fourier(data, options, psvit.load(ours["run"]).config, ours["training"]["minutes"])
+        sides = {"default": ours, "FNO": theirs, **ours["baselines"]}
         for side, found in ((side, found) for side, found in sides.items() if found):
             errors = (found["vrmse"][step - 1] for step in (1, 10, 20, 50))
             cells = ["not finite" if error is None else f"{error:.3g}" for error in errors]

@@ -1,6 +1,7 @@
 """A Fourier neural operator (Li et al., 2021) from `neuraloperator`, behind psvit's rollout.
 
-It reads the last two frames, so that it too can infer a clip's physics, and predicts the change.
+It needs `pip install neuraloperator`, which psvit itself does not.
+It reads the last few frames, so that it too can infer a clip's physics, and predicts the change.
 Its weights are complex, which psvit's optimiser does not take, so it has a loop of its own.
 """
 
@@ -13,7 +14,8 @@ from torch import nn
 from psvit.data.clips import Transform
 from psvit.data.loader import WindowSampler
 
-_FRAMES, _BATCH, _RATE, _SAMPLE = 2, 16, 5e-3, 512
+_FRAMES, _BATCH, _RATE, _SAMPLE = 4, 8, 1e-2, 512
+_MOST_NOISE = 0.2  # of the changes' spread, as psvit has
 
 
 class Fourier(nn.Module):
@@ -51,6 +53,8 @@ def trained(config, clips, minutes, seed):
     optimiser = torch.optim.AdamW(model.parameters(), weight_decay=1e-4)
     while (left := 1 - (time.process_time() - began) / (60 * minutes)) > 0:
         frames = batch(range(step * _BATCH, (step + 1) * _BATCH))
+        levels = _MOST_NOISE * model.change_std * torch.rand(_BATCH, 1, 1, 1, 1)
+        frames[:, :-1] += levels * torch.randn_like(frames[:, :-1])
         change = ((frames[:, -1] - frames[:, -2]) / model.change_std).flatten(1)
         errors = model(frames[:, :-1]).flatten(1) - change
         optimiser.zero_grad()

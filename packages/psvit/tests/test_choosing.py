@@ -43,6 +43,10 @@ def walled(row):
     return clip
 
 
+def panning(speed):
+    return np.stack([np.roll(footage(1)[0], speed * time, axis=2) for time in range(20)])
+
+
 @pytest.mark.parametrize(
     ("clips", "given", "expected", "sprites"),
     [
@@ -62,6 +66,9 @@ def walled(row):
         ([footage()], {"width": 16}, "video", 0),
         ([footage()], {"pixel_skip": True}, "tiny", 0),
         ([discs(1) + np.float32(280)], {}, "fields", 0),
+        ([panning(2)], {}, "video", 0),
+        ([panning(4)], {}, "tiny", 0),
+        ([panning(4)], {"stencil_radius": 4}, "video", 0),
     ],
 )
 def test_the_data_chooses_the_preset(monkeypatch, clips, given, expected, sprites):

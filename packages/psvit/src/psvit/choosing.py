@@ -12,7 +12,9 @@ from torch import Tensor
 from psvit._common.errors import InputError, note
 from psvit.config import BUDGETS, PSViTConfig, Recipe
 from psvit.data.clips import Clip, Data, Transform
+from psvit.parts.scheme import is_whole_state
 from psvit.parts.sprites import Sprites
+from psvit.parts.stencil import outruns
 
 _REASONS = {
     "fields": ", since the data is float fields",
@@ -84,8 +86,10 @@ def _for_patches(clips: Sequence[Clip], config: PSViTConfig, given: Mapping[str,
     length = 1 + min(_GAP, config.context)
     frames = Transform.of(config).stack(sample_windows(clips, length), 0, length)
     if textured_share(frames[:, 0]) > _TEXTURED_SHARE:
-        # A simulation, which knows its objects' tracks, is shaded rather than filmed.
-        return "tiny" if clips[0].tracks else "video"
+        # A simulation, which knows its objects' tracks, is shaded rather than filmed. And a
+        # stencil cannot follow a fast pan.
+        is_fast = outruns(frames[:, :2], config.stencil_radius)
+        return "tiny" if clips[0].tracks or is_fast else "video"
     shape = PSViTConfig.preset("object")
     fits = given.keys() <= _NEUTRAL and config.size == (shape.patch_size << shape.merges,) * 2
     is_long = np.median([clip.length for clip in clips]) >= 4 * config.context
@@ -136,6 +140,15 @@ def check_sprites(clips: Sequence[Clip], config: PSViTConfig, trained: object) -
             "these clips show something else. Train without --init, or from a run that had "
             "--preset tiny."
         )
+
+
+def frames_needed(clips: Sequence[Clip], config: PSViTConfig) -> int:
+    """The `stem_frames` of a new model of fields."""
+    length = config.context + 1
+    if is_whole_state(Transform.of(config).stack(sample_windows(clips, length), 0, length)):
+        note("One frame settles the next, so stem_frames is 1.")
+        return 1
+    return config.stem_frames
 
 
 def preset_of(trained: PSViTConfig) -> str:

@@ -17,7 +17,7 @@ FILTER_STRIDE = 8
 
 _TINY = {"width": 64, "heads": 4, "head_dim": 16, "ffn_dim": 128, "ffns": 1, "merges": 0}
 _TINY |= {"local_layers": 1, "global_layers": 3, "registers": 0, "stem_frames": 3}
-_STENCIL = _TINY | {"global_layers": 2, "stencil_filters": 24}
+_SCHEME = {"width": 32, "heads": 2, "ffn_dim": 64, "global_layers": 1, "window": 6}
 _SPRITES: dict[str, Any] = {"sprites": 4, "stem_frames": 12, "time_positions": "learned"}
 _SPRITES |= {"heads": 2, "head_dim": 32, "global_layers": 2, "order": "joint"}
 _HOURGLASS: Mapping[str, Any] = {
@@ -34,8 +34,8 @@ _HOURGLASS: Mapping[str, Any] = {
 }
 _MODELS: Mapping[str, Mapping[str, Any]] = {
     "tiny": _TINY | {"stem_overlap": 2},
-    "video": _STENCIL,
-    "fields": _STENCIL | {"stem_frames": 2},
+    "video": _TINY | {"global_layers": 2, "stencil_filters": 24},
+    "fields": _TINY | _SCHEME | {"stem_frames": 2, "stencil_filters": 32},
     "sprites": _TINY | _SPRITES,
     "object": {**_HOURGLASS, "window": 64},
     "hourglass": _HOURGLASS,
@@ -47,7 +47,14 @@ _RECIPES: Mapping[str, Mapping[str, Any]] = {
     "tiny": {"steps": 5000},
     # Every pixel is an example for a stencil, so its batches can be small.
     "video": {"steps": 5000, "batch_size": 2, "extra_frames": 0, "noise": "none"},
-    "fields": {"steps": 5000, "batch_size": 2, "extra_frames": 0, "noise_share": 1.0},
+    "fields": {
+        "steps": 16_000,
+        "batch_size": 1,
+        "learning_rate": 0.007,
+        "extra_frames": 49,
+        "noise_share": 1.0,
+        "self_feeding": 0.0,
+    },
     "sprites": {
         "steps": 3000,
         "loss_power": 0.5,
@@ -142,7 +149,8 @@ class PSViTConfig:
         stem_filters: If above 0, it is max-pooled convolutions that start with this many filters.
         pixel_skip: Add the last frame, or the one `stem_lag` back, to the output.
         stencil_filters: If above 0, the output is the last frame plus a change, which is a sum of
-            this many filters of the last `stem_frames`, weighted anew at each pixel.
+            this many filters of the last `stem_frames`, weighted anew at each pixel. For fields
+            it is a network of this width.
         stencil_radius: How many pixels those filters reach.
         sprites: If above 0, a frame's tokens are up to this many rigid objects on a still
             background, and no patches. The model predicts their places, and draws them there.
@@ -227,8 +235,9 @@ class PSViTConfig:
             raise InputError("pixel_skip and stem_lag need stencil_filters=0.")
         if self.sprites:
             self._check_sprites()
-        if max(self.stem_overlap, self.stencil_filters and self.stencil_radius) > min(self.size):
-            raise InputError("stem_overlap and stencil_radius may be a frame's side at most.")
+        stencil_reach = self.stencil_filters and self.stencil_radius + (self.output == "linear")
+        if max(self.stem_overlap, stencil_reach) > min(self.size):
+            raise InputError("stem_overlap or stencil_radius reaches past a frame. Lower it.")
 
     def _check_sprites(self) -> None:
         unsuited = [name for name in _NEED_PATCHES if getattr(self, name)]

@@ -3,21 +3,24 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from psvit._common.errors import InputError
-from psvit.config import Loss, Recipe
+from psvit.config import Loss, PSViTConfig, Recipe
 from psvit.data.clips import as_floats
 from psvit.metrics import mean_over_frame, ms_ssim, ssim
 from psvit.model import PSViT
+from psvit.parts.scheme import Scheme
 
 # Before a model has seen this many frames it cannot know a velocity, let alone its change.
 _LEAST_TRUE_FRAMES = 3
 # Below this a frame is as good as exact, and a power's gradient must stop growing.
 _EXACT = 1e-5
 _MOST_DIMMING, _MOST_GRAIN, _MOST_PATCH_NOISE, _MOST_FIELD_NOISE = 0.4, 0.05, 0.1, 0.02
-_MOST_STENCIL_NOISE = 0.1  # of the changes' spread. Without it, a stencil's rollouts blow up
+_MOST_STENCIL_NOISE = 0.2  # of the changes' spread. Without it, a stencil's rollouts blow up
+_NOISE_CAP = 0.04  # of a field's own spread. A scheme that learns to remove more damps waves
 _BACKGROUND_STRIDE = 3
 
 
@@ -30,7 +33,14 @@ def batch_loss(
     scheduled_sampling: bool,
 ) -> Tensor:
     """The mean over examples of the mean over their target frames. `forward` may wrap `model`."""
-    frames, mask, config = batch["frames"], batch["loss_mask"][:, 1:], model.config
+    config, options = model.config, {}
+    if isinstance(model.stencil, Scheme) and not scheduled_sampling:
+        length, count = config.reach + 1, batch["loss_mask"].shape[1]
+        # With fewer frames there is nothing to fit, and a prompt must stay with its targets.
+        if length > _LEAST_TRUE_FRAMES and count >= 2 * length and batch["loss_mask"][:, 2].all():
+            batch, options = _pairs(batch, seeds, config), {"paired": True}
+            seeds = [2 * seed + part for seed in seeds for part in range(2)]
+    frames, mask = batch["frames"], batch["loss_mask"][:, 1:]
     first = int(mask.any(dim=0).int().argmax())  # no earlier prediction counts
     inputs, mask = as_floats(batch.get("shown", frames)[:, :-1]), mask[:, first:]
     std = model.std if config.output == "linear" else None
@@ -48,11 +58,13 @@ def batch_loss(
     elif recipe.noise == "patches":
         inputs = _patch_noise(inputs, seeds, recipe.noise_share, config.patch_size, std)
     elif recipe.noise == "wear" and std is not None:
-        most = _MOST_STENCIL_NOISE if config.stencil_filters else _MOST_FIELD_NOISE
-        inputs = _field_noise(inputs, seeds, recipe.noise_share, most * std)
+        most = _MOST_FIELD_NOISE * std
+        if config.stencil_filters:
+            most = torch.minimum(_MOST_STENCIL_NOISE * std, _NOISE_CAP * model.std)
+        inputs = _field_noise(inputs, seeds, recipe.noise_share, most)
     elif recipe.noise == "wear":
         inputs = _blur_and_fade(inputs, seeds, recipe.noise_share)
-    logits = forward(inputs, logits=True, start=first, **told)
+    logits = forward(inputs, logits=True, start=first, **told, **options)
     truth = as_floats(frames[:, first + 1 :])
     known: Tensor | float = 1
     if config.masked:
@@ -85,6 +97,26 @@ def frame_losses(loss: Loss, logits: Tensor, truth: Tensor, std: Tensor | None =
         error = predicted - truth
         return mean_over_frame(error.square() if loss == "mse" else error.abs())
     return 1 - (ssim if loss == "ssim" else ms_ssim)(predicted, truth)
+
+
+def _pairs(
+    batch: Mapping[str, Tensor], seeds: Sequence[int], config: PSViTConfig
+) -> dict[str, Tensor]:
+    """Two parts of each clip, from anywhere in it.
+
+    A rollout applies what was fitted to its context up to many frames later. A fit that is only
+    tried on the very next frame learns to describe the moment, and not the clip's physics.
+    """
+    mask, length = batch["loss_mask"], config.reach + 1
+    ends = mask.shape[1] - (mask > 0).flip(1).int().argmax(dim=1, keepdim=True)  # less any padding
+    draws = mask.new_tensor([np.random.default_rng(seed).random(2).tolist() for seed in seeds])
+    # Parts that overhang are moved inside, or a clip's first and last frames would be rare.
+    starts = (draws * ends - length // 2).long().minimum(ends - length).clamp(min=0)
+    rows = torch.arange(len(mask), device=mask.device).repeat_interleave(2)
+    times = starts.view(-1, 1) + torch.arange(length, device=mask.device)
+    parts = {k: x[rows] if k == "constants" else x[rows[:, None], times] for k, x in batch.items()}
+    parts["loss_mask"][:, 1] *= config.stem_frames == 1  # one frame shows no change
+    return parts
 
 
 def _blur_and_fade(frames: Tensor, seeds: Sequence[int], share: float) -> Tensor:

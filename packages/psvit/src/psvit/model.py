@@ -22,6 +22,7 @@ from psvit.parts.layers import KVCache, Layer, Pass
 from psvit.parts.merging import Merge, NarrowingUnmerge, Unmerge, WideningMerge
 from psvit.parts.motion import Course, Motion
 from psvit.parts.positions import PositionEmbedding, RoPE
+from psvit.parts.scheme import Scheme
 from psvit.parts.sprites import Sprites
 from psvit.parts.stencil import Stencil, damped
 
@@ -71,7 +72,8 @@ class PSViT(nn.Module):
         if not config.sprites:
             self.head = nn.Linear(fine.width, drawn)
         self.skip_gain = nn.Parameter(torch.ones_like(self.std)) if config.pixel_skip else None
-        self.stencil = Stencil(config) if config.stencil_filters else None
+        stencil = Scheme if config.output == "linear" else Stencil
+        self.stencil: Scheme | Stencil | None = stencil(config) if config.stencil_filters else None
         if config.actions:
             self.action_scale = Scale(config.actions)
             self.embed_actions = nn.Linear(inputs.ACTION_AGES * config.actions, fine.width)
@@ -86,6 +88,7 @@ class PSViT(nn.Module):
         constants: Tensor | None = None,
         logits: bool = False,
         start: int = 0,
+        paired: bool = False,
     ) -> Tensor:
         """Return the next frame at each step, as (B, T - start, C, H, W).
 
@@ -96,6 +99,8 @@ class PSViT(nn.Module):
             constants: (B, K, H, W), if the model takes constant fields.
             logits: Leave out the final sigmoid.
             start: Leave out the steps before this one, which saves their cost.
+            paired: For training a stencil on fields. Clips 2i and 2i + 1 are parts of one clip, and
+                each is predicted with the physics that is fitted to the other.
         """
         if isinstance(frames, Course):
             batch, given = frames.paths.shape[:2]
@@ -106,7 +111,8 @@ class PSViT(nn.Module):
 
         def run(first: int, end: int, start: int = 0) -> Tensor:
             window = clips[:, first:end]
-            return self._run(window, self._pass(window, told.during(first, end)), start)
+            shared = replace(self._pass(window, told.during(first, end)), paired=paired)
+            return self._run(window, shared, start)
 
         count = clips.shape[1]
         if self.config.sprites:  # they are found anew for each step, or it would see later frames
@@ -133,7 +139,8 @@ class PSViT(nn.Module):
         """Return the next frames, as (B, steps, C, H, W), feeding each one back in.
 
         With `config.masked`, a cell that is missing in all of the context stays NaN. For
-        footage, `train` may set `stencil.damping` below 1, so that the frames come to rest.
+        footage, `train` may set `stencil.damping` below 1, so that the frames come to rest. A
+        stencil keeps fields from straying far beyond the range of its training and the context.
 
         Args:
             context: The frames to continue, (B, T, C, H, W).
@@ -154,7 +161,10 @@ class PSViT(nn.Module):
         history = torch.cat([context, context.new_empty(batch, steps, *shape)], dim=1)
         predicted = history[:, given:] if feedback is None else history[:, given:].clone()
         missing = context.isnan().all(dim=1) if self.config.masked else None
-        memory = KVCache() if cache else None
+        memory, limits = KVCache() if cache else None, None
+        if isinstance(self.stencil, Scheme):
+            limits = self.stencil.limits((context - self.mean) / self.std, steps)
+            limits = limits * self.std + self.mean
         for length in range(given, given + steps):
             if not self._fits(length):
                 first, memory = length - self.config.context, None
@@ -163,12 +173,14 @@ class PSViT(nn.Module):
             frames = history[:, first:length]
             shared = self._pass(frames, told.during(first, length), memory)
             frame = self._activated(self._run(frames, shared, -1)[:, 0])
+            frame = frame if limits is None else frame.clamp(*limits[:, :, length - given])
             frame = frame if missing is None else frame.masked_fill(missing, torch.nan)
             predicted[:, length - given] = frame
             if feedback is not None and length + 1 < given + steps:
                 history[:, length] = feedback(frame)
-        if self.config.stencil_filters and self.stencil:
-            return damped(context[:, -1:], predicted, float(self.stencil.damping))
+        if isinstance(self.stencil, Stencil):
+            rates = float(self.stencil.damping), float(self.stencil.fading)
+            return damped(context[:, -self.config.context :], predicted, *rates)
         return predicted
 
     def trace(
@@ -221,7 +233,7 @@ class PSViT(nn.Module):
             return
         if self.config.pixel_skip or self.stencil:
             self.head.weight.zero_()
-        if self.stencil:  # which then starts as a linear scheme
+        if isinstance(self.stencil, Stencil):  # which then starts as a linear scheme
             self.stencil.gate.weight.zero_()
             self.stencil.gate.bias.zero_()
         if self.config.pixel_skip or self.stencil or self.config.output == "linear":
@@ -262,15 +274,18 @@ class PSViT(nn.Module):
         config, planes = self.config, self._planes(frames, shared)
         local = 2 * config.merges * config.local_layers * config.local_attention
         receptive_field = (config.global_layers + local) * (config.reach - 1)
-        remembers_all = self.stencil and config.output == "linear"
+        remembers_all = isinstance(self.stencil, Scheme)
         if not (shared.cache or remembers_all) and (unseen := start - receptive_field) > 0:
             planes, start = planes[:, unseen:], start - unseen
             shared = self._pass(planes, shared.conditions.during(unseen))
         x = self.embed(planes if config.stem_filters else inputs.patches(planes, config))
         features: tuple[Tensor, ...] = ()
-        if self.stencil:
+        if isinstance(self.stencil, Stencil):
             features = self.stencil.features(planes)
-            x = x + self.stencil.summary(features[0], features[1], shared.cache)
+            x = x + self.stencil.summary(*features)
+        elif isinstance(self.stencil, Scheme):  # whose fit needs the steps before `start` too
+            change: Tensor = self.stencil(planes, self.head(self._transformed(x, shared)), shared)
+            return ((self._base(planes) + change) * self.std + self.mean)[:, start:]
         tokens = self.head(self._transformed(x, shared, start))
         if start:  # even a slice of everything costs a copy in the backward pass
             planes, features = planes[:, start:], tuple(one[:, start:] for one in features)
@@ -323,14 +338,18 @@ class PSViT(nn.Module):
             planes.append(constants[:, None].expand(-1, frames.shape[1], -1, -1, -1))
         return torch.cat(planes, dim=2) if len(planes) > 1 else planes[0]
 
+    def _base(self, planes: Tensor) -> Tensor:
+        """The normalised frame that a change is added to."""
+        config = self.config
+        age = 0 if config.stem_lag else config.stem_frames - 1
+        return planes[:, :, age * config.channels : (age + 1) * config.channels]
+
     def _drawn(self, tokens: Tensor, planes: Tensor, features: tuple[Tensor, ...]) -> Tensor:
         """The next frames: logits of pixels, or fields in their own units."""
-        config, is_pixels = self.config, self.config.output == "sigmoid"
-        age = 0 if config.stem_lag else config.stem_frames - 1
-        base = planes[:, :, age * config.channels : (age + 1) * config.channels]
+        base, is_pixels = self._base(planes), self.config.output == "sigmoid"
         if self.stencil:
             frames: Tensor = (base + self.stencil(*features, tokens)) * self.std + self.mean
-            return frames.logit(eps=_DARKEST) if is_pixels else frames
+            return frames.logit(eps=_DARKEST)
         raw = self._unpatchify(tokens).to(planes.dtype)
         if self.skip_gain is not None:
             base = (base * self.std + self.mean).logit(eps=0.01) if is_pixels else base

@@ -1,6 +1,7 @@
 """`train`: from the user's clips to a run."""
 
 import functools
+import itertools
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -26,15 +27,16 @@ from psvit.data.sources import Source, open_source, source_name
 from psvit.data.values import check_precision
 from psvit.evaluation import Rollouts
 from psvit.media import film_strips
-from psvit.metrics import psnr
+from psvit.metrics import psnr, ssim
 from psvit.model import PSViT
-from psvit.parts.stencil import damped
+from psvit.parts.stencil import Stencil, damped
 from psvit.paths import path_examples
 from psvit.scores import Scores, mean_of
 from psvit.trainer import Run, Validation, fit
 
 _VALIDATION_STEPS, _VALIDATION_TOKENS = 50, 1536
-_DAMPINGS = (1.0, 0.95, 0.9, 0.8, 0.7)
+_DAMPINGS = ((1.0, 0.0), *itertools.product((0.95, 0.85, 0.7, 0.5), (0.0, 0.25, 0.5)))
+_SCORED_STRIDE = 3
 _EPOCH_FRAMES = 100  # an epoch takes a window from each clip, or from each such part of a long one
 
 
@@ -117,6 +119,9 @@ def train(
     elif config.sprites and "sprites" not in shape and not trained:
         count = begun.get("model", {}).get("sprites") or choosing.counted_sprites(clips, config)
         config = replace(config, sprites=count)
+    if preset == "fields" and config.output == "linear" and not (trained or "stem_frames" in shape):
+        count = begun["model"]["stem_frames"] if begun else choosing.frames_needed(clips, config)
+        config = replace(config, stem_frames=count)
     recipe = choosing.recipe_for(preset, clips, settings)
     if validation is not None:
         seen = set(map(hashes.of_clip, clips))
@@ -184,7 +189,7 @@ def _initial_model(
     conditions = Transform.of(config).conditions(sampled, 0, config.context)
     if trained is not None:
         model = checkpoint.adapted(trained, config, init)
-        if model.stencil:
+        if isinstance(model.stencil, Stencil):
             model.stencil.damping.fill_(1)
         if config.output == "linear":  # other fields come in other units
             model.scale_to(sample, **conditions)
@@ -198,22 +203,30 @@ def _initial_model(
     return model
 
 
-def _best_damping(rollouts: Rollouts, model: PSViT) -> float:
-    """By the mean PSNR of the model's undamped rollouts, once each damping is applied."""
-    totals = dict.fromkeys(_DAMPINGS, 0.0)
+def _best_damping(rollouts: Rollouts, model: PSViT) -> tuple[float, float]:
+    """And fading, by the PSNR and the SSIM of the model's undamped rollouts, both in decibels."""
+    totals = {choice: torch.zeros(3) for choice in _DAMPINGS}
     for truth, predicted, _ in rollouts.run(model):
-        last, future = truth[:, rollouts.context - 1, None], truth[:, rollouts.context :]
-        for damping in totals:
-            totals[damping] += float(psnr(damped(last, predicted, damping), future).sum())
-    return max(totals, key=totals.__getitem__)
+        context, future = truth[:, : rollouts.context], truth[:, rollouts.context :: _SCORED_STRIDE]
+        for choice, total in totals.items():
+            frames = damped(context, predicted, *choice)[:, ::_SCORED_STRIDE]
+            total[:2] += torch.stack([psnr(frames, future).sum(), (1 - ssim(frames, future)).sum()])
+            total[2] += future.shape[:2].numel()
+
+    def decibels(choice: tuple[float, float]) -> float:
+        peak, unlike, count = totals[choice].tolist()
+        return float(peak / count - 10 * math.log10(max(unlike / count, 1e-10)))
+
+    return max(totals, key=decibels)
 
 
 def _validate(rollouts: Rollouts, model: PSViT, *, may_damp: bool) -> Validation:
     """The mean divergence where there are true positions, or else the rollout's error."""
     is_fields, picture = model.config.output == "linear", None
     figures, config = {}, model.config
-    if may_damp and config.stencil_filters and model.stencil and not (is_fields or config.actions):
-        figures["damping"] = _best_damping(rollouts, model)
+    if may_damp and isinstance(model.stencil, Stencil) and not config.actions:
+        figures["damping"], figures["fading"] = _best_damping(rollouts, model)
+        model.stencil.fading.fill_(figures["fading"])
         model.stencil.damping.fill_(figures["damping"])  # and so is saved with these weights
     scores = Scores(rollouts.context, is_fields=is_fields, full=False)
     for truth, predicted, tracks in rollouts.run(model):

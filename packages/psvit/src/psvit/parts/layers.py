@@ -34,6 +34,7 @@ class Pass:
     rope: RoPE
     cache: KVCache | None = None
     conditions: Conditions = field(default_factory=Conditions)
+    paired: bool = False  # see `PSViT.forward`
     activations: dict[nn.Module, Tensor] | None = None
     weights: dict[nn.Module, Tensor] | None = None
 
@@ -116,7 +117,7 @@ class KVCache:
     """The last few frames of each attention's keys and values, and of the embedding's pixels."""
 
     frames: int = 0  # seen so far
-    sums: Tensor | float = 0.0  # over all of those, of the stencil's products
+    sums: Tensor | float = 0.0  # over all of those, of a scheme's regression
     _streams: dict[Hashable, tuple[Tensor, int]] = field(default_factory=dict)
 
     def extended(self, name: Hashable, new: Tensor, past: int) -> Tensor:

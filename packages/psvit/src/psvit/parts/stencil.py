@@ -2,7 +2,8 @@
 
 The next frame is the last one plus a change. At each pixel, the change is a weighted sum of small
 filters of the last frames, like the stencil of a numerical scheme. The weights come from the
-pixel's neighbourhood and from its patch's token, which knows the motion or the clip's physics.
+pixel's neighbourhood and from its patch's token, which knows the motion. Fields have
+`scheme.Scheme` in its place.
 """
 
 import torch
@@ -11,49 +12,37 @@ from torch.nn import functional
 
 from psvit.config import PSViTConfig
 from psvit.parts.inputs import input_planes, moments, padded
-from psvit.parts.layers import KVCache
 
 _LEAST_CHANGE = 1e-3  # of a channel's spread. Less is not magnified any further
 _QUIET = 0.1  # nor are a patch's products, below this
 _LEAST_VARIANCE = 0.03  # nor is a pattern within a filter's reach
+_FADING_RATE, _CLEARLY = 0.95, 0.8
 
 
-class Stencil(nn.Module):
-    """Works on normalised frames. Its features are (B, T, rows, patch, columns, patch, filters)."""
+class Filters(nn.Module):
+    """What `Stencil` and `Scheme` share: the scales and the walls of their normalised inputs."""
 
     change_std: Tensor
     mirror: Tensor
     whitening: Tensor
-    damping: Tensor  # see `damped`
 
     def __init__(self, config: PSViTConfig) -> None:
         super().__init__()
-        self.config, count, side = config, config.stencil_filters, 2 * config.stencil_radius + 1
-        planes, changes = input_planes(config), (config.stem_frames - 1) * config.channels
-        # In footage, what has not moved stays exactly as it is, unless an action can move it.
-        is_inert = config.output == "sigmoid" and not config.actions and changes > 0
+        self.config, planes, side = config, input_planes(config), 2 * config.stencil_radius + 1
         self.register_buffer("change_std", torch.ones(config.channels, 1, 1))
         self.register_buffer("mirror", torch.ones(2, planes, 1, 1))
         self.register_buffer("whitening", torch.eye(side**2).repeat(planes, 1, 1))
-        self.register_buffer("damping", torch.tensor(1.0))
-        self.values = nn.Conv2d(changes if is_inert else planes, count, side, bias=not is_inert)
-        self.surroundings = nn.Conv2d(planes, count, side)
-        self.to_token = nn.Linear(count, config.patch_width or config.width)
-        self.gate = nn.Linear(count, count)
-        self.proj = nn.Linear(count, config.channels, bias=False)
 
     def fit(self, clips: Tensor) -> None:
         """Find the changes' root mean square, and the kind of each wall, in (N, T, C, H, W)."""
         changes = clips.diff(dim=1)
         self.change_std[:, 0, 0] = torch.hypot(*moments(changes, 2)).clamp(min=_LEAST_CHANGE)
         # Neighbours are nearly equal, and their differences would be learned very slowly.
-        side, each = self.values.kernel_size[0], []
+        side, each = 2 * self.config.stencil_radius + 1, []
         for planes in (changes / self.change_std, clips):
             tiles = padded(planes.nan_to_num(), side // 2, "none", self.mirror[:, :1])
             rows = tiles.unfold(3, side, side).unfold(4, side, side).movedim(2, 0)
-            rows = rows.flatten(-2).flatten(1, -2).double()
-            variances, patterns = torch.linalg.eigh(rows.mT @ rows / rows.shape[1])
-            each.append(patterns * (variances[:, None] + _LEAST_VARIANCE).rsqrt() @ patterns.mT)
+            each.append(whitener(rows.flatten(-2).flatten(1, -2), _LEAST_VARIANCE))
         found = torch.cat([*[each[0]] * (self.config.stem_frames - 1), each[1]])
         self.whitening[: len(found)] = found
         for axis in (-2, -1) if self.config.output == "linear" and min(clips.shape[3:]) > 2 else ():
@@ -70,27 +59,43 @@ class Stencil(nn.Module):
             last = last.where(~last.isnan(), earlier)
         return torch.cat([seen.diff(dim=2) / self.change_std, last[:, :, None]], dim=2)
 
-    def features(self, planes: Tensor) -> tuple[Tensor, Tensor]:
+    def filtered(self, layer: nn.Conv2d, planes: Tensor) -> Tensor:
+        """Whiten and filter as many of (N, P, H, W) as the layer takes. The filters come last."""
+        count = layer.in_channels
+        weight = torch.einsum("fpi,pij->fpj", layer.weight.flatten(2), self.whitening[:count])
+        given = planes[:, :count].contiguous(memory_format=torch.channels_last)
+        return functional.conv2d(given, weight.reshape_as(layer.weight), layer.bias).movedim(1, -1)
+
+
+class Stencil(Filters):
+    """For pixels. Its features are (B, T, rows, patch, columns, patch, filters)."""
+
+    damping: Tensor  # see `damped`
+    fading: Tensor
+
+    def __init__(self, config: PSViTConfig) -> None:
+        super().__init__(config)
+        count, side = config.stencil_filters, 2 * config.stencil_radius + 1
+        planes, changes = input_planes(config), (config.stem_frames - 1) * config.channels
+        # In footage, what has not moved stays exactly as it is, unless an action can move it.
+        is_inert = not config.actions and changes > 0
+        self.register_buffer("damping", torch.tensor(1.0))
+        self.register_buffer("fading", torch.tensor(0.0))
+        self.values = nn.Conv2d(changes if is_inert else planes, count, side, bias=not is_inert)
+        self.surroundings = nn.Conv2d(planes, count, side)
+        self.to_token = nn.Linear(count, config.patch_width or config.width)
+        self.gate = nn.Linear(count, count)
+        self.proj = nn.Linear(count, config.channels, bias=False)
+
+    def features(self, planes: Tensor) -> tuple[Tensor, ...]:
         config, (rows, columns) = self.config, self.config.grid()
         x = padded(planes.flatten(0, 1), config.stencil_radius, config.periodic, self.mirror)
         shape = (*planes.shape[:2], rows, config.patch_size, columns, config.patch_size, -1)
+        return tuple(self.filtered(f, x).reshape(shape) for f in (self.values, self.surroundings))
 
-        def filtered(layer: nn.Conv2d) -> Tensor:
-            count = layer.in_channels
-            weight = torch.einsum("fpi,pij->fpj", layer.weight.flatten(2), self.whitening[:count])
-            given = x[:, :count].contiguous(memory_format=torch.channels_last)
-            found = functional.conv2d(given, weight.reshape_as(layer.weight), layer.bias)
-            return found.permute(0, 2, 3, 1).reshape(shape)
-
-        return filtered(self.values), filtered(self.surroundings)
-
-    def summary(self, values: Tensor, surroundings: Tensor, cache: KVCache | None) -> Tensor:
-        """For each token. A flow or a wave's speed is a ratio of such means of products."""
-        products = values * surroundings
-        if self.config.output == "sigmoid":
-            means = products.mean(dim=3).mean(dim=4).flatten(2, 3)
-        else:
-            means = _mean_so_far(products.flatten(2, 5).mean(dim=2), cache)[:, :, None]
+    def summary(self, values: Tensor, surroundings: Tensor) -> Tensor:
+        """For each token. A flow is a ratio of such means of products."""
+        means = (values * surroundings).mean(dim=3).mean(dim=4).flatten(2, 3)
         scaled = functional.rms_norm(means, means.shape[-1:], eps=_QUIET**2)
         return self.to_token(scaled)  # type: ignore[no-any-return]
 
@@ -103,26 +108,36 @@ class Stencil(nn.Module):
         return change * self.change_std  # type: ignore[no-any-return]
 
 
-def damped(last: Tensor, rollout: Tensor, damping: float) -> Tensor:
-    """Keep `damping ** n` of the nth change in (B, T, C, H, W), which follows (B, 1, C, H, W).
+def whitener(rows: Tensor, least_variance: float) -> Tensor:
+    """The (..., n, n) that leaves the columns of (..., N, n) uncorrelated, and of one size."""
+    rows = rows.double()
+    variances, patterns = torch.linalg.eigh(rows.mT @ rows / rows.shape[-2])
+    return patterns * (variances[..., None, :] + least_variance).rsqrt() @ patterns.mT  # type: ignore[no-any-return]
+
+
+def damped(context: Tensor, rollout: Tensor, damping: float, fading: float) -> Tensor:
+    """Keep `damping ** n` of the nth change in (B, T, C, H, W), and fade to the context's mean.
 
     Footage is seldom foreseeable for long, and a rollout that goes on moving ends further from the
-    truth than one that comes to rest. Each frame is a mean of the undamped ones up to it.
+    truth than one that comes to rest. Nor will what was moving be found where it stopped, so the
+    mean's share slowly rises to `fading`. A damping of 1 turns off both.
     """
     if damping == 1:
         return rollout
-    shares = damping ** torch.arange(rollout.shape[1]).to(rollout)[:, None, None, None]
-    return (last + (rollout.diff(dim=1, prepend=last) * shares).cumsum(dim=1)).clamp(0, 1)
+    last, steps = context[:, -1:], torch.arange(rollout.shape[1]).to(rollout)[:, None, None, None]
+    resting = last + (rollout.diff(dim=1, prepend=last) * damping**steps).cumsum(dim=1)
+    shares = fading * (1 - _FADING_RATE**steps)
+    return resting.lerp(context.mean(dim=1, keepdim=True), shares).clamp(0, 1)
 
 
-def _mean_so_far(each: Tensor, cache: KVCache | None) -> Tensor:
-    """Of (B, T, F) over the whole clip but for its first frame, which shows no change.
-
-    A rollout that read its physics from its latest frames would add each error to the last.
-    """
-    before = cache.frames if cache else 0
-    counts = torch.arange(before, before + each.shape[1], device=each.device)[:, None]
-    sums = (each * (counts > 0)).cumsum(dim=1, dtype=torch.promote_types(each.dtype, torch.float32))
-    if cache:
-        cache.sums = (sums := sums + cache.sums)[:, -1:]
-    return (sums / counts.clamp(min=1)).to(each.dtype)
+def outruns(pairs: Tensor, radius: int) -> bool:
+    """Whether in most of (N, 2, C, H, W) the whole picture moves further than `radius` pixels."""
+    reach = min(4 * radius, min(pairs.shape[-2:]) // 4)
+    before, after = pairs.mean(dim=2).unbind(1)
+    middle = after[:, reach : after.shape[1] - reach, reach : after.shape[2] - reach]
+    shifted = before.unfold(1, middle.shape[1], 1).unfold(2, middle.shape[2], 1)
+    each = zip(shifted, middle, strict=True)
+    errors = torch.stack([(x - y).abs().mean(dim=(2, 3)) for x, y in each])
+    near = slice(max(0, reach - radius), reach + radius + 1)
+    is_far = errors.amin(dim=(1, 2)) < _CLEARLY * errors[:, near, near].amin(dim=(1, 2))
+    return bool(is_far.float().mean() > 0.5)
