@@ -77,6 +77,28 @@ def test_the_limits_leave_room_for_a_trend_far_beyond_the_training_range():
     assert (low[:, :, 0] > -50).all()
 
 
+def test_a_rollout_that_is_held_at_a_limit_says_so_once(caplog):
+    model = kit.model(**FIELDS)
+    model.adapt_to(context := kit.frames(model, 3))
+    model.rollout(context, 2)
+    assert not caplog.text
+    model.stencil.proj.weight.data.fill_(100)
+    assert model.rollout(context, 3).abs().max() < 2
+    assert caplog.text.count("held at a limit") == 1
+
+
+def test_the_presets_batch_grows_until_it_divides(tmp_path):
+    psvit.train(
+        waves([0.2] * 2).numpy(),
+        tmp_path,
+        validation=waves([0.3]).numpy(),
+        axes="NTCHW",
+        steps=1,
+        accumulation=2,
+    )
+    assert psvit.read_run(tmp_path)["recipe"]["batch_size"] == 2
+
+
 def test_earlier_frames_are_read_only_where_one_is_not_enough():
     clips = waves([0.2, 0.35, 0.5])
     assert is_whole_state(clips)

@@ -19,6 +19,13 @@ def test_a_run_predicts_what_it_did():
     np.testing.assert_allclose(predicted, np.load(kit.STORED / "predicted.npy"), atol=1e-5)
 
 
+def test_a_model_with_sprites_predicts_what_it_did():
+    """The tracker's rules are a part of such a model."""
+    stored = np.load(kit.STORED / "sprites/rollout.npz")
+    predicted = psvit.load(kit.STORED / "sprites").rollout(torch.tensor(stored["context"]) / 255, 3)
+    np.testing.assert_allclose(predicted, stored["predicted"], atol=2e-3)
+
+
 def test_a_config_and_weights_alone_are_a_model(tmp_path):
     for name in ("config.json", "model.safetensors"):
         shutil.copy(kit.STORED / "run" / name, tmp_path)

@@ -173,7 +173,8 @@ class PSViT(nn.Module):
             frames = history[:, first:length]
             shared = self._pass(frames, told.during(first, length), memory)
             frame = self._activated(self._run(frames, shared, -1)[:, 0])
-            frame = frame if limits is None else frame.clamp(*limits[:, :, length - given])
+            if isinstance(self.stencil, Scheme) and limits is not None:
+                frame = self.stencil.clamped(frame, limits[:, :, length - given])
             frame = frame if missing is None else frame.masked_fill(missing, torch.nan)
             predicted[:, length - given] = frame
             if feedback is not None and length + 1 < given + steps:

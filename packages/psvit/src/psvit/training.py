@@ -17,7 +17,7 @@ from psvit._common.devices import resolve_device, seeded
 from psvit._common.errors import InputError, check_choice, note
 from psvit._common.output import check_apart
 from psvit._common.stored import weights_hash
-from psvit.config import PRESETS, PSViTConfig, Recipe, check_names
+from psvit.config import PSViTConfig, Recipe, check_names
 from psvit.data import splitting
 from psvit.data.alignment import aligned
 from psvit.data.clips import Clip, Data, Transform, usual_size
@@ -31,6 +31,7 @@ from psvit.metrics import psnr, ssim
 from psvit.model import PSViT
 from psvit.parts.stencil import Stencil, damped
 from psvit.paths import path_examples
+from psvit.presets import PRESETS
 from psvit.scores import Scores, mean_of
 from psvit.trainer import Run, Validation, fit
 
@@ -123,6 +124,10 @@ def train(
         count = begun["model"]["stem_frames"] if begun else choosing.frames_needed(clips, config)
         config = replace(config, stem_frames=count)
     recipe = choosing.recipe_for(preset, clips, settings)
+    if "batch_size" not in settings:  # the preset's may be too small to divide
+        parts = int(os.environ.get("WORLD_SIZE", "1")) * recipe.accumulation
+        divisible = math.ceil(recipe.batch_size / parts) * parts
+        recipe = replace(recipe, batch_size=begun.get("recipe", {}).get("batch_size", divisible))
     if validation is not None:
         seen = set(map(hashes.of_clip, clips))
         if count := sum(hashes.of_clip(clip) in seen for clip in splits["val"]):

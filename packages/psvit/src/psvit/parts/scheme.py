@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from psvit._common.errors import note
 from psvit.config import PSViTConfig
 from psvit.parts.inputs import input_planes, moments, padded
 from psvit.parts.layers import KVCache, Pass
@@ -31,6 +32,7 @@ class Scheme(Filters):
     def __init__(self, config: PSViTConfig) -> None:
         super().__init__(config)
         count, side = config.stencil_filters, 2 * config.stencil_radius + 1
+        self._has_warned = False
         unbounded = torch.tensor([[-torch.inf], [torch.inf]]).nan_to_num()
         self.register_buffer("extremes", unbounded.repeat(1, config.channels))
         self.register_buffer("mixing", torch.eye(input_planes(config)))
@@ -77,6 +79,14 @@ class Scheme(Filters):
         margin = _MARGIN * (high - low)
         limits = low - margin + trends[0].clamp(max=0), high + margin + trends[1].clamp(min=0)
         return torch.stack(limits)[..., None, None]
+
+    def clamped(self, frame: Tensor, limits: Tensor) -> Tensor:
+        """Says so the first time that it changes a value, since that is then no forecast."""
+        low, high = limits
+        if not self._has_warned and ((frame < low) | (frame > high)).any():
+            self._has_warned = True
+            note("A rollout went far beyond the fields' known range, and is held at a limit there.")
+        return frame.clamp(low, high)
 
     def _hidden(self, planes: Tensor, tokens: Tensor) -> Tensor:
         """(B * T, H, W, filters). Bounded gates keep it from growing faster than its inputs."""
