@@ -99,12 +99,12 @@ def systems(options):
         beyond = at_50([found["ood"] for found in runs]) if "ood" in rival else ""
         cells = at_50(runs), at_50(runs, "divergence_mean"), f"{lost:.1%}", beyond
         ours.append([system, cost(runs[0]), *cells])
-        first, theirs = (found["divergence"]["model"][49] for found in (runs[0], rival))
-        cells = f"{theirs:.2f}", f"{rival['lost']:.1%}", f"{first:.2f}"
-        contest.append([system, cost(rival), *cells, f"{1 - first / theirs:+.0%}"])
+        theirs, *medians = (found["divergence"]["model"][49] for found in (rival, *runs))
+        margin = f"{1 - statistics.mean(medians) / theirs:+.0%}"
+        contest.append([system, cost(rival), f"{theirs:.2f}", f"{rival['lost']:.1%}", margin])
     columns = ["System", "Steps, core-minutes"]
     print_table([*columns, "Median", "Mean", "Lost", "Out of range: median"], ours)
-    print_table([*columns, "Convolutional", "Lost", "The default", "Margin"], contest)
+    print_table([*columns, "Convolutional", "Lost", "The default's margin"], contest)
 
 
 def video(options):
