@@ -9,7 +9,7 @@ neuraloperator package. All parts take about two core-hours, and several process
 import argparse
 import contextlib
 import json
-import resource
+import os
 import statistics
 import subprocess
 import sys
@@ -172,16 +172,22 @@ def physics(options):
     analysis.print_tables(found)
 
 
+def peak_mebibytes(*arguments):
+    process = subprocess.Popen([sys.executable, "-m", "psvit", *map(str, arguments), "--overwrite"])
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"psvit {arguments[0]} failed.")
+    return f"{usage.ru_maxrss / (2**20 if sys.platform == 'darwin' else 2**10):,.0f}"
+
+
 def memory(options):
-    """The larger set comes last, since a process knows only the peak of all its children."""
     rows = []
     for clips in (CLIPS, 10 * CLIPS):
-        data, run = generated("pendulum", options, clips), options.out / f"memory-{clips}"
-        command = ["-m", "psvit", "train", data, "--out", run, "--steps", 300, "--overwrite"]
-        subprocess.run([sys.executable, *map(str, command)], check=True)
-        peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
-        rows.append([f"{clips:,}", f"{peak / (2**20 if sys.platform == 'darwin' else 2**10):.0f}"])
-    print_table(["Clips", "Peak resident memory of `psvit train`, MiB"], rows)
+        data, out = generated("pendulum", options, clips), options.out / f"memory-{clips}"
+        train = peak_mebibytes("train", data, "--out", out / "run", "--steps", 300)
+        probe = peak_mebibytes("probe", out / "run", data, "--out", out / "probe")
+        rows.append([f"{clips:,}", train, probe])
+    print_table(["Clips", "`psvit train`", "`psvit probe`"], rows)
 
 
 PARTS = {part.__name__: part for part in (memory, video, fields, systems, physics, mnist)}

@@ -117,7 +117,7 @@ def test_a_toml_file_with_flags_on_top(run, encoding):
         ("train clips.npy --steps 0", "steps must be above 0"),
         ("train clips.npy --set widht=3", "Did you mean width"),
         ("train clips.npy --set merges=-1", "merges must be from 0"),
-        ("train clips.npy --accumulation 3", "multiple of 3"),
+        ("train clips.npy --batch-size 8 --accumulation 3", "multiple of 3"),
         ("train clips.npy --device abacus", "Device 'abacus' cannot be used"),
         ("train clips.npy --init run --set width=32", "does not fit"),
         ("train broken.mp4", "broken.mp4 is corrupt"),

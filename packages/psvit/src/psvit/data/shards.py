@@ -62,8 +62,8 @@ def shard_clips(path: Path, file: h5py.File) -> list[Clip]:
 
 
 def _shard_blocks(path: Path, row: int, start: int, stop: int) -> list[Array]:
-    with reading(path):
-        return [kept_open(path, "frames")[row, start:stop]]
+    with reading(path):  # a set has many shards, and a chunk of one is seldom read again later
+        return [kept_open(path, "frames", chunks=1)[row, start:stop]]
 
 
 def _tracks(path: Path, row: int) -> Tracks:
