@@ -231,7 +231,7 @@ def demo(out: Path, *, minutes: float, seed: int, device: str, overwrite: bool) 
         work = folder.work if folder.is_resumed else folder.start()
         data, run = bouncing_ball(), folder.path / "run"
         train(data, run, minutes=minutes, seed=seed, device=device)
-        predict(run, data, work / "rollout.gif", start=0, device=device, overwrite=True)
+        predict(run, data, work / "rollout.gif", clip=0, start=0, device=device, overwrite=True)
         return evaluate(run, data, work, device=device, overwrite=True)
 
 
