@@ -34,7 +34,7 @@ from psvit.scores import Scores
 
 SYSTEMS, PDES = ("pendulum", "moon", "roller", "balls2d"), {"wave": 500, "gray-scott": 300}
 MINUTES, CONTEST_MINUTES = 20, 3
-DEFAULT, TINY = Contender("default"), Contender("tiny", {"preset": "tiny"})
+DEFAULT = Contender("default")
 # The contest's best shape, with the recipe and the long window that suit pixels best.
 CONVOLUTIONAL = Contender("conv-long", {"preset": "object"}, convolution(4, 24, 64, 4).network)
 # So that a budget in minutes counts this process's CPU time, whatever else the machine does.

@@ -132,9 +132,9 @@ def counted_sprites(clips: Sequence[Clip], config: PSViTConfig) -> int:
     return count or config.sprites
 
 
-def check_sprites(clips: Sequence[Clip], config: PSViTConfig, trained: object) -> None:
+def check_sprites(sample: Tensor, config: PSViTConfig, trained: object) -> None:
     """Refuse to fine-tune a model with sprites on what it could never draw."""
-    if not 0 < _drawable_objects(_sprite_sample(clips, config), config) <= config.sprites:
+    if not 0 < _drawable_objects(sample, config) <= config.sprites:
         raise InputError(
             f"{trained} moves rigid objects on a still background, {config.sprites} at most, and "
             "these clips show something else. Train without --init, or from a run that had "

@@ -10,6 +10,7 @@ from torch import Tensor
 from psvit._common.errors import InputError
 from psvit.config import Loss, PSViTConfig, Recipe
 from psvit.data.clips import as_floats
+from psvit.data.loader import last_targets
 from psvit.metrics import mean_over_frame, ms_ssim, ssim
 from psvit.model import PSViT
 from psvit.parts.scheme import Scheme
@@ -108,7 +109,7 @@ def _pairs(
     tried on the very next frame learns to describe the moment, and not the clip's physics.
     """
     mask, length = batch["loss_mask"], config.reach + 1
-    ends = mask.shape[1] - (mask > 0).flip(1).int().argmax(dim=1, keepdim=True)  # less any padding
+    ends = last_targets(mask)[:, None] + 1
     draws = mask.new_tensor([np.random.default_rng(seed).random(2).tolist() for seed in seeds])
     # Parts that overhang are moved inside, or a clip's first and last frames would be rare.
     starts = (draws * ends - length // 2).long().minimum(ends - length).clamp(min=0)

@@ -13,7 +13,7 @@ from torch import Tensor
 from psvit._common.errors import InputError, note
 from psvit.config import Recipe
 from psvit.data.clips import Clip, Transform, as_floats
-from psvit.data.loader import Examples
+from psvit.data.loader import Examples, last_targets
 from psvit.model import PSViT
 from psvit.parts.motion import Course
 
@@ -27,10 +27,8 @@ _EXACT = 0.05  # in pixels: about the tracker's own error
 
 def path_examples(model: PSViT, clips: Sequence[Clip], recipe: Recipe) -> tuple[Examples, Examples]:
     """Those of plain steps, and the longer ones."""
-    sampler, extras = (
-        _PathSampler(model, clips, recipe),
-        (recipe.extra_frames, recipe.rollout_frames),
-    )
+    sampler = _PathSampler(model, clips, recipe)
+    extras = recipe.extra_frames, recipe.rollout_frames
     plain, long = (model.config.context + 1 + extra for extra in extras)
     return functools.partial(sampler, plain), functools.partial(sampler, long)
 
@@ -90,7 +88,7 @@ def path_loss(
     The examples have frames, or the `paths` that were found in them.
     """
     mask = batch["loss_mask"]
-    ends = mask.shape[1] - 1 - (mask.flip(1) > 0).int().argmax(dim=1)
+    ends = last_targets(mask)
     paths = batch["paths"] if "paths" in batch else _tracked_now(model, batch, ends)
     context = min(model.config.context, paths.shape[1] - 1)
     lasts = [

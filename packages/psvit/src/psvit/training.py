@@ -187,9 +187,10 @@ def _config_for(
 def _initial_model(
     config: PSViTConfig, seed: int, clips: Sequence[Clip], trained: PSViT | None, init: object
 ) -> PSViT:
-    sampled = choosing.sample_windows(clips, config.context + 1)
     if config.sprites:
         sampled = choosing.sprite_windows(clips, config)
+    else:
+        sampled = choosing.sample_windows(clips, config.context + 1)
     sample = Transform.of(config).stack(sampled, 0, sampled[0].length)
     conditions = Transform.of(config).conditions(sampled, 0, config.context)
     if trained is not None:
@@ -199,7 +200,7 @@ def _initial_model(
         if config.output == "linear":  # other fields come in other units
             model.scale_to(sample, **conditions)
         if model.sprites:  # and other clips have another background
-            choosing.check_sprites(clips, config, init)
+            choosing.check_sprites(sample, config, init)
             model.sprites.fit(sample)
         return model
     with seeded(seed):

@@ -182,6 +182,11 @@ def _collate(examples: Sequence[Example]) -> dict[str, Tensor]:
     return batch
 
 
+def last_targets(mask: Tensor) -> Tensor:
+    """(B,): each example's last frame that counts in a batch's `loss_mask`. Padding follows it."""
+    return mask.shape[1] - 1 - (mask > 0).flip(1).int().argmax(dim=1)
+
+
 def _actions(actions: Tensor, clip: Tensor) -> Tensor:
     """The last frame needs none, and gets zeros."""
     if actions.ndim != 2 or len(clip) - len(actions) not in (0, 1):

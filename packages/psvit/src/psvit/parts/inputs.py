@@ -52,6 +52,13 @@ def moments(values: Tensor, axis: int) -> tuple[Tensor, Tensor]:
     return mean, ((rows - mean[:, None]).square().nansum(dim=1) / (count - 1).clamp(min=1)).sqrt()
 
 
+def whitener(rows: Tensor, least_variance: float) -> Tensor:
+    """The (..., n, n) that leaves the columns of (..., N, n) uncorrelated, and of one size."""
+    rows = rows.double()
+    variances, patterns = torch.linalg.eigh(rows.mT @ rows / rows.shape[-2])
+    return patterns * (variances[..., None, :] + least_variance).rsqrt() @ patterns.mT  # type: ignore[no-any-return]
+
+
 def check_given(name: str, given: Tensor | None, *shapes: tuple[int, ...]) -> None:
     """It must have one of the shapes, or be None where the model takes none of it."""
     if 0 in shapes[-1]:

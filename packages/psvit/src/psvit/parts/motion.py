@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from psvit.config import PSViTConfig
-from psvit.parts.inputs import ACTION_AGES
+from psvit.parts.inputs import ACTION_AGES, whitener
 
 _WAVES = 4  # sines of a place, for walls and tracks
 _PLACE, _SIZES, _PAIR = 2 + 4 * _WAVES, 3, 7  # how many numbers describe each
@@ -63,8 +63,7 @@ class Motion(nn.Module):
         self.sizes[:] = torch.stack([mean, spread.maximum(mean / 10).clamp(min=_LEAST_MOVE)])
         # A force shows only in small differences between velocities, which are nearly equal.
         rows = self._velocities(present)[:, min(self.ages, paths.shape[1] - 1) :].flatten(0, 2)
-        variances, patterns = torch.linalg.eigh((rows.T @ rows).cpu().double() / len(rows))
-        self.whitening[:] = patterns * (variances + _LEAST_VARIANCE).rsqrt() @ patterns.T
+        self.whitening[:] = whitener(rows.cpu(), _LEAST_VARIANCE)
 
     def read(self, paths: Tensor) -> Tensor:
         """(B, T, K, features), for the embedding. Those of an absent object are zeros."""

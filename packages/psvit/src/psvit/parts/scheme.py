@@ -12,9 +12,9 @@ from torch.nn import functional
 
 from psvit._common.errors import note
 from psvit.config import PSViTConfig
-from psvit.parts.inputs import input_planes, moments, padded
+from psvit.parts.inputs import input_planes, moments, padded, whitener
 from psvit.parts.layers import KVCache, Pass
-from psvit.parts.stencil import Filters, whitener
+from psvit.parts.stencil import Filters
 
 _MODES = 4  # more would also fit what is peculiar to the frames seen, and not to the clip
 _RIDGE, _ROUNDING = 1e-2, 1e-6

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from psvit.config import PSViTConfig
-from psvit.parts.inputs import input_planes, moments, padded
+from psvit.parts.inputs import input_planes, moments, padded, whitener
 
 _LEAST_CHANGE = 1e-3  # of a channel's spread. Less is not magnified any further
 _QUIET = 0.1  # nor are a patch's products, below this
@@ -106,13 +106,6 @@ class Stencil(Filters):
         weights = self.gate(functional.silu(surroundings + shift)).tanh() + (1 + gain)
         change = self.proj(values * weights).flatten(4, 5).flatten(2, 3).permute(0, 1, 4, 2, 3)
         return change * self.change_std  # type: ignore[no-any-return]
-
-
-def whitener(rows: Tensor, least_variance: float) -> Tensor:
-    """The (..., n, n) that leaves the columns of (..., N, n) uncorrelated, and of one size."""
-    rows = rows.double()
-    variances, patterns = torch.linalg.eigh(rows.mT @ rows / rows.shape[-2])
-    return patterns * (variances[..., None, :] + least_variance).rsqrt() @ patterns.mT  # type: ignore[no-any-return]
 
 
 def damped(context: Tensor, rollout: Tensor, damping: float, fading: float) -> Tensor:
