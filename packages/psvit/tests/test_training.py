@@ -97,20 +97,41 @@ def test_a_compiled_model_trains_alike(tmp_path):
     torch.testing.assert_close(compiled, weights_after(tmp_path / "plain"), atol=1e-3, rtol=0)
 
 
+WITH_THREADS = """
+import atexit, pathlib
+from psvit.cli import main
+
+def tell(when):
+    names = [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
+    print(f"gloo {when}: {any('gloo' in name for name in names)}", flush=True)
+
+atexit.register(tell, "at exit")
+try:
+    main()
+finally:
+    tell("after training")
+"""
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("sharded", [False, True], ids=["DDP", "FSDP"])
 def test_two_ranks_equal_one(tmp_path, sharded):
     np.save(tmp_path / "clips.npy", CLIPS)
     settings = kit.QUICK | {"steps": 4, "merges": 1, "registers": 2, "self_feeding": 0.5}
     psvit.train(tmp_path / "clips.npy", tmp_path / "one", **settings)
-    kit.launch(
+    (tmp_path / "psvit_with_threads.py").write_text(WITH_THREADS)
+    said = kit.launch(
         *("torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"),
-        *("-m", "psvit", "train", tmp_path / "clips.npy", "--out", tmp_path / "two"),
+        *(tmp_path / "psvit_with_threads.py", "train", tmp_path / "clips.npy"),
+        *("--out", tmp_path / "two"),
         *("--device", "cpu", *kit.flags(settings | {"accumulation": 2})),
         environment={"ACCELERATE_USE_FSDP": str(sharded)},
     )
     one, two = (kit.last_weights(tmp_path / name) for name in ("one", "two"))
     torch.testing.assert_close(two, one, atol=2e-4, rtol=0)
+    # A thread that outlives Python aborts the process now and then.
+    assert said.count("gloo at exit: False") == 2
+    assert said.count("gloo after training: True") == 2 * (sys.platform == "linux")
 
 
 @pytest.mark.slow

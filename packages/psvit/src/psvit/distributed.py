@@ -1,5 +1,7 @@
 """DDP and FSDP, over the processes that `accelerate launch` or `torchrun` started."""
 
+import atexit
+import gc
 import os
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -18,8 +20,12 @@ class Processes:
     def __init__(self, device: str | torch.device) -> None:
         self.device, self.rank, self.count = resolve_device(device), 0, 1
         if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+            # Imported later, as an optimiser does, its default arguments keep the group alive.
             from accelerate import PartialState
+            from torch.distributed import nn as _  # noqa: F401
 
+            if not distributed.is_initialized():
+                atexit.register(_leave)
             state = PartialState(cpu=self.device.type == "cpu")
             self.rank, self.count = state.process_index, state.num_processes
             self.device = self.device if self.device.type == "cpu" else state.device
@@ -31,6 +37,8 @@ class Processes:
             from torch.distributed import device_mesh, fsdp
 
             mesh = device_mesh.init_device_mesh(self.device.type, (self.count,))
+            # torch's caches keep the mesh for ever, and it must let go of the group: see `_leave`.
+            atexit.register(getattr(mesh, "_pg_registry", {}).clear)
             for part in [*(m for m in model.modules() if isinstance(m, Layer)), model]:
                 fsdp.fully_shard(part, mesh=mesh, reshard_after_forward=True)
             fsdp.register_fsdp_forward_method(model, "rollout")
@@ -55,6 +63,13 @@ class Processes:
         if isinstance(outcome[0], InputError):
             raise outcome[0]
         return outcome[0]  # type: ignore[no-any-return]
+
+
+def _leave() -> None:
+    """End the group's threads. One that frees a tensor as Python shuts down aborts the process."""
+    if distributed.is_initialized() and distributed.get_backend() == "gloo":
+        gc.collect()  # a wrapped model holds the group
+        distributed.destroy_process_group()
 
 
 def is_sharded(tensor: Tensor) -> bool:
