@@ -48,7 +48,7 @@ def _forward(
     out, kept, elements = _allocate(q, layout.sizes if keep else [])
     elements.fill_(CHUNK_ELEMENTS * torch.get_num_threads())
     for chunk in layout.chunks(q.shape, int(elements)):
-        inputs = layout.queries.gather(q[chunk]), *(layout.keys.gather(x[chunk]) for x in (k, v))
+        inputs = layout.queries.read(q[chunk]), *(layout.keys.read(x[chunk]) for x in (k, v))
         results = []
         for bias, queries, keys, values in zip(layout.biases, *inputs, strict=True):
             shape = len(queries), *bias.shape[1:]
@@ -58,7 +58,7 @@ def _forward(
             weights = kept[used : used + scores.numel()].view(shape) if keep else scores
             used += scores.numel()
             torch.softmax(scores, -1, out=weights)
-            results.append(torch.bmm(weights, values, out=queries))
+            results.append(torch.bmm(weights, values, out=queries.new_empty(queries.shape)))
         layout.queries.scatter(results, out[chunk])
     return out, kept, elements
 
@@ -243,6 +243,10 @@ class _Gatherer(ABC):
     def scatter(self, groups: Sequence[Tensor], chunk: Tensor) -> None:
         """Write the groups to the chunk, summing over the slots that hold the same token."""
 
+    def read(self, chunk: Tensor) -> list[Tensor]:
+        """As `gather`, for a caller that writes to no group, so that one may be a view."""
+        return self.gather(chunk)
+
     def gather(self, chunk: Tensor) -> list[Tensor]:
         # Memory is read as a table of head-wide rows: picking from it beats a permuted copy.
         width, strides = chunk.shape[-1], chunk.stride()
@@ -277,6 +281,11 @@ class _Permuted(_Gatherer):
     def pick(self, rows: Tensor) -> list[Tensor]:
         return [rows.permute(self.order).reshape(-1, self.length)]
 
+    def read(self, chunk: Tensor) -> list[Tensor]:
+        if chunk.dtype != self.dtype or len(chunk) > 1 or not chunk[0, 0].is_contiguous():
+            return self.gather(chunk)
+        return [chunk.permute(*self.order, 4).reshape(-1, self.length, chunk.shape[-1])]
+
     def scatter(self, groups: Sequence[Tensor], chunk: Tensor) -> None:
         moved = chunk.permute(*self.order, 4)
         moved.copy_(groups[0].view(moved.shape))
@@ -290,7 +299,7 @@ class _Tiled(_Gatherer):
         starts = torch.arange(frames)[:, None] * tokens
         self.groups = [(group[:, None] + starts).flatten(1) for group in groups]
         self.spares = [(group == _SPARE).repeat(1, frames) for group in groups]
-        self.has_spares = bool(self.spares[0].any())
+        self.spare_slots = self.spares[0].flatten().nonzero()[:, 0]
         self._slots: dict[torch.Size, tuple[Tensor, Tensor]] = {}
 
     def pick(self, rows: Tensor) -> list[Tensor]:
@@ -299,10 +308,10 @@ class _Tiled(_Gatherer):
 
     def gather(self, chunk: Tensor) -> list[Tensor]:
         groups = super().gather(chunk)
-        if self.has_spares:
+        if len(self.spare_slots):
             # As zeros, they add nothing to any gradient.
-            spare = self.spares[0][..., None]
-            groups[0].unflatten(0, (-1, len(spare))).masked_fill_(spare, 0)
+            by_head = groups[0].view(-1, self.spares[0].numel(), chunk.shape[-1])
+            by_head.index_fill_(1, self.spare_slots, 0)
         return groups
 
     def scatter(self, groups: Sequence[Tensor], chunk: Tensor) -> None:
