@@ -24,14 +24,12 @@ def candidates(case):
 
 
 def passes(case, tensors, config):
-    inputs, pattern = (tensors["q"], tensors["k"], tensors["v"]), case.pattern
+    inputs, options = (tensors["q"], tensors["k"], tensors["v"]), (case.pattern, case.scale, config)
     outputs = triton_attention.forward_outputs(*inputs)
     gradients = triton_attention.backward_outputs(*inputs)
     grad = torch.ones_like(outputs[0])
-    forward = triton_attention.forward_launch((*inputs, *outputs), pattern, config)
-    backward = triton_attention.backward_launch(
-        (*inputs, *outputs, grad, *gradients), pattern, config
-    )
+    forward = triton_attention.forward_launch((*inputs, *outputs), *options)
+    backward = triton_attention.backward_launch((*inputs, *outputs, grad, *gradients), *options)
 
     def touched(launch):
         return nbytes(*(given[0] for given in launch.arguments if type(given) is tuple))

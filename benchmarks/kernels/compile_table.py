@@ -62,6 +62,7 @@ class OfflineDriver:
 def cases(width):
     """psvit's finest level at one head width; merging is at four times that width."""
     shape, tokens = (32, 12, 260, 12, width), (32, 12, 260, 4 * width)
+    options = {"causal": False, "scale": 0.3}
     return {
         "temporal, 12 frames": kit.temporal(shape),
         "temporal, 32 frames": kit.temporal((8, 32, *shape[2:])),
@@ -69,6 +70,13 @@ def cases(width):
         "local": kit.spatial(shape, (16, 16), 1),
         "local space-time": kit.spacetime(shape, (16, 16), 1),
         "global space-time": kit.spacetime(shape, (16, 16), None),
+        "temporal, all options": kit.temporal(shape, **options),
+        "long temporal, all options": kit.temporal((8, 64, *shape[2:]), **options),
+        "local, all options": kit.spatial(shape, (16, 16), 1, registers_first=True, scale=0.3),
+        "local space-time, all options": kit.spacetime(
+            shape, (16, 16), 1, registers_first=True, **options
+        ),
+        "global space-time, all options": kit.spacetime(shape, (16, 16), None, **options),
         "merge": kit.merge(tokens, (16, 16)),
         "unmerge": kit.unmerge((32, 12, 68, 4 * width), (8, 8)),
     }
@@ -106,13 +114,14 @@ def usage(launch, architecture):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--all", action="store_true", help="every dtype, and widths 16 to 128")
-    everything = parser.parse_args().all
-    widths, dtypes = ((16, 32, 64, 128), DTYPES) if everything else ((64, 128), DTYPES[:1])
+    parser.add_argument("--only", default="", help="keep the cases whose name holds this text")
+    options = parser.parse_args()
+    widths, dtypes = ((16, 32, 64, 128), DTYPES) if options.all else ((64, 128), DTYPES[:1])
     print(f"triton {triton.__version__}. Pairs are sm_80 / sm_90.\n")
     print("| Kernel | Pass | Width | Dtype | Registers | Spilled | Shared KiB ", end="")
     print("| Load bytes | Moved / least |", "|---" * 9 + "|", sep="\n")
-    faults = []
-    for name, width, dtype in itertools.product(cases(16), widths, dtypes):
+    faults, names = [], [name for name in cases(16) if options.only in name]
+    for name, width, dtype in itertools.product(names, widths, dtypes):
         case = cases(width)[name]
         for direction, step in zip(("forward", "backward"), meta_passes(case, dtype), strict=True):
             usages = [usage(step.launch, architecture) for architecture in ARCHITECTURES]

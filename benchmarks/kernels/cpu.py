@@ -17,7 +17,7 @@ import kernels_kit as kit
 import kernels_peers
 import torch
 
-from psvit_kernels import explain, torch_attention
+from psvit_kernels import explain
 
 COLUMNS = (
     "Case",
@@ -66,21 +66,12 @@ def own_paths(case):
     """Every path that can serve the case, with no checks or choosing."""
     if not case.is_attention:
         return {"linear": functools.partial(case, backend="torch")}
-    pattern, names = case.pattern, ["sdpa", "chunked"]
-    if pattern.is_temporal and case.q_frames == 1:
-        names.append("one frame")
-    if pattern.patches:
-        names += [name for name in torch_attention.TILES if name.startswith("tiles")]
-
-    def run(name, tensors):
-        return torch_attention.run(name, *tensors.values(), pattern)
-
-    return {name: functools.partial(run, name) for name in names}
+    return {path: functools.partial(kit.forced, path, case) for path in kit.paths(case)}
 
 
-def stepper(case, function, tensors, grad):
-    """Forward and backward; cached decoding is forward only."""
-    if case.q_frames:
+def stepper(function, tensors, grad):
+    """Forward, and backward too if there is a `grad`."""
+    if grad is None:
         return torch.no_grad()(lambda: function(tensors))
     return lambda: torch.autograd.grad(function(tensors), list(tensors.values()), grad)
 
@@ -114,9 +105,9 @@ def row(case, seconds):
         tensors = {name: tensor.requires_grad_() for name, tensor in tensors.items()}
     paths, reference = own_paths(case), {"reference": functools.partial(case, backend="reference")}
     peers = kernels_peers.sdpa_peers(case, "cpu") if case.is_attention else reference
-    grad = torch.randn_like(case(tensors))
+    grad = None if case.q_frames else torch.randn_like(case(tensors))
     functions = {"auto": case, **paths, **peers}
-    steps = {name: stepper(case, function, tensors, grad) for name, function in functions.items()}
+    steps = {name: stepper(function, tensors, grad) for name, function in functions.items()}
     wanted = steps["auto"]()
     for step in steps.values():
         torch.testing.assert_close(step(), wanted, rtol=1e-3, atol=1e-3)

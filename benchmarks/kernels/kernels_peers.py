@@ -22,7 +22,7 @@ def sdpa_peers(case, device):
     mask = _mask(case, device)
     is_causal = mask.shape[0] == mask.shape[1] > 1 and mask.equal(torch.ones_like(mask).tril())
     masking = {"is_causal": True} if is_causal else {} if mask.all() else {"attn_mask": mask}
-    attend = functools.partial(scaled_dot_product_attention, **masking)
+    attend = functools.partial(scaled_dot_product_attention, **masking, scale=case.scale)
     peers = {"SDPA": _joined(case, attend)}
     if case.pattern.is_temporal:
         peers["SDPA by token"] = functools.partial(_by_token, attend)
@@ -52,7 +52,8 @@ def _flex(case, device):
     @functools.cache
     def compiled():
         blocks = create_block_mask(_sight(case, *mask.shape), None, None, *mask.shape, device)
-        return functools.partial(torch.compile(flex_attention, dynamic=False), block_mask=blocks)
+        attend = torch.compile(flex_attention, dynamic=False)
+        return functools.partial(attend, block_mask=blocks, scale=case.scale)
 
     if case.pattern.is_temporal:
         return functools.partial(_by_token, lambda *qkv: compiled()(*qkv))
@@ -64,10 +65,11 @@ def _sight(case, queries, keys):
     pattern = case.pattern
     tokens = 1 if pattern.is_temporal else case.shape[2]
     window = pattern.window or case.shape[1]
+    earliest = -1 if pattern.causal else -window
 
     def sees(batch, head, query, key):
         age = (query + keys - queries) // tokens - key // tokens
-        return (age >= 0) & (age < window) & pattern.sees(query % tokens, key % tokens)
+        return (age > earliest) & (age < window) & pattern.sees(query % tokens, key % tokens)
 
     return sees
 

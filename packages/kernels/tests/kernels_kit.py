@@ -43,11 +43,16 @@ class Case:
 
     @property
     def pattern(self):
+        options = {name: value for name, value in self.options.items() if name != "scale"}
         if self.operation == "temporal_attention":
-            return pattern.temporal_pattern(self.options.get("window"))
+            return pattern.temporal_pattern(**options)
         if self.operation == "spatial_attention":
-            return pattern.spatial_pattern(self.shape[2], **self.options)
-        return pattern.spacetime_pattern(self.shape[2], **{"window": None, **self.options})
+            return pattern.spatial_pattern(self.shape[2], **options)
+        return pattern.spacetime_pattern(self.shape[2], **options)
+
+    @property
+    def scale(self):
+        return self.options.get("scale")
 
     def __call__(self, tensors, backend="auto"):
         return self.function(**tensors, **self.options, backend=backend)
@@ -79,22 +84,22 @@ def temporal(shape, q_frames=None, **options):
     return Case("temporal_attention", shape, options, q_frames)
 
 
-def spatial(shape, grid, radius=None, q_frames=None):
-    return Case("spatial_attention", shape, {"grid": grid, "radius": radius}, q_frames)
+def spatial(shape, grid, radius=None, q_frames=None, **options):
+    return Case("spatial_attention", shape, {"grid": grid, "radius": radius, **options}, q_frames)
 
 
 def spacetime(shape, grid, radius, q_frames=None, **options):
     return Case("spacetime_attention", shape, {"grid": grid, "radius": radius, **options}, q_frames)
 
 
-def merge(shape, grid, bare=False):
-    return Case(
-        "patch_merge", shape, {"grid": grid}, None, ("bias", "norm_weight", "norm_bias") * bare
-    )
+def merge(shape, grid, bare=False, **options):
+    without = ("bias", "norm_weight", "norm_bias") * bare
+    return Case("patch_merge", shape, {"grid": grid, **options}, None, without)
 
 
-def unmerge(shape, grid, bare=False):
-    return Case("patch_unmerge", shape, {"grid": grid}, None, ("bias", "skip", "blend") * bare)
+def unmerge(shape, grid, bare=False, **options):
+    without = ("bias", "skip", "blend") * bare
+    return Case("patch_unmerge", shape, {"grid": grid, **options}, None, without)
 
 
 # Small enough for Triton's interpreter: each is a few dozen programs.
@@ -122,6 +127,17 @@ CASES = [
     unmerge((2, 2, 8, 64), (2, 2)),
     unmerge((1, 3, 15, 21), (3, 5), bare=True),
     unmerge((1, 3, 16, 136), (5, 3)),
+    temporal((1, 7, 2, 1, 24), causal=False, scale=0.4),
+    temporal((1, 13, 1, 2, 16), q_frames=6, window=5, causal=False),
+    temporal((1, 71, 1, 1, 16), window=20, causal=False, scale=0.1),
+    temporal((1, 37, 1, 1, 32), q_frames=3, causal=False),
+    spatial((1, 1, 38, 1, 24), (5, 7), 1, registers_first=True, scale=0.1),
+    spatial((1, 1, 57, 1, 16), (11, 2), 2, registers_first=True),
+    spacetime((1, 3, 13, 1, 16), (4, 3), 1, causal=False, registers_first=True, scale=0.5),
+    spacetime((1, 5, 22, 1, 16), (4, 5), 1, 3, window=2, causal=False, registers_first=True),
+    spacetime((1, 4, 7, 1, 16), (2, 3), None, window=2, causal=False, scale=1),
+    merge((2, 2, 11, 24), (2, 4), registers_first=True),
+    unmerge((2, 2, 5, 24), (1, 2), registers_first=True),
 ]
 ATTENTIONS = [case for case in CASES if case.is_attention]
 MERGES = [case for case in CASES if not case.is_attention]
@@ -132,14 +148,18 @@ ONE_OF_EACH = [
     merge((1, 2, 9, 16), (2, 4)),
     unmerge((1, 2, 3, 16), (1, 2)),
 ]
-# A case that `auto` sends down each CPU path.
+WITH_OPTIONS = [
+    temporal((1, 5, 2, 1, 16), window=3, causal=False, scale=0.4),
+    spacetime((1, 2, 13, 1, 16), (4, 3), 1, causal=False, registers_first=True, scale=4.0),
+    unmerge((1, 2, 3, 16), (1, 2), registers_first=True),
+]
+# A case that `auto` sends down each kind of CPU path, with gradients or without.
 BY_PATH = {
     "sdpa": spatial((2, 2, 14, 2, 8), (3, 4), 1),
-    "chunked": temporal((2, 5, 130, 2, 8), window=3),
+    "chunked": temporal((128, 8, 4, 4, 8), window=3),
     "one frame": temporal((2, 5, 7, 2, 8), q_frames=1, window=3),
-    "tiles 4x4": spatial((1, 2, 145, 2, 8), (11, 13), 1),
-    "tiles 2x2": spacetime((2, 3, 37, 2, 8), (5, 7), 1, window=2),
-    "tiles 1x2": spacetime((1, 3, 74, 2, 8), (8, 9), 1),
+    "tiles 4x4": spatial((2, 2, 241, 4, 32), (15, 16), 1),
+    "tiles 2x2": spacetime((2, 3, 101, 4, 16), (10, 10), 1, window=2),
 }
 
 
@@ -151,7 +171,14 @@ def forced(path, case, tensors):
     """Attention by one of the torch paths, whichever `auto` would take."""
     q, k, v = tensors.values()
     seen = case.pattern.frames_seen(q.shape[1], k.shape[1])
-    return torch_attention.run(path, q, k[:, -seen:], v[:, -seen:], case.pattern)
+    return torch_attention.run(path, q, k[:, -seen:], v[:, -seen:], case.pattern, case.scale)
+
+
+def paths(case):
+    """Every torch path that can serve the case."""
+    decodes = case.pattern.is_temporal and case.q_frames == 1
+    tiles = torch_attention.TILES if case.pattern.patches else []
+    return ["sdpa", "chunked", *tiles, *["one frame"] * decodes]
 
 
 def guarded(tensor):

@@ -21,6 +21,31 @@ def test_auto_takes_each_path_somewhere_and_says_so(path):
     assert run.call_args.args[0] == path
 
 
+def path_of(case, trains):
+    q = torch.zeros(()).expand(case.shape).requires_grad_(trains)
+    return explain(case.function, q[:, -(case.q_frames or 0) :], q, q, **case.options).path
+
+
+@pytest.mark.parametrize(
+    ("case", "paths"),
+    [
+        (kit.spatial((1, 4, 122, 12, 64), (11, 11), 1), ["sdpa", "sdpa"]),
+        (kit.spatial((1, 16, 197, 4, 32), (14, 14), 2), ["sdpa", "tiles 7x7"]),
+        (kit.spatial((1, 1, 257, 1, 32), (16, 16), 1), ["sdpa", "sdpa"]),
+        (kit.spatial((1, 8, 257, 4, 32), (16, 16), 1), ["tiles 4x4", "tiles 4x4"]),
+        (kit.spatial((1, 1, 4097, 1, 64), (64, 64), 3), ["tiles 4x4", "tiles 4x4"]),
+        (kit.temporal((1, 12, 260, 12, 64)), ["sdpa", "chunked"]),
+        (kit.temporal((8, 2, 260, 4, 32)), ["sdpa", "sdpa"]),
+        (kit.temporal((8, 48, 68, 4, 64), q_frames=1), ["sdpa", "sdpa"]),
+    ],
+    ids=str,
+)
+def test_the_choice_follows_the_shape_and_the_need_for_gradients(case, paths):
+    assert [path_of(case, trains) for trains in (False, True)] == paths
+    with torch.no_grad():
+        assert path_of(case, True) == paths[0]
+
+
 @pytest.mark.parametrize("case", kit.ONE_OF_EACH, ids=str)
 def test_asking_for_triton_on_a_cpu_is_an_error(case, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)

@@ -34,6 +34,14 @@ EVERY_PATH = [*kit.BY_PATH.values(), *kit.ONE_OF_EACH[3:]]
         (TEMPORAL, {"window": 0}, ValueError, "at least 1; got 0"),
         (TEMPORAL, {"window": 2.0}, ValueError, "integer"),
         (TEMPORAL, {"window": True}, ValueError, "got True"),
+        (TEMPORAL, {"causal": "no"}, ValueError, "causal must be True or False; got 'no'"),
+        (TEMPORAL, {"scale": 0}, ValueError, "a positive number"),
+        (TEMPORAL, {"scale": torch.nan}, ValueError, "got nan"),
+        (TEMPORAL, {"scale": torch.inf}, ValueError, "got inf"),
+        (TEMPORAL, {"scale": ones(())}, ValueError, "multiply q by a learned one"),
+        (SPATIAL, {"registers_first": 1}, ValueError, "True or False; got 1"),
+        (MERGE, {"registers_first": None}, ValueError, "True or False; got None"),
+        (UNMERGE, {"registers_first": 4}, ValueError, "True or False; got 4"),
         (TEMPORAL, {"backend": "cuda"}, ValueError, "auto, triton, torch, reference; got 'cuda'"),
         (SPATIAL, {"grid": (4, 4)}, ValueError, "at least 16 tokens a frame; got 14"),
         (SPATIAL, {"grid": 3}, ValueError, "(rows, cols)"),
@@ -92,13 +100,13 @@ def test_autocast(case):
     properties.assert_autocasts(case, "auto", torch.bfloat16)
 
 
-@pytest.mark.parametrize("case", slow_except(EVERY_PATH, 1, -1), ids=str)
+@pytest.mark.parametrize("case", slow_except([*EVERY_PATH, *kit.WITH_OPTIONS], 1, 6), ids=str)
 def test_compiles_to_one_graph(case):
     properties.assert_compiles(case, "auto")
 
 
 @pytest.mark.very_slow
-@pytest.mark.parametrize("case", EVERY_PATH, ids=str)
+@pytest.mark.parametrize("case", [*EVERY_PATH, *kit.WITH_OPTIONS], ids=str)
 def test_compiles_with_inductor_and_with_dynamic_shapes(case):
     properties.assert_compiles(case, "auto", "inductor")
     properties.assert_compiles(case, "auto", dynamic=True)

@@ -23,17 +23,27 @@ ATTENTIONS = [
     kit.spacetime(SHAPE, GRID, 1, window=1),
     kit.spacetime(SHAPE, GRID, 9, q_frames=1, window=3),
     kit.spacetime(SHAPE, GRID, None, window=2),
+    kit.temporal(SHAPE, causal=False, scale=0.9),
+    kit.temporal(SHAPE, q_frames=3, window=2, causal=False),
+    kit.spatial(SHAPE, GRID, 1, registers_first=True, scale=0.1),
+    kit.spacetime(SHAPE, GRID, 0, causal=False, registers_first=True),
+    kit.spacetime(SHAPE, GRID, 1, window=3, causal=False, registers_first=True, scale=2),
+    kit.spacetime(SHAPE, GRID, None, causal=False),
 ]
 
 
 def in_sight(case, age, query, key):
     """The manual's table, in words."""
-    if not 0 <= age < (case.options.get("window") or 99):
+    if abs(age) >= (case.options.get("window") or 99):
         return False
+    if age < 0 and case.options.get("causal", True):
+        return False
+    if case.options.get("registers_first"):
+        query, key = ((token - 2) % 14 for token in (query, key))
     if case.operation == "temporal_attention":
         return query == key
     is_spatial, radius = case.operation == "spatial_attention", case.options["radius"]
-    if is_spatial and age > 0:
+    if is_spatial and age != 0:
         return False
     if radius is None:
         return True
@@ -46,11 +56,12 @@ def weights_by_loops(case, q, k):
     """(B, H, Tq, S, Tk, S)"""
     batch, frames, tokens, heads, width = k.shape
     weights = q.new_zeros(batch, heads, q.shape[1], tokens, frames, tokens)
+    scale = case.options.get("scale", 1 / width**0.5)
     places = list(itertools.product(range(frames), range(tokens)))
     for t, s in itertools.product(range(q.shape[1]), range(tokens)):
         for u, r in places:
             if in_sight(case, t + frames - q.shape[1] - u, s, r):
-                weights[:, :, t, s, u, r] = ((q[:, t, s] * k[:, u, r]).sum(-1) / width**0.5).exp()
+                weights[:, :, t, s, u, r] = ((q[:, t, s] * k[:, u, r]).sum(-1) * scale).exp()
     return weights / weights.sum((-2, -1), keepdim=True)
 
 
@@ -109,6 +120,16 @@ def test_unmerging_is_a_transposed_convolution_and_a_blend(backend):
     wanted = (1 - share) * fine + share * as_images(given["skip"], (4, 6))
     torch.testing.assert_close(as_images(out, (4, 6)), wanted)
     assert out[:, :, 24:].equal(given["x"][:, :, 6:])
+
+
+@pytest.mark.parametrize(
+    "case", [kit.merge((2, 3, 26, 5), (4, 6)), kit.unmerge((2, 3, 8, 5), (2, 3))], ids=str
+)
+def test_merging_with_registers_first_only_moves_them(case):
+    given = case.tensors(torch.float64)
+    moved = {name: x.roll(2, 2) if x.ndim == 4 else x for name, x in given.items()}
+    got = case(moved | {"registers_first": True}, "reference")
+    torch.testing.assert_close(got, case(given, "reference").roll(2, 2))
 
 
 def test_the_accuracy_rule_and_the_guard_bands_catch_faults():

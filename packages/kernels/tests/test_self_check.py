@@ -52,7 +52,7 @@ def test_auto_never_takes_the_interpreter_by_itself():
 
 @pytest.mark.parametrize(
     "case",
-    slow_except(kit.ONE_OF_EACH, 0, 3),
+    slow_except([*kit.ONE_OF_EACH, *kit.WITH_OPTIONS], 0, 3),
     ids=str,
 )
 @interpreted
@@ -65,6 +65,16 @@ def test_a_sound_kernel_is_checked_once_and_then_used(case):
         assert launches.call_count == 4
         assert chosen(case).backend == "triton"
     assert torch.get_rng_state().equal(state)
+
+
+@interpreted
+def test_the_kernel_that_is_checked_is_the_one_that_runs():
+    case = kit.WITH_OPTIONS[0]
+    with fresh_device() as launches:
+        case(case.tensors(torch.float16))
+    checked, _, run = (call.args[0].arguments[-1] for call in launches.call_args_list)
+    assert checked == run
+    assert (run.causal.value, run.scale.value) == (False, 0.4)
 
 
 def wrong_backward(launch):
@@ -105,6 +115,7 @@ def test_a_faulty_kernel_warns_once_and_torch_serves(case, fault, message):
 def test_torch_keeps_what_it_is_better_at_or_alone_can_do():
     with fresh_device() as launches:
         assert "SDPA" in chosen(kit.spatial((1, 1, 5, 1, 16), (2, 2))).reason
+        assert "SDPA" in chosen(kit.spacetime((1, 3, 5, 1, 16), (2, 2), None, causal=False)).reason
         assert "float32" in chosen(MERGE, torch.float32).reason
         assert "float64" in chosen(TEMPORAL, torch.float64).reason
         assert "not 256" in chosen(kit.temporal((1, 2, 1, 1, 256))).reason
@@ -121,10 +132,11 @@ def test_the_first_use_may_be_under_checkpointing():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("case", [TEMPORAL, kit.WITH_OPTIONS[0]], ids=str)
 @interpreted
-def test_the_first_use_may_be_under_torch_compile(dynamic):
+def test_the_first_use_may_be_under_torch_compile(case, dynamic):
     with fresh_device() as launches:
-        properties.assert_compiles(TEMPORAL, "auto", dynamic=dynamic)
+        properties.assert_compiles(case, "auto", dynamic=dynamic)
         assert launches.call_count == 6, "a forward and a backward: checked, compiled, eager"
 
 

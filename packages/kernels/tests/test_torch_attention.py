@@ -1,3 +1,4 @@
+import functools
 from unittest import mock
 
 import kernels_kit as kit
@@ -34,6 +35,43 @@ def test_cached_decoding_equals_one_pass(case):
         for t in range(q.shape[1])
     ]
     torch.testing.assert_close(torch.cat(steps, 1), case(tensors))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("path", "case"),
+    [
+        ("chunked", kit.temporal((2, 9, 3, 2, 8), window=4, causal=False, scale=0.5)),
+        ("one frame", kit.temporal((2, 5, 7, 2, 8), q_frames=1, causal=False, scale=0.5)),
+        ("tiles 2x7", kit.spatial((1, 2, 77, 2, 8), (5, 15), 1, registers_first=True, scale=0.5)),
+        (
+            "tiles 2x2",
+            kit.spacetime((1, 3, 37, 2, 8), (5, 7), 1, causal=False, registers_first=True),
+        ),
+    ],
+    ids=str,
+)
+def test_each_path_takes_the_options_between_guard_bands(path, case, dtype):
+    function = functools.partial(kit.forced, path, case)
+    assert kit.worst(kit.error_ratios(case, function, case.tensors(dtype))) <= 2
+
+
+@pytest.mark.parametrize(
+    ("case", "dtype"),
+    [
+        (kit.spatial((1, 2, 21, 2, 64), (4, 5), 1, registers_first=True), torch.bfloat16),
+        (kit.temporal((1, 513, 1, 1, 8), scale=0.5), torch.float32),
+        (kit.temporal((1, 515, 1, 1, 8), q_frames=513), torch.float32),
+        (kit.spacetime((1, 3, 342, 1, 8), (18, 19), None), torch.float32),
+    ],
+    ids=["bfloat16 as it is", "is_causal", "not a square", "a mask too large to keep"],
+)
+def test_each_way_to_call_sdpa_matches_float64(case, dtype):
+    tensors = case.tensors(dtype)
+    exact = case({name: x.double() for name, x in tensors.items()}, "reference")
+    got, plain = kit.forced("sdpa", case, tensors), case(tensors, "reference")
+    assert got.dtype == dtype
+    assert (got - exact).norm() <= 2 * (plain - exact).norm()
 
 
 def test_sdpa_is_never_given_more_clips_or_heads_than_its_grid_holds():

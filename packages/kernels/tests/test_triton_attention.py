@@ -13,7 +13,7 @@ SMALL = TEMPORAL, SPATIAL, SPACETIME = kit.ONE_OF_EACH[:3]
 
 
 @pytest.mark.parametrize("dtype", slow_except(DTYPES, 0), ids=str)
-@pytest.mark.parametrize("case", slow_except(kit.ATTENTIONS, 2, 5, 9, 15), ids=str)
+@pytest.mark.parametrize("case", slow_except(kit.ATTENTIONS, 2, 5, 9, 15, 18), ids=str)
 @interpreted
 def test_output_and_gradients_match_float64_between_guard_bands(case, dtype):
     assert kit.check(case, "triton", dtype) <= 2
@@ -69,7 +69,7 @@ def test_autocast(case):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", SMALL, ids=str)
+@pytest.mark.parametrize("case", [*SMALL, kit.WITH_OPTIONS[1]], ids=str)
 @interpreted
 def test_compiles_to_one_graph(case):
     properties.assert_compiles(case, "triton")
@@ -93,7 +93,18 @@ def test_a_kernel_fits_is_vectorised_and_does_not_spill(kernel, dtype, architect
     properties.assert_fits_a_gpu(*kernel, dtype, architecture)
 
 
-@pytest.mark.parametrize("case", slow_except(SMALL, 0), ids=str)
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize("direction", [0, 1])
+@pytest.mark.parametrize("name", ["temporal, all options", "local space-time, all options"])
+@compiling
+def test_the_options_compile_as_well(name, direction, architecture):
+    properties.assert_fits_a_gpu(name, direction, torch.bfloat16, architecture)
+
+
+@pytest.mark.parametrize(
+    "case", slow_except([*SMALL, kit.temporal((1, 5, 2, 1, 16), causal=False)], 0), ids=str
+)
 @interpreted
 def test_few_tokens_with_very_negative_scores_give_no_nan_in_half_precision(case):
     """A padded key scores 0, and exp(0 - top score) overflows unless it is masked."""
@@ -173,7 +184,7 @@ def test_the_operator_passes_opcheck():
     from psvit_kernels.triton_attention import forward_op
 
     tensors = TEMPORAL.tensors().values()
-    properties.assert_passes_opcheck(forward_op, *tensors, TEMPORAL.pattern.encode())
+    properties.assert_passes_opcheck(forward_op, *tensors, TEMPORAL.pattern.encode(), 0.3)
 
 
 @pytest.mark.slow

@@ -113,6 +113,6 @@ def test_the_operators_pass_opcheck():
     from psvit_kernels.triton_merging import merge_op, unmerge_op
 
     merged, unmerged = list(MERGE.tensors().values()), list(UNMERGE.tensors().values())
-    properties.assert_passes_opcheck(merge_op, *merged[:3], (1, 2), 1e-5)
-    properties.assert_passes_opcheck(unmerge_op, *unmerged, (1, 2))
-    properties.assert_passes_opcheck(unmerge_op, *unmerged[:3], None, None, (1, 2))
+    properties.assert_passes_opcheck(merge_op, *merged[:3], (1, 2), 1e-5, True)
+    properties.assert_passes_opcheck(unmerge_op, *unmerged, (1, 2), True)
+    properties.assert_passes_opcheck(unmerge_op, *unmerged[:3], None, None, (1, 2), False)

@@ -1,7 +1,8 @@
 """Spatiotemporal attention and patch merging for video transformers.
 
 Attention takes (B, T, S, H, D): batch, frames, tokens of a frame, heads, head width. Merging takes
-(B, T, S, C). The S tokens are a rows x cols grid of patches in row-major order, then any registers.
+(B, T, S, C). The S tokens are a rows x cols grid of patches in row-major order, and any registers:
+after the patches, or before them with `registers_first=True`.
 """
 
 from psvit_kernels.backends import Backend, Choice

@@ -1,7 +1,7 @@
 """Which implementation serves a call, and why.
 
-The CPU rules come from `benchmarks/kernels/cpu.py`. No GPU has been timed, so its rules follow
-from the bytes that each path moves. `self_check` is imported late: it loads torch's compiler.
+The CPU's rules are in `cpu_rules`. No GPU has been timed, so its rules follow from the bytes that
+each path moves. `self_check` is imported late: it loads torch's compiler.
 """
 
 import operator
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from psvit_kernels.checks import compute_dtype
-from psvit_kernels.chunked_attention import tile_sizes
+from psvit_kernels.cpu_rules import attention_path
 from psvit_kernels.pattern import Pattern
 
 Backend = Literal["auto", "triton", "torch", "reference"]
@@ -37,16 +37,17 @@ class Choice(NamedTuple):
     reason: str
 
 
-def choose_attention(q: Tensor, k: Tensor, pattern: Pattern, backend: Backend) -> Choice:
+def choose_attention(
+    q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, scale: float | None, backend: Backend
+) -> Choice:
     if backend not in ("auto", "torch"):
         return _as_asked(backend, q, _WIDEST_HEAD)
     if backend == "auto" and q.device.type == _KERNEL_DEVICE:
-        reason = _why_not_fused_attention(q, k, pattern)
+        reason = _why_not_fused_attention(q, k, pattern, scale)
         return Choice("torch", "sdpa", reason) if reason else Choice("triton", "fused", _CHECKED)
     if q.device.type != "cpu":
         return Choice("torch", "sdpa", "the other torch paths are tuned for a CPU")
-    path, reason = _cpu_attention(q, pattern)
-    return Choice("torch", path, reason)
+    return Choice("torch", *attention_path(q, k, v, pattern))
 
 
 def choose_merging(x: Tensor, operation: str, grid: tuple[int, int], backend: Backend) -> Choice:
@@ -81,11 +82,13 @@ def _obstacle(x: Tensor, widest: int) -> str:
     return ""
 
 
-def _why_not_fused_attention(q: Tensor, k: Tensor, pattern: Pattern) -> str:
+def _why_not_fused_attention(q: Tensor, k: Tensor, pattern: Pattern, scale: float | None) -> str:
+    from torch.fx.experimental.symbolic_shapes import guard_scalar
+
     from psvit_kernels import self_check
 
     frames = pattern.frames_seen(q.shape[1], k.shape[1])
-    if pattern.is_global and (pattern.window == 1 or q.shape[1] == 1):
+    if pattern.is_global and (pattern.window == 1 or not pattern.hides_frames(q.shape[1], frames)):
         return "attention with no mask is what SDPA is built for"
     if obstacle := _obstacle(k, _WIDEST_HEAD):
         return obstacle
@@ -94,11 +97,11 @@ def _why_not_fused_attention(q: Tensor, k: Tensor, pattern: Pattern) -> str:
         frames, window = 3, 1 if pattern.window == 1 else 2
     else:
         frames, window = 12 if frames <= 16 else 24 if frames <= 32 else 40, 9
-    # operator.index turns a traced size into a plain number.
-    sizes = pattern.rows, pattern.cols, pattern.radius, int(pattern.shared), window
-    numbers = tuple(operator.index(size) for size in sizes)
+    # operator.index and guard_scalar turn traced numbers into plain ones.
+    numbers = tuple(operator.index(size) for size in pattern._replace(window=window).encode())
     shape = frames, *(operator.index(size) for size in q.shape[2:])
-    return self_check.attention_fault(q.device, compute_dtype(q), numbers, shape)
+    plain_scale = None if scale is None else guard_scalar(scale)
+    return self_check.attention_fault(q.device, compute_dtype(q), numbers, shape, plain_scale)
 
 
 def _why_not_fused_merging(x: Tensor, operation: str, grid: tuple[int, int]) -> str:
@@ -111,34 +114,3 @@ def _why_not_fused_merging(x: Tensor, operation: str, grid: tuple[int, int]) -> 
     rows, cols, width = (operator.index(size) for size in (*grid, x.shape[-1]))
     dtypes = x.dtype, compute_dtype(x)
     return self_check.merging_fault(x.device, dtypes, operation, (rows, cols), width)
-
-
-def _cpu_attention(q: Tensor, pattern: Pattern) -> tuple[str, str]:
-    batch, frames, tokens, heads, _ = q.shape
-    if pattern.is_temporal:
-        if frames == 1:
-            return "one frame", "on a CPU, one query frame is fastest with the cache left in place"
-        if batch * tokens * heads >= 512 and frames <= 64:
-            return "chunked", "on a CPU, many short sequences are fastest in batched products"
-        return "sdpa", "on a CPU, SDPA is fastest on few or long sequences"
-    if pattern.is_global:
-        return "sdpa", "on a CPU, SDPA is fastest when a frame is seen whole"
-    tile = _best_tile(pattern, frames, tokens)
-    if tile:
-        return tile, "on a CPU, tiles skip enough masked scores to pay for copying their halos"
-    return "sdpa", "on a CPU, masked SDPA is fastest when the neighbourhood is much of the grid"
-
-
-def _best_tile(pattern: Pattern, frames: int, tokens: int) -> str:
-    """Tiles need a frame with several times more tokens than a halo. More frames share the cost."""
-    if tokens < 100 and (pattern.window == 1 or frames == 1):
-        return ""
-    if pattern.window == 1:
-        count, queries, keys = tile_sizes(pattern, tokens, (4, 4))[0]
-        return "tiles 4x4" if 2 * count * queries * keys <= tokens * tokens else ""
-    keys = tile_sizes(pattern, tokens, (2, 2))[0][2]
-    if frames == 1:
-        return "tiles 2x2" if 5 * keys <= tokens else ""
-    if pattern.patches >= 64 and pattern.radius == 1:
-        return "tiles 1x2"
-    return "tiles 2x2" if 3 * keys <= 2 * tokens else ""

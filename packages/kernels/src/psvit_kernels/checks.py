@@ -1,4 +1,6 @@
-"""Refusal of bad input, before any backend sees it."""
+"""Refusal of bad input before any backend sees it, and what else is asked of the input."""
+
+import math
 
 import torch
 from torch import Tensor
@@ -7,6 +9,19 @@ from torch import Tensor
 def check_count(name: str, value: int | None, *, least: int) -> None:
     if value is not None and not _is_count(value, least):
         raise ValueError(f"{name} must be None or an integer of at least {least}; got {value!r}")
+
+
+def check_flag(name: str, value: bool) -> None:
+    if not isinstance(value, bool):
+        raise ValueError(f"{name} must be True or False; got {value!r}")
+
+
+def check_scale(scale: float | None) -> None:
+    is_number = isinstance(scale, int | float) and not isinstance(scale, bool)
+    if scale is not None and not (is_number and 0 < scale < math.inf):
+        raise ValueError(
+            f"scale must be None or a positive number (multiply q by a learned one); got {scale!r}"
+        )
 
 
 def check_grid(grid: tuple[int, int], tokens: int) -> tuple[int, int]:
@@ -65,6 +80,15 @@ def compute_dtype(tensor: Tensor) -> torch.dtype:
         return tensor.dtype
     is_cast = tensor.is_floating_point() and tensor.dtype != torch.float64
     return torch.get_autocast_dtype(device) if is_cast else tensor.dtype
+
+
+def needs_gradient(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    return torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """If so, its sizes may be symbols, and nothing made for it may be cached."""
+    return torch.compiler.is_compiling() or type(tensor) is not Tensor
 
 
 def _is_count(value: object, least: int) -> bool:

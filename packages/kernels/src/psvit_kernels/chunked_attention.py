@@ -19,7 +19,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
-from psvit_kernels.pattern import Pattern
+from psvit_kernels.checks import is_traced, needs_gradient
+from psvit_kernels.pattern import Pattern, score_scale
 
 CHUNK_ELEMENTS = 250_000  # of a chunk's largest temporary, for each thread
 _MOST_INDICES = 32  # kept for reuse; a training run needs about six
@@ -27,24 +28,30 @@ _SPARE = -1  # in a query slot that holds no token
 _CPU = torch.device("cpu")
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, tile: Sequence[int]) -> Tensor:
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, scale: float | None, tile: Sequence[int]
+) -> Tensor:
     """`tile` is the rows and columns of a tile of queries, or () for no tiles."""
-    keep = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
-    shape = q.shape
+    shape, keep = q.shape, needs_gradient(q, k, v)
     if pattern.window == 1:
         q, k, v = (x.flatten(0, 1)[:, None] for x in (q, k, v))
     # The dispatcher's toll on a Python operator shows at these sizes, so only tracing pays it.
-    is_traced = torch.compiler.is_compiling() or type(q) is not Tensor
-    run: Any = forward_op if is_traced else _Eager.apply
-    out: Tensor = run(q, k, v, pattern.encode(), tile, keep)[0]
+    run: Any = forward_op if is_traced(q) else _Eager.apply
+    out: Tensor = run(q, k, v, pattern.encode(), scale, tile, keep)[0]
     return out.view(shape) if pattern.window == 1 else out
 
 
 def _forward(
-    q: Tensor, k: Tensor, v: Tensor, pattern: Sequence[int], tile: Sequence[int], keep: bool
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    pattern: Sequence[int],
+    scale: float | None,
+    tile: Sequence[int],
+    keep: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The result; if `keep`, the weights of every chunk; and the chunk size that ordered them."""
-    layout, scale, used = _layout(q, k, pattern, tile), q.shape[-1] ** -0.5, 0
+    layout, scale, used = _layout(q, k, pattern, tile), score_scale(q, scale), 0
     out, kept, elements = _allocate(q, layout.sizes if keep else [])
     elements.fill_(CHUNK_ELEMENTS * torch.get_num_threads())
     for chunk in layout.chunks(q.shape, int(elements)):
@@ -71,10 +78,11 @@ def _backward(
     kept: Tensor,
     elements: Tensor,
     pattern: Sequence[int],
+    scale: float | None,
     tile: Sequence[int],
 ) -> tuple[Tensor, Tensor, Tensor]:
     dq, dk, dv = _backward_outputs(grad, q, k, v)
-    layout, scale, used = _layout(q, k, pattern, tile), q.shape[-1] ** -0.5, 0
+    layout, scale, used = _layout(q, k, pattern, tile), score_scale(q, scale), 0
     for chunk in layout.chunks(q.shape, int(elements)):
         douts, qs = (layout.queries.gather(x[chunk]) for x in (grad, q))
         ks, vs = (layout.keys.gather(x[chunk]) for x in (k, v))
@@ -101,7 +109,13 @@ def _allocate(q: Tensor, sizes: list[tuple[int, int, int]]) -> tuple[Tensor, Ten
 
 
 def _forward_outputs(
-    q: Tensor, k: Tensor, v: Tensor, pattern: Sequence[int], tile: Sequence[int], keep: bool
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    pattern: Sequence[int],
+    _: object,
+    tile: Sequence[int],
+    keep: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     sizes = _problem_sizes(Pattern.decode(pattern), tile, (q.shape[1], k.shape[1]), q.shape[2])
     return _allocate(q, sizes if keep else [])
@@ -114,7 +128,7 @@ def _backward_outputs(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    q, k, v, ctx.pattern, ctx.tile, _ = inputs
+    q, k, v, *ctx.options, _ = inputs
     ctx.save_for_backward(q, k, v, *output[1:])
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
@@ -122,8 +136,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 
 def _gradients(run: Any, ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
     if grad is None:
-        return (None,) * 6
-    return *run(grad, *ctx.saved_tensors, ctx.pattern, ctx.tile), None, None, None
+        return (None,) * 7
+    return *run(grad, *ctx.saved_tensors, *ctx.options), None, None, None, None
 
 
 class _Eager(torch.autograd.Function):
@@ -364,8 +378,11 @@ def _cut_tiles(pattern: Pattern, tokens: int, tile: Sequence[int]) -> list[tuple
     own_cols, halo_cols = _spans(pattern.cols, tile[1], pattern.radius)
     queries = _cross(own_rows, own_cols, pattern.cols)
     keys = _cross(halo_rows, halo_cols, pattern.cols)
-    everything = torch.arange(tokens)[None]
-    registers = everything[:, pattern.patches :]
+    queries = queries.where(queries == _SPARE, queries + pattern.offset)
+    keys, everything = keys + pattern.offset, torch.arange(tokens)[None]
+    registers = (
+        everything[:, : pattern.offset] if pattern.offset else everything[:, pattern.patches :]
+    )
     if not registers.numel():
         return [(queries, keys)]
     if pattern.shared:

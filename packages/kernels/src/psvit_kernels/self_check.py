@@ -5,6 +5,7 @@ Each function returns what is wrong, or "". `auto` asks before it first uses a k
 
 import functools
 import importlib.util
+import math
 import os
 import warnings
 from collections.abc import Callable, Sequence
@@ -59,17 +60,25 @@ def device_obstacle(device: torch.device, dtype: torch.dtype) -> str:
 
 @_once
 def attention_fault(
-    device: torch.device, dtype: torch.dtype, numbers: tuple[int, ...], shape: tuple[int, ...]
+    device: torch.device,
+    dtype: torch.dtype,
+    numbers: tuple[int, ...],
+    shape: tuple[int, ...],
+    scale: float | None,
 ) -> str:
     """`numbers` is an encoded pattern, and `shape` is (T, S, H, D)."""
     pattern = Pattern.decode(numbers)
+    # The tolerances are for scores near 1, so q makes up for the scale, by an exact power of two.
+    gain = 1.0 if scale is None else 2.0 ** -round(math.log2(scale * shape[-1] ** 0.5))
 
     def fused(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         from psvit_kernels import triton_attention  # here, so that a broken triton is a fault too
 
-        return triton_attention.attention(q, k, v, pattern)
+        return triton_attention.attention(q * gain, k, v, pattern, scale)
 
-    plain = functools.partial(torch_attention.sdpa, pattern=pattern)
+    def plain(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return torch_attention.sdpa(q * gain, k, v, pattern, scale)
+
     return _fault("attention", fused, plain, [((2, *shape), dtype)] * 3, device, dtype)
 
 
@@ -77,7 +86,10 @@ def attention_fault(
 def merging_fault(
     device: torch.device, dtypes: Sequence[torch.dtype], operation: str, grid: Grid, width: int
 ) -> str:
-    """`operation` is "merge", "unmerge" or "unmerge with skip". `dtypes`: x's, the weight's."""
+    """`operation` is "merge", "unmerge" or "unmerge with skip". `dtypes`: x's, the weight's.
+
+    The kernels see only patches, so the place of the registers needs no check of its own.
+    """
     tokens, product = dtypes
     patches = grid[0] * grid[1]
     specs: list[Spec] = [((2, 3, patches + 1, width), tokens)]
@@ -91,8 +103,8 @@ def merging_fault(
     def call(backend: str, *args: Tensor) -> Any:
         module = importlib.import_module(f"psvit_kernels.{backend}_merging")
         if operation == "merge":
-            return module.merge(*args, grid, Norm())
-        return module.unmerge(*args[:3], grid, args[3:] or None)
+            return module.merge(*args, grid, Norm(), False)
+        return module.unmerge(*args[:3], grid, args[3:] or None, False)
 
     fused, plain = functools.partial(call, "triton"), functools.partial(call, "torch")
     return _fault(operation, fused, plain, specs, device, product)

@@ -8,75 +8,100 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from psvit_kernels import chunked_attention
-from psvit_kernels.pattern import Pattern
+from psvit_kernels.checks import is_traced, needs_gradient
+from psvit_kernels.pattern import Pattern, score_scale
 
-TILES = {"chunked": (), "tiles 1x2": (1, 2), "tiles 2x2": (2, 2), "tiles 4x4": (4, 4)}
+# 7 divides the 14 and 28 patches a side of a ViT, so its tiles have no spare slots.
+TILES = {
+    f"tiles {rows}x{cols}": (rows, cols)
+    for rows, cols in ((1, 2), (2, 2), (2, 7), (4, 4), (7, 7), (8, 8))
+}
 LARGEST_KEPT_MASK = 2**20  # elements; beyond that, building it is a small share of the work
+_KEYS_A_BLOCK = 512  # on a CPU, SDPA skips whole blocks of keys if told that it is causal
 MOST_PROGRAMS = 65_535  # SDPA's GPU kernels put batch and heads on grid axes that end here
 
 
-def run(path: str, q: Tensor, k: Tensor, v: Tensor, pattern: Pattern) -> Tensor:
+def run(
+    path: str, q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, scale: float | None
+) -> Tensor:
     if path == "sdpa":
-        return sdpa(q, k, v, pattern)
+        return sdpa(q, k, v, pattern, scale)
     if path == "one frame":
-        return one_frame(q, k, v)
-    return chunked_attention.attention(q, k, v, pattern, TILES[path])
+        return one_frame(q, k, v, scale)
+    return chunked_attention.attention(
+        q, k, v, pattern, scale, () if path == "chunked" else TILES[path]
+    )
 
 
-def sdpa(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern) -> Tensor:
-    if q.is_cpu and q.element_size() < 4:
-        # In half precision, its backward pass on a CPU is up to ten times slower at these sizes.
+def sdpa(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, scale: float | None) -> Tensor:
+    if q.is_cpu and q.element_size() < 4 and _is_faster_in_float32(q, k, v):
         with torch.autocast("cpu", enabled=False):
-            return sdpa(q.float(), k.float(), v.float(), pattern).to(q.dtype)
+            return sdpa(q.float(), k.float(), v.float(), pattern, scale).to(q.dtype)
     shape, axis = q.shape, 2 if pattern.is_temporal else 0 if pattern.window == 1 else 1
-    sizes = shape[1], k.shape[1], shape[2]
-    # A mask made during tracing or CUDA graph capture must not outlive it.
-    is_plain = q.is_cpu and not torch.compiler.is_compiling() and type(q) is Tensor
+    frames = shape[1], k.shape[1]
+    is_triangle = pattern.is_temporal and pattern.causal and pattern.window is None
+    is_causal = is_triangle and q.is_cpu and bool(frames[0] == frames[1] > _KEYS_A_BLOCK)
+    bias = None if is_causal else _bias(pattern, frames, q)
     q, k, v = (x.flatten(axis, axis + 1).transpose(1, 2) for x in (q, k, v))
-    is_kept = is_plain and q.shape[2] * k.shape[2] <= LARGEST_KEPT_MASK
-    bias = (_kept_bias if is_kept else _bias)(pattern, sizes, q.dtype, q.device)
-    return _in_pieces(q, k, v, bias).transpose(1, 2).reshape(shape)
+    out = _in_pieces(q, k, v, attn_mask=bias, is_causal=is_causal, scale=scale)
+    return out.transpose(1, 2).reshape(shape)
 
 
-def one_frame(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _is_faster_in_float32(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """On a CPU, SDPA's backward pass is up to ten times slower in half precision.
+
+    Its forward pass in bfloat16 is level with wide heads, and there the copies would not pay.
+    """
+    return needs_gradient(q, k, v) or q.dtype != torch.bfloat16 or q.shape[-1] < 64
+
+
+def one_frame(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
     """Temporal attention for one query frame, by broadcasting, so that the cache is not moved."""
     if q.element_size() < 4:
         with torch.autocast(q.device.type, enabled=False):
-            return one_frame(q.float(), k.float(), v.float()).to(q.dtype)
+            return one_frame(q.float(), k.float(), v.float(), scale).to(q.dtype)
     # Matrix products take both sums faster than sum() does.
-    scores = (q * k) @ q.new_full(q.shape[-1:], q.shape[-1] ** -0.5)
+    scores = (q * k) @ q.new_full(q.shape[-1:], score_scale(q, scale))
     weighted = (scores.softmax(1).unsqueeze(-1) * v).flatten(2)
     return torch.bmm(q.new_ones(k.shape[0], 1, k.shape[1]), weighted).view(q.shape)
 
 
-def _in_pieces(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+def _in_pieces(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
     for axis in (0, 1):
         if q.shape[axis] > MOST_PROGRAMS:
             pieces = zip(*(x.split(MOST_PROGRAMS, axis) for x in (q, k, v)), strict=True)
-            return torch.cat([_in_pieces(a, b, c, mask) for a, b, c in pieces], axis)
-    return scaled_dot_product_attention(q, k, v, mask)
+            return torch.cat([_in_pieces(a, b, c, **options) for a, b, c in pieces], axis)
+    return scaled_dot_product_attention(q, k, v, **options)
 
 
-def _bias(
-    pattern: Pattern, sizes: tuple[int, int, int], dtype: torch.dtype, device: torch.device
-) -> Tensor | None:
+def _bias(pattern: Pattern, frames: tuple[int, int], q: Tensor) -> Tensor | None:
     """The mask as SDPA would convert it, 0 or -inf; None if it hides nothing."""
-    q_frames, k_frames, tokens = sizes
-    in_one_frame = pattern.window == 1 and not pattern.is_temporal
-    if not pattern.patches and (q_frames == 1 or in_one_frame):
+    if pattern.window == 1 and not pattern.is_temporal:
+        frames = 1, 1  # each frame is a sequence of its own
+    if not pattern.patches and not pattern.hides_frames(*frames):
         return None
-    if in_one_frame:
-        mask = pattern.token_mask(tokens, device)
-    else:
-        mask = pattern.frame_mask(q_frames, k_frames, device)
-        if not pattern.is_temporal:
-            mask = mask[:, None, :, None] & pattern.token_mask(tokens, device)[:, None]
-            mask = mask.reshape(q_frames * tokens, k_frames * tokens)
-    return torch.zeros_like(mask, dtype=dtype).masked_fill(~mask, -torch.inf)
+    tokens = 1 if pattern.is_temporal else q.shape[2]
+    # A mask made during tracing or CUDA graph capture must not outlive it.
+    is_kept = (
+        q.is_cpu and not is_traced(q) and frames[0] * frames[1] * tokens**2 <= LARGEST_KEPT_MASK
+    )
+    return (_kept_bias if is_kept else _new_bias)(pattern, frames, tokens, q.dtype, q.device)
+
+
+def _new_bias(
+    pattern: Pattern, frames: tuple[int, int], tokens: int, dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    """A sum of two small biases, so that the large one takes a single pass."""
+    masks = pattern.frame_mask(*frames, device), pattern.token_mask(tokens, device)
+    zero = torch.zeros((), dtype=dtype, device=device)
+    in_time, in_space = (zero.where(mask, -torch.inf) for mask in masks)
+    if frames == (1, 1):
+        return in_space
+    return (in_time[:, None, :, None] + in_space[:, None]).view(-1, frames[1] * tokens)
 
 
 @functools.lru_cache(maxsize=32)
-def _kept_bias(*arguments: Any) -> Tensor | None:
+def _kept_bias(*arguments: Any) -> Tensor:
     # A backward pass may need it later, and cannot save a tensor made in inference mode.
     with torch.inference_mode(False):
-        return _bias(*arguments)
+        return _new_bias(*arguments)

@@ -6,8 +6,9 @@ otherwise a block of patches, or of registers, in one frame. It walks over the o
 meets. Sight within a frame is mutual, so the same walk gives a key's queries as a query's keys.
 
 G is a `Geometry`. A tensor comes as (pointer, strides of B, T, S, H). Frames are numbered as in k,
-and q starts at frame `first`. Scores are in base 2. Triton reads annotations as types of its own,
-so in a kernel only constants have them.
+and q starts at frame `first`. Tokens are numbered from the first patch, so any registers before it
+are negative. Scores are in base 2. Triton reads annotations as types of its own, so in a kernel
+only constants have them.
 """
 
 from collections.abc import Sequence
@@ -18,7 +19,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from psvit_kernels.pattern import Pattern
+from psvit_kernels.pattern import Pattern, score_scale
 from psvit_kernels.triton_launch import Config, Launch, ceil_div, constants, padded, strided
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -26,16 +27,18 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 FLOOR = tl.constexpr(-1e38)
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern) -> Tensor:
-    out: Tensor = forward_op(q, k, v, pattern.encode())[0]
+def attention(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, scale: float | None) -> Tensor:
+    out: Tensor = forward_op(q, k, v, pattern.encode(), scale)[0]
     return out
 
 
 @torch.library.custom_op("psvit_kernels::fused_attention", mutates_args=())
-def forward_op(q: Tensor, k: Tensor, v: Tensor, pattern: Sequence[int]) -> tuple[Tensor, Tensor]:
+def forward_op(
+    q: Tensor, k: Tensor, v: Tensor, pattern: Sequence[int], scale: float | None
+) -> tuple[Tensor, Tensor]:
     """The result, and each softmax's norms: its top score and 1 / sum."""
     outputs = forward_outputs(q)
-    forward_launch((q, k, v, *outputs), Pattern.decode(pattern)).run()
+    forward_launch((q, k, v, *outputs), Pattern.decode(pattern), scale).run()
     return outputs
 
 
@@ -48,9 +51,10 @@ def backward_op(
     norms: Tensor,
     grad: Tensor,
     pattern: Sequence[int],
+    scale: float | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     gradients = backward_outputs(q, k, v)
-    backward_launch((q, k, v, out, norms, grad, *gradients), Pattern.decode(pattern)).run()
+    backward_launch((q, k, v, out, norms, grad, *gradients), Pattern.decode(pattern), scale).run()
     return gradients
 
 
@@ -63,13 +67,13 @@ def backward_outputs(q: Tensor, k: Tensor, v: Tensor, *_: object) -> tuple[Tenso
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    *tensors, ctx.pattern = inputs
+    *tensors, ctx.pattern, ctx.scale = inputs
     ctx.save_for_backward(*tensors, *output)
     ctx.mark_non_differentiable(output[1])
 
 
 def _gradients(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    return *backward_op(*ctx.saved_tensors, grad, ctx.pattern), None
+    return *backward_op(*ctx.saved_tensors, grad, ctx.pattern, ctx.scale), None, None
 
 
 forward_op.register_fake(forward_outputs)
@@ -78,31 +82,36 @@ forward_op.register_autograd(_gradients, setup_context=_save)
 
 
 def forward_launch(
-    tensors: Sequence[Tensor], pattern: Pattern, config: Config | None = None
+    tensors: Sequence[Tensor], pattern: Pattern, scale: float | None, config: Config | None = None
 ) -> Launch:
     """`tensors` are those of `attention_forward`."""
     q, k = tensors[:2]
     config = config or _default_config(pattern, q, k.shape[1], is_backward=False)
-    return _launch(attention_forward, tensors, q.shape[1], pattern, config)
+    return _launch(attention_forward, tensors, q.shape[1], pattern, scale, config)
 
 
 def backward_launch(
-    tensors: Sequence[Tensor], pattern: Pattern, config: Config | None = None
+    tensors: Sequence[Tensor], pattern: Pattern, scale: float | None, config: Config | None = None
 ) -> Launch:
     """`tensors` are those of `attention_backward`."""
     frames, grad = tensors[1].shape[1], tensors[5]
     config = config or _default_config(pattern, grad, frames, is_backward=True)
     if pattern.is_temporal and frames <= config.block_m:
         without_outputs = *tensors[:3], *tensors[5:]
-        return _launch(short_temporal_backward, without_outputs, frames, pattern, config)
-    return _launch(attention_backward, tensors, frames, pattern, config)
+        return _launch(short_temporal_backward, without_outputs, frames, pattern, scale, config)
+    return _launch(attention_backward, tensors, frames, pattern, scale, config)
 
 
 def _launch(
-    kernel: object, tensors: Sequence[Tensor], owned_frames: int, pattern: Pattern, config: Config
+    kernel: object,
+    tensors: Sequence[Tensor],
+    owned_frames: int,
+    pattern: Pattern,
+    scale: float | None,
+    config: Config,
 ) -> Launch:
     q, frames = tensors[0], tensors[1].shape[1]
-    shape = _geometry(pattern, q, config)
+    shape = _geometry(pattern, q, score_scale(q, scale), config)
     programs = q.shape[0] * ceil_div(owned_frames, shape.span) * shape.tiles * shape.heads
     times = frames - q.shape[1], frames, min(pattern.window or frames, frames)
     arguments = *(strided(tensor, 4) for tensor in tensors), *times, constants(shape)
@@ -124,19 +133,25 @@ def _default_config(pattern: Pattern, q: Tensor, frames: int, *, is_backward: bo
         return Config(32, 32, min(2 * wide, most // 2))
     if pattern.is_global:
         return Config(64, 32, 4 * wide, 2) if is_backward else Config(64, 64 // wide, 4, 2)
-    return Config(32, 32, min(4, most)) if is_backward else Config(32, 64 // wide, 2 * wide, 2)
+    if is_backward:
+        return Config(32, 32, min(4, most))
+    # On two warps, space-time attention with heads of 64 takes every register, or spills.
+    return Config(32, 64 // wide, 4 if width == 64 and not pattern.shared else 2 * wide, 2)
 
 
 class Geometry(NamedTuple):
     """The constants of a kernel. Batch, frames and window are not among them."""
 
     temporal: bool
+    causal: bool
     shared: bool
     heads: int
     width: int
     scale: float
-    tokens: int
     patches: int
+    offset: int  # where token 0 is stored
+    first_register: int
+    registers_end: int
     rows: int
     cols: int
     radius: int
@@ -154,10 +169,11 @@ class Geometry(NamedTuple):
     patch_keys: int  # that a tile of patches meets in a frame
     patch_steps: int
     registers_see_from: int
+    registers_see_to: int
     register_steps: int
 
 
-def _geometry(pattern: Pattern, q: Tensor, config: Config) -> Geometry:
+def _geometry(pattern: Pattern, q: Tensor, scale: float, config: Config) -> Geometry:
     _, _, tokens, heads, width = q.shape
     block_m, block_n = config.block_m, config.block_n
     registers = tokens - pattern.patches
@@ -173,15 +189,19 @@ def _geometry(pattern: Pattern, q: Tensor, config: Config) -> Geometry:
     tiles_across = ceil_div(pattern.cols, tile_cols)
     patch_tiles = ceil_div(pattern.rows, tile_rows) * tiles_across
     patch_keys = halo_rows * halo_cols + (registers if pattern.shared else 0)
-    registers_see_from = 0 if pattern.shared else pattern.patches
+    own = range(-pattern.offset, 0) if pattern.offset else range(pattern.patches, tokens)
+    seen = range(-pattern.offset, tokens - pattern.offset) if pattern.shared else own
     return Geometry(
         temporal=pattern.is_temporal,
+        causal=pattern.causal,
         shared=pattern.shared,
         heads=heads,
         width=width,
-        scale=width**-0.5,
-        tokens=tokens,
+        scale=scale,
         patches=pattern.patches,
+        offset=pattern.offset,
+        first_register=own.start,
+        registers_end=own.stop,
         rows=pattern.rows,
         cols=pattern.cols,
         radius=pattern.radius,
@@ -198,8 +218,9 @@ def _geometry(pattern: Pattern, q: Tensor, config: Config) -> Geometry:
         halo_cols=halo_cols,
         patch_keys=patch_keys,
         patch_steps=ceil_div(patch_keys, block_n),
-        registers_see_from=registers_see_from,
-        register_steps=ceil_div(tokens - registers_see_from, block_n),
+        registers_see_from=seen.start,
+        registers_see_to=seen.stop,
+        register_steps=ceil_div(len(seen), block_n),
     )
 
 
@@ -211,7 +232,7 @@ def attention_forward(q, k, v, out, norms, first, frames, window, G: tl.constexp
     top = tl.full([G.block_m], FLOOR, tl.float32)
     total = tl.zeros([G.block_m], tl.float32)
     result = tl.zeros([G.block_m, G.block_d], tl.float32)
-    low, high = tl.maximum(start - window + 1, 0), tl.minimum(start + G.span, frames)
+    low, high = _frames_seen(start, frames, window, G)
     for step in range(_steps(tile, low, high, G)):
         k_frame, k_token, k_valid = _other(tile, step, low, high, G)
         keys = _load(k, clip, k_frame, k_token, head, k_valid, G)
@@ -226,7 +247,7 @@ def attention_forward(q, k, v, out, norms, first, frames, window, G: tl.constexp
     share = 1.0 / tl.where(valid, total, 1.0)
     _store(out, clip, frame - first, token, head, valid, result * share[:, None], G)
     # Two numbers and not one log-sum, whose rounding would grow with the scores.
-    kept = _rows(norms, clip, frame - first, token, head)
+    kept = _rows(norms, clip, frame - first, token, head, G)
     tl.store(kept, top, valid)
     tl.store(kept + 1, share, valid)
 
@@ -243,8 +264,9 @@ def attention_backward(
     queries = _load(q, clip, frame - first, token, head, asks, G)
     douts, top, share, mean = _upstream(grad, out, norms, clip, frame - first, token, head, asks, G)
     dqueries = tl.zeros([G.block_m, G.block_d], tl.float32)
-    low, high = tl.maximum(start - window + 1, 0), tl.minimum(start + G.span, frames)
-    for step in range(tl.where(high > first, _steps(tile, low, high, G), 0)):
+    low, high = _frames_seen(start, frames, window, G)
+    has_queries = tl.minimum(start + G.span, frames) > first
+    for step in range(tl.where(has_queries, _steps(tile, low, high, G), 0)):
         k_frame, k_token, k_valid = _other(tile, step, low, high, G)
         keys = _load(k, clip, k_frame, k_token, head, k_valid, G)
         values = _load(v, clip, k_frame, k_token, head, k_valid, G)
@@ -259,7 +281,7 @@ def attention_backward(
     values = _load(v, clip, frame, token, head, valid, G)
     dkeys = tl.zeros([G.block_m, G.block_d], tl.float32)
     dvalues = tl.zeros([G.block_m, G.block_d], tl.float32)
-    low, high = tl.maximum(start, first), tl.minimum(start + G.span + window - 1, frames)
+    low, high = _frames_seeing(start, first, frames, window, G)
     for step in range(_steps(tile, low, high, G)):
         q_frame, q_token, q_valid = _other(tile, step, low, high, G)
         their_queries = _load(q, clip, q_frame - first, q_token, head, q_valid, G)
@@ -287,6 +309,8 @@ def short_temporal_backward(q, k, v, grad, dq, dk, dv, first, frames, window, G:
     values = _load(v, clip, frame, token, head, valid, G)
     douts = _load(grad, clip, frame - first, token, head, asks, G)
     seen = _sees(frame[:, None] - frame[None, :], token, token, window, G)
+    if not G.causal:  # or else the slots past the last frame are hidden already
+        seen &= valid[None, :]
     scores = _scores(queries, keys, seen & asks[:, None], G)
     weights = tl.exp2(scores - tl.maximum(tl.max(scores, 1), FLOOR)[:, None])
     weights /= tl.where(asks, tl.sum(weights, 1), 1.0)[:, None]
@@ -317,14 +341,32 @@ def _own(start, tile, frames, G: tl.constexpr):
         valid = frame < frames
     else:
         frame = start + tl.zeros_like(slot)
-        token = G.patches + (tile - G.patch_tiles) * G.block_m + slot
-        valid = token < G.tokens
+        token = G.first_register + (tile - G.patch_tiles) * G.block_m + slot
+        valid = token < G.registers_end
         if G.patches > 0:
             row = tile // G.tiles_across * G.tile_rows + slot // G.tile_cols
             col = tile % G.tiles_across * G.tile_cols + slot % G.tile_cols
             token = tl.where(tile < G.patch_tiles, row * G.cols + col, token)
             valid = tl.where(tile < G.patch_tiles, (row < G.rows) & (col < G.cols), valid)
     return frame, token, valid
+
+
+@triton.jit
+def _frames_seen(start, frames, window, G: tl.constexpr):
+    """The range of frames whose keys the tile's queries see."""
+    end = start + G.span
+    if not G.causal:
+        end += window - 1
+    return tl.maximum(start - window + 1, 0), tl.minimum(end, frames)
+
+
+@triton.jit
+def _frames_seeing(start, first, frames, window, G: tl.constexpr):
+    """The range of frames whose queries see the tile's keys."""
+    begin = start
+    if not G.causal:
+        begin -= window - 1
+    return tl.maximum(begin, first), tl.minimum(start + G.span + window - 1, frames)
 
 
 @triton.jit
@@ -354,7 +396,7 @@ def _other(tile, step, low, high, G: tl.constexpr):
         frame = low + step // per_frame + tl.zeros_like(slot)
         slot += step % per_frame * G.block_n
         token = G.registers_see_from + slot
-        valid = token < G.tokens
+        valid = token < G.registers_see_to
         if G.patches > 0:
             # The halo slides to stay inside the grid, and `_sees` hides what that brings in.
             top = tile // G.tiles_across * G.tile_rows - G.radius
@@ -362,7 +404,7 @@ def _other(tile, step, low, high, G: tl.constexpr):
             row = tl.minimum(tl.maximum(top, 0), G.rows - G.halo_rows) + slot // G.halo_cols
             col = tl.minimum(tl.maximum(left, 0), G.cols - G.halo_cols) + slot % G.halo_cols
             past = slot - G.halo_rows * G.halo_cols
-            nearby = tl.where(past < 0, row * G.cols + col, G.patches + past)
+            nearby = tl.where(past < 0, row * G.cols + col, G.first_register + past)
             token = tl.where(tile < G.patch_tiles, nearby, token)
             valid = tl.where(tile < G.patch_tiles, slot < G.patch_keys, valid)
     return frame, token, valid
@@ -373,17 +415,25 @@ def _sees(age, own, other, window, G: tl.constexpr):
     """Outside temporal attention the walk visits only frames in sight, so `age` is not needed."""
     own, other = own[:, None], other[None, :]
     if G.temporal:
-        seen = (age >= 0) & (age < window)
+        if G.causal:  # noqa: SIM108 - as in `_steps`
+            seen = (age >= 0) & (age < window)
+        else:
+            seen = tl.abs(age) < window
     elif G.patches > 0:
         near = tl.abs(own // G.cols - other // G.cols) <= G.radius
         near &= tl.abs(own % G.cols - other % G.cols) <= G.radius
         if G.shared:
-            seen = near | (own >= G.patches) | (other >= G.patches)
+            seen = near | ~_is_patch(own, G) | ~_is_patch(other, G)
         else:
-            seen = (near & (own < G.patches) & (other < G.patches)) | (own == other)
+            seen = (near & _is_patch(own, G) & _is_patch(other, G)) | (own == other)
     else:
         seen = tl.full(age.shape, 1, tl.int1)
     return seen
+
+
+@triton.jit
+def _is_patch(token, G: tl.constexpr):
+    return token >= 0 if G.offset > 0 else token < G.patches
 
 
 @triton.jit
@@ -396,7 +446,7 @@ def _upstream(grad, out, norms, clip, frame, token, head, valid, G: tl.constexpr
     """Of some queries: the output's gradient, the softmax's norms, the weights' mean gradient."""
     douts = _load(grad, clip, frame, token, head, valid, G)
     outs = _load(out, clip, frame, token, head, valid, G)
-    kept = _rows(norms, clip, frame, token, head)
+    kept = _rows(norms, clip, frame, token, head, G)
     top, share = tl.load(kept, valid, 0.0), tl.load(kept + 1, valid, 0.0)
     return douts, top, share, tl.sum(douts.to(tl.float32) * outs.to(tl.float32), 1)
 
@@ -408,20 +458,22 @@ def _dot(a, b, total):
 
 
 @triton.jit
-def _rows(tensor, clip, frame, token, head):
+def _rows(tensor, clip, frame, token, head, G: tl.constexpr):
     base = tensor[0] + clip.to(tl.int64) * tensor[1] + head.to(tl.int64) * tensor[4]
+    if G.offset > 0:
+        base += tl.cast(tensor[3], tl.int64) * G.offset
     return base + (frame.to(tl.int64) * tensor[2] + token.to(tl.int64) * tensor[3])
 
 
 @triton.jit
 def _load(tensor, clip, frame, token, head, valid, G: tl.constexpr):
     channel = tl.arange(0, G.block_d)[None, :]
-    pointers = _rows(tensor, clip, frame, token, head)[:, None] + channel
+    pointers = _rows(tensor, clip, frame, token, head, G)[:, None] + channel
     return tl.load(pointers, valid[:, None] & (channel < G.width), 0.0)
 
 
 @triton.jit
 def _store(tensor, clip, frame, token, head, valid, values, G: tl.constexpr):
     channel = tl.arange(0, G.block_d)[None, :]
-    pointers = _rows(tensor, clip, frame, token, head)[:, None] + channel
+    pointers = _rows(tensor, clip, frame, token, head, G)[:, None] + channel
     tl.store(pointers, values, valid[:, None] & (channel < G.width))

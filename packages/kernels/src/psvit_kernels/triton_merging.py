@@ -7,6 +7,7 @@ arithmetic on weight-sized tensors. The backward passes leave their two matrix p
 In a kernel, a row is one coarse patch of one frame, and there are `count` of them. G is a
 `Geometry`. Tokens come as (pointer, strides of B, T, S); weights and row buffers are contiguous.
 Products run in the weight's dtype. Triton reads annotations as types, so only constants have them.
+The kernels see patches alone. An operator copies the registers, which come first if `first`.
 """
 
 from collections.abc import Sequence
@@ -18,51 +19,65 @@ import triton.language as tl
 from torch import Tensor
 
 from psvit_kernels.checks import compute_dtype
+from psvit_kernels.pattern import split_tokens
 from psvit_kernels.reference import Blend, Grid, Norm
 from psvit_kernels.triton_launch import Config, Launch, ceil_div, constants, padded, strided
 
 SUMMED_ROWS = 32  # in one part of the unmerge's sums
 
 
-def merge(x: Tensor, weight: Tensor, bias: Tensor | None, grid: Grid, norm: Norm) -> Tensor:
+def merge(
+    x: Tensor, weight: Tensor, bias: Tensor | None, grid: Grid, norm: Norm, registers_first: bool
+) -> Tensor:
     dtype, shift = compute_dtype(weight), _float_bias(bias, weight)
     if norm.bias is not None:
         shift = shift + (weight * norm.bias.float()).sum(1)
     if norm.weight is not None:
         weight = weight * norm.weight.float()
-    out: Tensor = merge_op(x, weight.to(dtype), shift, (grid[0] // 2, grid[1] // 2), norm.eps)
+    coarse = grid[0] // 2, grid[1] // 2
+    out: Tensor = merge_op(x, weight.to(dtype), shift, coarse, norm.eps, registers_first)
     return out
 
 
-def unmerge(x: Tensor, weight: Tensor, bias: Tensor | None, grid: Grid, blending: Blend) -> Tensor:
+def unmerge(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    grid: Grid,
+    blending: Blend,
+    registers_first: bool,
+) -> Tensor:
     dtype, shift = compute_dtype(weight), _float_bias(bias, weight)
     skip, blend = blending or (None, None)
     if blend is not None:
         blend = blend.float()
         share = (1 - blend).repeat(4)
         weight, shift = weight * share[:, None], shift * share
-    out: Tensor = unmerge_op(x, weight.to(dtype), shift, skip, blend, grid)
+    out: Tensor = unmerge_op(x, weight.to(dtype), shift, skip, blend, grid, registers_first)
     return out
 
 
 @torch.library.custom_op("psvit_kernels::fused_merge", mutates_args=())
-def merge_op(x: Tensor, weight: Tensor, bias: Tensor, coarse: Sequence[int], eps: float) -> Tensor:
+def merge_op(
+    x: Tensor, weight: Tensor, bias: Tensor, coarse: Sequence[int], eps: float, first: bool
+) -> Tensor:
     out, patches = _merged(x, weight, bias, coarse), coarse[0] * coarse[1]
-    merge_launch((x, weight, bias, out), coarse, eps).run()
-    out[:, :, patches:] = x[:, :, 4 * patches :]
+    fine, merged = _pass_registers(x, out, 4 * patches, first)
+    merge_launch((fine, weight, bias, merged), coarse, eps).run()
     return out
 
 
 @torch.library.custom_op("psvit_kernels::fused_merge_backward", mutates_args=())
 def merge_backward_op(
-    grad: Tensor, x: Tensor, weight: Tensor, coarse: Sequence[int], eps: float
+    grad: Tensor, x: Tensor, weight: Tensor, coarse: Sequence[int], eps: float, first: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     (dx, dweight, dbias), patches = _projection_gradients(grad, x, weight), coarse[0] * coarse[1]
-    rows = grad[:, :, :patches].to(weight.dtype).flatten(0, 2)
+    dmerged, dfine = _pass_registers(grad, dx, patches, first)
+    fine, _ = split_tokens(x, 4 * patches, first)
+    rows = dmerged.to(weight.dtype).flatten(0, 2)
     dnormed, normed = (weight.new_empty(len(rows), weight.shape[1]) for _ in range(2))
     torch.mm(rows, weight, out=dnormed)
-    merge_backward_launch((x, dnormed, normed, dx), coarse, eps).run()
-    dx[:, :, 4 * patches :] = grad[:, :, patches:]
+    merge_backward_launch((fine, dnormed, normed, dfine), coarse, eps).run()
     torch.mm(rows.T, normed, out=dweight)
     torch.sum(rows, 0, dtype=torch.float32, out=dbias)
     return dx, dweight, dbias
@@ -76,10 +91,12 @@ def unmerge_op(
     skip: Tensor | None,
     blend: Tensor | None,
     coarse: Sequence[int],
+    first: bool,
 ) -> Tensor:
-    out, patches = _unmerged(x, weight, bias, skip, blend, coarse), coarse[0] * coarse[1]
-    unmerge_launch((x, weight, bias, skip, blend, out), coarse).run()
-    out[:, :, 4 * patches :] = x[:, :, patches:]
+    out, patches = _unmerged(x, weight, bias, skip, blend, coarse, first), coarse[0] * coarse[1]
+    merged, fine = _pass_registers(x, out, patches, first)
+    skipped = None if skip is None else split_tokens(skip, 4 * patches, first)[0]
+    unmerge_launch((merged, weight, bias, skipped, blend, fine), coarse).run()
     return out
 
 
@@ -91,22 +108,37 @@ def unmerge_backward_op(
     skip: Tensor | None,
     blend: Tensor | None,
     coarse: Sequence[int],
+    first: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     dx, dweight, dbias, dskip, dblend = _unmerge_gradients(grad, x, weight, skip)
     patches, width = coarse[0] * coarse[1], x.shape[-1]
-    rows = x[:, :, :patches].to(weight.dtype).flatten(0, 2)
+    dfine, dmerged = _pass_registers(grad, dx, 4 * patches, first)
+    rows = split_tokens(x, patches, first)[0].to(weight.dtype).flatten(0, 2)
+    skipped = dskipped = None
+    if skip is not None:
+        skipped, _ = split_tokens(skip, 4 * patches, first)
+        dskipped, unused = split_tokens(dskip, 4 * patches, first)
+        unused.zero_()
     gathered = weight.new_empty(len(rows), 4 * width)
     sums = dbias.new_empty(2, ceil_div(len(rows), SUMMED_ROWS), 4, width)
-    unmerge_backward_launch((grad, skip, blend, gathered, dskip, sums), coarse).run()
+    unmerge_backward_launch((dfine, skipped, blend, gathered, dskipped, sums), coarse).run()
     drows = torch.mm(gathered, weight, out=rows.new_empty(rows.shape))
-    dx[:, :, :patches] = drows.view(*x.shape[:2], patches, width)
-    dx[:, :, patches:] = grad[:, :, 4 * patches :]
+    dmerged.copy_(drows.view(dmerged.shape))
     torch.mm(gathered.T, rows, out=dweight)
     torch.sum(sums[0].flatten(1), 0, out=dbias)
     if skip is not None:
-        dskip[:, :, 4 * patches :] = 0
         torch.sum(sums[1], (0, 1), out=dblend)
     return dx, dweight, dbias, dskip, dblend
+
+
+def _pass_registers(
+    source: Tensor, target: Tensor, patches: int, first: bool
+) -> tuple[Tensor, Tensor]:
+    """Copy the registers across, and return the patches of both. `source` has `patches`."""
+    read, registers = split_tokens(source, patches, first)
+    written, copies = split_tokens(target, target.shape[2] - registers.shape[2], first)
+    copies.copy_(registers)
+    return read, written
 
 
 def _float_bias(bias: Tensor | None, weight: Tensor) -> Tensor:
@@ -118,7 +150,7 @@ def _merged(x: Tensor, weight: Tensor, bias: Tensor, coarse: Sequence[int], *_: 
 
 
 def _unmerged(x: Tensor, *others: Any) -> Tensor:
-    rows, cols = others[-1]
+    rows, cols = others[-2]
     return x.new_empty(*x.shape[:2], x.shape[2] + 3 * rows * cols, x.shape[3])
 
 
@@ -139,23 +171,23 @@ def _unmerge_gradients(
 
 
 def _save_merge(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, weight, _, ctx.coarse, ctx.eps = inputs
+    x, weight, _, *ctx.options = inputs
     ctx.save_for_backward(x, weight)
 
 
 def _merge_autograd(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return *merge_backward_op(grad, *ctx.saved_tensors, ctx.coarse, ctx.eps), None, None
+    return *merge_backward_op(grad, *ctx.saved_tensors, *ctx.options), None, None, None
 
 
 def _save_unmerge(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, weight, _, skip, blend, ctx.coarse = inputs
+    x, weight, _, skip, blend, *ctx.options = inputs
     ctx.save_for_backward(x, weight, skip, blend)
 
 
 def _unmerge_autograd(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, weight, skip, blend = ctx.saved_tensors
-    *projection, dskip, dblend = unmerge_backward_op(grad, x, weight, skip, blend, ctx.coarse)
-    return *projection, *((None, None) if skip is None else (dskip, dblend)), None
+    *projection, dskip, dblend = unmerge_backward_op(grad, x, weight, skip, blend, *ctx.options)
+    return *projection, *((None, None) if skip is None else (dskip, dblend)), None, None
 
 
 merge_op.register_fake(_merged)
