@@ -7,7 +7,10 @@ import torch
 from psvit.checkpoint import adapted
 
 
-@pytest.mark.parametrize("stem", [{}, {"merges": 0, "patch_size": 8, "stem_filters": 3}], ids=str)
+FILTERS = {"merges": 0, "patch_size": 8, "stem_filters": 3}
+
+
+@pytest.mark.parametrize("stem", [{}, FILTERS, FILTERS | {"stem_depth": 1}], ids=str)
 def test_grey_weights_give_the_same_frames_in_colour(stem):
     grey = kit.model(channels=1, stem_frames=2, **stem)
     colour = adapted(grey, replace(grey.config, channels=3), "grey")

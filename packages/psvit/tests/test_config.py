@@ -10,6 +10,8 @@ from psvit import InputError, PSViTConfig
         ({"layout": "GS"}, "layout must be one of GS"),
         ({"width": 0, "heads": "2"}, "width must be above 0.*heads must be a whole number"),
         ({"patch_size": 4, "stem_filters": 8}, "multiple of 8, not 4"),
+        ({"stem_filters": 8, "stem_depth": 2}, "multiple of 16, not 8"),
+        ({"stem_depth": 2}, "needs stem_filters"),
         ({"patch_width": 6}, "patch_width must be a multiple of 4 .* not 6"),
         ({"patch_width": 68}, "at most the width, 64, not 68"),
         ({"widht": 8}, "Did you mean width"),

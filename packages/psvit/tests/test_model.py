@@ -17,6 +17,7 @@ VARIANTS = [
     {"merges": 2, "registers": 0},
     {"merges": 0, "stem_frames": 3, "stem_overlap": 1, "output": "linear"},
     {"merges": 0, "patch_size": 8, "stem_filters": 3, "stem_frames": 2},
+    {"merges": 0, "patch_size": 8, "stem_filters": 3, "stem_depth": 1},
     {"patch_width": 8},
     {"merges": 0, "window": 5, "stem_frames": 3, "stencil_filters": 4},
     {"patch_width": 4, "merges": 2, "local_attention": False, "order": "joint", "registers": 0},
@@ -145,6 +146,23 @@ def test_pooled_filters_embed_a_thing_alike_across_its_patch(filters, is_same):
     here, there, empty = model.trace(frames).activations["embed"][0]
     assert torch.allclose(here, there, atol=1e-5) == is_same
     assert not torch.allclose(here, empty, atol=1e-2)
+
+
+def test_a_deep_embedding_convolves_a_repeated_frame_once_and_learns_the_same():
+    shape = {"image_size": 32, "merges": 0, "patch_size": 16, "stem_filters": 2, "stem_depth": 2}
+    model, frames, counts = kit.model(**shape), torch.rand(3, 2, 32, 32)[[0, 1, 0, 2, 1, 0]], []
+    frames[5, 0, 0, 0] += 1e-3
+    model.embed.first.register_forward_hook(lambda *found: counts.append(len(found[2])))
+
+    def results(given):
+        predicted = model(given.unflatten(0, (2, 3)))
+        return predicted, torch.autograd.grad(predicted.square().sum(), model.embed.parameters())
+
+    # Frames that need a gradient of their own are never merged.
+    torch.testing.assert_close(
+        results(frames), results(frames.clone().requires_grad_()), atol=1e-3, rtol=1e-3
+    )
+    assert counts == [4, 6]
 
 
 def test_bad_frames():

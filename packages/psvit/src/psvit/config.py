@@ -14,12 +14,12 @@ from psvit.presets import MODELS, RECIPES
 Positions = Literal["learned", "sinusoidal", "rotary"]
 Loss = Literal["cross-entropy", "mse", "l1", "ssim", "ms-ssim"]
 BUDGETS = ("steps", "minutes", "epochs")
-FILTER_STRIDE = 8
 
 # Any other number must be above 0.
 _LIMITS: Mapping[str, tuple[float, float]] = {
     **dict.fromkeys(("local_layers", "registers", "radius", "workers"), (0, math.inf)),
     **dict.fromkeys(("stem_overlap", "stem_lag", "stem_filters"), (0, math.inf)),
+    "stem_depth": (0, 8),
     **dict.fromkeys(("stencil_filters", "actions", "sprites"), (0, math.inf)),
     **dict.fromkeys(("weight_decay", "extra_frames", "rollout_frames"), (0, math.inf)),
     **dict.fromkeys(("noise_share", "self_feeding", "self_feeding_from"), (0, 1)),
@@ -76,6 +76,8 @@ class PSViTConfig:
         stem_overlap: How many pixels beyond the patch it sees, unless `stem_filters` is set.
         stem_lag: If above 0, it also sees the frame this far back.
         stem_filters: If above 0, it is max-pooled convolutions that start with this many filters.
+        stem_depth: If above 0, this many convolutions follow the first, each pooled 2x2 and with
+            twice the filters. A token then keeps where in its patch things are.
         pixel_skip: Add the last frame, or the one `stem_lag` back, to the output.
         stencil_filters: If above 0, the output is the last frame plus a change, which is a sum of
             this many filters of the last `stem_frames`, weighted anew at each pixel. For fields
@@ -122,6 +124,7 @@ class PSViTConfig:
     stem_overlap: int = 0
     stem_lag: int = 0
     stem_filters: int = 0
+    stem_depth: int = 0
     pixel_skip: bool = False
     stencil_filters: int = 0
     stencil_radius: int = 2
@@ -142,9 +145,11 @@ class PSViTConfig:
                 f"Frames of {self.size[0]}x{self.size[1]} do not divide into patches of "
                 f"{self.patch_size} merged {self.merges} times. Use multiples of {step}."
             )
-        if self.stem_filters and self.patch_size % FILTER_STRIDE:
+        if self.stem_depth and not self.stem_filters:
+            raise InputError("stem_depth needs stem_filters. Set both, or neither.")
+        if self.stem_filters and self.patch_size % stem_stride(self):
             raise InputError(
-                f"stem_filters needs a patch_size that is a multiple of {FILTER_STRIDE}, not "
+                f"stem_filters needs a patch_size that is a multiple of {stem_stride(self)}, not "
                 f"{self.patch_size}. Change it, or set stem_filters=0."
             )
         if self.head_dim % 2 or self.head_dim < 8 or self.width % 4:
@@ -298,6 +303,11 @@ def at_level(config: PSViTConfig, level: int) -> PSViTConfig:
     width -= width % 4
     ffn_dim = max(1, config.ffn_dim * width // config.width)
     return replace(config, width=width, ffn_dim=ffn_dim, patch_width=None)
+
+
+def stem_stride(config: PSViTConfig) -> int:
+    """The pixels between two outputs of the embedding's last convolution."""
+    return 4 << max(config.stem_depth, 1)
 
 
 def stem_ages(config: PSViTConfig) -> list[int]:

@@ -17,13 +17,14 @@ from torch.utils.checkpoint import checkpoint
 from psvit._common.errors import InputError
 from psvit.config import PSViTConfig, at_level, stem_ages
 from psvit.parts import inputs
-from psvit.parts.inputs import Conditions, ConvEmbedding, Scale
+from psvit.parts.inputs import Conditions, Scale
 from psvit.parts.layers import KVCache, Layer, Pass
 from psvit.parts.merging import Merge, NarrowingUnmerge, Unmerge, WideningMerge
 from psvit.parts.motion import Course, Motion
 from psvit.parts.positions import PositionEmbedding, RoPE
 from psvit.parts.scheme import Scheme
 from psvit.parts.sprites import Sprites
+from psvit.parts.stems import ConvEmbedding, DeepConvEmbedding
 from psvit.parts.stencil import Stencil, damped
 
 _DARKEST = 1e-5  # pixels are kept this far from 0 and 1, which have no logit
@@ -56,7 +57,8 @@ class PSViT(nn.Module):
         self.motion = Motion(config) if config.sprites else None
         side = config.patch_size + 2 * config.stem_overlap
         values = self.motion.features if self.motion else inputs.input_planes(config) * side**2
-        self.embed = ConvEmbedding(fine) if config.stem_filters else nn.Linear(values, fine.width)
+        stem = DeepConvEmbedding if config.stem_depth else ConvEmbedding
+        self.embed = stem(fine) if config.stem_filters else nn.Linear(values, fine.width)
         self.positions = PositionEmbedding(fine)
         registers = 0.3 * torch.randn(config.registers, fine.width)
         self.registers = nn.Parameter(registers) if config.registers else None
@@ -331,7 +333,7 @@ class PSViT(nn.Module):
 
     def _planes(self, frames: Tensor, shared: Pass) -> Tensor:
         """(B, T, P, H, W), as `inputs.input_planes` lists them. What is missing reads as 0."""
-        seen = self._with_past((frames - self.mean) / self.std, shared.cache)
+        seen = self._with_past((frames - self.mean).div_(self.std), shared.cache)
         planes = [(self.stencil.as_changes(seen) if self.stencil else seen).flatten(2, 3)]
         if self.config.masked:
             planes = [planes[0].nan_to_num(0, torch.inf, -torch.inf), frames.isnan().to(frames)]

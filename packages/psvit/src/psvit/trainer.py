@@ -85,6 +85,7 @@ def fit(
     long_examples: Examples | None = None,
     inputs: Mapping[str, Any] | None = None,
     facts: Mapping[str, Any] | None = None,
+    last_facts: Callable[[PSViT], Mapping[str, Any]] | None = None,
     epoch: int | None = None,
     device: str | torch.device = "auto",
     overwrite: bool = False,
@@ -102,6 +103,7 @@ def fit(
         long_examples: Used in place of `examples` in the steps of scheduled sampling.
         inputs: JSON values that identify the data. A resume is refused if they differ.
         facts: JSON values to store with the run, which `read_run` returns.
+        last_facts: Given the best model when training ends, returns values that update `facts`.
         epoch: The number of examples in an epoch, for a budget in epochs.
         device: Where to train. `auto` takes a GPU if there is one.
         overwrite: Move a run that is in `out` aside, and start again.
@@ -131,7 +133,10 @@ def fit(
             note(f"This run has no record of the {names}, so a change there cannot be seen.")
         on_main(folder.write_json, checkpoint.CONFIG, {"model": settings["model"]})
         done = on_main(folder.finished) or loop.run(stored["steps"], began)
-    model.load_state_dict(checkpoint.read_tensors(folder.path / checkpoint.WEIGHTS)[0])
+        model.load_state_dict(checkpoint.read_tensors(folder.path / checkpoint.WEIGHTS)[0])
+        if last_facts:
+            model.eval()
+            on_main(lambda: folder.write_json(checkpoint.RUN, {**stored, **last_facts(model)}))
     best = done.best_step, done.best_score
     return Run(folder.path, done.step, done.seconds / 60, parameters, *best, done.history)
 

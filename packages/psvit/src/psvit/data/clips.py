@@ -150,7 +150,7 @@ def reading(place: object, *others: type[Exception]) -> Iterator[None]:
 
 
 def as_floats(frames: Tensor) -> Tensor:
-    return frames / 255 if frames.dtype == torch.uint8 else frames.float()
+    return frames.float().div_(255) if frames.dtype == torch.uint8 else frames.float()
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from psvit._common.errors import InputError
-from psvit.config import FILTER_STRIDE, PSViTConfig, stem_ages
+from psvit.config import PSViTConfig, stem_ages
 
 # A force shows in the frames only some steps after it acts, so a token is told the last few.
 ACTION_AGES = 3
@@ -103,25 +103,3 @@ def patches(planes: Tensor, config: PSViTConfig) -> Tensor:
     planes = padded(planes, overlap, config.periodic) if overlap else planes
     tiles = planes.unfold(3, step + 2 * overlap, step).unfold(4, step + 2 * overlap, step)
     return tiles.permute(0, 1, 3, 4, 2, 5, 6).flatten(4).flatten(2, 3)
-
-
-class ConvEmbedding(nn.Module):
-    """Two convolutions, and each filter's strongest response within a patch.
-
-    A linear embedding must learn a colour, a shape or a motion again at each place in the patch.
-    """
-
-    def __init__(self, config: PSViTConfig) -> None:
-        super().__init__()
-        planes, count = input_planes(config), config.stem_filters
-        self.cells = config.patch_size // FILTER_STRIDE
-        self.first = nn.Conv2d(planes, count, 6, stride=4, padding=1)
-        self.second = nn.Conv2d(count, 3 * count, 3, stride=2, padding=1)
-        self.out = nn.Linear(3 * count, config.width)
-        for layer in (self.first, self.second, self.out):
-            nn.init.kaiming_normal_(layer.weight)  # or the positions would drown a small object
-
-    def forward(self, planes: Tensor) -> Tensor:
-        x = self.second(self.first(planes.flatten(0, 1)).relu_())
-        x = functional.gelu(functional.max_pool2d(x, self.cells))
-        return self.out(x.flatten(2).mT.unflatten(0, planes.shape[:2]))  # type: ignore[no-any-return]
