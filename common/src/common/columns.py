@@ -60,6 +60,11 @@ def text_column(names: Iterable[Any], place: str, flag: str) -> Any | None:
     return hits[0] if hits else None
 
 
+def spreadsheet_text(text: str) -> str:
+    """For a CSV's cell. A spreadsheet would run text that begins like a formula."""
+    return f"'{text}" if re.match(r"(?![-+]?[\d.]+$)[=+\-@\t\r]", text) else text
+
+
 def looks_like_name(name: str) -> bool:
     return len(name) <= 40 and bool(re.fullmatch(r"[^\W\d][\w.:()#-]*( [\w()#-]+){0,2}", name))
 

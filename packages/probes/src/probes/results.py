@@ -4,7 +4,6 @@ import csv
 import dataclasses
 import io
 import json
-import re
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,6 +14,7 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
+from probes._common.columns import spreadsheet_text
 from probes._common.errors import InputError, check_at_least, first_line
 from probes._common.files import PathLike, write_bytes, write_text
 from probes._common.stored import read_json, stamped, to_json
@@ -238,11 +238,9 @@ def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
 
 
 def cell(value: object) -> object:
-    """A spreadsheet would run text that begins like a formula."""
     if isinstance(value, float):
         return f"{value:.6g}"
-    is_formula = isinstance(value, str) and re.match(r"(?![-+]?[\d.]+$)[=+\-@\t\r]", value)
-    return f"'{value}" if is_formula else value
+    return spreadsheet_text(value) if isinstance(value, str) else value
 
 
 def is_same_job(record: Path, job: Mapping[str, Any], *, overwrite: bool) -> bool:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from matplotlib.ticker import MaxNLocator
 
+from memguard._common.columns import spreadsheet_text
 from memguard._common.files import replacing, write_text
 from memguard._common.pages import AMBER, BLUE, GREY, RED, new_chart
 from memguard.auditing.origin import OUTSIDE
@@ -180,5 +181,4 @@ def _save_actions(report: Report, path: Path, *, private: bool) -> None:
 
 
 def _as_text(cell: str | None) -> str | None:
-    """A spreadsheet would run a cell that starts like a formula."""
-    return f"'{cell}" if cell and cell[0] in "=+-@\t\r" else cell
+    return cell and spreadsheet_text(cell)
