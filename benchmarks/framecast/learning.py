@@ -13,31 +13,25 @@ import subprocess
 import sys
 from pathlib import Path
 
+import made_up_videos
+
 SCENES = "balls2d --labels --size 64 --frames 20 --clips 10000"
-# Next-frame prediction on the real videos, in the shape of the tiny preset.
-PRETRAINING = (
-    "--preset tiny --steps 500 --size 64 --context 4 --set patch_size=16 --set width=96 "
-    "--set heads=3 --set head_dim=32 --set ffn_dim=192 --set global_layers=2 --set stem_frames=1 "
-    "--set stem_overlap=0 --set noise=none --set self_feeding=0 --set validations=1"
-)
+SPEAKERS = ["george", "jackson", "lucas", "nicolas", "theo", "yweweler"]
 TEXT, IMAGE, AUDIO = (f"{kind}-classification" for kind in ("text", "image", "audio"))
 # The data of each task, and train's arguments.
 RUNS = {
-    "digits": ({AUDIO: "audio"}, "--steps 2000"),
-    "mnist": ({IMAGE: "mnist"}, "--steps 1500"),
-    "cifar": ({IMAGE: "cifar10"}, "--steps 1500"),
-    "sst2": ({TEXT: "sst2"}, "--steps 1000"),
+    "sst2": ({TEXT: "sst2"}, ""),
+    "cifar": ({IMAGE: "cifar10"}, ""),
+    "mnist": ({IMAGE: "mnist"}, "--steps 1000"),
+    "digits": ({AUDIO: "audio"}, "--steps 1000"),
+    **{name: ({AUDIO: name}, "--steps 1000") for name in SPEAKERS},
+    "joint": ({TEXT: "sst2", IMAGE: "cifar10", AUDIO: "audio"}, "--steps 9000"),
     "questions": ({"video-qa": "scenes"}, "--steps 4000"),
     "labels": ({"video-classification": "scenes"}, "--steps 2000"),
-    "tracking": ({"tracking": "scenes"}, "--steps 3000"),
+    "tracking": ({"tracking": "scenes"}, "--steps 1500"),
     "colour": ({"colorization": "scenes"}, "--steps 2500"),
-    "crossing": ({"tracking": "tracking"}, "--steps 400"),
-    "crossing-after-scenes": ({"tracking": "tracking"}, "--steps 400 --init {out}/tracking/run"),
+    "made-up": ({"tracking": "made-up"}, ""),
     "videos": ({"colorization": "video"}, "--steps 600"),
-    "joint": ({TEXT: "sst2", IMAGE: "cifar10", AUDIO: "audio"}, "--steps 3000"),
-    "cifar-alone": ({IMAGE: "cifar10"}, "--steps 1000"),
-    "cifar-pretrained": ({IMAGE: "cifar10"}, "--steps 1000 --init {out}/pre"),
-    "digits-alone": ({AUDIO: "audio"}, "--steps 1000"),
 }
 
 
@@ -48,10 +42,28 @@ def command(*parts):
     return (sum(os.times()[2:4]) - before) / 60
 
 
+def speaker_table(tested, recordings, table):
+    """One speaker is the test, the next validates, and the other four train."""
+    splits = {tested: "test", SPEAKERS[(SPEAKERS.index(tested) + 1) % len(SPEAKERS)]: "val"}
+    rows = ["audio,label,split"]
+    for path in sorted(recordings.rglob("*.wav")):
+        digit, speaker, _ = path.stem.split("_")
+        rows.append(f"{path.relative_to(table.parent)},{digit},{splits.get(speaker, 'train')}")
+    table.write_text("\n".join(rows))
+    return table
+
+
 def data_of(name, media, out):
     place = out / "data" / name
     if name == "scenes":
         command("simdata", "generate", *SCENES.split(), "--out", place)
+    elif name == "made-up":
+        if not place.exists():
+            cifar = data_of("cifar10", media, out)
+            made_up_videos.main(cifar, media / "video", place.with_suffix(".part"))
+            place.with_suffix(".part").rename(place)
+    elif name in SPEAKERS:
+        return speaker_table(name, data_of("audio", media, out), place.with_suffix(".csv"))
     elif not (archives := list((media / name).glob("*.tar.gz"))):
         return media / name
     elif not place.exists():
@@ -71,11 +83,7 @@ def main():
         sources, training = RUNS[name]
         data = {task: data_of(source, arguments.data, out) for task, source in sources.items()}
         tasks = [f"--task={task}={path}" for task, path in data.items()]
-        if "{out}/pre" in training:
-            videos = arguments.data / "video"
-            minutes = command("psvit", "train", videos, "--out", out / "pre", *PRETRAINING.split())
-            print(f"pre-training: {minutes:.1f} CPU minutes in this call", flush=True)
-        training = [part.format(out=out) for part in training.split()]
+        training = training.split()
         minutes = command("framecast", "train", *tasks, "--out", out / name / "run", *training)
         print(f"{name}: {minutes:.1f} CPU minutes in this call of train", flush=True)
         for task, path in data.items():
@@ -85,8 +93,18 @@ def main():
                     "framecast", "evaluate", out / name / "run", path, "--out", report, *options
                 )
             metrics = json.loads((report / "metrics.json").read_text())
-            scores = [found[metrics["main"]] for found in (metrics, metrics["baseline"])]
-            print(name, task, metrics["main"], *scores, metrics["training"], flush=True)
+            main, confidence = metrics["main"], metrics["confidence"] or {}
+            scores = {"model": metrics[main], **{x["name"]: x[main] for x in metrics["baselines"]}}
+            print(
+                name,
+                task,
+                main,
+                scores,
+                "ECE",
+                confidence.get("ece"),
+                metrics["training"],
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -12,24 +12,24 @@ from dataclasses import replace
 import numpy as np
 
 import psvit
-from framecast import TASKS, dataset, generate
+from framecast import TASKS, frame_cache, generate
 from framecast._common.cli import keep_freed_memory
 from framecast.checkpoint import Checkpoint
 from framecast.dataset import ClipDataset, Sampler, load_data, subsample
 from framecast.readers import ReadOptions, read_examples
+from framecast.settings import resolve_settings
 from framecast.splits import Hasher
 from framecast.tasks import fitted, with_reader
-from framecast.training import resolve_settings
 
 STEPS = 20
 
 
 def rendering(task, examples):
     """Median CPU times, with the tiny preset, on a sample of the examples."""
-    chosen = resolve_settings("tiny", [task], {"steps": STEPS + 1, "workers": 0}, is_new=True)
+    chosen = resolve_settings("tiny", [task], {"steps": STEPS + 1, "workers": 0})
     size = chosen.recipe.batch_size
     sample = subsample(examples, STEPS * size)
-    task = fitted(task, sample)
+    task = fitted(chosen.applied_to(task), sample)
     sampler = Sampler([ClipDataset(task, sample, Hasher())], size, 0, whole_loss=False)
     starts, rendered = {}, Counter()
 
@@ -77,7 +77,7 @@ def main():
     parser.add_argument("--no-file", action="store_true", help="decode media again at each step")
     arguments = parser.parse_args()
     if arguments.no_file:
-        dataset.MOST_CACHED_BYTES = 0
+        frame_cache.MOST_CACHED_BYTES = 0
     for name, data in (pair.split("=") for pair in arguments.pairs):
         if arguments.run:
             ready = load_data(Checkpoint(arguments.run).task(name), data, ReadOptions(), 0)

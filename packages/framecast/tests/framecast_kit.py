@@ -15,6 +15,7 @@ from framecast.readers import ReadOptions, read_examples
 
 SMALL = {"width": 16, "heads": 1, "head_dim": 16, "ffn_dim": 16, "global_layers": 1, "merges": 0}
 QUICK = SMALL | {"patch_size": 32, "batch_size": 4, "steps": 2, "precision": "fp32"}
+QUICK |= {"stem_filters": 4}
 TEXT, IMAGE, AUDIO = (f"{kind}-classification" for kind in ("text", "image", "audio"))
 EXAMPLES = Path(__file__).parents[1] / "examples"
 

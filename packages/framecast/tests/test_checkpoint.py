@@ -73,7 +73,7 @@ def test_scores_of_an_export_and_of_its_offspring_say_that_overlap_is_unknown(
         _, text, _ = command(monkeypatch, capsys, "evaluate", tmp_path / name, table, "--out", out)
         metrics = json.loads((out / "metrics.json").read_text())
         assert (metrics["examples"], metrics["overlap"]["can_be_checked"]) == (count, is_known)
-        assert metrics["baseline"]["name"] == "the commonest answer"
+        assert metrics["baselines"][0]["name"] == "the commonest answer"
         for report in (text, (out / "index.html").read_text()):
             assert (UNCHECKED in report) != is_known
     with pytest.raises(InputError, match="no record of which examples validated"):

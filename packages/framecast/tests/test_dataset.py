@@ -13,7 +13,7 @@ from framecast_kit import (
 
 import framecast
 import psvit
-from framecast import TASKS, dataset, splits
+from framecast import TASKS, frame_cache, splits
 from framecast.codecs import video as video_codec
 from framecast.dataset import ClipDataset, Sampler, load_data, subsample
 from framecast.readers import ReadOptions
@@ -51,7 +51,7 @@ def test_frames_past_the_temporary_files_limit_are_made_again(tmp_path, monkeypa
     examples = read("image-classification", class_folders(tmp_path))
     task = framecast.TASKS["image-classification"]
     kept = ClipDataset(task, examples, Hasher())
-    monkeypatch.setattr(dataset, "MOST_CACHED_BYTES", 30_000)
+    monkeypatch.setattr(frame_cache, "MOST_CACHED_BYTES", 30_000)
     partly = ClipDataset(task, examples, Hasher())
     assert (kept.is_slow, partly.is_slow) == (False, True)
     assert all(np.array_equal(kept.prompt(i), partly.prompt(i)) for i in range(len(examples)))
@@ -62,7 +62,7 @@ def test_the_temporary_file_leaves_half_of_the_disk(tmp_path, monkeypatch):
     free = iter(range(10 * frame, 0, -frame))
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=next(free)))
     kept = ClipDataset(framecast.TASKS["image-classification"], examples, Hasher())
-    assert (kept.is_slow, kept._file.seek(0, 2)) == (True, 5 * frame)
+    assert (kept.is_slow, kept._cache._file.seek(0, 2)) == (True, 5 * frame)
 
 
 def test_a_trackers_training_opens_no_video_again(tmp_path, monkeypatch):

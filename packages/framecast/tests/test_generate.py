@@ -20,19 +20,15 @@ def test_video_tasks_run_whole_and_never_see_their_answers(tmp_path, task, monke
     metrics = framecast.evaluate(tmp_path / "run", scenes(), tmp_path / "report")
     assert metrics["ceiling"][metrics["main"]] > 0.9 * framecast.TASKS[task].metrics.scale
     trained, model = Checkpoint(tmp_path / "run").task(None), psvit.load(tmp_path / "run")
-    clips, frames = ClipDataset(trained, read(task, scenes(1)), Hasher()), []
-    monkeypatch.setattr(
-        generate, "_decoded", lambda _clips, _indices, drawn: frames.append(drawn) or []
-    )
-    list(generate.predictions(model, clips, [0]))
-    whole = ClipDataset._frames
+    clips, whole = ClipDataset(trained, read(task, scenes(1)), Hasher()), ClipDataset.frames
+    frames = [next(generate.predictions(model, clips, [0])).frames]
     for changed in (-1, 0):
         monkeypatch.setattr(
             ClipDataset,
-            "_frames",
+            "frames",
             lambda s, i, n, c=changed: ~whole(s, i, n) if n == c else whole(s, i, n),
         )
-        list(generate.predictions(model, clips, [0]))
+        frames.append(next(generate.predictions(model, clips, [0])).frames)
     assert np.array_equal(frames[0], frames[1])
     assert not np.array_equal(frames[0], frames[2])
 

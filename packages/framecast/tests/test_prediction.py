@@ -49,10 +49,11 @@ def test_predict_saves_a_whole_colourised_video(tmp_path, monkeypatch, capsys):
     assert "is the input" in str(refusal)
 
 
-def test_a_prediction_encodes_its_input_once(joint, monkeypatch):
-    encode, calls = framecast.Text.encode, []
-    monkeypatch.setattr(framecast.Text, "encode", lambda *a: calls.append(a) or encode(*a))
-    assert (framecast.predict(joint[0] / "run", "is good"), len(calls)) == (["praise"], 1)
+def test_a_prediction_decodes_its_file_once(joint, monkeypatch):
+    encode, calls = framecast.Image.encode, []
+    monkeypatch.setattr(framecast.Image, "encode", lambda *a: calls.append(a) or encode(*a))
+    found = framecast.predict(joint[0] / "run", joint[0] / "pictures/light/1.png")
+    assert (found, len(calls)) == (["light"], 1)
 
 
 def test_predict_reads_a_text_file_and_never_answers_for_a_files_name(

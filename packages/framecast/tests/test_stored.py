@@ -20,6 +20,8 @@ MODEL = STORED / "model"
 def assert_holds(found, stored):
     """Fields may be added, and numbers may differ by rounding."""
     if isinstance(stored, dict):
+        if "baselines" in found:  # `baseline` is now the strongest of these
+            found = found | {"baseline": found["baselines"][0]}
         for name in stored.keys() - {"versions"}:
             assert_holds(found[name], stored[name])
     elif isinstance(stored, list):

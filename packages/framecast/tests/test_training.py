@@ -35,7 +35,7 @@ def test_a_tracker_that_is_trained_further_keeps_its_short_window(tmp_path):
     framecast.train("tracking", scenes(), tmp_path / "b", init=tmp_path / "a", steps=1, frames=4)
     assert psvit.load(tmp_path / "b").config == psvit.load(tmp_path / "a").config
     framecast.train(TEXT, sentences(), tmp_path / "c", init=tmp_path / "a", steps=1, batch_size=2)
-    assert psvit.load(tmp_path / "c").config.context == 21
+    assert psvit.load(tmp_path / "c").config.context == 65
     with pytest.raises(InputError, match="outside the frame"):
         framecast.attention(tmp_path / "a", scenes(1)[0]["video"], "900,900,5,5")
 

@@ -14,6 +14,7 @@ from .codecs.text import Text as Text
 from .codecs.video import Video as Video
 from .metrics import Judged as Judged
 from .metrics import Metrics as Metrics
+from .prediction import Answers as Answers
 from .tasks import TASKS as TASKS
 from .tasks import Baseline as Baseline
 from .tasks import Example as Example

@@ -15,9 +15,9 @@ from framecast._common.pages import render
 from framecast.checkpoint import Checkpoint, as_facts
 from framecast.dataset import load_data
 from framecast.readers import Data, ReadOptions, data_name
-from framecast.reports import files
-from framecast.tasks import TaskLike, find_task, with_reader, with_settings
-from framecast.training import resolve_settings
+from framecast.reports import answer_files, files
+from framecast.settings import resolve_settings
+from framecast.tasks import TaskLike, find_task, with_reader
 
 
 def preview(
@@ -48,14 +48,15 @@ def preview(
         **settings: As for `train`. Only `seed` and the codecs' settings change a preview.
 
     Returns:
-        The splits' sizes (`examples`), the `vocabulary`, what is cut (`changes`), the `ceiling`.
+        The splits' sizes (`examples`), the `vocabulary`, what is cut (`changes`), the `ceiling`,
+        and the strongest `baseline` with its validation score.
 
     Raises:
         InputError: For bad data or settings. One message names the bad records together.
     """
     found = find_task(task)
-    chosen = resolve_settings(preset, [found], settings, is_new=True)
-    found, seed = with_reader(with_settings(found, chosen.codecs), reader), chosen.recipe.seed
+    chosen = resolve_settings(preset, [found], settings)
+    found, seed = with_reader(chosen.applied_to(found), reader), chosen.recipe.seed
     with files.report_folder(out, "preview", data, media, overwrite=overwrite) as folder:
         loaded = load_data(found, data, ReadOptions(columns or {}, group_by, media), seed)
         results = evaluation.summarise(loaded)
@@ -79,7 +80,7 @@ def evaluate(
     device: str | torch.device = "auto",
     overwrite: bool = False,
 ) -> dict[str, Any]:
-    """Score a model on held-out data, beside the task's baseline.
+    """Score a model on held-out data, beside the strongest simple baseline.
 
     Whatever trained or validated the model is left out, even if its file was moved or renamed.
     An export has no record of that, and the metrics say so under `overlap`.
@@ -106,10 +107,12 @@ def evaluate(
     check_at_least(1, examples=1 if examples is None else examples)
     with files.report_folder(out, "evaluate", run, data, media, overwrite=overwrite) as folder:
         checkpoint, options = Checkpoint(run), ReadOptions(columns or {}, media=media)
-        found = checkpoint.task(task or evaluation.task_trained_on(checkpoint, data))
+        found = checkpoint.task(task or checkpoint.task_trained_on(data))
         found = with_reader(found, reader)
-        clips, overlap = evaluation.held_out(checkpoint, found, data, options, split, examples)
-        result = evaluation.score(psvit.load(run, device=device), clips, checkpoint)
+        clips, overlap, training = evaluation.held_out(
+            checkpoint, found, data, options, split, examples
+        )
+        result = evaluation.score(psvit.load(run, device=device), clips, checkpoint, training)
         metrics = result.scores | {"overlap": overlap, "changes": dict(clips.changes)}
         metrics["training"] = checkpoint.training()
         metrics["settings"] = {"data": data_name(data), "split": split, "reader": reader}
@@ -121,42 +124,60 @@ def evaluate(
 def predict(
     run: str | Path,
     *inputs: Any,
+    data: Data = None,
     out: str | Path | None = None,
     task: TaskLike | None = None,
+    min_confidence: float = 0.0,
     reader: str = "templates",
+    columns: Mapping[str, str] | None = None,
+    media: str | Path | None = None,
     device: str | torch.device = "auto",
     overwrite: bool = False,
-) -> list[Any]:
+) -> prediction.Answers:
     """Answer for your own sentences, images, recordings or videos.
 
     Args:
         run: A run, an export or a name on the hub.
         *inputs: Texts, paths or arrays. A video is followed by its question, or by its first box.
-        out: A .json file for the answers, or a .gif for frames.
+        data: In place of `inputs`, anything that `train` takes. It needs no answers.
+        out: A .json or .csv file for the answers, or a .gif for frames.
         task: Which of the model's tasks. One of your own must be given, as a `Task` or its file.
+        min_confidence: Abstain where the confidence is below this, from 0 to 1.
         reader: How words are read from frames: `templates` or `tesseract`.
+        columns: The data's own name for any of the task's columns. Training's are remembered.
+        media: The folder that a table's paths start from, if not the table's own.
         device: `auto`, `cpu`, `cuda` and so on.
         overwrite: Move an earlier `out` aside.
 
     Returns:
         For each input: a label, a tuple of labels, boxes (T, 4) in the video's pixels, or colour
-        frames (T, 3, 64, 64) of uint8. It is None where the model's frames are unreadable.
+        frames (T, 3, 64, 64) of uint8. It is None where the model abstains, or its frames are
+        unreadable. The list's `confidence` has the chance that each is right.
 
     Raises:
         InputError: For a bad model or input, before any is answered.
     """
+    if bool(inputs) == (data is not None):
+        raise InputError("Give a sentence, an image, a recording or a video, or else --data.")
+    if data is None and (columns or media):
+        raise InputError("--column and --media are for --data. Leave them out.")
+    if not 0 <= min_confidence <= 1:
+        raise InputError(f"--min-confidence must be from 0 to 1, not {min_confidence}.")
     if out is not None:
         check_outside_exports(out)
-        if Path(out).suffix.lower() not in (".json", ".gif"):
-            raise InputError(f"{out} must end in .json, or in .gif for frames.")
-    read = [*(Path(run, f"{name}.json") for name in ("config", "run", "history")), *inputs]
+    read = [*(Path(run, f"{name}.json") for name in ("config", "run", "history")), *inputs, data]
     file = None if out is None else OutputFile(out, "predict", inputs=read, overwrite=overwrite)
     with file or nullcontext():
-        queries = prediction.parse_inputs(Checkpoint(run), inputs, task, reader)
-        model = psvit.load(run, device=device)
-        answers = [prediction.answer_query(model, query) for query in queries]
+        checkpoint, options = Checkpoint(run), ReadOptions(columns or {}, media=media)
+        if data is None:
+            queries = prediction.parse_inputs(checkpoint, inputs, task, reader)
+        else:
+            queries = prediction.read_queries(checkpoint, data, task, reader, options)
         if file:
-            files.write_answers(file, answers)
+            answer_files.check_suffix(file.path, queries)
+        answers = prediction.answer_queries(checkpoint, queries, min_confidence, device)
+        if file:
+            file.write(answer_files.contents(file.path, queries, answers))
         return answers
 
 
@@ -187,6 +208,7 @@ def attention(
     """
     with files.report_folder(out, "attention", run, *inputs, overwrite=overwrite) as folder:
         queries = prediction.parse_inputs(Checkpoint(run), inputs, task, "templates")
+        prediction.checked(queries)
         model = psvit.load(run, device=device)
         maps = [prediction.attention_maps(model, query) for query in queries]
         if folder:

@@ -11,7 +11,10 @@ import psvit
 from framecast._common.errors import InputError, unknown
 from framecast._common.stored import FORMAT_VERSION, check_format
 from framecast.codecs.labels import Label
+from framecast.confidence import Calibration
 from framecast.dataset import TaskData
+from framecast.linear import Linear
+from framecast.readers import Data, data_name
 from framecast.splits import SplitRecord
 from framecast.tasks import TASKS, Task, TaskLike, find_task, is_built_in, with_codec_fields
 
@@ -30,6 +33,9 @@ class TaskRecord(BaseModel, extra="forbid", strict=True):
     splits_speakers: bool = False  # a run of 0.1.0 split spoken digits by recording
     baseline: Any = None
     split: SplitRecord | None = None
+    # These are added when training ends.
+    linear: Linear | None = None
+    calibration: Calibration | None = None
 
     @classmethod
     def of(cls, data: TaskData, split: SplitRecord) -> Self:
@@ -70,6 +76,8 @@ def read_records(run: Mapping[str, Any], source: object) -> dict[str, TaskRecord
 
 
 def _is_valid(name: str, record: TaskRecord, is_export: object) -> bool:
+    if record.calibration and len(record.calibration.detectors) != len(record.codecs) - 1:
+        return False
     usual = TASKS[name].codecs if record.is_built_in and name in TASKS else []
     for codec, values in zip(usual, record.codecs, strict=False):
         # A name that the codec lacks is refused later, with the name.
@@ -84,7 +92,7 @@ def _is_like(value: Any, default: Any) -> bool:
         return isinstance(value, list) and all(isinstance(word, str) and word for word in value)
     if isinstance(default, int):
         return isinstance(value, int) and (isinstance(default, bool) or value > 0)
-    return isinstance(value, type(default))
+    return isinstance(value, int | float if isinstance(default, float) else type(default))
 
 
 class Checkpoint:
@@ -115,6 +123,16 @@ class Checkpoint:
                 f"The task {task.name} has other codecs than it was trained with ({error})."
             ) from error
 
+    def task_trained_on(self, data: Data) -> str | None:
+        """Of several tasks, the one that was trained on data of this name."""
+        names = [name for name, x in self.records.items() if x.data == data_name(data)]
+        return names[0] if len(names) == 1 else None
+
+    def linear_scores(self) -> dict[str, tuple[str, float]]:
+        """By task, the name and the validation score of its plain classifier."""
+        fitted = {task: x.linear for task, x in self.records.items() if x.linear}
+        return {task: (x.name, x.validation or 0) for task, x in fitted.items()}
+
     def training(self) -> dict[str, Any]:
         progress = self._run.get("progress", {})
         return {
@@ -131,7 +149,7 @@ class Checkpoint:
         for name, record in self.records.items():
             is_plain = name in self.built_in and not TASKS[name].baseline.remembers_examples
             private = _PRIVATE - {"baseline"} if is_plain else _PRIVATE
-            shared = record.model_dump(exclude=private, exclude_unset=True)
+            shared = record.model_dump(exclude={*private, "linear"}, exclude_unset=True)
             shared["splits_speakers"] = record.splits_speakers
             records[name] = TaskRecord(**shared)
         return records

@@ -18,12 +18,10 @@ _TASK = Argument(
     "video-qa, tracking, colorization, or a FILE.py that defines your own."
 )
 _DATA = Argument(help="A folder with a subfolder for each class, a table, or a known data set.")
+_INPUTS = Argument(help="Texts or files. After a video, its question or first box: x,y,w,h.")
 _NOT_SETTINGS = {"task", "data", "out", "preset", "init", "columns", "group_by", "media", "device"}
 
 Model = Annotated[str, Argument(metavar="RUN", help="A run, an export or a name on the hub.")]
-Inputs = Annotated[
-    list[str], Argument(help="Texts or files. After a video, its question or first box: x,y,w,h.")
-]
 Out = Annotated[Path, Option(help="The folder to write to.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Move earlier results aside.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:1, ...")]
@@ -94,7 +92,9 @@ def train(
     tasks, sources = zip(*pairs, strict=True)
     run = framecast.train(tasks, sources, **_for_api(given, "task", "data", "more"))
     if cli.is_main_process():
-        print(*text.training_lines(run), sep="\n")
+        from framecast.checkpoint import Checkpoint
+
+        print(*text.training_lines(run, Checkpoint(run.folder).linear_scores()), sep="\n")
 
 
 @app.command()
@@ -116,33 +116,37 @@ def evaluate(
     device: Device = "auto",
     overwrite: Overwrite = False,
 ) -> None:
-    """Score a model on held-out examples, beside the baseline."""
+    """Score a model on held-out examples, beside the strongest simple baseline."""
     metrics = framecast.evaluate(model, **_for_api(given, "model", "seed"))
     print(*text.evaluation_lines(metrics), f"Open {out / 'index.html'}", sep="\n")
 
 
 @app.command()
 def predict(
+    given: Context,
     model: Model,
-    inputs: Inputs,
-    out: Annotated[Path | None, Option(help="Save to a .json file, or a .gif for frames.")] = None,
+    inputs: Annotated[list[str] | None, _INPUTS] = None,
+    data: Annotated[str | None, Option(help="A table or a folder, to answer all of it.")] = None,
+    out: Annotated[Path | None, Option(help="Save to .json or .csv, or .gif for frames.")] = None,
     task: WhichTask = None,
+    min_confidence: Annotated[float, Option(help="Abstain below this, from 0 to 1.")] = 0.0,
     reader: Reader = "templates",
+    columns: Columns = None,
+    media: Media = None,
     seed: UnusedSeed = 0,
     device: Device = "auto",
     overwrite: Overwrite = False,
 ) -> None:
     """Answer for your own texts, images, recordings or videos."""
-    answers = framecast.predict(
-        model, *inputs, out=out, task=task, reader=reader, device=device, overwrite=overwrite
-    )
-    print(*([out] if out else text.answer_lines(answers)), sep="\n")
+    answers = framecast.predict(model, *inputs or (), **_for_api(given, "model", "inputs", "seed"))
+    lines = text.answer_lines(answers, min_confidence, is_table=data is not None)
+    print(*([out] if out else lines), sep="\n")
 
 
 @app.command()
 def attention(
     model: Model,
-    inputs: Inputs,
+    inputs: Annotated[list[str], _INPUTS],
     out: Out,
     task: WhichTask = None,
     seed: UnusedSeed = 0,

@@ -1,17 +1,15 @@
 """From a task and its data to checked clips, split three ways, and the sampler that orders them."""
 
+import functools
 import hashlib
 import itertools
 import math
-import os
 import random
-import shutil
-import tempfile
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -21,11 +19,13 @@ from framecast._common.progress import with_progress
 from framecast.codecs import SIDE, Array, Codec, Frames, as_rgb
 from framecast.codecs.text import draw_word
 from framecast.codecs.video import Segment, ShardClip
+from framecast.frame_cache import FrameCache
 from framecast.readers import BadRecords, Data, ReadOptions, data_name, read_examples
 from framecast.splits import FullHasher, Hasher, SplitRecord, hash_examples, split_for_training
-from framecast.tasks import Example, Task, fitted
+from framecast.tasks import Example, Task, fitted, search_of
+from framecast.tracking.pairs import Pairs
+from framecast.tracking.windows import draw_mask
 
-MOST_CACHED_BYTES = 4 * 2**30
 _FRAME = (3, SIDE, SIDE)
 # Clips of like length share a batch, within a pool of this many, so that little is padding.
 _POOL_BATCHES = 64
@@ -89,20 +89,25 @@ class ClipDataset:
     """
 
     def __init__(
-        self, task: Task, examples: Sequence[Example], hasher: Hasher, bad: BadRecords | None = None
+        self,
+        task: Task,
+        examples: Sequence[Example],
+        hasher: Hasher,
+        bad: BadRecords | None = None,
+        *,
+        has_answers: bool = True,
     ) -> None:
-        self.task, self.examples = task, examples
+        self.task, self.examples, self.search = task, examples, search_of(task)
         self.changes: Counter[str] = Counter()
         self.lengths = np.ones((len(examples), 2), int)  # of the prompt, and of the answer
-        self.is_slow = False  # some frames did not fit the file
-        self._file: IO[bytes] | None = None
+        self._cache = FrameCache(_FRAME)
         self._offsets = np.full((len(examples), len(task.codecs), 2), -1)  # offset and frames
         known: dict[object, tuple[int, int, list[str]]] = {}
         errors = bad or BadRecords()
         for index, example in enumerate(with_progress("Checking", examples)):
             with errors.at(example.place):
                 changes = set()
-                for number, codec in enumerate(task.codecs):
+                for number, codec in enumerate(task.codecs if has_answers else task.inputs):
                     value = example.fields[codec.field]
                     key = number, _cache_key(value, hasher) if codec.is_slow else None
                     if key not in known or not codec.is_slow:
@@ -118,60 +123,53 @@ class ClipDataset:
     def __len__(self) -> int:
         return len(self.examples)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_file": None}
+    @property
+    def is_slow(self) -> bool:
+        """Whether some of training's frames did not fit their file."""
+        return self._pairs.is_slow if self.search else self._cache.is_full
+
+    def value(self, index: int) -> Any:
+        """Of the answer's field."""
+        return self.examples[index].fields[self.task.answer.field]
 
     def prompt(self, index: int) -> Frames:
-        return clip_of([self._frames(index, number) for number in range(len(self.task.inputs))])
+        return clip_of([self.frames(index, number) for number in range(len(self.task.inputs))])
 
     def answer(self, index: int) -> Frames:
-        return self._frames(index, -1)
+        return self.frames(index, -1)
 
     def truth(self, index: int) -> Any:
-        codec = self.task.answer
-        return codec.truth(self.examples[index].fields[codec.field], self.answer(index))
+        return self.task.answer.truth(self.value(index), self.answer(index))
 
-    def training_clip(self, index: int, rng: np.random.Generator) -> dict[str, Frames]:
-        """The augmented clip, and what the model is `shown` in its place, if that differs."""
+    def training_clip(self, index: int, rng: np.random.Generator) -> tuple[dict[str, Frames], int]:
+        """The augmented clip, and what is `shown` in its place, if that differs.
+
+        Also the length of its prompt.
+        """
+        if self.search:
+            views, box = self._pairs(index, rng)
+            return {"frames": clip_of([views], draw_mask(box))}, len(views) + 1
         inputs, codec, answer = enumerate(self.task.inputs), self.task.answer, self.answer(index)
-        varied = [one.varied(self._frames(index, number), rng) for number, one in inputs]
+        varied = [one.varied(self.frames(index, number), rng) for number, one in inputs]
         frames = clip_of(varied, answer)
         prompt = frames[: -len(answer)]
-        shown = codec.shown(self.examples[index].fields[codec.field], prompt, answer, rng)
+        shown = codec.shown(self.value(index), prompt, answer, rng)
         changed = {} if shown is answer else {"shown": _joined(prompt, shown)}
-        return {"frames": frames, **changed}
+        return {"frames": frames, **changed}, len(prompt)
 
-    def _frames(self, index: int, number: int) -> Frames:
-        offset, count = self._offsets[index, number].tolist()
-        if offset < 0 or self._file is None:
-            codec = self.task.codecs[number]
-            return codec.encode(self.examples[index].fields[codec.field])
-        size = count * 3 * SIDE * SIDE
-        if hasattr(os, "pread"):  # forked workers share one position in the file
-            stored = os.pread(self._file.fileno(), size, offset)
-        else:
-            self._file.seek(offset)
-            stored = self._file.read(size)
-        return np.frombuffer(stored, np.uint8).reshape(count, *_FRAME)
+    def frames(self, index: int, number: int) -> Frames:
+        """Of the task's codec of this number."""
+        codec, cached = self.task.codecs[number], self._cache.get(*self._offsets[index, number])
+        return codec.encode(self.examples[index].fields[codec.field]) if cached is None else cached
+
+    @functools.cached_property
+    def _pairs(self) -> Pairs:
+        return Pairs([self.value(index) for index in range(len(self))], self.task.answer)
 
     def _check(self, codec: Codec, value: Any) -> tuple[int, int, list[str]]:
         frames = checked_encode(codec, value)
-        offset = self._cache(frames) if codec.is_slow and not self.is_slow else -1
+        offset = self._cache.put(frames) if codec.is_slow else -1
         return offset, len(frames), list(codec.changes(value))
-
-    def _cache(self, frames: Frames) -> int:
-        """Their offset, or -1 past the limit, where frames are rendered again each time."""
-        try:
-            self._file = self._file or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-            offset = self._file.seek(0, os.SEEK_END)
-            # At most half of what was free, since the run may need the same disk.
-            limit = min(MOST_CACHED_BYTES, shutil.disk_usage(tempfile.gettempdir()).free)
-            if offset < limit and self._file.write(frames.tobytes()) == frames.size:
-                return offset
-        except OSError:
-            pass
-        self.is_slow = True
-        return -1
 
 
 class Sampler:
@@ -190,9 +188,9 @@ class Sampler:
         clips = self._sets[task]
         epoch, batch = divmod(turn, math.ceil(len(clips) / self._batch_size))
         index = int(self._batches(task, epoch)[batch, row])
-        clip = clips.training_clip(index, np.random.default_rng([self._seed, number]))
+        clip, prompt = clips.training_clip(index, np.random.default_rng([self._seed, number]))
         mask = np.zeros(len(clip["frames"]), np.float32)
-        mask[1 if self._whole_loss else clips.lengths[index, 0] :] = 1
+        mask[1 if self._whole_loss else prompt :] = 1
         return {name: torch.from_numpy(x) for name, x in {**clip, "loss_mask": mask}.items()}
 
     def _batches(self, task: int, epoch: int) -> Array:

@@ -63,7 +63,7 @@ def _strips(out: Path, paths: list[Path], device: str) -> list[FilmStrip]:
     """Two test examples of each task, whether or not the model gets them right."""
     checkpoint, model, strips = Checkpoint(out / "run"), psvit.load(out / "run", device=device), []
     for task, path in zip(_DATA, paths, strict=True):
-        clips, _ = held_out(checkpoint, checkpoint.task(task), path, ReadOptions(), "test", 2)
+        clips, *_ = held_out(checkpoint, checkpoint.task(task), path, ReadOptions(), "test", 2)
         strips += [film_strip(clips, x.index, x) for x in predictions(model, clips, range(2))]
     return strips
 

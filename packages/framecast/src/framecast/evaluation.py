@@ -1,18 +1,24 @@
-"""Scoring a model beside its baseline and its ceiling, and previewing data without a model."""
+"""Scoring a model beside its baselines and its ceiling, and previewing data without a model."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 import psvit
+from framecast import baselines
 from framecast._common.errors import note
 from framecast._common.progress import with_progress
 from framecast.checkpoint import Checkpoint
+from framecast.confidence import reliability
 from framecast.dataset import ClipDataset, TaskData, subsample
 from framecast.generate import Prediction, ceiling, perfect_predictions, predictions
-from framecast.readers import Data, ReadOptions, data_name, read_examples
-from framecast.splits import Hasher, hash_examples, select_for_evaluation
-from framecast.tasks import Task
+from framecast.metrics import Judged
+from framecast.readers import Data, ReadOptions, read_examples
+from framecast.splits import Hasher, hash_examples, select_for_evaluation, training_part
+from framecast.tasks import Example, Task
 
 _SHOWN, _PREVIEWED = 6, 1000
 
@@ -40,47 +46,42 @@ class Evaluation:
         return {name: [next(again([i])) for i in part] for name, part in picks.items() if part}
 
 
-def task_trained_on(checkpoint: Checkpoint, data: Data) -> str | None:
-    """Of several tasks, the one that was trained on data of this name."""
-    names = [name for name, x in checkpoint.records.items() if x.data == data_name(data)]
-    return names[0] if len(names) == 1 else None
-
-
 def held_out(
     checkpoint: Checkpoint, task: Task, data: Data, given: ReadOptions, split: str, most: int | None
-) -> tuple[ClipDataset, dict[str, Any]]:
-    """The clips to score, and counts of their overlap with training."""
+) -> tuple[ClipDataset, dict[str, Any], list[Example]]:
+    """The clips to score, counts of their overlap with training, and the data's training part."""
     record, hasher = checkpoint.records[task.name], Hasher()
     options = replace(given, group_by=record.group_by, may_lack_group=True)
     options = replace(options, remembered=record.columns, splits_speakers=record.splits_speakers)
     items = hash_examples(task, read_examples(task, data, options), hasher)
     # One video may be held out for this task, and have trained the model in another.
     seen = record.split and record.split.merged([x.split for x in checkpoint.records.values()])
-    items, overlap = select_for_evaluation(items, split, seen)
-    kept = [item.example for item in subsample(items, most or len(items))]
-    return ClipDataset(task, kept, hasher), overlap
+    scored, overlap = select_for_evaluation(items, split, seen)
+    kept = [item.example for item in subsample(scored, most or len(scored))]
+    return ClipDataset(task, kept, hasher), overlap, training_part(items, scored, record.split)
 
 
-def score(model: psvit.PSViT, clips: ClipDataset, checkpoint: Checkpoint) -> Evaluation:
-    task, every, record = clips.task, range(len(clips)), checkpoint.records[clips.task.name]
-    name, learnt = task.baseline.name, record.baseline
-    if "baseline" not in record.model_fields_set:  # the export left it out
-        learnt = task.baseline.learn(clips.examples, map(clips.truth, every))
-        name += "" if learnt is None else " (fitted to the scored examples)"
-    judged, guessed, unreadable, merits = [], [], 0, [0.0] * len(clips)
-    for one in with_progress("Answering", predictions(model, clips, every), len(clips)):
-        guess = task.baseline.guess(learnt, clips.examples[one.index], one.truth)
-        guessed.append(task.metrics.judge(guess, one.truth))
-        judged.append(one.judged)
-        merits[one.index] = one.judged.merit
+def score(
+    model: psvit.PSViT, clips: ClipDataset, checkpoint: Checkpoint, training: Sequence[Example]
+) -> Evaluation:
+    task, record = clips.task, checkpoint.records[clips.task.name]
+    judged, certainties, unreadable = dict[int, Judged](), dict[int, float | None](), 0
+    for one in with_progress("Answering", predictions(model, clips, range(len(clips))), len(clips)):
+        judged[one.index], certainties[one.index] = one.judged, one.certainty
         unreadable += one.answer is None
+    own = [judged[index] for index in range(len(clips))]
+    merits, confidence = [one.merit for one in own], None
+    if record.calibration:
+        chances = record.calibration.confidence(clips, [certainties[i] for i in range(len(clips))])
+        confidence = reliability(chances, np.equal(merits, 1))
     scores = {
         "task": task.name,
         "main": task.metrics.main,
-        **task.metrics.summary(judged),
+        **task.metrics.summary(own),
         "unreadable": unreadable / len(clips),
-        "baseline": {"name": name, **task.metrics.summary(guessed)},
+        **baselines.compared(own, clips, record, training),
         "ceiling": ceiling(clips, len(clips)),
+        "confidence": confidence,
         "examples": len(clips),
     }
     return Evaluation(model, clips, scores, merits)
@@ -103,4 +104,5 @@ def summarise(data: TaskData) -> dict[str, Any]:
         "vocabulary": list(getattr(answer, "vocabulary", ())),
         "changes": data.changes(),
         "ceiling": ceiling(data.splits["test"], _PREVIEWED),
+        "baseline": baselines.on_validation(data),
     }

@@ -1,17 +1,20 @@
 """Autoregressive generation, and scoring its answers. No true answer frame is ever an input."""
 
+import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
 from framecast._common.errors import InputError
-from framecast.codecs import AnswerCodec, Floats, Frames
-from framecast.dataset import ClipDataset, subsample
+from framecast.codecs import AnswerCodec, Array, Floats, Frames
+from framecast.codecs.boxes import in_frame, with_boxes
+from framecast.dataset import ClipDataset, clip_of, subsample
 from framecast.metrics import Judged
+from framecast.tracking.windows import Locate, follow, read_mask, true_masks_read
 from psvit import PSViT
 
 _BATCH_FRAMES = 384
@@ -24,6 +27,8 @@ class Prediction:
     answer: Any
     truth: Any
     judged: Judged
+    certainty: float | None = None  # of an answer that could be read
+    windows: Frames | None = None  # that a tracker searched, with its boxes
 
 
 def generate_frames(model: PSViT, codec: AnswerCodec, prompts: Frames) -> Floats:
@@ -32,14 +37,48 @@ def generate_frames(model: PSViT, codec: AnswerCodec, prompts: Frames) -> Floats
     def feedback(frames: torch.Tensor) -> torch.Tensor:
         return torch.from_numpy(codec.fed_back(_finite(frames))).to(frames)
 
-    given = torch.from_numpy(prompts).to(model.mean.device) / 255
-    return _finite(model.rollout(given, codec.most_frames, feedback=feedback))
+    return _finite(model.rollout(_as_input(model, prompts), codec.most_frames, feedback=feedback))
+
+
+def drawings(
+    model: PSViT, clips: ClipDataset, indices: Iterable[int]
+) -> Iterator[tuple[int, Floats, Any, float | None]]:
+    """For each example: its index, what the model draws, the answer, and its certainty."""
+    codec = clips.task.answer
+    for batch in _batches(clips, indices):
+        frames = generate_frames(model, codec, np.array([clips.prompt(index) for index in batch]))
+        read = zip(batch, frames, codec.decode_all(frames), codec.certainties(frames), strict=True)
+        for index, drawn, answer, certainty in read:
+            yield index, drawn, answer, None if answer is None else certainty
 
 
 def predictions(model: PSViT, clips: ClipDataset, indices: Iterable[int]) -> Iterator[Prediction]:
+    if clips.search:
+        return tracked(clips, indices, clips.search, functools.partial(locate, model))
+    return (_judged(clips, *drawing) for drawing in drawings(model, clips, indices))
+
+
+@torch.no_grad()
+def locate(model: PSViT, views: Frames) -> Array:
+    """The box that the model draws for each set of search windows."""
+    prompts = np.array([clip_of([own]) for own in views])
+    frames = model(_as_input(model, prompts), start=prompts.shape[1] - 1)
+    return np.array([read_mask(frame) for frame in _finite(frames[:, 0])])
+
+
+def tracked(
+    clips: ClipDataset, indices: Iterable[int], search: float, find: Locate
+) -> Iterator[Prediction]:
+    """Each segment from its first box. Its frames show the boxes that were found."""
     for batch in _batches(clips, indices):
-        prompts = np.array([clips.prompt(index) for index in batch])
-        yield from _decoded(clips, batch, generate_frames(model, clips.task.answer, prompts))
+        videos = [clips.value(index) for index in batch]
+        steps = list(follow(videos, clips.task.answer.most_frames, search, find))
+        boxes, windows = (np.stack(part, axis=1) for part in zip(*steps, strict=True))
+        for index, video, own, seen in zip(batch, videos, boxes, windows, strict=True):
+            answer = in_frame(own[: video.length - video.start], video.size)
+            frames = np.divide(with_boxes(clips.frames(index, 0), answer), 255, dtype=np.float32)
+            is_lost = len(answer) > 1 and np.isnan(answer[1:]).all()
+            yield replace(_judged(clips, index, frames, None if is_lost else answer), windows=seen)
 
 
 def perfect_predictions(clips: ClipDataset, indices: Iterable[int]) -> Iterator[Prediction]:
@@ -47,8 +86,14 @@ def perfect_predictions(clips: ClipDataset, indices: Iterable[int]) -> Iterator[
     most = clips.task.answer.most_frames
     for batch in _batches(clips, indices):
         answers = [clips.answer(index) for index in batch]
-        frames = [answer[np.minimum(np.arange(most), len(answer) - 1)] for answer in answers]
-        yield from _decoded(clips, batch, np.divide(frames, 255, dtype=np.float32))
+        padded = [answer[np.minimum(np.arange(most), len(answer) - 1)] for answer in answers]
+        frames = np.divide(padded, 255, dtype=np.float32)
+        if clips.search:
+            videos = map(clips.value, batch)
+            read = [in_frame(true_masks_read(x, most, clips.search), x.size) for x in videos]
+        else:
+            read = clips.task.answer.decode_all(frames)
+        yield from map(functools.partial(_judged, clips), batch, frames, read)
 
 
 def ceiling(clips: ClipDataset, most: int) -> dict[str, float]:
@@ -57,11 +102,16 @@ def ceiling(clips: ClipDataset, most: int) -> dict[str, float]:
     return clips.task.metrics.summary([one.judged for one in found])
 
 
-def _decoded(clips: ClipDataset, indices: Sequence[int], frames: Floats) -> Iterator[Prediction]:
-    answers = clips.task.answer.decode_all(frames)
-    for index, drawn, answer in zip(indices, frames, answers, strict=True):
-        truth = clips.truth(index)
-        yield Prediction(index, drawn, answer, truth, clips.task.metrics.judge(answer, truth))
+def _as_input(model: PSViT, prompts: Frames) -> torch.Tensor:
+    return torch.from_numpy(prompts).to(model.mean.device) / 255
+
+
+def _judged(
+    clips: ClipDataset, index: int, frames: Floats, answer: Any, certainty: float | None = None
+) -> Prediction:
+    truth = clips.truth(index)
+    judged = clips.task.metrics.judge(answer, truth)
+    return Prediction(index, frames, answer, truth, judged, certainty)
 
 
 def _finite(frames: torch.Tensor) -> Floats:

@@ -1,8 +1,11 @@
 """Running a model on the user's own inputs, for its answers or for its attention maps."""
 
+import functools
 import math
 import os
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,31 +14,50 @@ import torch
 
 import psvit
 from framecast._common.errors import InputError, note
+from framecast._common.progress import with_progress
 from framecast._common.text import read_text
 from framecast.checkpoint import Checkpoint
 from framecast.codecs import AnswerCodec, Array, Codec, Frames
 from framecast.codecs.text import Text
-from framecast.dataset import checked_encode, clip_of
-from framecast.generate import generate_frames
+from framecast.confidence import Calibration
+from framecast.dataset import ClipDataset, checked_encode, clip_of
+from framecast.generate import drawings, generate_frames, locate
+from framecast.readers import Data, ReadOptions, read_inputs
 from framecast.readers.files import FileFinder
-from framecast.tasks import TASKS, Task, TaskLike, columns_of, parse_row, with_reader
+from framecast.splits import Hasher
+from framecast.tasks import (
+    TASKS,
+    Example,
+    Task,
+    TaskLike,
+    columns_of,
+    parse_inputs_of,
+    search_of,
+    with_reader,
+)
+from framecast.tracking.windows import first_views, follow
 
 _MEDIA = frozenset().union(*(task.inputs[0].suffixes for task in TASKS.values()))
 
 
+class Answers(list[Any]):
+    """What `predict` returns: a list with an answer for each input.
+
+    Attributes:
+        confidence: For each, the chance that the model's answer is right. It is None for boxes and
+            frames, and for a model that has no calibration.
+        records: Where each came from, such as a file and a line.
+    """
+
+    confidence: list[float | None]
+    records: list[str]
+
+
+@dataclass(frozen=True)
 class Query:
-    """One input. Making it refuses a bad one, so that none is answered before all are checked."""
-
-    def __init__(self, task: Task, fields: Mapping[str, Any]) -> None:
-        self.task, self.fields = task, fields
-        self._frames = [checked_encode(codec, fields[codec.field]) for codec in task.inputs]
-
-    def prompt(self, **changes: Any) -> Frames:
-        inputs = [
-            checked_encode(codec, changes[codec.field]) if codec.field in changes else frames
-            for codec, frames in zip(self.task.inputs, self._frames, strict=True)
-        ]
-        return clip_of(inputs)
+    task: Task
+    example: Example
+    shown: Mapping[str, Any]  # its `id` and its inputs, as the user wrote them
 
 
 def parse_inputs(
@@ -43,21 +65,100 @@ def parse_inputs(
 ) -> list[Query]:
     if not inputs:
         raise InputError("Give a sentence, an image, a recording or a video.")
-    found, rest = [], list(inputs)
+    found, rest = list[Query](), list(inputs)
     while rest:
         chosen = with_reader(checkpoint.task(task or _task_for(checkpoint, rest[0])), reader)
         columns = columns_of(chosen.inputs)
         if len(rest) < len(columns):
             raise InputError(f"{chosen.name} takes {' and '.join(columns)}, in that order.")
         row, rest = dict(zip(columns, rest, strict=False)), rest[len(columns) :]
+        shown, place = dict(row), f"Input {len(found) + 1}"
         for codec in chosen.inputs:
             if not codec.suffixes and codec.field in row:
                 row[codec.field] = _content(row[codec.field], codec, chosen.name)
-        found.append(Query(chosen, parse_row(chosen.inputs, row, FileFinder(Path()))))
-        for codec in chosen.inputs:
-            for change in codec.changes(found[-1].fields[codec.field]):
-                note(f"Input {len(found)}: {change}.")
+        fields = parse_inputs_of(chosen, row, FileFinder(Path()))
+        found.append(Query(chosen, Example(fields, place), shown))
     return found
+
+
+def read_queries(
+    checkpoint: Checkpoint, data: Data, task: TaskLike | None, reader: str, options: ReadOptions
+) -> list[Query]:
+    chosen = with_reader(checkpoint.task(task or checkpoint.task_trained_on(data)), reader)
+    options = replace(options, remembered=checkpoint.records[chosen.name].columns)
+    return [Query(chosen, *pair) for pair in read_inputs(chosen, data, options)]
+
+
+def checked(queries: Sequence[Query]) -> list[tuple[list[int], ClipDataset]]:
+    """Each task's places among the queries, and its clips. None is answered before all pass."""
+    places: dict[str, list[int]] = defaultdict(list)
+    for place, query in enumerate(queries):
+        places[query.task.name].append(place)
+    found = []
+    for own in places.values():
+        examples = [queries[place].example for place in own]
+        clips = ClipDataset(queries[own[0]].task, examples, Hasher(), has_answers=False)
+        for change, count in clips.changes.items():
+            note(f"{count:,} of {len(clips):,} inputs: {change}.")
+        found.append((own, clips))
+    return found
+
+
+def answer_queries(
+    checkpoint: Checkpoint, queries: Sequence[Query], least: float, device: str | torch.device
+) -> Answers:
+    """An answer whose confidence is under `least` becomes None."""
+    tasks = {query.task.name: query.task for query in queries}
+    scales = {name: _calibration(checkpoint, x, is_needed=least > 0) for name, x in tasks.items()}
+    groups, model = checked(queries), psvit.load(checkpoint.source, device=device)
+    answers = Answers([None] * len(queries))
+    answers.confidence = [None] * len(queries)
+    answers.records = [query.example.place for query in queries]
+    for places, clips in groups:
+        found = _answer_all(model, clips, scales[clips.task.name])
+        for place, (said, chance) in zip(places, found, strict=True):
+            answers[place] = None if (chance or 0) < least else said
+            answers.confidence[place] = chance
+    if least:
+        count = sum(said is None for said in answers)
+        note(f"{count:,} of {len(answers):,} answers are under a confidence of {least:g}.")
+    return answers
+
+
+def _calibration(checkpoint: Checkpoint, task: Task, *, is_needed: bool) -> Calibration | None:
+    if calibration := checkpoint.records[task.name].calibration:
+        return calibration
+    if task.metrics.is_right_or_wrong:
+        why = (
+            f"{checkpoint.source} has no confidences: its training was stopped, or was by version "
+            "0.1.0. Give its `framecast train` command again to add them."
+        )
+    else:
+        why = f"{task.name} has no confidences, as its answers are not plainly right or wrong."
+    if is_needed:
+        raise InputError(f"{why} Or leave out --min-confidence.")
+    if task.metrics.is_right_or_wrong:
+        note(why)
+    return None
+
+
+def _answer_all(
+    model: psvit.PSViT, clips: ClipDataset, calibration: Calibration | None
+) -> list[tuple[Any, float | None]]:
+    """Each example's answer, and its confidence."""
+    every = range(len(clips))
+    answers, certainties = dict[int, Any](), dict[int, float | None]()
+    if type(clips.task.answer).answered is AnswerCodec.answered:
+        found = with_progress("Answering", drawings(model, clips, every), len(clips))
+        for index, _, said, certainty in found:
+            answers[index], certainties[index] = said, certainty
+    else:
+        for index in with_progress("Answering", every):
+            answers[index], certainties[index] = _answer_in_parts(model, clips, index)
+    if calibration is None:
+        return [(answers[index], None) for index in every]
+    chances = calibration.confidence(clips, [certainties[index] for index in every])
+    return [(answers[index], float(chances[index])) for index in every]
 
 
 def _task_for(checkpoint: Checkpoint, given: Any) -> str | None:
@@ -95,20 +196,41 @@ def _is_path(given: Any) -> bool:
     return bool(_suffix(given) or os.sep in given) and os.path.exists(given)
 
 
-def answer_query(model: psvit.PSViT, query: Query) -> Any:
-    codec = query.task.answer
+def _answer_in_parts(
+    model: psvit.PSViT, clips: ClipDataset, index: int
+) -> tuple[Any, float | None]:
+    """Where the model runs many times, as through a whole video. The least sure part counts."""
+    task, fields, certainties = clips.task, clips.examples[index].fields, list[float]()
+    if clips.search:
+        video = clips.value(index)
+        steps = follow([video], video.length, clips.search, functools.partial(locate, model))
+        return np.vstack([np.full((video.start, 4), np.nan), *(boxes for boxes, _ in steps)]), None
 
     def ask(value: Any) -> Any:
-        prompt = query.prompt(**{codec.field: value})
-        return codec.decode(generate_frames(model, codec, prompt[None])[0])
+        inputs = [
+            checked_encode(x, value) if x.field == task.answer.field else clips.frames(index, n)
+            for n, x in enumerate(task.inputs)
+        ]
+        frames = generate_frames(model, task.answer, clip_of(inputs)[None])
+        certainties.extend(task.answer.certainties(frames))
+        return task.answer.decode(frames[0])
 
-    return codec.answered(query.fields.get(codec.field), ask)
+    answer = task.answer.answered(fields.get(task.answer.field), ask)
+    return answer, None if answer is None else min(certainties, default=None)
+
+
+def first_prompt(query: Query) -> Frames:
+    """What the model is given first. For a tracker in a window, that asks for the second box."""
+    task, fields = query.task, query.example.fields
+    if search := search_of(task):
+        return clip_of([first_views(fields[task.answer.field], search)])
+    return clip_of([checked_encode(codec, fields[codec.field]) for codec in task.inputs])
 
 
 @torch.no_grad()
 def attention_maps(model: psvit.PSViT, query: Query) -> dict[str, Any]:
     """By layer, averaged over heads and queries."""
-    task, prompt = query.task, query.prompt()[None]
+    task, prompt = query.task, first_prompt(query)[None]
     weights = model.trace(torch.from_numpy(prompt).to(model.mean.device) / 255).attention
     spatial, temporal = {}, {}
     for name, found in weights.items():
@@ -120,8 +242,11 @@ def attention_maps(model: psvit.PSViT, query: Query) -> dict[str, Any]:
             spatial[layer] = by_patch[:, :patches].reshape(-1, side, side).tolist()
         if by_frame is not None:
             temporal[layer] = by_frame.tolist()
-    answer = task.answer.decode(generate_frames(model, task.answer, prompt)[0])
-    captions = (codec.describe(query.fields[codec.field]) for codec in task.inputs)
+    if search_of(task):
+        answer = locate(model, prompt[:, :-1])
+    else:
+        answer = task.answer.decode(generate_frames(model, task.answer, prompt)[0])
+    captions = (codec.describe(query.example.fields[codec.field]) for codec in task.inputs)
     return {
         "task": task.name,
         "input": ": ".join(filter(None, captions)),

@@ -139,6 +139,19 @@ def select_for_evaluation(
     return kept, counts | {"can_be_checked": bool(record and record.is_whole)}
 
 
+def training_part(
+    items: Sequence[HashedExample], scored: Sequence[HashedExample], record: SplitRecord | None
+) -> list[Example]:
+    """Those that trained the model, or without a record, the data's own training split."""
+    if record is None:
+        kept = [item for item in items if item.example.split == "train"]
+    else:
+        trained, groups = _unpack(record.seen) - _unpack(record.val), _unpack(record.groups)
+        kept = [item for item in items if item.key in trained and item.group in groups]
+    keys = {item.key for item in scored}
+    return [item.example for item in kept if item.key not in keys]
+
+
 def _as_given(items: Sequence[HashedExample]) -> Splits:
     """One split alone is ignored. Without a test split, the validation split is kept for that."""
     splits: Splits = defaultdict(list)

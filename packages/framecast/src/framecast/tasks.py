@@ -16,7 +16,7 @@ from framecast._common.errors import InputError, check_choice, unknown
 from framecast._common.plugins import import_file
 from framecast.codecs import AnswerCodec, Codec, Find
 from framecast.codecs.audio import Audio
-from framecast.codecs.boxes import Boxes
+from framecast.codecs.boxes import SEARCH, Boxes, from_first_box
 from framecast.codecs.image import Image
 from framecast.codecs.labels import Label, Labels, find_tesseract
 from framecast.codecs.text import Text, tokenize
@@ -180,23 +180,27 @@ class Task:
 
 TaskLike = str | Path | Task
 
-# Each word is one picture, which large patches learn fastest.
-_WORDS = {"patch_size": 32, "batch_size": 64}
+CONVOLUTIONAL: dict[str, Any] = {"patch_size": 32, "stem_filters": 24, "stem_depth": 2}
+CONVOLUTIONAL |= {"global_layers": 1, "batch_size": 64, "learning_rate": 3e-3}
+_WORDS = CONVOLUTIONAL | {"words": 64, "lower": True}
 # What happens in a scene matters more than where, and filters learn it once for all places.
 _EVENTS = {"patch_size": 64, "stem_filters": 24, "stem_frames": 2, "batch_size": 16}
 # With many small heads, it learns sooner to match a word to a thing in the scene.
 _QUESTIONS = {"patch_size": 64, "stem_filters": 32, "heads": 12, "head_dim": 8}
 # The stem shows each patch all that it needs, so a short window spares the prompt's frames.
 _REDRAWING = {"global_layers": 1, "space_positions": "rotary", "batch_size": 1, "validations": 2}
-_BOXES = _REDRAWING | {"patch_size": 8, "stem_overlap": 4, "heads": 2, "ffn_dim": 256}
-_BOXES |= {"context": 2, "learning_rate": 0.015}
+WHOLE_FRAMES = _REDRAWING | {"patch_size": 8, "stem_overlap": 4, "heads": 2, "ffn_dim": 256}
+WHOLE_FRAMES |= {"context": 2, "learning_rate": 0.015}
+# The stem sees the three windows at once, and then the separator.
+_BOXES = CONVOLUTIONAL | {"search": SEARCH, "stem_frames": 4, "context": 1, "stem_filters": 32}
+_BOXES |= {"steps": 4000, "batch_size": 32, "learning_rate": 4e-3, "validations": 4}
 # A large patch sums a grey's level with its area, and cannot tell a colour by it.
 _COLOURS = _REDRAWING | {"patch_size": 2, "width": 16, "heads": 1, "head_dim": 8, "ffn_dim": 64}
 _COLOURS |= {"layout": "LS+LT", "order": "joint", "context": 1, "learning_rate": 0.02}
 _BUILT_IN = (
     Task("text-classification", [Text("text")], Label("label"), tiny=_WORDS),
-    Task("image-classification", [Image("image")], Label("label")),
-    Task("audio-classification", [Audio("audio")], Label("label")),
+    Task("image-classification", [Image("image")], Label("label"), tiny=CONVOLUTIONAL),
+    Task("audio-classification", [Audio("audio")], Label("label"), tiny=CONVOLUTIONAL),
     Task(
         "video-classification",
         [Video("video")],
@@ -257,6 +261,11 @@ def is_built_in(task: Task) -> bool:
     return task.name in TASKS and own == same
 
 
+def search_of(task: Task) -> float:
+    """The side of its search window, in boxes, or 0 if it does not track in one."""
+    return task.answer.search if isinstance(task.answer, Boxes) else 0
+
+
 def columns_of(codecs: Iterable[Codec]) -> list[str]:
     return list(dict.fromkeys(name for codec in codecs for name in codec.columns))
 
@@ -270,6 +279,13 @@ def parse_row(codecs: Sequence[Codec], row: Mapping[str, Any], find: Find) -> di
         if codec.field not in values:
             values[codec.field] = codec.parse([row[name] for name in codec.columns], find)
     return values
+
+
+def parse_inputs_of(task: Task, row: Mapping[str, Any], find: Find) -> dict[str, Any]:
+    """For `predict`, which has no answers."""
+    values = parse_row(task.inputs, row, find)
+    tracked = (codec.field for codec in task.inputs if isinstance(codec, Boxes))
+    return values | {name: from_first_box(values[name]) for name in tracked}
 
 
 def settings_of(task: Task) -> set[str]:
@@ -290,6 +306,9 @@ def _own_settings(codec: Codec, settings: Mapping[str, Any]) -> dict[str, Any]:
         is_counted = name in ("rate", "words", "frames")
         if is_counted and not (type(value) is int and low <= value <= high):
             raise InputError(f"{name} must be a whole number from {low} to {high}, not {value!r}.")
+        is_search = name == "search" and isinstance(codec, Boxes)
+        if is_search and not (type(value) in (int, float) and (value == 0 or 1.5 <= value <= 8)):
+            raise InputError(f"search must be from 1.5 to 8, or 0 for whole frames, not {value!r}.")
     return own
 
 

@@ -120,6 +120,16 @@ class AnswerCodec(Codec):
         """
         return [self.decode(frames) for frames in clips]
 
+    def certainties(self, clips: Floats) -> list[float]:
+        """Return how clearly each item of a batch shows its answer, from 0 to 1.
+
+        Training calibrates these into confidences. By default they are all alike.
+
+        Args:
+            clips: Generated frames, of shape (batch, `most_frames`, 3, 64, 64).
+        """
+        return [0.5] * len(clips)
+
     def truth(self, value: Any, frames: Frames) -> Any:
         """Return the ground truth, in the form that `decode` gives.
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-import av
 import numpy as np
 import PIL.Image
 
@@ -99,7 +98,7 @@ def _load(value: Any) -> tuple[Array, int]:
                 samples = samples.mean(axis=int(np.argmin(samples.shape)))
         if samples.ndim != 1 or not len(samples) or not np.isfinite(samples).all() or rate < 200:
             raise ValueError("it has no samples that can be used")
-    except (av.FFmpegError, OSError, ValueError, TypeError, LookupError) as error:
+    except (OSError, ValueError, TypeError, LookupError) as error:
         cause = getattr(error, "strerror", None) or error
         raise InputError(
             f"{name} is corrupt or is not audio ({cause}). Replace it or take it out."
@@ -110,13 +109,18 @@ def _load(value: Any) -> tuple[Array, int]:
 
 
 def _decode_file(value: Path | bytes | memoryview) -> tuple[Array, int]:
+    import av
+
     # As a file, so that a name is never taken for a URL.
     source = f"file:{value.absolute()}" if isinstance(value, Path) else io.BytesIO(value)
-    with av.open(source, "r", metadata_errors="ignore") as container:
-        stream, planar = container.streams.audio[0], av.AudioResampler("fltp")
-        blocks, count = [np.zeros(0)], 0
-        for frame in container.decode(stream):
-            blocks += [part.to_ndarray().mean(axis=0) for part in planar.resample(frame)]
-            if (count := count + frame.samples) > _LONGEST_SECONDS * stream.rate:
-                break
-        return np.concatenate(blocks), stream.rate
+    try:
+        with av.open(source, "r", metadata_errors="ignore") as container:
+            stream, planar = container.streams.audio[0], av.AudioResampler("fltp")
+            blocks, count = [np.zeros(0)], 0
+            for frame in container.decode(stream):
+                blocks += [part.to_ndarray().mean(axis=0) for part in planar.resample(frame)]
+                if (count := count + frame.samples) > _LONGEST_SECONDS * stream.rate:
+                    break
+            return np.concatenate(blocks), stream.rate
+    except av.FFmpegError as error:
+        raise ValueError(error.strerror) from error

@@ -14,6 +14,7 @@ from framecast._common.text import read_text
 from framecast.codecs import SIDE, Array, Find, Floats, Frames
 from framecast.codecs.video import Segment, SegmentCodec
 
+SEARCH = 2.5  # the usual side of a search window, in boxes
 FIRST_FRAME = "first_frame"
 _FIRST_FRAME_LINE = re.compile(r'[#"\s]*first[_ ]frame[=:,;"\t ]*([^\s,;"]*).*', re.IGNORECASE)
 _JITTER = (1.2, 1.2, 0.5, 0.5)  # of x, y, w and h, in the frame's pixels
@@ -26,11 +27,15 @@ _SIDE_SHARE, _FAINTEST = 0.3, 0.03
 
 @dataclass(frozen=True)
 class Boxes(SegmentCodec):
-    """The box is drawn on every frame, or with `first_only` on the first."""
+    """The box is drawn on every frame, or with `first_only` on the first.
+
+    With `search`, those frames are only for reports: see `framecast.tracking` for the model's.
+    """
 
     frames: int = 20
     first_only: bool = False
     augment: bool = True
+    search: float = 0.0
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -49,23 +54,22 @@ class Boxes(SegmentCodec):
         return replace(video, boxes=boxes, stop=stop)
 
     def encode(self, value: Segment) -> Frames:
-        if self.first_only and not value.start and np.isfinite(first := value.boxes[:1]).all():
-            _check_inside(first, value.size)
         frames = super().encode(value)
         np.maximum(frames[:, 1], frames[:, 0] // _PURITY + (frames[:, 0] > 0), out=frames[:, 1])
-        _draw_boxes(frames, self.truth(value, frames)[: 1 if self.first_only else None])
-        return frames
+        return with_boxes(frames, self.truth(value, frames)[: 1 if self.first_only else None])
 
     def truth(self, value: Segment, frames: Frames) -> Array:
         """In the frame's own pixels, cut to its edges, and no longer than the video."""
-        corners = self._corners(value).clip(0, SIDE)[: value.length - value.start]
-        return np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]])
+        return in_frame(self._boxes(value), value.size)[: value.length - value.start]
 
     def changes(self, value: Segment) -> Iterator[str]:
         yield from super().changes(value)
-        corners = self._corners(value)
+        corners = _corners(boxes := self._boxes(value), value.size)
         if (corners < -0.5).any() or (corners > SIDE + 0.5).any():
             yield "box partly outside the frame, cut to its edge"
+        moves = np.abs(np.diff(boxes[:, :2] + boxes[:, 2:] / 2, axis=0)) / boxes[:-1, 2:]
+        if self.search and (moves > (self.search - 1) / 2).any():
+            yield "a move beyond the search window, which --set search=N widens"
 
     def decode(self, frames: Floats) -> Array | None:
         boxes = np.array([_find_box(frame) for frame in frames])
@@ -102,13 +106,10 @@ class Boxes(SegmentCodec):
 
     def answered(self, value: Segment, ask: Callable[[Any], Any]) -> Array:
         """In the video's pixels. Each segment starts from the last box that was found."""
-        if value.stop is not None:
-            raise InputError(f"Tracking starts at the video's first frame. Give no {FIRST_FRAME}.")
-        _check_inside(value.boxes[:1], value.size)
         boxes = np.full((value.length, 4), np.nan)
-        boxes[0] = latest = value.boxes[0]
+        boxes[value.start] = latest = value.boxes[value.start]
         scale = np.tile(value.size[::-1], 2) / SIDE
-        for start in range(0, value.length - 1, max(1, self.frames - 1)):
+        for start in range(value.start, value.length - 1, max(1, self.frames - 1)):
             found = ask(replace(value, start=start, boxes=np.broadcast_to(latest, boxes.shape)))
             if found is not None:
                 part = boxes[start + 1 : start + self.frames]
@@ -124,10 +125,31 @@ class Boxes(SegmentCodec):
                 starts.append(frame)
         return starts
 
-    def _corners(self, value: Segment) -> Array:
-        boxes = value.boxes[np.minimum(value.start + np.arange(self.frames), len(value.boxes) - 1)]
-        corners = np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]])
-        return np.asarray(corners * SIDE / np.tile(value.size[::-1], 2))
+    def _boxes(self, value: Segment) -> Array:
+        return value.boxes[np.minimum(value.start + np.arange(self.frames), len(value.boxes) - 1)]
+
+
+def in_frame(boxes: Array, size: tuple[int, int]) -> Array:
+    """From the pixels of a video of this size to those of a frame, and cut to its edges."""
+    corners = _corners(boxes, size).clip(0, SIDE)
+    return np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]])
+
+
+def _corners(boxes: Array, size: tuple[int, int]) -> Array:
+    corners = np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]])
+    return np.asarray(corners * SIDE / np.tile(size[::-1], 2))
+
+
+def with_boxes(frames: Frames, boxes: Array) -> Frames:
+    _draw_boxes(drawn := frames.copy(), boxes)
+    return drawn
+
+
+def from_first_box(video: Segment) -> Segment:
+    """What `predict` tracks: from the first box that is given to the video's end."""
+    start = int(np.isfinite(video.boxes[:, 0]).argmax())
+    _check_inside(video.boxes[: start + 1], video.size)
+    return replace(video, start=start, boxes=video.boxes[: start + 1], stop=None)
 
 
 def _check_inside(boxes: Array, size: tuple[int, int]) -> None:

@@ -92,6 +92,16 @@ class Label(AnswerCodec):
     def decode_all(self, clips: Floats) -> list[Any]:
         return self._read(clips[:, 0])
 
+    def certainties(self, clips: Floats) -> list[float]:
+        """The product of its words' shares in their frames, up to the end frame."""
+        best, _, shares = _templates(self._words).match(np.concatenate(clips))
+        ends = (best == len(self.vocabulary) + 1).reshape(len(clips), -1)
+        found = shares.reshape(ends.shape).prod(axis=1, where=ends.cumsum(axis=1) == ends)
+        if self.reader == "tesseract":  # the shares are of the words that templates read
+            read = self.decode_all(clips), replace(self, reader="templates").decode_all(clips)
+            found *= [ours == theirs for ours, theirs in zip(*read, strict=True)]
+        return found.tolist()  # type: ignore[no-any-return]
+
     @property
     def _words(self) -> tuple[str, ...]:
         return self.vocabulary
@@ -209,11 +219,11 @@ class _Templates:
         self._gram = self._flat @ self._flat.T
 
     def read(self, frames: Floats) -> list[str | None]:
-        best, is_clear = self.match(frames)
+        best, is_clear, _ = self.match(frames)
         return [self.words[i] if clear else None for i, clear in zip(best, is_clear, strict=True)]
 
-    def match(self, frames: Floats) -> tuple[Array, Array]:
-        """For (N, 3, H, W): each frame's heaviest word, and whether it is readable."""
+    def match(self, frames: Floats) -> tuple[Array, Array, Array]:
+        """For (N, 3, H, W): each frame's heaviest word, whether it is readable, and its share."""
         grey = np.full(3, 1 / 3, np.float32) @ frames.reshape(len(frames), 3, -1)
         overlaps, power = grey @ self._flat.T, np.einsum("np,np->n", grey, grey)
         near = np.argsort(self._gram.diagonal() - 2 * overlaps, axis=1)[:, :_CANDIDATES]
@@ -226,7 +236,8 @@ class _Templates:
             & (ranked[:, -1] - ranked[:, -2] > _LEAST_MARGIN)
             & ((weights * overlaps).sum(axis=1) > (1 - _MOST_UNEXPLAINED) * power)
         )
-        return near[np.arange(len(near)), weights.argmax(axis=1)], is_clear
+        shares = ranked[:, -1] / weights.clip(0).sum(axis=1).clip(1e-6)
+        return near[np.arange(len(near)), weights.argmax(axis=1)], is_clear, shares
 
 
 _templates = functools.lru_cache(maxsize=8)(_Templates)

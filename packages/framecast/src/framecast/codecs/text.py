@@ -31,10 +31,12 @@ class Text(Codec):
     Attributes:
         words: The most words to draw. A longer text keeps its end.
         pad: Whether to fill a shorter text on the left with blank frames.
+        lower: Whether to draw it in lower case, so that a word has one picture.
     """
 
     words: int = 20
     pad: bool = False
+    lower: bool = False
 
     @property
     def most_frames(self) -> int:
@@ -47,7 +49,7 @@ class Text(Codec):
         return "" if cells[0] is None or cells[0] != cells[0] else str(cells[0]).strip()
 
     def encode(self, value: str) -> Frames:
-        if not (words := tokenize(value)[-self.words :]):
+        if not (words := tokenize(value.lower() if self.lower else value)[-self.words :]):
             raise InputError(f"the {self.field} is empty. Fill it in, or take the record out.")
         blanks = [np.zeros((SIDE, SIDE), np.uint8)] * (self.words - len(words)) if self.pad else []
         return as_rgb(np.array([*blanks, *map(draw_word, words)]))

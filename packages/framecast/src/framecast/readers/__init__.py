@@ -14,7 +14,7 @@ from framecast.codecs.video import Segment
 from framecast.readers import folders, huggingface, layouts, tables
 from framecast.readers.files import FileFinder, list_folder, split_named
 from framecast.readers.tables import ReadOptions as ReadOptions
-from framecast.tasks import Example, Task, parse_row
+from framecast.tasks import Example, Task, columns_of, parse_inputs_of, parse_row
 
 Data = Any
 _ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".7z", ".rar")
@@ -46,9 +46,6 @@ class BadRecords:
 
 
 def read_examples(task: Task, data: Data, options: ReadOptions) -> list[Example]:
-    for name in options.columns:
-        if name not in task.columns:
-            raise unknown(f"{task.name} column", name, task.columns)
     examples, bad, unlabelled, unused = [], BadRecords(), 0, 0
     for raw, find in _sources(task, data, options):
         records = list(raw)
@@ -63,9 +60,7 @@ def read_examples(task: Task, data: Data, options: ReadOptions) -> list[Example]
                 examples += pieces
                 if isinstance(video := pieces[0].fields[task.answer.field], Segment):
                     unused += max(0, video.length - len(pieces) * task.answer.most_frames)
-        for path, name in list(find.searched.items())[:1]:
-            note(f"{len(find.searched):,} files were found by name alone: {name} is {path}.")
-        find.searched.clear()
+        _note_searches(find)
     bad.raise_any()
     if unused:
         note(
@@ -81,6 +76,35 @@ def read_examples(task: Task, data: Data, options: ReadOptions) -> list[Example]
     return examples
 
 
+def read_inputs(
+    task: Task, data: Data, options: ReadOptions
+) -> list[tuple[Example, dict[str, Any]]]:
+    """Every record in order, whatever its split and its answer. Each comes with its raw cells."""
+    found, bad = [], BadRecords()
+    for raw, finder in _sources(task, data, replace(options, inputs_only=True)):
+        for number, record in enumerate(raw, 1):
+            place, find = (
+                record.place or f"Example {number}",
+                functools.partial(finder, split=record.split),
+            )
+            with bad.at(place):
+                cells = {
+                    name: record.fields.get(name) for name in (tables.ID, *columns_of(task.inputs))
+                }
+                found.append((Example(parse_inputs_of(task, record.fields, find), place), cells))
+        _note_searches(finder)
+    bad.raise_any()
+    if not found:
+        raise InputError(f"{data_name(data)} holds no input for {task.name}.")
+    return found
+
+
+def _note_searches(find: FileFinder) -> None:
+    for path, name in list(find.searched.items())[:1]:
+        note(f"{len(find.searched):,} files were found by name alone: {name} is {path}.")
+    find.searched.clear()
+
+
 def data_name(data: Data) -> str:
     """Without its folders, which would go wherever a report or an export goes."""
     return Path(os.path.abspath(data)).name if isinstance(data, str | Path) else "the data"
@@ -88,6 +112,10 @@ def data_name(data: Data) -> str:
 
 def _sources(task: Task, data: Data, options: ReadOptions) -> Iterator[_Source]:
     """The raw examples of each table or folder, with what finds the files that they name."""
+    for name in options.columns:
+        if name not in task.columns:
+            raise unknown(f"{task.name} column", name, task.columns)
+    wanted = options.wanted(task)
     suffixes = frozenset().union(*(codec.suffixes for codec in task.codecs))
     finders: dict[Path, FileFinder] = {}
 
@@ -97,7 +125,7 @@ def _sources(task: Task, data: Data, options: ReadOptions) -> Iterator[_Source]:
 
     here = FileFinder(Path()) if options.media is None else finder(Path())
     if task.reader is None and huggingface.is_dataset(data):
-        yield huggingface.dataset_examples(data, task.columns, options), here
+        yield huggingface.dataset_examples(data, wanted, options), here
     elif not isinstance(data, str | Path):
         yield _python_examples(data, task, options), here
     elif not (path := Path(data).expanduser()).exists():
@@ -107,8 +135,8 @@ def _sources(task: Task, data: Data, options: ReadOptions) -> Iterator[_Source]:
         yield _python_examples(task.reader(path), task, options), finder(folder)
     elif found := tables.find_tables(path, task, options):
         for table, split in layouts.one_tgif_task(found):
-            rows = tables.read_rows(table, task.columns, options)
-            examples = list(tables.row_examples(rows, task.columns, options, split))
+            rows = tables.read_rows(table, wanted, options)
+            examples = list(tables.row_examples(rows, wanted, options, split))
             if not examples:
                 note(f"{table} has no records.")
             yield layouts.by_source_video(examples), finder(table.parent)
@@ -134,26 +162,29 @@ def _python_examples(data: Data, task: Task, options: ReadOptions) -> Iterator[E
                 for place, x in alike:
                     yield replace(x, place=x.place or place, split=x.split or part or None)
             else:
-                yield from tables.row_examples(alike, task.columns, options, part or None)
+                yield from tables.row_examples(alike, options.wanted(task), options, part or None)
 
 
 def _path_examples(path: Path, task: Task, options: ReadOptions) -> Iterable[Example]:
+    wanted = options.wanted(task)
     if path.name.lower().endswith(_ARCHIVES) and path.is_file():
         raise InputError(f"{path} is an archive. Unpack it, and give the folder.")
     if path.suffix.lower() in _SPREADSHEETS:
         raise InputError(f"{path} is a spreadsheet. Save it as xlsx or CSV, and give that.")
     if layouts.is_simdata(path):
-        return layouts.simdata_examples(path, task)
+        return layouts.simdata_examples(path, wanted)
     if idx := list(filter(layouts.is_idx_images, list_folder(path) if path.is_dir() else [path])):
-        return (example for images in idx for example in layouts.idx_examples(images))
+        return (
+            x for one in idx for x in layouts.idx_examples(one, inputs_only=options.inputs_only)
+        )
     if path.is_file():
-        if len(task.columns) > 1:
+        if len(wanted) > 1:
             raise InputError(f"{path} has no answers. Give a folder, or a table such as a CSV.")
         return [Example({task.columns[0]: path}, str(path))]
     if "boxes" in task.columns:
         return layouts.tracking_examples(path)
     if len(task.columns) > 2:
-        raise InputError(f"{task.name} needs a table with {', '.join(task.columns)}. Give one.")
+        raise InputError(f"{task.name} needs a table with {', '.join(wanted)}. Give one.")
     return folders.folder_examples(path, task, options)
 
 

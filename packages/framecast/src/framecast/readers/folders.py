@@ -31,7 +31,12 @@ class _Location(NamedTuple):
 
 
 def folder_examples(root: Path, task: Task, options: ReadOptions) -> Iterator[Example]:
-    field, located = task.inputs[0].field, _locate(_media_files(root, task), root)
+    codec, paths = task.inputs[0], _media_files(root, task)
+    if options.inputs_only:
+        for path in paths:
+            yield Example({codec.field: path if codec.suffixes else read_text(path)}, str(path))
+        return
+    field, located = codec.field, _locate(paths, root)
     if task.columns == [field]:
         for path, where in located.items():
             yield Example({field: path}, str(path), where.split)

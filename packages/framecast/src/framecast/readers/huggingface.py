@@ -34,7 +34,7 @@ def dataset_examples(data: Any, wanted: Sequence[str], options: ReadOptions) -> 
     parts = loaded if isinstance(loaded, Mapping) else {"": loaded}
     for part, table in parts.items():
         # Such as IMDB's unsupervised part, or a held-out one: neither may pass for training data.
-        if len(parts) > 1 and not split_within(part):
+        if len(parts) > 1 and not split_within(part) and not options.inputs_only:
             if "train" not in map(split_within, parts):
                 raise unknown("split", part, ("train", "val", "test"))
             note(f"{len(table):,} rows are left out, as {part} is not train, val or test.")

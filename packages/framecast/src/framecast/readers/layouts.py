@@ -19,7 +19,7 @@ from framecast.codecs.boxes import FIRST_FRAME, split_first_frame
 from framecast.codecs.image import Image
 from framecast.codecs.video import ShardClip, Video
 from framecast.readers.files import list_folder, split_named, split_within, walk
-from framecast.tasks import Example, Task
+from framecast.tasks import Example
 
 _SIMDATA_MANIFEST = "dataset.json"
 _BOX_FILE = re.compile(r"groundtruth.*\.txt", re.IGNORECASE)
@@ -40,7 +40,7 @@ def is_simdata(folder: Path) -> bool:
     return (folder / _SIMDATA_MANIFEST).is_file() and any(folder.glob("*-00000.h5"))
 
 
-def simdata_examples(folder: Path, task: Task) -> Iterator[Example]:
+def simdata_examples(folder: Path, columns: list[str]) -> Iterator[Example]:
     place = folder / _SIMDATA_MANIFEST
     try:
         manifest = json.loads(read_text(place))
@@ -48,7 +48,7 @@ def simdata_examples(folder: Path, task: Task) -> Iterator[Example]:
         for shard in manifest["shards"]:
             place = folder / Path(shard["file"]).name
             if (split := place.name.partition("-")[0]) != "ood":
-                yield from _shard_examples(place, split, task.columns)
+                yield from _shard_examples(place, split, columns)
     except (OSError, LookupError, TypeError, json.JSONDecodeError, RecursionError) as error:
         raise InputError(
             f"{place} is missing or damaged ({error!r}). Run the same `simdata generate` again."
@@ -91,7 +91,11 @@ def is_idx_images(path: Path) -> bool:
     return "idx3" in path.name.lower() and path.is_file()
 
 
-def idx_examples(images: Path) -> Iterator[Example]:
+def idx_examples(images: Path, *, inputs_only: bool = False) -> Iterator[Example]:
+    if inputs_only:
+        for index, image in enumerate(_read_idx(images, 3)):
+            yield Example({"image": image}, f"{images}, image {index}")
+        return
     labels = images.with_name(images.name.replace("images", "labels").replace("idx3", "idx1"))
     if not labels.exists():
         raise InputError(f"{images} has no labels beside it: {labels.name} is missing.")

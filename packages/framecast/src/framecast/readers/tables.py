@@ -11,9 +11,11 @@ from framecast._common.tables import SUFFIXES, Table
 from framecast._common.text import Note, suffix_of
 from framecast.readers import layouts
 from framecast.readers.files import list_folder, split_named, split_within
-from framecast.tasks import Example, Task
+from framecast.tasks import Example, Task, columns_of
 
 _MANIFEST_NAMES = ("metadata", "manifest", "labels", "annotations", "data")
+ID = "<id>"  # the field of a record's id, which no task's column is called
+_ID, _SPLIT = ("id", "idx", "index", "uid"), ("split", "subset")
 _FILE = ("path", "file", "file_name", "filename", "file_path", "filepath")
 # Unlike probes, framecast takes target before sentiment.
 _LABEL = ("label", "labels", "class", "category", "target", "sentiment")
@@ -37,6 +39,10 @@ class ReadOptions:
     remembered: Mapping[str, str] = field(default_factory=dict)  # training's columns, tried first
     may_lack_group: bool = False  # as a later data set may, or one of several
     splits_speakers: bool = True  # of spoken digits. A run of 0.1.0 keeps its split by recording
+    inputs_only: bool = False  # for `predict`: no answers, splits or groups, and a record's id
+
+    def wanted(self, task: Task) -> list[str]:
+        return columns_of(task.inputs) if self.inputs_only else task.columns
 
 
 def find_tables(path: Path, task: Task, options: ReadOptions) -> list[tuple[Path, str | None]]:
@@ -62,7 +68,7 @@ def find_tables(path: Path, task: Task, options: ReadOptions) -> list[tuple[Path
     chosen = chosen or [(table, None) for table in usual[:1]]
     if chosen and _are_unrelated([table for table, _ in chosen], path, task, options):
         note(
-            f"{chosen[0][0]} is not read: it has no {' or '.join(task.columns)}. "
+            f"{chosen[0][0]} is not read: it has no {' or '.join(options.wanted(task))}. "
             "If it lists the examples, name its columns with --column FIELD=NAME."
         )
         return []
@@ -82,13 +88,13 @@ def find_tables(path: Path, task: Task, options: ReadOptions) -> list[tuple[Path
 
 def _are_unrelated(tables: list[Path], folder: Path, task: Task, options: ReadOptions) -> bool:
     """They lie beside the media and have none of the task's columns, as a list of speakers."""
-    suffixes = task.inputs[0].suffixes
+    suffixes, wanted = task.inputs[0].suffixes, options.wanted(task)
     has_media = any(p.is_dir() or p.suffix.lower() in suffixes for p in list_folder(folder))
     if options.columns or not has_media:
         return False
     for table in tables:
-        place, row = next(read_rows(table, task.columns, options, lambda _: None), ("", {}))
-        if isinstance(row, Mapping) and match_columns(task.columns, row, options, place):
+        place, row = next(read_rows(table, wanted, options, lambda _: None), ("", {}))
+        if isinstance(row, Mapping) and match_columns(wanted, row, options, place):
             return False
     return True
 
@@ -121,7 +127,8 @@ def row_examples(
             )
         if (names := tuple(row)) not in known:
             columns = match_columns(wanted, names, options, place)
-            split_column = column_named(names, ("split", "subset"), place)
+            split_column = column_named(names, () if options.inputs_only else _SPLIT, place)
+            columns[ID] = column_named(names, _ID if options.inputs_only else (), place)
             known[names] = columns, split_column, _group_column(names, options, place)
         columns, split_column, group_column = known[names]
         own, group = _cell_text(row, split_column), _cell_text(row, group_column)
@@ -131,13 +138,14 @@ def row_examples(
                 f"Correct it, or rename the column {split_column}."
             )
         its_split = split_named(own) or split
-        for column in wanted[:-1] if its_split == "test" and len(wanted) > 1 else wanted:
+        may_lack_answer = its_split == "test" and len(wanted) > 1 and not options.inputs_only
+        for column in wanted[:-1] if may_lack_answer else wanted:
             if column not in columns:
                 raise InputError(
                     f"{place}: there is no {options.columns.get(column, column)} among "
                     f"{', '.join(map(str, names))[:300]}. Name it with --column {column}=NAME."
                 )
-        fields = {name: row[columns[name]] for name in wanted if name in columns}
+        fields = {name: row[own] for name, own in columns.items() if own is not None}
         yield Example(fields, place, its_split, group or None)
 
 

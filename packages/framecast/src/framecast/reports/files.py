@@ -1,6 +1,5 @@
-"""The files that commands write: a page beside its JSON, and `predict`'s answers."""
+"""The files that commands write: a page beside its JSON."""
 
-import io
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -8,24 +7,21 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
-from framecast._common.errors import InputError
 from framecast._common.output import (
-    OutputFile,
     OutputFolder,
     check_outside_exports,
     optional_folder,
 )
-from framecast._common.pages import render, svg
+from framecast._common.pages import new_chart, render, svg
 from framecast._common.pictures import png
-from framecast._common.stored import FORMAT_VERSION, stamped, to_json
+from framecast._common.stored import stamped, to_json
 from framecast.codecs import SIDE, Array, Frames
 from framecast.codecs.video import Segment
 from framecast.dataset import ClipDataset, subsample
 from framecast.evaluation import Evaluation
 from framecast.generate import Prediction
-from framecast.prediction import Query, describe_answer
+from framecast.prediction import Query, describe_answer, first_prompt
 from framecast.reports import text
 from psvit import PSViTConfig
 
@@ -52,21 +48,25 @@ def report_folder(
 
 
 def write_preview(folder: OutputFolder, results: Mapping[str, Any], clips: ClipDataset) -> None:
-    strips = [film_strip(clips, index) for index in subsample(range(len(clips)), _PREVIEW_STRIPS)]
+    if clips.search:
+        strips = [_training_strip(clips, number) for number in range(_PREVIEW_STRIPS)]
+    else:
+        strips = [film_strip(clips, i) for i in subsample(range(len(clips)), _PREVIEW_STRIPS)]
     _write(folder, "preview", results, results=results, strips=strips)
 
 
 def write_evaluation(folder: OutputFolder, metrics: Mapping[str, Any], result: Evaluation) -> None:
     picks = result.highlights().items()
     shown = {name: [film_strip(result.clips, x.index, x) for x in part] for name, part in picks}
-    _write(folder, "evaluate", metrics, metrics=metrics, shown=shown)
+    chart = metrics["confidence"] and _selection_chart(metrics)
+    _write(folder, "evaluate", metrics, metrics=metrics, shown=shown, chart=chart)
 
 
 def write_attention(
     folder: OutputFolder, maps: Sequence[Any], queries: Sequence[Query], config: PSViTConfig
 ) -> None:
     shown = []
-    for one, prompt in zip(maps, map(Query.prompt, queries), strict=True):
+    for one, prompt in zip(maps, map(first_prompt, queries), strict=True):
         overlays = {layer: _overlays(prompt, weights) for layer, weights in one["spatial"].items()}
         chart = _temporal_chart(prompt, one["temporal"])
         shown.append({"result": one, "frames": _pngs(prompt), "overlays": overlays, "chart": chart})
@@ -76,24 +76,6 @@ def write_attention(
 def _write(folder: OutputFolder, command: str, stored: Mapping[str, Any], **values: Any) -> None:
     page = render(f"{command}.html", text=text, **values)
     folder.write({PAGE: page, _JSON[command]: to_json(stamped(stored, "psvit", "torch"))})
-
-
-def write_answers(file: OutputFile, answers: Sequence[Any]) -> None:
-    is_gif = file.path.suffix.lower() == ".gif"
-    if any((isinstance(x, np.ndarray) and x.ndim == 4) != is_gif for x in answers):
-        raise InputError(f"{file.path}: frames must go to a .gif, and other answers to a .json.")
-    if is_gif:
-        file.write(_gif(np.concatenate(answers)))
-    else:
-        stored = {"format_version": FORMAT_VERSION, "answers": list(map(_without_nan, answers))}
-        file.write(to_json(stored, indent=None).encode())
-
-
-def _without_nan(answer: Any) -> Any:
-    """JSON has no NaN, so an absent box is null."""
-    if not isinstance(answer, np.ndarray):
-        return answer
-    return [row.tolist() if np.isfinite(row).all() else None for row in answer]
 
 
 def film_strip(clips: ClipDataset, index: int, predicted: Prediction | None = None) -> FilmStrip:
@@ -107,6 +89,8 @@ def film_strip(clips: ClipDataset, index: int, predicted: Prediction | None = No
         # What follows an answer's end is never read.
         end = max(1, 2 * len(predicted.answer)) if isinstance(predicted.answer, tuple) else None
         rows["Model"] = _pngs(predicted.frames[:end]), said
+        if predicted.windows is not None:
+            rows["The windows that it searched"] = _pngs(predicted.windows), ""
     values = (example.fields[codec.field] for codec in task.inputs)
     caption = " ".join(x for x in values if isinstance(x, str))[-_LONGEST_CAPTION:]
     # The last folder may be the class; those above it may be private.
@@ -114,6 +98,28 @@ def film_strip(clips: ClipDataset, index: int, predicted: Prediction | None = No
     value = example.fields[task.answer.field]
     place += f", from frame {value.start}" if isinstance(value, Segment) and value.start else ""
     return FilmStrip(place, caption, rows, len(answer) == 1)
+
+
+def _training_strip(clips: ClipDataset, number: int) -> FilmStrip:
+    rng = np.random.default_rng(number)
+    clip, prompt = clips.training_clip(int(rng.integers(len(clips))), rng)
+    given, mask = np.split(clip["frames"], [prompt])
+    caption = "The first frame's window, the last one's and this one's"
+    return FilmStrip("", caption, {"Input": (_pngs(given), ""), "Truth": (_pngs(mask), "")}, True)
+
+
+def _selection_chart(metrics: Mapping[str, Any]) -> bytes:
+    curve, baseline = metrics["confidence"]["curve"], metrics["baseline"]
+    labels = {"xlabel": "Share answered, %", "ylabel": "Right, of those answered, %"}
+    axes = new_chart("Accuracy when the least confident abstain", (5.6, 3.3), **labels)
+    points = [100 * x["answered"] for x in curve], [x["accuracy"] for x in curve]
+    axes.plot(*points, marker="o", markersize=4, clip_on=False, label="The model")
+    if "accuracy" in baseline:
+        axes.axhline(baseline["accuracy"], color="grey", ls="--", label="The baseline, on all")
+    axes.set_xlim(0, 100)
+    axes.set_ylim(top=min(100.5, axes.get_ylim()[1]))
+    axes.legend(frameon=False)
+    return svg(axes.figure)
 
 
 def _overlays(frames: Frames, weights: Sequence[Any]) -> list[bytes]:
@@ -149,10 +155,3 @@ def _temporal_chart(frames: Frames, weights: Mapping[str, Sequence[float]]) -> b
 def _pngs(frames: Array) -> list[bytes]:
     frames = frames if frames.dtype == np.uint8 else (255 * frames).round().astype(np.uint8)
     return [png(frame.transpose(1, 2, 0)) for frame in frames]
-
-
-def _gif(frames: Frames) -> bytes:
-    large = frames.repeat(4, axis=2).repeat(4, axis=3).transpose(0, 2, 3, 1)
-    first, *rest = map(Image.fromarray, large)
-    first.save(file := io.BytesIO(), "GIF", save_all=True, append_images=rest, duration=80, loop=0)
-    return file.getvalue()

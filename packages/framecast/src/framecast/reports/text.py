@@ -1,7 +1,9 @@
 """Results in words, for the terminal and the pages."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
+
+from framecast._common.errors import printable
 
 _NAMES = {
     "accuracy": "Accuracy, %",
@@ -32,15 +34,39 @@ def examples(count: int) -> str:
 
 
 def score_rows(metrics: Mapping[str, Any]) -> list[list[str]]:
-    baseline = metrics["baseline"]
-    scorers = metrics, baseline, metrics["ceiling"]
+    scorers = metrics, metrics["baseline"], metrics["ceiling"]
     rows = [[_NAMES.get(n, n), *(figure(s[n]) for s in scorers)] for n in metrics["ceiling"]]
     return [["", "Model", "Baseline", "Ceiling"], *rows]
 
 
+def verdict(metrics: Mapping[str, Any]) -> str:
+    if metrics["verdict"] != "unsure":
+        return f"The model is {metrics['verdict']} than {metrics['baseline']['name']}."
+    if missing := metrics["missing_baseline"]:
+        return (
+            f"The model was not compared with {missing}, which its files do not hold. Give "
+            "`evaluate` the finished run, or data that has the training examples too."
+        )
+    return f"The model does not beat {metrics['baseline']['name']} by more than chance."
+
+
+def selection_rows(metrics: Mapping[str, Any]) -> list[list[str]]:
+    """About five points of the curve."""
+    curve = metrics["confidence"]["curve"]
+    rows = [
+        [f"{x['min_confidence']:g}", f"{100 * x['answered']:.0f}", f"{x['accuracy']:.1f}"]
+        for x in curve[:: 1 + (len(curve) - 1) // 5]
+    ]
+    return [["--min-confidence", "Answered, %", "Right, %"], *rows]
+
+
 def remarks(metrics: Mapping[str, Any]) -> Iterator[str]:
-    overlap, training = metrics["overlap"], metrics["training"]
-    yield f"The baseline is {metrics['baseline']['name']}."
+    overlap, training, main = metrics["overlap"], metrics["training"], metrics["main"]
+    for other in metrics["baselines"]:
+        if other != metrics["baseline"]:
+            yield f"A weaker baseline, {other['name']}, scores {with_unit(main, other[main])}."
+    if metrics["confidence"]:
+        yield f"The confidences' expected calibration error is {metrics['confidence']['ece']:.3f}."
     yield f"Unreadable answers: {metrics['unreadable']:.1%} of {examples(metrics['examples'])}."
     for kind, count in metrics["changes"].items():
         yield f"With {kind}: {examples(count)}."
@@ -68,6 +94,7 @@ def evaluation_lines(metrics: Mapping[str, Any]) -> Iterator[str]:
     yield f"{metrics['task']} on {metrics['settings']['data']}"
     for name, *cells in score_rows(metrics):
         yield f"{name:<16}" + "".join(f"{cell:>13}" for cell in cells)
+    yield verdict(metrics)
     yield from remarks(metrics)
     yield from caveats(metrics)
 
@@ -85,9 +112,12 @@ def preview_lines(results: Mapping[str, Any]) -> Iterator[str]:
         yield "Nothing is truncated."
     scores = (scored(name, value) for name, value in results["ceiling"].items())
     yield f"Ceiling (the test score for drawing perfectly): {'; '.join(scores)}."
+    (_, name), (main, value) = results["baseline"].items()
+    yield f"To beat: {name}, with {scored(main, value)} on validation."
 
 
-def training_lines(run: Any) -> Iterator[str]:
+def training_lines(run: Any, baselines: Mapping[str, tuple[str, float]]) -> Iterator[str]:
+    """`baselines` has the name and the validation score of each task's plain classifier."""
     budget = f"{run.steps:,} steps in {run.minutes:.1f} minutes"
     yield f"Trained {run.parameters:,} parameters for {budget}."
     yield f"{run.folder} keeps step {run.best_step:,}, the best on validation:"
@@ -95,18 +125,25 @@ def training_lines(run: Any) -> Iterator[str]:
     for key, value in best.items():
         task, _, name = key.rpartition("/")
         if task:
-            yield f"  {task}: {scored(name, value)}"
+            rival, score = baselines.get(task, ("", 0))
+            against = f", against {with_unit(name, score)} for {rival}" * bool(rival)
+            yield f"  {task}: {scored(name, value)}{against}"
 
 
-def answer_lines(answers: Sequence[Any]) -> Iterator[str]:
+def answer_lines(answers: Any, least: float, *, is_table: bool) -> Iterator[str]:
+    """A table's answers come with their confidence and their record."""
     import numpy as np  # --help does without it
 
-    for answer in answers:
+    for answer, chance, record in zip(answers, answers.confidence, answers.records, strict=True):
         if isinstance(answer, np.ndarray) and answer.ndim == 4:
-            yield f"{len(answer)} frames. --out FILE.gif saves them."
+            lines = [f"{len(answer)} frames. --out FILE.gif saves them."]
         elif isinstance(answer, np.ndarray):
-            yield from (",".join(f"{x:.1f}" for x in row) for row in np.atleast_2d(answer))
+            lines = [",".join(f"{x:.1f}" for x in row) for row in np.atleast_2d(answer)]
         elif isinstance(answer, tuple):
-            yield ", ".join(map(str, answer)) or "(no label)"
+            lines = [", ".join(map(str, answer)) or "(no label)"]
+        elif answer is None:
+            lines = ["(abstained)" if least else "(unreadable)"]
         else:
-            yield "(unreadable)" if answer is None else str(answer)
+            lines = [str(answer)]
+        more = ["" if chance is None else f"{chance:.2f}", printable(record)] * is_table
+        yield from ("\t".join([line, *more]) for line in lines)
