@@ -47,7 +47,7 @@ _TILED = (
     Prices(100, 5200, 4290, 6650, 630_000, 660_000_000),
 )
 # The percentage of SDPA's speed that tiles must promise. It covers the fit's error, and other CPUs.
-_MARGINS = 130, 120
+_MARGINS = 145, 120
 
 
 def attention_path(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern) -> tuple[str, str]:
