@@ -71,7 +71,7 @@ def attention_path(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern) -> tuple[s
 def _temporal_path(q: Tensor, frames: tuple[int, int], trains: bool) -> tuple[str, str]:
     (batch, _, tokens, heads, width), (q_frames, k_frames) = q.shape, frames
     sequences = batch * tokens * heads
-    is_short = k_frames <= 12 if width <= 32 and not trains else k_frames * width <= 128
+    is_short = k_frames <= 8 if width <= 32 and not trains else k_frames * width <= 128
     # That path makes copies as large as the cache, which must not outgrow the CPU's own.
     if q_frames == 1 and is_short and sequences * k_frames * width <= 2**21:
         return "one frame", "on a CPU, one query frame is fastest with a short cache left in place"
@@ -93,9 +93,10 @@ def _best_tiles(
     pattern: Pattern, frames: tuple[int, int], tokens: int, width: int, trains: bool
 ) -> tuple[str, int, int]:
     """The cheapest tiles, what they save on each head of each clip, and what they add to a call."""
-    sdpa, tiled, margin = (pair[1 if trains else 0] for pair in (_SDPA, _TILED, _MARGINS))
-    best, least = "sdpa", sdpa.of_a_head([(1, tokens, tokens)], frames, width) * 100
-    whole = least
+    mode = 1 if trains else 0
+    sdpa, tiled, margin = _SDPA[mode], _TILED[mode], _MARGINS[mode]
+    whole = sdpa.of_a_head([(1, tokens, tokens)], frames, width) * 100
+    best, least = "sdpa", whole
     for path, tile in TILES.items():
         price = tiled.of_a_head(tile_sizes(pattern, tokens, tile), frames, width) * margin
         if price < least:

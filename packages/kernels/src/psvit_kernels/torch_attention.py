@@ -27,9 +27,8 @@ def run(
         return sdpa(q, k, v, pattern, scale)
     if path == "one frame":
         return one_frame(q, k, v, scale)
-    return chunked_attention.attention(
-        q, k, v, pattern, scale, () if path == "chunked" else TILES[path]
-    )
+    tile = () if path == "chunked" else TILES[path]
+    return chunked_attention.attention(q, k, v, pattern, scale, tile)
 
 
 def sdpa(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, scale: float | None) -> Tensor:
@@ -38,10 +37,11 @@ def sdpa(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, scale: float | None)
             return sdpa(q.float(), k.float(), v.float(), pattern, scale).to(q.dtype)
     shape, axis = q.shape, 2 if pattern.is_temporal else 0 if pattern.window == 1 else 1
     frames = shape[1], k.shape[1]
-    # On a CPU, a triangle is cheaper as a flag than as a mask.
-    is_whole = bool(frames[0] == frames[1] <= (pattern.window or frames[1]))
-    is_causal = q.is_cpu and pattern.is_temporal and pattern.causal and is_whole
-    bias = None if is_causal else _bias(pattern, frames, q)
+    is_whole = frames[0] == frames[1] <= (pattern.window or frames[1])
+    if q.is_cpu and pattern.is_temporal and pattern.causal and is_whole:
+        bias, is_causal = None, True  # on a CPU, a triangle is cheaper as a flag than as a mask
+    else:
+        bias, is_causal = _bias(pattern, frames, q), False
     q, k, v = (x.flatten(axis, axis + 1).transpose(1, 2) for x in (q, k, v))
     out = _in_pieces(q, k, v, attn_mask=bias, is_causal=is_causal, scale=scale)
     return out.transpose(1, 2).reshape(shape)
@@ -84,9 +84,8 @@ def _bias(pattern: Pattern, frames: tuple[int, int], q: Tensor) -> Tensor | None
         return None
     tokens = 1 if pattern.is_temporal else q.shape[2]
     # A mask made during tracing or CUDA graph capture must not outlive it.
-    is_kept = (
-        q.is_cpu and not is_traced(q) and frames[0] * frames[1] * tokens**2 <= LARGEST_KEPT_MASK
-    )
+    is_small = frames[0] * frames[1] * tokens**2 <= LARGEST_KEPT_MASK
+    is_kept = q.is_cpu and not is_traced(q) and is_small
     return (_kept_bias if is_kept else _new_bias)(pattern, frames, tokens, q.dtype, q.device)
 
 
