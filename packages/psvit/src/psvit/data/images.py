@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import av
 import numpy as np
 from natsort import natsort_keygen, ns
 from PIL import Image, ImageOps
@@ -134,12 +133,10 @@ def _stored(path: Path, page: int) -> Array:
     """(1, C, H, W), upright and at its full depth."""
     if path.suffix.lower() in tiffs.SUFFIXES:
         return tiffs.opened(path).frame(page)[None]
-    faults = SyntaxError, Image.DecompressionBombError, av.FFmpegError
+    faults = SyntaxError, Image.DecompressionBombError
     with reading(path, *faults), Image.open(path) as stored:
         if stored.format == "PNG" and str(stored.tile[0][3]) in _DEEP_COLOUR and not page:
-            decoder = av.CodecContext.create("png", "r")  # Pillow would keep the high bytes alone
-            (frame,) = decoder.decode(av.Packet(path.read_bytes())) or decoder.decode(None)
-            values = frame.to_ndarray(format="rgb48le" if stored.mode == "RGB" else "rgba64le")
+            values = _deep_png(path, "rgb48le" if stored.mode == "RGB" else "rgba64le")
         else:
             if page:
                 stored.seek(page)
@@ -148,3 +145,13 @@ def _stored(path: Path, page: int) -> Array:
             is_deep = image.mode.startswith("I") or image.mode == "F"
             values = np.asarray(image if is_deep else image.convert(mode))
     return np.atleast_3d(values).transpose(2, 0, 1)[None]
+
+
+def _deep_png(path: Path, layout: str) -> Array:
+    """Of 16-bit colour, Pillow would keep the high bytes alone."""
+    import av
+
+    with reading(path, av.FFmpegError):
+        decoder = av.CodecContext.create("png", "r")
+        (frame,) = decoder.decode(av.Packet(path.read_bytes())) or decoder.decode(None)
+        return np.asarray(frame.to_ndarray(format=layout))

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import av
 import numpy as np
 
 from psvit._common.errors import InputError
@@ -140,6 +139,8 @@ class Video:
         return self._decoded(np.searchsorted(self.stamps, moments, side="right") - 1)
 
     def _decoded(self, wanted: Array) -> Iterator[Array]:
+        import av
+
         done = 0
         with reading(self.path, av.FFmpegError):
             frames = self._frames_for(int(wanted[0]))
@@ -176,6 +177,8 @@ class Video:
         return np.asarray(pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1])
 
     def _from_keyframe(self, index: int) -> Frames:
+        import av
+
         decode = self._stamped if self.is_seekable else self._counted
         reached = first = self.keyframes.before(index)
         if first:
@@ -253,12 +256,16 @@ def _decoding(path: Path, *, is_strict: bool = True) -> Iterator[tuple[Any, Any]
 
 
 def _opened(path: Path) -> Any:
+    import av
+
     # As a file, so that a name is never taken for a URL or a pattern.
     return av.open(f"file:{path.absolute()}", metadata_errors="ignore")
 
 
 def open_video(path: Path) -> Video:
     """Lists the packets without decoding them: a header's count of frames may be 0 or wrong."""
+    import av
+
     with reading(path, av.FFmpegError), _opened(path) as container:
         if not container.streams.video:
             raise InputError(f"{path} has no video stream. Take it out.")
