@@ -109,7 +109,12 @@ def _load_whole(
         if quantize:
             placing["quantization_config"] = _quantization(quantize, config, dtype, name)
         loaded: Any = (kind or model_classes(config)[0]).from_pretrained(
-            name, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True, **placing
+            name,
+            dtype=dtype,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            use_kernels=False,  # or on a GPU it may fetch code from the hub, and fail without it
+            **placing,
         )
     model, outcome = loaded
     missing = [*outcome["missing_keys"], *(entry[0] for entry in outcome["mismatched_keys"])]

@@ -141,7 +141,7 @@ def i3d_features(network: torch.nn.Module, clip: Tensor) -> Array:
     large = torch.nn.functional.interpolate(clip, (224, 224), mode="bilinear")
     video = (2 * large - 1).expand(-1, 3, -1, -1).transpose(0, 1)[None].contiguous()
     found = network(video, rescale=False, resize=False, return_features=True)
-    return np.asarray(found[0].double().cpu())
+    return np.asarray(found[0].cpu().double())
 
 
 def frechet_distance(a: Array, b: Array) -> float:

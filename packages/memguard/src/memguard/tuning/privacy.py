@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from memguard._common.devices import seeded
 from memguard._common.errors import InputError, require
 from memguard._common.files import write_text
 from memguard._common.stored import FORMAT_VERSION, read_stored
@@ -156,11 +157,10 @@ class PrivateSteps:
         """For each weight, the sum of the units' clipped gradients; and their mean loss."""
         weights = self._gradients.weights
         totals, loss = list(map(torch.zeros_like, weights)), weights[0].new_zeros(())
-        gpus = [weights[0].device.index] if weights[0].is_cuda else []
         self._trainer.model.train()
         # Under a known seed, dropout's masks for one unit would tell which others were drawn.
-        with torch.random.fork_rng(gpus):
-            _randomised(torch.cuda.default_generators[gpus[0]] if gpus else torch.default_generator)
+        with seeded(secrets.randbits(64), weights[0].device):
+            _randomised(torch.default_generator)
             for losses, gradients in self._gradients(units):
                 # Not Opacus's clipping: on a CPU, `norm` falls short by 2% on a large embedding.
                 norms = torch.stack([g.flatten(1).square().sum(1) for g in gradients]).sum(0).sqrt()

@@ -69,6 +69,8 @@ def load_tokenizer(name: str, base: str | None) -> Any:
 
 def load_weights(kind: Any, name: str, *, new_head: bool = False, **options: Any) -> Any:
     """Refuse a checkpoint with gaps, which transformers would fill at random."""
+    # Or on a GPU it may fetch code from the hub, and fail where there is no network.
+    options["use_kernels"] = False
     model, outcome = load(
         kind, name, "weights", output_loading_info=True, ignore_mismatched_sizes=True, **options
     )

@@ -31,7 +31,7 @@ class Readout:
 
     def pool(self, states: Tensor, pooled: Tensor) -> Tensor:
         """The outputs for [rows, tokens, width], of which `pooled` [rows, tokens] count."""
-        states = states.to(self.mean.device).float().where(pooled[..., None], 0)
+        states = states.to(self.mean.device, torch.float32).where(pooled[..., None], 0)
         return self((self.attention(states, pooled)[:, None] @ states)[:, 0])
 
     def attention(self, states: Tensor, pooled: Tensor) -> Tensor:
@@ -62,7 +62,7 @@ class Readout:
         return cls(tensors["mean"], tensors["deviation"], weights, biases, tensors.get("query"))
 
     def _standardised(self, vectors: Tensor) -> Tensor:
-        return (vectors.to(self.mean.device).float() - self.mean) / self.deviation
+        return (vectors.to(self.mean.device, torch.float32) - self.mean) / self.deviation
 
 
 def calibration(logits: Floats, labels: Ints, prior: Floats) -> tuple[float, Floats, float]:

@@ -32,8 +32,12 @@ class Subset:
 
 
 def take(rows: Rows, index: Tensor) -> Tensor:
-    """`rows[index]`, which for a tensor is several times slower than this."""
-    return rows.index_select(0, index) if isinstance(rows, Tensor) else rows[index]
+    """`rows[index]`, which for a tensor is several times slower than this.
+
+    A user's float64 comes as float32, which probes work in, and which every GPU has.
+    """
+    taken = rows.index_select(0, index) if isinstance(rows, Tensor) else rows[index]
+    return taken.float() if taken.dtype == torch.float64 else taken
 
 
 def blocks(count: int) -> tuple[Tensor, ...]:
