@@ -45,6 +45,7 @@ nav:
       - index.md
       - conventions.md
       - tables.md
+      - gpu.md
       - thesis.md
       - glossary.md
   - memguard:

@@ -64,6 +64,19 @@ jobs:
           python-version: "3.11"
       - run: python tests/stacks/check.py floors ${{ matrix.package }}
 
+  host:
+    name: The GPU script's rehearsal, on a bare host's packages
+    runs-on: ubuntu-24.04
+    timeout-minutes: 45
+    env:
+      UV_TORCH_BACKEND: cpu
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.12"
+      - run: python tests/stacks/check.py host
+
   repository:
     name: Lint, snapshots, and tests across packages
     runs-on: ubuntu-24.04

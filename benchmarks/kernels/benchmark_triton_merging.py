@@ -4,6 +4,9 @@ python benchmarks/kernels/benchmark_triton_merging.py --out DIR
 """
 
 import sys
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).resolve().parents[1] / "gpu"))
 
 import gpu  # first, since it puts the package on the path
 

@@ -7,6 +7,10 @@ The stack is installed first, as a user has it. Adding memguard must change no v
     python tests/stacks/check.py floors [PACKAGE ...]
 
 tests every package on the lowest versions that it declares: see floors.py.
+
+    python tests/stacks/check.py host
+
+rehearses the GPU script on the packages of a bare GPU host: see host.py.
 """
 
 import json
@@ -19,6 +23,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import floors
+import host
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
@@ -96,12 +101,18 @@ class Environment:
             sys.exit(f"Installing {' '.join(requirements)} changed: {', '.join(changed)}.")
 
 
+def uv() -> Path:
+    """It links one download of torch into every environment."""
+    tools = Environment(ROOT / ".stacks" / "uv", ())
+    tools.install("uv")
+    return tools.python.with_name("uv")
+
+
 def main(name: str = "", *options: str) -> int:
     if name == "floors" and floors.CHECKS.keys() >= set(options):
-        # uv links one download of torch into all six environments.
-        tools = Environment(ROOT / ".stacks" / "floors" / "uv", ())
-        tools.install("uv")
-        return floors.check_all(options, tools.python.with_name("uv"), ROOT / ".stacks" / "floors")
+        return floors.check_all(options, uv(), ROOT / ".stacks" / "floors")
+    if name == "host" and not options:
+        return host.check(uv(), ROOT / ".stacks" / "host")
     if name not in STACKS:
         print(__doc__, file=sys.stderr)
         return 2

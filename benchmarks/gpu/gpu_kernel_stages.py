@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 import statistics
 import time
 
@@ -33,9 +34,25 @@ MODEL = [
 REHEARSED = [kit.temporal((1, 3, 1, 1, 16)), kit.merge((1, 1, 5, 16), (2, 2))]
 
 
+def _mend_interpreter():
+    """Triton 3.6's calls int() on an array of one value, which NumPy refuses since 2.4."""
+    from triton.runtime import interpreter
+
+    def patch(tensor, scope, original=interpreter._patch_lang_tensor):
+        original(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch
+
+
+if os.environ.get("TRITON_INTERPRET") == "1":
+    _mend_interpreter()
+
+
 def correctness(run):
+    """The test suite's cases, with every option, against float64 and between guard bands."""
     for dtype in DTYPES[1:2] if run.is_rehearsal else DTYPES:
-        for case in _cases(run, kit.CASES):
+        for case in _cases(run, kit.CASES, rehearsed=kit.WITH_OPTIONS[::2]):
             yield f"{case} {dtype}", functools.partial(_check, case, dtype, run.device)
 
 
@@ -104,8 +121,8 @@ def peak_bandwidth(run):
     return 2 * device["mem_clock_rate"] * 1e3 * device["mem_bus_width"] / 8
 
 
-def _cases(run, cases):
-    cases = REHEARSED if run.is_rehearsal else cases
+def _cases(run, cases, rehearsed=REHEARSED):
+    cases = rehearsed if run.is_rehearsal else cases
     return [case for case in cases if case.family in run.operations]
 
 
@@ -193,6 +210,8 @@ def _compare(case, run):
         "auto takes": explain(case.function, **tensors, **case.options).backend,
         **ours,
         "best peer": best,
+        # SDPA's back ends refuse many a mask, but without this one the comparison is not whole.
+        "compiled peer ms": next((measured[x]["ms"] for x in peers if _is_compiled(x)), "refused"),
         "its peak MB": measured[best]["peak MB"],
         "speed-up": measured[best]["ms"] / ours["ms"],
         "forward speed-up": best_forward / ours["forward ms"],
