@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from framecast_kit import IMAGE, QUICK, TEXT, read, scenes, sentences
+from scipy.stats import ttest_rel
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
@@ -51,11 +52,11 @@ def test_the_baseline_answers_with_several_labels_one_of_which_is_always_there()
     assert list(found.answers(clips(task, rows[4:8]))) == [("a",), ("a", "b")] * 2
 
 
-def test_the_error_of_a_lead_is_the_paired_one():
+def test_a_leads_interval_is_that_of_a_paired_t_test():
     ours, theirs = np.random.default_rng(0).random((2, 20))
     judged = ([Judged(x, 1) for x in merits] for merits in (ours, theirs))
-    gaps = ours - theirs
-    assert lead_over(*judged, MeanIoU()) == pytest.approx((gaps.mean(), gaps.std(ddof=1) / 20**0.5))
+    low, high = ttest_rel(ours, theirs).confidence_interval()
+    assert lead_over(*judged, MeanIoU()) == pytest.approx(((low + high) / 2, (high - low) / 2))
     one = [[Accuracy().judge(answer, "a")] for answer in "ab"]
     assert lead_over(*one, Accuracy()) == (100, np.inf)
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from scipy.special import stdtrit
 
 from framecast._common.progress import with_progress
 from framecast.checkpoint import TaskRecord
@@ -37,9 +38,9 @@ def compared(
         judged[linear.name] = [task.metrics.judge(*pair) for pair in answers]
     scores: list[Any] = [{"name": name, **task.metrics.summary(x)} for name, x in judged.items()]
     best = max(scores, key=lambda one: one[task.metrics.main])
-    lead, error = lead_over(model, judged[best["name"]], task.metrics)
+    lead, margin = lead_over(model, judged[best["name"]], task.metrics)
     missing = None if linear else linear_name(task)
-    verdict = "worse" if lead < 0 else "better" if lead > 2 * error and not missing else "unsure"
+    verdict = "worse" if lead < 0 else "better" if lead > margin and not missing else "unsure"
     return {"baseline": best, "baselines": scores, "missing_baseline": missing, "verdict": verdict}
 
 
@@ -59,7 +60,7 @@ def on_validation(data: TaskData) -> dict[str, Any]:
 def lead_over(
     model: Sequence[Judged], baseline: Sequence[Judged], metrics: Metrics
 ) -> tuple[float, float]:
-    """In the main score, and its standard error by a paired jackknife."""
+    """In the main score, and half of its 95% confidence interval, by a paired jackknife."""
 
     def lead(kept: Sequence[int]) -> float:
         ours, theirs = (metrics.summary([x[i] for i in kept]) for x in (model, baseline))
@@ -69,7 +70,7 @@ def lead_over(
     if folds < 3:
         return lead(every), np.inf
     leads = [lead([index for index in every if index % folds != fold]) for fold in range(folds)]
-    return lead(every), float(np.sqrt((folds - 1) * np.var(leads)))
+    return lead(every), float(stdtrit(folds - 1, 0.975) * np.sqrt((folds - 1) * np.var(leads)))
 
 
 def _guessed(clips: ClipDataset, learnt: Any, indices: Sequence[int]) -> list[Judged]:

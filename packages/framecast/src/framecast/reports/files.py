@@ -89,7 +89,8 @@ def film_strip(clips: ClipDataset, index: int, predicted: Prediction | None = No
         # What follows an answer's end is never read.
         end = max(1, 2 * len(predicted.answer)) if isinstance(predicted.answer, tuple) else None
         rows["Model"] = _pngs(predicted.frames[:end]), said
-        if predicted.windows is not None:
+        if predicted.windows is not None:  # it saw those, and not the prompt
+            rows["Input"] = _pngs(clips.frames(index, 0)), ""
             rows["The windows that it searched"] = _pngs(predicted.windows), ""
     values = (example.fields[codec.field] for codec in task.inputs)
     caption = " ".join(x for x in values if isinstance(x, str))[-_LONGEST_CAPTION:]

@@ -15,6 +15,8 @@ from framecast.codecs.video import Segment
 
 VIEWS = 3  # the windows of the first frame, of the last one and of this one
 _SMALLEST, _FAINTEST = 2.0, 0.1  # a box's side in the video's pixels, and a mask's peak
+# The share of a change in size that a box takes. Errors there compound, and true changes are slow.
+_RESIZING = 0.25
 Locate = Callable[[Frames], Array]  # from (N, VIEWS, 3, SIDE, SIDE) to (N, 4) in the windows
 
 
@@ -106,21 +108,22 @@ def follow(
     latest = np.array([video.boxes[video.start] for video in videos])
 
     def cropped(frames: Sequence[Array]) -> Frames:
-        return np.array([crop(x, around(box, search)) for x, box in zip(frames, latest)])  # noqa: B905
+        return np.array([crop(frames[n], around(box, search)) for n, box in enumerate(latest)])
 
     first = before = cropped(next(streams))
     yield latest.copy(), first
     for frames in streams:
-        now = cropped(frames)
+        now, windows = cropped(frames), [around(box, search) for box in latest]
         found = locate(np.stack([first, before, now], axis=1))
-        boxes = np.array([from_window(around(x, search), y) for x, y in zip(latest, found)])  # noqa: B905
-        shows = np.isfinite(boxes[:, 0])
-        sides = boxes[:, 2:].clip(_SMALLEST, 2 * sizes)
-        centres = (boxes[:, :2] + boxes[:, 2:] / 2).clip(0, sizes)
-        latest[shows] = np.hstack([centres - sides / 2, sides])[shows]
+        drawn = np.array(list(map(from_window, windows, found)))
+        sides = latest[:, 2:] * (drawn[:, 2:] / latest[:, 2:]) ** _RESIZING
+        sides = sides.clip(_SMALLEST, 2 * sizes)
+        centres = (drawn[:, :2] + drawn[:, 2:] / 2).clip(0, sizes)
+        boxes, shows = np.hstack([centres - sides / 2, sides]), np.isfinite(drawn[:, 0])
+        latest[shows] = boxes[shows]
         before = np.where(shows[:, None, None, None], cropped(frames), before)
-        marked = [with_boxes(x[None], in_frame(y[None], (SIDE, SIDE))) for x, y in zip(now, found)]  # noqa: B905
-        yield boxes, np.concatenate(marked)
+        outlines = in_frame(np.array(list(map(within, windows, boxes))), (SIDE, SIDE))
+        yield boxes, with_boxes(now, outlines)
 
 
 def first_views(video: Segment, search: float) -> Frames:
