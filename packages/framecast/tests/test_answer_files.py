@@ -1,11 +1,14 @@
 import csv
 import json
 
+import h5py
+import numpy as np
 import pytest
-from framecast_kit import AUDIO, IMAGE, QUICK, TEXT, command, scenes
+from framecast_kit import AUDIO, IMAGE, QUICK, TEXT, command, read, scenes
 
 import framecast
 from framecast import InputError
+from framecast.readers import ReadOptions, read_inputs
 
 
 def test_every_row_of_a_table_is_answered_in_its_order(joint, tmp_path, monkeypatch, capsys):
@@ -35,6 +38,35 @@ def test_every_row_of_a_table_is_answered_in_its_order(joint, tmp_path, monkeypa
     assert [line.split("\t")[0] for line in lines[::3]] == ["praise", "(abstained)"]
 
 
+@pytest.mark.parametrize(
+    ("content", "line"),
+    [
+        ("text\ngood\n\nbad\n", 4),
+        ('text\n""\ngood\nbad\n', 3),
+        ("id,text\n1,good\n,\n3,bad\n", 4),
+        ('text\r\n"so\r\n\r\ngood"\r\nbad\r\n\r\n', None),
+    ],
+)
+def test_an_empty_row_that_shifts_the_answers_is_named(joint, tmp_path, caplog, content, line):
+    (table := tmp_path / "NEW.TXT").write_bytes(content.encode())
+    assert len(framecast.predict(joint[0] / "run", data=table, task=TEXT)) == 2
+    assert (f"first above line {line}." in caplog.text) if line else "skipped" not in caplog.text
+
+
+def test_a_file_of_another_kind_is_not_taken_for_a_text(joint):
+    with pytest.raises(InputError, match="is not a table"):
+        framecast.predict(joint[0] / "run", data=joint[1][IMAGE] / "dark/0.png", task=TEXT)
+
+
+def test_ids_of_any_type_reach_both_files_and_a_missing_one_stays_empty(joint, tmp_path):
+    rows = [{"id": x, "text": "good"} for x in (np.int64(3), 0, np.nan)]
+    for name in ("a.json", "a.csv"):
+        framecast.predict(joint[0] / "run", data=rows, task=TEXT, out=tmp_path / name)
+    assert json.loads((tmp_path / "a.json").read_text())["ids"] == ["3", "0", None]
+    written = csv.DictReader((tmp_path / "a.csv").read_text().splitlines())
+    assert [row["id"] for row in written] == ["3", "0", ""]
+
+
 @pytest.mark.parametrize("task", [IMAGE, AUDIO])
 def test_a_folder_is_answered_with_or_without_its_classes(joint, task):
     root, data = joint
@@ -51,11 +83,23 @@ def test_questions_are_answered_from_rows_without_answers(tmp_path):
     assert (tmp_path / "a.csv").read_text().startswith("record,question,answer,confidence")
 
 
+def test_a_simdata_sets_ood_clips_are_answered_though_they_never_train(tmp_path):
+    shards = [{"file": f"{split}-00000.h5"} for split in ("train", "ood")]
+    (tmp_path / "dataset.json").write_text(json.dumps({"format_version": 1, "shards": shards}))
+    for shard in shards:
+        with h5py.File(tmp_path / shard["file"], "w") as file:
+            file["frames"] = np.zeros((1, 10, 3, 8, 8), np.uint8)
+    assert len(read("colorization", tmp_path)) == 1
+    assert len(read_inputs(framecast.TASKS["colorization"], tmp_path, ReadOptions())) == 2
+
+
 @pytest.mark.parametrize(
     ("content", "options", "message"),
     [
         ("text,n\nfine,1\n,2\n", {}, "line 3: the text is empty"),
         ("a,b\n1,2\n", {}, "Name it with --column text=NAME"),
+        ("a good film\na bad one\n", {}, "add text as its first line"),
+        ("text\nfine\n", {"data": ".", "out": "test.csv"}, "would become part of the data"),
         ("text\n", {}, "holds no input"),
         ("text\nfine\n", {"min_confidence": 80}, "from 0 to 1"),
         ("text\nfine\n", {"min_confidence": float("nan")}, "from 0 to 1"),
@@ -68,8 +112,7 @@ def test_bad_data_is_refused_and_nothing_is_written(
 ):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "new.csv").write_text(content)
+    usual = {"data": "new.csv", "task": TEXT, "out": "a.json"}
     with pytest.raises(InputError, match=message):
-        framecast.predict(
-            joint[0] / "run", data="new.csv", task=TEXT, **{"out": "a.json"} | options
-        )
+        framecast.predict(joint[0] / "run", **usual | options)
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"new.csv": content}

@@ -165,6 +165,7 @@ def predict(
         raise InputError(f"--min-confidence must be from 0 to 1, not {min_confidence}.")
     if out is not None:
         check_outside_exports(out)
+        answer_files.check_outside(Path(out), data)
     read = [*(Path(run, f"{name}.json") for name in ("config", "run", "history")), *inputs, data]
     file = None if out is None else OutputFile(out, "predict", inputs=read, overwrite=overwrite)
     with file or nullcontext():

@@ -178,7 +178,7 @@ def _content(given: Any, codec: Codec, task: str) -> Any:
         if is_text and suffix == ".txt":
             return read_text(Path(given))
         if is_text or suffix in _MEDIA:
-            way = ": the words themselves, or a .txt file" * is_text
+            way = ": the words themselves, or a .txt file. A table needs --data" * is_text
             raise InputError(f"{given} is a file or folder, and {task} takes {codec.field}{way}.")
     elif is_text and suffix in {*_MEDIA, ".txt"}:
         note(f"There is no file {given!r:.80}, so it is taken as the {codec.field} itself.")

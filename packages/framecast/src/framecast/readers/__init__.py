@@ -80,17 +80,13 @@ def read_inputs(
     task: Task, data: Data, options: ReadOptions
 ) -> list[tuple[Example, dict[str, Any]]]:
     """Every record in order, whatever its split and its answer. Each comes with its raw cells."""
-    found, bad = [], BadRecords()
+    found, bad, shown = [], BadRecords(), (tables.ID, *columns_of(task.inputs))
     for raw, finder in _sources(task, data, replace(options, inputs_only=True)):
         for number, record in enumerate(raw, 1):
-            place, find = (
-                record.place or f"Example {number}",
-                functools.partial(finder, split=record.split),
-            )
+            place = record.place or f"Example {number}"
+            find = functools.partial(finder, split=record.split)
             with bad.at(place):
-                cells = {
-                    name: record.fields.get(name) for name in (tables.ID, *columns_of(task.inputs))
-                }
+                cells = {name: record.fields.get(name) for name in shown}
                 found.append((Example(parse_inputs_of(task, record.fields, find), place), cells))
         _note_searches(finder)
     bad.raise_any()
@@ -172,14 +168,15 @@ def _path_examples(path: Path, task: Task, options: ReadOptions) -> Iterable[Exa
     if path.suffix.lower() in _SPREADSHEETS:
         raise InputError(f"{path} is a spreadsheet. Save it as xlsx or CSV, and give that.")
     if layouts.is_simdata(path):
-        return layouts.simdata_examples(path, wanted)
+        return layouts.simdata_examples(path, wanted, with_ood=options.inputs_only)
     if idx := list(filter(layouts.is_idx_images, list_folder(path) if path.is_dir() else [path])):
         return (
             x for one in idx for x in layouts.idx_examples(one, inputs_only=options.inputs_only)
         )
     if path.is_file():
-        if len(wanted) > 1:
-            raise InputError(f"{path} has no answers. Give a folder, or a table such as a CSV.")
+        if len(wanted) > 1 or not task.inputs[0].suffixes:
+            problem = "is not a table" if options.inputs_only else "has no answers"
+            raise InputError(f"{path} {problem}. Give a folder, or a table such as a CSV.")
         return [Example({task.columns[0]: path}, str(path))]
     if "boxes" in task.columns:
         return layouts.tracking_examples(path)

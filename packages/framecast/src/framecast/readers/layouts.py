@@ -40,14 +40,14 @@ def is_simdata(folder: Path) -> bool:
     return (folder / _SIMDATA_MANIFEST).is_file() and any(folder.glob("*-00000.h5"))
 
 
-def simdata_examples(folder: Path, columns: list[str]) -> Iterator[Example]:
+def simdata_examples(folder: Path, columns: list[str], *, with_ood: bool) -> Iterator[Example]:
     place = folder / _SIMDATA_MANIFEST
     try:
         manifest = json.loads(read_text(place))
         check_format(manifest, place)
         for shard in manifest["shards"]:
             place = folder / Path(shard["file"]).name
-            if (split := place.name.partition("-")[0]) != "ood":
+            if (split := place.name.partition("-")[0]) != "ood" or with_ood:
                 yield from _shard_examples(place, split, columns)
     except (OSError, LookupError, TypeError, json.JSONDecodeError, RecursionError) as error:
         raise InputError(

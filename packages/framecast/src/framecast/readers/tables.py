@@ -1,5 +1,6 @@
 """Tables to examples: which of a folder's tables to read, and which columns are the task's."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any
 
 from framecast._common.columns import TEXT_NAMES, column_named, text_column
 from framecast._common.errors import InputError, note, unknown
-from framecast._common.tables import SUFFIXES, Table
+from framecast._common.tables import SUFFIXES, Row, Table
 from framecast._common.text import Note, suffix_of
 from framecast.readers import layouts
 from framecast.readers.files import list_folder, split_named, split_within
@@ -48,7 +49,7 @@ class ReadOptions:
 def find_tables(path: Path, task: Task, options: ReadOptions) -> list[tuple[Path, str | None]]:
     """With their splits: one table, a folder's tables named for splits, or else its manifest."""
     if path.is_file():
-        return [(path, None)] if is_table(path) or path.suffix == ".txt" else []
+        return [(path, None)] if is_table(path) or suffix_of(path) == ".txt" else []
     if layouts.is_simdata(path):
         return []
     entries = list_folder(path)
@@ -108,7 +109,25 @@ def read_rows(
 ) -> Iterator[tuple[str, Mapping[Any, Any]]]:
     suffix = suffix_of(path) if is_table(path) else ".csv"
     names = [_names_for(column, options) for column in wanted]
-    return layouts.flat_rows(Table(path, names, suffix=suffix, note=note), path)
+    table = Table(path, names, suffix=suffix, note=note)
+    has_rows = options.inputs_only and suffix in (".csv", ".tsv", ".xlsx")
+    return layouts.flat_rows(_noting_gaps(table, note) if has_rows else table, path)
+
+
+def _noting_gaps(table: Table, note: Note) -> Iterator[Row]:
+    """An empty row has no answer, so those after it would not line up if pasted beside it."""
+    expected, gaps = 2, []
+    for row in table:
+        if (line := row.line or expected) > expected:
+            gaps.append(line)
+        cells = () if table.suffix == ".xlsx" else row.record.values()
+        expected = line + 1 + sum(len(re.findall(r"\r\n?|\n", cell)) for cell in cells)
+        yield row
+    if gaps:
+        note(
+            f"{table.name}: rows with no record are skipped, first above line {gaps[0]}. "
+            "Match answers to rows by their record or their id, and not by their order."
+        )
 
 
 def row_examples(
@@ -141,11 +160,16 @@ def row_examples(
         may_lack_answer = its_split == "test" and len(wanted) > 1 and not options.inputs_only
         for column in wanted[:-1] if may_lack_answer else wanted:
             if column not in columns:
+                is_bare = len(names) == len(wanted) == 1
+                header = f" If the file has no header, add {column} as its first line." * is_bare
                 raise InputError(
                     f"{place}: there is no {options.columns.get(column, column)} among "
                     f"{', '.join(map(str, names))[:300]}. Name it with --column {column}=NAME."
+                    + header
                 )
         fields = {name: row[own] for name, own in columns.items() if own is not None}
+        if ID in fields:
+            fields[ID] = _cell_text(row, columns[ID]) or None
         yield Example(fields, place, its_split, group or None)
 
 

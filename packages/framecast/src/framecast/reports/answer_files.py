@@ -16,7 +16,15 @@ from framecast._common.stored import FORMAT_VERSION, to_json
 from framecast.codecs import Frames
 from framecast.codecs.video import Colours
 from framecast.prediction import Answers, Query
+from framecast.readers import Data
 from framecast.readers.tables import ID
+
+
+def check_outside(path: Path, data: Data) -> None:
+    """A table that is left in a folder of data may later be read in place of that data."""
+    folder = Path(data).expanduser().resolve() if isinstance(data, str | Path) else None
+    if folder in path.expanduser().resolve().parents:
+        raise InputError(f"{path} would become part of the data. Choose an --out outside {folder}.")
 
 
 def check_suffix(path: Path, queries: Sequence[Query]) -> None:
@@ -40,7 +48,7 @@ def contents(path: Path, queries: Sequence[Query], answers: Answers) -> bytes:
     stored = {"answers": plain, "confidence": answers.confidence, "records": answers.records}
     ids = [query.shown.get(ID) for query in queries]
     if any(x is not None for x in ids):
-        stored["ids"] = [None if x is None else str(x) for x in ids]
+        stored["ids"] = ids
     return to_json({"format_version": FORMAT_VERSION, **stored}, indent=None).encode()
 
 
