@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
 from framecast_kit import IMAGE, QUICK, TEXT, read, scenes, sentences
-from scipy.stats import ttest_rel
+from scipy.stats import binomtest, ttest_rel
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 
 import framecast
-from framecast import Judged
+from framecast import InputError, Judged
 from framecast.baselines import lead_over
 from framecast.dataset import ClipDataset
 from framecast.linear import Linear
@@ -52,13 +52,25 @@ def test_the_baseline_answers_with_several_labels_one_of_which_is_always_there()
     assert list(found.answers(clips(task, rows[4:8]))) == [("a",), ("a", "b")] * 2
 
 
+@pytest.mark.parametrize("field", ["terms", "idf", "weights"])
+def test_a_damaged_baseline_is_refused(field):
+    own = clips(TEXT, sentences(8))
+    with pytest.raises(InputError, match="baseline is damaged"):
+        list(Linear.fit(own).model_copy(update={field: "////fw=="}).answers(own))
+
+
 def test_a_leads_interval_is_that_of_a_paired_t_test():
     ours, theirs = np.random.default_rng(0).random((2, 20))
     judged = ([Judged(x, 1) for x in merits] for merits in (ours, theirs))
     low, high = ttest_rel(ours, theirs).confidence_interval()
     assert lead_over(*judged, MeanIoU()) == pytest.approx(((low + high) / 2, (high - low) / 2))
-    one = [[Accuracy().judge(answer, "a")] for answer in "ab"]
-    assert lead_over(*one, Accuracy()) == (100, np.inf)
+
+
+@pytest.mark.parametrize("count", [1, 5, 6])
+def test_winning_every_example_is_a_clear_lead_only_where_a_sign_test_says_so(count):
+    judged = ([Accuracy().judge(answer, "a")] * count for answer in "ab")
+    lead, margin = lead_over(*judged, Accuracy())
+    assert (lead, lead > margin) == (100, binomtest(count, count).pvalue < 0.05)
 
 
 def heading(folder):
@@ -92,12 +104,13 @@ def test_green_needs_a_clear_lead_over_a_baseline_that_could_be_fitted(joint, tm
             (run, rows, "good"),
             (run, sentences(20), "unsure"),  # both are always right
             (exported, rows, "unsure"),
-            (exported, {"train": sentences(20), "test": rows}, "good"),
+            (exported, {"train": sentences(4), "test": rows}, "unsure"),  # too few to refit
+            (exported, {"train": sentences(60), "test": rows}, "good"),
         ]
     ):
         metrics = framecast.evaluate(model, data, tmp_path / str(number), task=TEXT)
         assert (metrics["accuracy"], heading(tmp_path / str(number))) == (100, colour)
-        assert bool(metrics["missing_baseline"]) == (number == 2)
+        assert bool(metrics["missing_baseline"]) == (number in (2, 3))
 
 
 def test_a_run_holds_no_word_of_its_texts(tmp_path):

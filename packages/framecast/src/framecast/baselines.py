@@ -19,6 +19,8 @@ from framecast.tasks import Example
 from framecast.tracking.windows import match_templates
 
 _FOLDS, _MOST_PREVIEWED = 20, 200
+_LEAST_SCORED = 6  # by chance alone, one side wins all of five more than once in twenty
+_LEAST_REFITTED = 0.5  # of the model's training examples. A classifier of fewer is no fair rival
 
 
 def compared(
@@ -30,7 +32,8 @@ def compared(
     if "baseline" not in record.model_fields_set:  # the export left it out
         learnt = task.baseline.learn(clips.examples, map(clips.truth, every))
         name += "" if learnt is None else " (fitted to the scored examples)"
-    if linear_name(task) and not linear and training:
+    is_enough = len(training) >= max(1, _LEAST_REFITTED * record.examples.get("train", 0))
+    if linear_name(task) and not linear and is_enough:
         linear = Linear.fit(ClipDataset(task, training, Hasher(), has_answers=False))
     judged = {name: _guessed(clips, learnt, every), **_matched(clips, every)}
     if linear:
@@ -67,7 +70,7 @@ def lead_over(
         return ours[metrics.main] - theirs[metrics.main]
 
     every, folds = range(len(model)), min(_FOLDS, len(model))
-    if folds < 3:
+    if folds < _LEAST_SCORED:
         return lead(every), np.inf
     leads = [lead([index for index in every if index % folds != fold]) for fold in range(folds)]
     return lead(every), float(stdtrit(folds - 1, 0.975) * np.sqrt((folds - 1) * np.var(leads)))

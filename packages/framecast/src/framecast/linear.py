@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from scipy import sparse
 
 from framecast._common.errors import InputError
+from framecast._common.progress import with_progress
 from framecast.codecs import SIDE, Array, Codec, Frames
 from framecast.codecs.audio import Audio
 from framecast.codecs.labels import Label, Labels
@@ -56,7 +57,8 @@ class Linear(BaseModel, extra="forbid", strict=True):
         checked = subsample(range(len(val or ())), _MOST_VALIDATED)
         held_out = _joined_as(known, *_features(val, checked)) if val else None
         strengths, fits = _STRENGTHS if val else _STRENGTHS[1:2], []
-        for labels, weights in _fits(features, [every[i] for i in indices], strengths, is_multi):
+        found = _fits(features, [every[i] for i in indices], strengths, is_multi)
+        for labels, weights in with_progress("Fitting the baseline", found, len(strengths)):
             weights[-1] -= centre @ weights[len(kept) : -1]
             fitted = cls(name=name, labels=labels, weights=_pack(weights, "<f4"), **known)
             fits.append(fitted)
@@ -72,8 +74,10 @@ class Linear(BaseModel, extra="forbid", strict=True):
             try:
                 features = _joined_as({"terms": self.terms, "idf": self.idf}, *found)
                 yield from self._read(features, isinstance(clips.task.answer, Labels))
-            except ValueError as error:
-                raise InputError(f"The run's baseline is damaged ({error}).") from error
+            except (ValueError, IndexError) as error:
+                raise InputError(
+                    f"The run's baseline is damaged ({error}). Copy it again."
+                ) from error
 
     def _read(self, features: Any, is_multi: bool) -> list[Any]:
         weights = _unpack(self.weights, "<f4").reshape(features.shape[1] + 1, len(self.labels))
