@@ -10,10 +10,11 @@ from scipy.special import expit, logit
 from sklearn.calibration import calibration_curve
 
 import framecast
-from framecast import InputError, Label, Labels
+from framecast import InputError, Label, Labels, Task, Text
 from framecast.confidence import platt, reliability
 from framecast.dataset import ClipDataset
 from framecast.novelty import fit_detectors, novelty
+from framecast.settings import resolve_settings
 from framecast.splits import Hasher
 
 STORED = Path(__file__).with_name("stored")
@@ -123,6 +124,12 @@ def test_a_model_of_the_first_release_has_no_confidence_until_it_is_trained_agai
     assert json.loads((old / "run.json").read_text())["model"] == stored["model"]
     after = framecast.predict(old, "good")
     assert (after, type(after.confidence[0])) == (before, float)
+
+
+def test_a_run_of_the_first_release_resumes_with_its_own_tasks_codec_settings():
+    begun = json.loads((STORED / "model/run.json").read_text())
+    own = Task("own", [Text("text")], Label("label"), tiny={"words": 3})
+    assert resolve_settings("tiny", [own], {}, begun=begun).codecs == {"words": 3}
 
 
 def test_a_stored_calibration_and_baseline_give_what_they_gave():

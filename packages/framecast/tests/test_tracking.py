@@ -121,6 +121,28 @@ def test_predict_tracks_from_the_first_box_given_to_the_videos_end(tmp_path):
     assert answers.confidence == [None]
     with pytest.raises(InputError, match="tracking has no confidences"):
         framecast.predict(tmp_path / "run", data=tmp_path / "data", min_confidence=0.5)
+    with pytest.raises(InputError, match="first box is of frame 3, and the video has 2"):
+        framecast.predict(tmp_path / "run", moving_square(2)[0], [None, None, [2, 8, 12, 8]])
+    stored = tmp_path / "run/run.json"
+    stored.write_text(stored.read_text().replace('"search": 2.5', '"search": -2.5'))
+    with pytest.raises(InputError, match="is damaged"):
+        framecast.predict(tmp_path / "run", data=tmp_path / "data")
+
+
+def test_a_short_video_repeats_no_frame_in_a_window():
+    row = small_target(0, length=3)
+    assert clips_of([row], framecast.TASKS["tracking"]).changes
+    assert not clips_of([row]).changes
+
+
+def test_a_model_that_starts_from_a_tracker_sees_the_input_of_each_task(tmp_path):
+    def context(name, tasks, **settings):
+        framecast.train(tasks, [scenes()] * len(tasks), tmp_path / name, frames=3, **settings)
+        return psvit.load(tmp_path / name).config.context
+
+    again = {"init": tmp_path / "a", "steps": 1, "batch_size": 2}
+    assert context("a", ["tracking"], **QUICK) == context("b", ["tracking"], **again) == 1
+    assert context("c", ["tracking", "colorization"], **again) == 6
 
 
 def test_a_model_that_cannot_compare_windows_tracks_in_whole_frames(tmp_path, caplog):

@@ -1,5 +1,6 @@
 """What a run or an export knows of its tasks. It is stored in psvit's run.json, under one key."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -92,7 +93,9 @@ def _is_like(value: Any, default: Any) -> bool:
         return isinstance(value, list) and all(isinstance(word, str) and word for word in value)
     if isinstance(default, int):
         return isinstance(value, int) and (isinstance(default, bool) or value > 0)
-    return isinstance(value, int | float if isinstance(default, float) else type(default))
+    if isinstance(default, float):
+        return isinstance(value, int | float) and 0 <= value < math.inf
+    return isinstance(value, type(default))
 
 
 class Checkpoint:

@@ -6,7 +6,15 @@ from typing import Any
 
 from framecast._common.errors import InputError, check_choice
 from framecast.codecs.boxes import Boxes
-from framecast.tasks import CONVOLUTIONAL, WHOLE_FRAMES, Task, search_of, settings_of, with_settings
+from framecast.tasks import (
+    CONVOLUTIONAL,
+    WHOLE_FRAMES,
+    Task,
+    is_built_in,
+    search_of,
+    settings_of,
+    with_settings,
+)
 from framecast.tracking.windows import VIEWS
 from psvit import PSViTConfig, Recipe
 
@@ -63,6 +71,8 @@ def resolve_settings(
     elif begun and "stem_depth" not in begun["model"]:  # `tiny` was another model then
         values = dataclasses.asdict(PSViTConfig()) | begun["model"] | begun["recipe"]
         values = {name: x for name, x in values.items() if name in known}
+        if len(tasks) == 1 and not is_built_in(tasks[0]):  # its codecs' settings were the run's
+            values = dict(tasks[0].tiny) | values
     else:
         shape = {"stem_frames": 1, **parent["model"]} if parent else {}
         own = {task.name: _own_codecs(task, shape | dict(given)) for task in tasks}
@@ -76,6 +86,13 @@ def resolve_settings(
         raise InputError(f"loss_on must be answer or all, not {loss_on!r}.")
     parts = [{k: v for k, v in values.items() if k in names} for names in (model, recipe, codecs)]
     return Settings(parts[0], Recipe.preset(preset, **parts[1]), parts[2], own, loss_on == "all")
+
+
+def stem_sees_input(model: Mapping[str, Any], task: Task) -> bool:
+    """Whether this model's embedding of one frame holds all that the next is drawn from."""
+    if search_of(task):
+        return bool(model.get("stem_frames", 1) > VIEWS)
+    return bool(model.get("stem_lag")) and task.answer.redraws
 
 
 def _own_codecs(task: Task, shape: Mapping[str, Any]) -> dict[str, Any]:

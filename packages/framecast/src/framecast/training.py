@@ -22,8 +22,8 @@ from framecast.dataset import Sampler, TaskData, load_data, subsample
 from framecast.generate import ceiling, predictions
 from framecast.linear import Linear, linear_name
 from framecast.readers import Data, ReadOptions
-from framecast.settings import Settings, resolve_settings
-from framecast.tasks import Task, TaskLike, find_task, search_of
+from framecast.settings import Settings, resolve_settings, stem_sees_input
+from framecast.tasks import Task, TaskLike, find_task
 from psvit import PSViTConfig
 
 _SAMPLE_CLIPS = 64
@@ -81,10 +81,7 @@ def train(
     recipe = chosen.recipe
     if parent.get("model", {}).get("output") == "linear":
         raise InputError(f"{init} predicts float fields, and framecast needs pixels.")
-    sees_input = parent and (
-        parent["model"].get("stem_lag") or search_of(chosen.applied_to(tasks[0]))
-    )
-    if sees_input and all(task.answer.redraws for task in tasks):
+    if parent and all(stem_sees_input(parent["model"], chosen.applied_to(x)) for x in tasks):
         chosen.model.setdefault("context", parent["model"]["context"])  # it need not span a clip
     _model(preset, chosen, init, 2)  # refuses a bad shape before the data is read
     # What trained the model that this one starts from is not held out either.

@@ -63,7 +63,8 @@ class Boxes(SegmentCodec):
         return in_frame(self._boxes(value), value.size)[: value.length - value.start]
 
     def changes(self, value: Segment) -> Iterator[str]:
-        yield from super().changes(value)
+        if not self.search:  # a window stops at the video's end, and repeats no frame
+            yield from super().changes(value)
         corners = _corners(boxes := self._boxes(value), value.size)
         if (corners < -0.5).any() or (corners > SIDE + 0.5).any():
             yield "box partly outside the frame, cut to its edge"
@@ -149,6 +150,11 @@ def from_first_box(video: Segment) -> Segment:
     """What `predict` tracks: from the first box that is given to the video's end."""
     start = int(np.isfinite(video.boxes[:, 0]).argmax())
     _check_inside(video.boxes[: start + 1], video.size)
+    if start >= video.length:
+        raise InputError(
+            f"the first box is of frame {start + 1}, and the video has {video.length}. "
+            "Give this video's own boxes."
+        )
     return replace(video, start=start, boxes=video.boxes[: start + 1], stop=None)
 
 
