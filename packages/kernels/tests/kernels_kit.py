@@ -158,8 +158,8 @@ BY_PATH = {
     "sdpa": spatial((2, 2, 14, 2, 8), (3, 4), 1),
     "chunked": temporal((128, 8, 4, 4, 8), window=3),
     "one frame": temporal((2, 5, 7, 2, 8), q_frames=1, window=3),
-    "tiles 4x4": spatial((2, 2, 241, 4, 32), (15, 16), 1),
-    "tiles 2x2": spacetime((2, 3, 101, 4, 16), (10, 10), 1, window=2),
+    "tiles 4x4": spatial((1, 2, 381, 3, 32), (19, 20), 1),
+    "tiles 2x2": spacetime((2, 3, 145, 3, 16), (12, 12), 1, window=2),
 }
 
 
@@ -171,7 +171,9 @@ def forced(path, case, tensors):
     """Attention by one of the torch paths, whichever `auto` would take."""
     q, k, v = tensors.values()
     seen = case.pattern.frames_seen(q.shape[1], k.shape[1])
-    return torch_attention.run(path, q, k[:, -seen:], v[:, -seen:], case.pattern, case.scale)
+    if seen < k.shape[1]:  # since even a whole slice costs a copy in the backward pass
+        k, v = k[:, -seen:], v[:, -seen:]
+    return torch_attention.run(path, q, k, v, case.pattern, case.scale)
 
 
 def paths(case):

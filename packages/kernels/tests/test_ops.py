@@ -105,6 +105,12 @@ def test_compiles_to_one_graph(case):
     properties.assert_compiles(case, "auto")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("window", [None, 3])
+def test_the_frame_count_may_be_dynamic(window):
+    properties.assert_compiles(kit.temporal((2, 5, 3, 2, 8), window=window), "auto", dynamic=True)
+
+
 @pytest.mark.very_slow
 @pytest.mark.parametrize("case", [*EVERY_PATH, *kit.WITH_OPTIONS], ids=str)
 def test_compiles_with_inductor_and_with_dynamic_shapes(case):

@@ -60,13 +60,11 @@ def test_each_path_takes_the_options_between_guard_bands(path, case, dtype):
     ("case", "dtype"),
     [
         (kit.spatial((1, 2, 21, 2, 64), (4, 5), 1, registers_first=True), torch.bfloat16),
-        (kit.temporal((1, 513, 1, 1, 8), scale=0.5), torch.float32),
-        (kit.temporal((1, 515, 1, 1, 8), q_frames=513), torch.float32),
         (kit.spacetime((1, 3, 342, 1, 8), (18, 19), None), torch.float32),
     ],
-    ids=["bfloat16 as it is", "is_causal", "not a square", "a mask too large to keep"],
+    ids=["bfloat16 as it is", "a mask too large to keep"],
 )
-def test_each_way_to_call_sdpa_matches_float64(case, dtype):
+def test_rarer_calls_of_sdpa_match_float64(case, dtype):
     tensors = case.tensors(dtype)
     exact = case({name: x.double() for name, x in tensors.items()}, "reference")
     got, plain = kit.forced("sdpa", case, tensors), case(tensors, "reference")

@@ -6,7 +6,6 @@ import torch
 
 from psvit.checkpoint import adapted
 
-
 FILTERS = {"merges": 0, "patch_size": 8, "stem_filters": 3}
 
 

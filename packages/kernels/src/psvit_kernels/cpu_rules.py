@@ -46,8 +46,8 @@ _TILED = (
     Prices(37, 2440, 1470, 2390, 320_000, 210_000_000),
     Prices(100, 5200, 4290, 6650, 630_000, 660_000_000),
 )
-# Tiles must promise this share of SDPA's speed. It covers the fit's error, and other CPUs.
-_MARGIN_PERCENT = 120
+# The percentage of SDPA's speed that tiles must promise. It covers the fit's error, and other CPUs.
+_MARGINS = 145, 120
 
 
 def attention_path(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern) -> tuple[str, str]:
@@ -70,13 +70,16 @@ def attention_path(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern) -> tuple[s
 
 def _temporal_path(q: Tensor, frames: tuple[int, int], trains: bool) -> tuple[str, str]:
     (batch, _, tokens, heads, width), (q_frames, k_frames) = q.shape, frames
-    if q_frames == 1 and k_frames * width <= (128 if trains else 384):
+    sequences = batch * tokens * heads
+    is_short = k_frames <= 8 if width <= 32 and not trains else k_frames * width <= 128
+    # That path makes copies as large as the cache, which must not outgrow the CPU's own.
+    if q_frames == 1 and is_short and sequences * k_frames * width <= 2**21:
         return "one frame", "on a CPU, one query frame is fastest with a short cache left in place"
     # SDPA's toll on each sequence is what chunks save. Long or wide ones outweigh it, and torch
     # has only a slow loop for batched products of fewer than 400 terms.
-    sequences = batch * tokens * heads
     if not trains:
-        wins = sequences >= 2048 and width <= 32 and q_frames >= 8 and k_frames <= 16
+        most = 16 if width > 16 else 12
+        wins = sequences >= 2048 and width <= 32 and q_frames >= 8 and k_frames <= most
     elif width <= 32:
         wins = sequences >= 512 and q_frames >= 4 and k_frames <= 24
     else:
@@ -90,15 +93,16 @@ def _best_tiles(
     pattern: Pattern, frames: tuple[int, int], tokens: int, width: int, trains: bool
 ) -> tuple[str, int, int]:
     """The cheapest tiles, what they save on each head of each clip, and what they add to a call."""
-    sdpa, tiled = (_SDPA[1], _TILED[1]) if trains else (_SDPA[0], _TILED[0])
-    best, least = "sdpa", sdpa.of_a_head([(1, tokens, tokens)], frames, width) * 100
-    whole = least
+    mode = 1 if trains else 0
+    sdpa, tiled, margin = _SDPA[mode], _TILED[mode], _MARGINS[mode]
+    whole = sdpa.of_a_head([(1, tokens, tokens)], frames, width) * 100
+    best, least = "sdpa", whole
     for path, tile in TILES.items():
-        price = tiled.of_a_head(tile_sizes(pattern, tokens, tile), frames, width) * _MARGIN_PERCENT
+        price = tiled.of_a_head(tile_sizes(pattern, tokens, tile), frames, width) * margin
         if price < least:
             best, least = path, price
     groups = 2 if tokens > pattern.patches else 1
-    return best, whole - least, groups * tiled.call * _MARGIN_PERCENT - sdpa.call * 100
+    return best, whole - least, groups * tiled.call * margin - sdpa.call * 100
 
 
 _kept_best_tiles = functools.lru_cache(maxsize=256)(_best_tiles)

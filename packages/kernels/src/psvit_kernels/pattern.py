@@ -1,4 +1,4 @@
-"""Which keys a query sees. One description serves all three attentions and every backend."""
+"""Which keys a query sees, and where a frame's patches are. One description serves all backends."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -79,9 +79,8 @@ class Pattern(NamedTuple):
     def frame_mask(self, q_frames: int, k_frames: int, device: torch.device) -> Tensor:
         """(Tq, Tk), true where the row's frame sees the column's. Queries are the last frames."""
         first, reach = k_frames - q_frames, (self.window or k_frames) - 1
-        return _band(
-            q_frames, k_frames, first - reach, first + (0 if self.causal else reach), device
-        )
+        ahead = 0 if self.causal else reach
+        return _band(q_frames, k_frames, first - reach, first + ahead, device)
 
 
 def _band(rows: int, cols: int, lowest: int, highest: int, device: torch.device) -> Tensor:

@@ -17,7 +17,6 @@ TILES = {
     for rows, cols in ((1, 2), (2, 2), (2, 7), (4, 4), (7, 7), (8, 8))
 }
 LARGEST_KEPT_MASK = 2**20  # elements; beyond that, building it is a small share of the work
-_KEYS_A_BLOCK = 512  # on a CPU, SDPA skips whole blocks of keys if told that it is causal
 MOST_PROGRAMS = 65_535  # SDPA's GPU kernels put batch and heads on grid axes that end here
 
 
@@ -28,31 +27,34 @@ def run(
         return sdpa(q, k, v, pattern, scale)
     if path == "one frame":
         return one_frame(q, k, v, scale)
-    return chunked_attention.attention(
-        q, k, v, pattern, scale, () if path == "chunked" else TILES[path]
-    )
+    tile = () if path == "chunked" else TILES[path]
+    return chunked_attention.attention(q, k, v, pattern, scale, tile)
 
 
 def sdpa(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, scale: float | None) -> Tensor:
-    if q.is_cpu and q.element_size() < 4 and _is_faster_in_float32(q, k, v):
+    if q.is_cpu and q.element_size() < 4 and _is_faster_in_float32(q, k, v, pattern):
         with torch.autocast("cpu", enabled=False):
             return sdpa(q.float(), k.float(), v.float(), pattern, scale).to(q.dtype)
     shape, axis = q.shape, 2 if pattern.is_temporal else 0 if pattern.window == 1 else 1
     frames = shape[1], k.shape[1]
-    is_triangle = pattern.is_temporal and pattern.causal and pattern.window is None
-    is_causal = is_triangle and q.is_cpu and bool(frames[0] == frames[1] > _KEYS_A_BLOCK)
-    bias = None if is_causal else _bias(pattern, frames, q)
+    is_whole = frames[0] == frames[1] <= (pattern.window or frames[1])
+    if q.is_cpu and pattern.is_temporal and pattern.causal and is_whole:
+        bias, is_causal = None, True  # on a CPU, a triangle is cheaper as a flag than as a mask
+    else:
+        bias, is_causal = _bias(pattern, frames, q), False
     q, k, v = (x.flatten(axis, axis + 1).transpose(1, 2) for x in (q, k, v))
     out = _in_pieces(q, k, v, attn_mask=bias, is_causal=is_causal, scale=scale)
     return out.transpose(1, 2).reshape(shape)
 
 
-def _is_faster_in_float32(q: Tensor, k: Tensor, v: Tensor) -> bool:
+def _is_faster_in_float32(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern) -> bool:
     """On a CPU, SDPA's backward pass is up to ten times slower in half precision.
 
-    Its forward pass in bfloat16 is level with wide heads, and there the copies would not pay.
+    In a forward pass in bfloat16, the copies pay only for temporal attention with narrow heads.
     """
-    return needs_gradient(q, k, v) or q.dtype != torch.bfloat16 or q.shape[-1] < 64
+    if needs_gradient(q, k, v) or q.dtype != torch.bfloat16:
+        return True
+    return pattern.is_temporal and q.shape[-1] < 64
 
 
 def one_frame(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
@@ -82,9 +84,8 @@ def _bias(pattern: Pattern, frames: tuple[int, int], q: Tensor) -> Tensor | None
         return None
     tokens = 1 if pattern.is_temporal else q.shape[2]
     # A mask made during tracing or CUDA graph capture must not outlive it.
-    is_kept = (
-        q.is_cpu and not is_traced(q) and frames[0] * frames[1] * tokens**2 <= LARGEST_KEPT_MASK
-    )
+    is_small = frames[0] * frames[1] * tokens**2 <= LARGEST_KEPT_MASK
+    is_kept = q.is_cpu and not is_traced(q) and is_small
     return (_kept_bias if is_kept else _new_bias)(pattern, frames, tokens, q.dtype, q.device)
 
 
