@@ -25,7 +25,7 @@ RUNS = {
     "mnist": ({IMAGE: "mnist"}, "--steps 1000"),
     "digits": ({AUDIO: "audio"}, "--steps 1000"),
     **{name: ({AUDIO: name}, "--steps 1000") for name in SPEAKERS},
-    "joint": ({TEXT: "sst2", IMAGE: "cifar10", AUDIO: "audio"}, "--steps 9000"),
+    "joint": ({TEXT: "sst2", IMAGE: "cifar10", AUDIO: "audio"}, "--steps 11000"),
     "questions": ({"video-qa": "scenes"}, "--steps 4000"),
     "labels": ({"video-classification": "scenes"}, "--steps 2000"),
     "tracking": ({"tracking": "scenes"}, "--steps 1500"),

@@ -15,7 +15,7 @@ import psvit
 from framecast._common.cli import keep_freed_memory
 from framecast.settings import resolve_settings
 
-TASK, SEEDS = "image-classification", range(3)
+TASK, SEEDS = "image-classification", range(2)
 SPLITS = {"train": slice(50), "val": slice(50, 70), "test": slice(900, None)}
 PRETRAINING = {"preset": "tiny", "steps": 1000, "context": 3, "extra_frames": 0, "batch_size": 16}
 PRETRAINING |= {"noise": "none", "self_feeding": 0.0, "validations": 1}
@@ -48,7 +48,7 @@ def main(cifar, videos, out):
         scores = []
         for seed in SEEDS:
             run = out / f"{name}-{seed}"
-            framecast.train(TASK, data, run, init=init, steps=300, seed=seed)
+            framecast.train(TASK, data, run, init=init, steps=600, seed=seed)
             metrics = framecast.evaluate(run, data)
             scores.append(metrics["accuracy"])
         print(f"from {name}: {np.round(scores, 1)}, mean {np.mean(scores):.1f}", flush=True)

@@ -15,7 +15,7 @@ import framecast
 import psvit
 from framecast import TASKS, frame_cache, splits
 from framecast.codecs import video as video_codec
-from framecast.dataset import ClipDataset, Sampler, load_data, subsample
+from framecast.dataset import ClipDataset, Sampler, balanced_turns, load_data, subsample
 from framecast.readers import ReadOptions
 from framecast.splits import Hasher
 from framecast.tasks import fitted
@@ -113,3 +113,16 @@ def test_an_array_that_its_owner_fills_again_is_read_again():
     for level in (0, 1):
         video[:] = level
         assert codec.encode(codec.parse([video], None)).max() == 255 * level
+
+
+def test_a_task_of_short_clips_gets_more_turns_and_still_shows_each_example_once():
+    def clips(words):
+        examples = read(TEXT, [{"text": f"{n} " * words, "label": n % 2} for n in range(12)])
+        return ClipDataset(fitted(TASKS[TEXT], examples), examples, Hasher())
+
+    sets = [clips(1), clips(4)]
+    assert (turns := balanced_turns(sets)) == [2, 1]
+    sampler = Sampler(sets, 2, 0, whole_loss=False, turns=turns)
+    shown = [sampler(number)["frames"].numpy() for number in range(18)]
+    assert [len(frames) for frames in shown[::2]] == [3, 6, 3] * 3
+    assert len({frames.tobytes() for frames in shown}) == 18

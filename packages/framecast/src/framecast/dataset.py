@@ -31,6 +31,7 @@ _FRAME = (3, SIDE, SIDE)
 _POOL_BATCHES = 64
 # Lengths this far apart still mix: a batch of one exact length may hold one kind of question only.
 _LENGTH_SLACK = 1.3
+_MOST_TURNS = 3
 _Item = TypeVar("_Item")
 
 
@@ -176,16 +177,30 @@ class Sampler:
     """Training example n, which depends on the seed and n alone. Tasks take turns, a batch each."""
 
     def __init__(
-        self, sets: Sequence[ClipDataset], batch_size: int, seed: int, *, whole_loss: bool
+        self,
+        sets: Sequence[ClipDataset],
+        batch_size: int,
+        seed: int,
+        *,
+        whole_loss: bool,
+        turns: Sequence[int] = (),
     ) -> None:
+        """`turns` has each task's number of batches in a round. By default it is one."""
+        self._turns = turns or [1] * len(sets)
+        # Spread over the round, so that no task has its turns in a row.
+        slots = [
+            ((n + 0.5) / own, task, n) for task, own in enumerate(self._turns) for n in range(own)
+        ]
+        self._round = [(task, n) for _, task, n in sorted(slots)]
         self._sets, self._batch_size, self._seed = sets, batch_size, seed
         self._whole_loss = whole_loss
         self._epochs: dict[int, tuple[int, Array]] = {}
 
     def __call__(self, number: int) -> dict[str, torch.Tensor]:
         step, row = divmod(number, self._batch_size)
-        turn, task = divmod(step, len(self._sets))
-        clips = self._sets[task]
+        rounds, slot = divmod(step, len(self._round))
+        task, nth = self._round[slot]
+        clips, turn = self._sets[task], rounds * self._turns[task] + nth
         epoch, batch = divmod(turn, math.ceil(len(clips) / self._batch_size))
         index = int(self._batches(task, epoch)[batch, row])
         clip, prompt = clips.training_clip(index, np.random.default_rng([self._seed, number]))
@@ -203,6 +218,15 @@ class Sampler:
             order = order[np.lexsort((jittered, pools))]
             self._epochs[task] = epoch, rng.permutation(order.reshape(-1, size))
         return self._epochs[task][1]
+
+
+def balanced_turns(sets: Sequence[ClipDataset]) -> list[int]:
+    """Each task's share of the frames grows as the square root of its examples.
+
+    With equal turns, long texts would take most of the time, and crowd images out of the filters.
+    """
+    shares = np.array([len(clips) ** 0.5 / clips.lengths.sum(axis=1).mean() for clips in sets])
+    return [min(round(share), _MOST_TURNS) for share in (shares / shares.min()).tolist()]
 
 
 def checked_encode(codec: Codec, value: Any) -> Frames:

@@ -20,7 +20,7 @@ from framecast.dataset import ClipDataset, subsample
 from framecast.tasks import Task
 
 # With many labels, these bound the fit's memory and the run's file.
-_MOST_EXAMPLES, _MOST_SCORES, _MOST_WEIGHTS, _LEAST_TERMS = 100_000, 30_000_000, 1_000_000, 2000
+_MOST_EXAMPLES, _MOST_SCORES, _MOST_WEIGHTS, _LEAST_TERMS = 100_000, 5_000_000, 1_000_000, 2000
 _MOST_VALIDATED, _BLOCK = 3000, 2000
 _BUCKETS = 2**20  # terms are hashed, so that a run holds none of its texts' words
 _POOLED = 16
@@ -46,6 +46,7 @@ class Linear(BaseModel, extra="forbid", strict=True):
         every = [train.value(index) for index in range(len(train))]
         count = len({label for own in every for label in own} if is_multi else set(every)) or 1
         indices = subsample(range(len(train)), min(_MOST_EXAMPLES, _MOST_SCORES // count))
+        name += f" (fitted to {len(indices):,} of the examples)" * (len(indices) < len(train))
         counts, pixels = _features(train, indices)
         terms, documents = np.unique(counts.indices, return_counts=True)
         most = max(_LEAST_TERMS, _MOST_WEIGHTS // count)

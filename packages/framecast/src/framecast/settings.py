@@ -41,6 +41,7 @@ class Settings:
     codecs: dict[str, Any]  # the preset's and the user's, which hold for every task
     own_codecs: dict[str, dict[str, Any]]  # by task, what it changes in the preset
     whole_loss: bool
+    is_balanced: bool  # or else several tasks take equal turns
 
     def applied_to(self, task: Task) -> Task:
         return with_settings(task, self.own_codecs.get(task.name, {}) | self.codecs)
@@ -66,9 +67,10 @@ def resolve_settings(
     for name in given:
         check_choice("setting", name, known)
     values, own = dict(_PRESETS[preset]), dict[str, dict[str, Any]]()
+    is_earlier = begun and "stem_depth" not in begun["model"]  # `tiny` was another model then
     if preset == "thesis":
         values["batch_size"] = min(_THESIS_BATCHES.get(task.name, 16) for task in tasks)
-    elif begun and "stem_depth" not in begun["model"]:  # `tiny` was another model then
+    elif is_earlier:
         values = dataclasses.asdict(PSViTConfig()) | begun["model"] | begun["recipe"]
         values = {name: x for name, x in values.items() if name in known}
         if len(tasks) == 1 and not is_built_in(tasks[0]):  # its codecs' settings were the run's
@@ -85,7 +87,8 @@ def resolve_settings(
     if (loss_on := values.get("loss_on", "answer")) not in ("answer", "all"):
         raise InputError(f"loss_on must be answer or all, not {loss_on!r}.")
     parts = [{k: v for k, v in values.items() if k in names} for names in (model, recipe, codecs)]
-    return Settings(parts[0], Recipe.preset(preset, **parts[1]), parts[2], own, loss_on == "all")
+    made, is_balanced = Recipe.preset(preset, **parts[1]), preset == "tiny" and not is_earlier
+    return Settings(parts[0], made, parts[2], own, loss_on == "all", is_balanced)
 
 
 def stem_sees_input(model: Mapping[str, Any], task: Task) -> bool:

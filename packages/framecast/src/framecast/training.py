@@ -18,7 +18,7 @@ from framecast.checkpoint import TaskRecord, as_facts, read_records
 from framecast.codecs import SIDE
 from framecast.codecs.boxes import Boxes
 from framecast.confidence import Calibration
-from framecast.dataset import Sampler, TaskData, load_data, subsample
+from framecast.dataset import Sampler, TaskData, balanced_turns, load_data, subsample
 from framecast.generate import ceiling, predictions
 from framecast.linear import Linear, linear_name
 from framecast.readers import Data, ReadOptions
@@ -91,7 +91,10 @@ def train(
     sets = _load_all(tasks, sources, options, chosen)
 
     clips = [one.splits["train"] for one in sets]
-    sampler = Sampler(clips, recipe.batch_size, recipe.seed, whole_loss=chosen.whole_loss)
+    turns = balanced_turns(clips) if chosen.is_balanced else ()
+    sampler = Sampler(
+        clips, recipe.batch_size, recipe.seed, whole_loss=chosen.whole_loss, turns=turns
+    )
     model = _model(preset, chosen, init, max(one.task.most_frames for one in sets) - 1)
     if init is None:
         numbers = (recipe.batch_size * step for step in range(_SAMPLE_CLIPS))
