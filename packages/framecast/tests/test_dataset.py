@@ -121,7 +121,8 @@ def test_a_task_of_short_clips_gets_more_turns_and_still_shows_each_example_once
         return ClipDataset(fitted(TASKS[TEXT], examples), examples, Hasher())
 
     sets = [clips(1), clips(4)]
-    assert (turns := balanced_turns(sets)) == [2, 1]
+    turns = balanced_turns(sets)
+    assert turns == [2, 1]
     sampler = Sampler(sets, 2, 0, whole_loss=False, turns=turns)
     shown = [sampler(number)["frames"].numpy() for number in range(18)]
     assert [len(frames) for frames in shown[::2]] == [3, 6, 3] * 3
