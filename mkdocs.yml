@@ -130,6 +130,7 @@ nav:
           - framecast/train.md
           - framecast/evaluate.md
           - framecast/predict.md
+          - framecast/track.md
           - framecast/add-a-task.md
       - Reference:
           - framecast/tasks.md
