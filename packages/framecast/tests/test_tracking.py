@@ -21,10 +21,13 @@ def texture(rng, *shape):
     return ndimage.zoom(rng.integers(0, 256, (*shape, 3), np.uint8), (4, 4, 1), order=1)
 
 
-def small_target(seed, length=20):
+def small_target(seed, length=20, dimming=2):
     """A patch of 12x20 that crosses a busy frame of 320x240, in which it is under 3 pixels wide."""
     rng = np.random.default_rng(seed)
-    video, patch = np.repeat(texture(rng, 60, 80)[None] // 2, length, axis=0), texture(rng, 5, 3)
+    video, patch = (
+        np.repeat(texture(rng, 60, 80)[None] // dimming, length, axis=0),
+        texture(rng, 5, 3),
+    )
     corners = (150, 110) + np.arange(length)[:, None] * rng.choice([-2, -1, 1, 2], 2)
     for frame, (x, y) in zip(video, corners, strict=True):
         frame[y : y + 20, x : x + 12] = patch
@@ -158,12 +161,13 @@ def test_a_model_that_cannot_compare_windows_tracks_in_whole_frames(tmp_path, ca
 
 @pytest.mark.slow
 def test_five_clips_teach_a_model_to_follow_a_small_target_that_it_never_saw(tmp_path):
-    data = {"train": [small_target(seed) for seed in range(4)], "val": [small_target(4)]}
-    data["test"] = [small_target(seed) for seed in range(5, 9)]
-    settings = {"steps": 300, "batch_size": 16, "stem_filters": 16, "width": 48, "ffn_dim": 96}
+    rows = [small_target(seed, dimming=4) for seed in range(9)]
+    data = {"train": rows[:4], "val": rows[4:5], "test": rows[5:]}
+    settings = {"steps": 600, "batch_size": 16, "stem_filters": 16, "width": 48, "ffn_dim": 96}
+    settings |= {"precision": "fp32", "validations": 1}
     framecast.train("tracking", data, tmp_path / "run", **settings)
     metrics = framecast.evaluate(tmp_path / "run", data, tmp_path / "report")
     still, matched = metrics["baselines"]
-    assert still["iou"] < 0.25 < 0.45 < metrics["iou"]
+    assert still["iou"] < 0.25 < 0.6 < metrics["iou"]
     assert matched == metrics["baseline"]
     assert "The windows that it searched" in (tmp_path / "report/index.html").read_text()
