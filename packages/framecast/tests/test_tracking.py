@@ -24,10 +24,8 @@ def texture(rng, *shape):
 def small_target(seed, length=20, dimming=2):
     """A patch of 12x20 that crosses a busy frame of 320x240, in which it is under 3 pixels wide."""
     rng = np.random.default_rng(seed)
-    video, patch = (
-        np.repeat(texture(rng, 60, 80)[None] // dimming, length, axis=0),
-        texture(rng, 5, 3),
-    )
+    video = np.repeat(texture(rng, 60, 80)[None] // dimming, length, axis=0)
+    patch = texture(rng, 5, 3)
     corners = (150, 110) + np.arange(length)[:, None] * rng.choice([-2, -1, 1, 2], 2)
     for frame, (x, y) in zip(video, corners, strict=True):
         frame[y : y + 20, x : x + 12] = patch

@@ -53,7 +53,7 @@ class DeepConvEmbedding(nn.Module):
         tokens: Tensor = self.out(x).flatten(2).mT
         tokens = functional.layer_norm(tokens, tokens.shape[-1:])
         tokens = tokens if places is None else tokens.index_select(0, places)
-        return tokens.unflatten(0, planes.shape[:2])
+        return tokens.reshape(*planes.shape[:2], *tokens.shape[1:])
 
 
 def _distinct(frames: Tensor) -> tuple[Tensor, Tensor | None]:
