@@ -1,11 +1,13 @@
 """One SGD step under a defence, and the same step by hand. Also what each of two ranks runs."""
 
 import copy
+import gc
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.nn  # before the group starts, or its default arguments keep that alive
 from memguard_kit import collate, make_model, make_tokenizer, make_trainer, sentences, weights_of
 
 import memguard
@@ -127,4 +129,7 @@ if __name__ == "__main__":
     memguard.finetune(
         sys.argv[2], TEXTS, folder / "run", recipe=memguard.Recipe(epochs=2, batch_size=2)
     )
+    # These hold the group, whose threads may abort the process if they outlive Python.
+    del trainer
+    gc.collect()
     torch.distributed.destroy_process_group()

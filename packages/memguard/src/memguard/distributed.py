@@ -1,5 +1,6 @@
 """Several processes in one job: joining them, what they tell each other, and sharded weights."""
 
+import gc
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -72,6 +73,9 @@ def launched(device: str) -> Iterator[tuple[Ranks, str]]:
     if all(os.environ.get(name, "1") == "1" for name in _SIZES):
         yield Ranks(), device
         return
+    # Imported later, as an optimiser does, its default arguments keep the group alive.
+    from torch.distributed import nn as _  # noqa: F401
+
     is_ours = not dist.is_initialized()
     state = PartialState(cpu=resolve_device(device).type == "cpu")
     try:
@@ -81,6 +85,7 @@ def launched(device: str) -> Iterator[tuple[Ranks, str]]:
             dist.barrier()
     finally:
         if is_ours:
+            gc.collect()  # a wrapped model holds the group, and with it the threads
             dist.destroy_process_group()
 
 
