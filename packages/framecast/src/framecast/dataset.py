@@ -187,7 +187,7 @@ class Sampler:
     ) -> None:
         """`turns` has each task's number of batches in a round. By default it is one."""
         self._turns = turns or [1] * len(sets)
-        # Spread over the round, so that no task has its turns in a row.
+        # A task's turns are spread evenly over the round.
         slots = [
             ((n + 0.5) / own, task, n) for task, own in enumerate(self._turns) for n in range(own)
         ]

@@ -37,7 +37,7 @@ def generate_frames(model: PSViT, codec: AnswerCodec, prompts: Frames) -> Floats
     def feedback(frames: torch.Tensor) -> torch.Tensor:
         return torch.from_numpy(codec.fed_back(_finite(frames))).to(frames)
 
-    return _finite(model.rollout(_as_input(model, prompts), codec.most_frames, feedback=feedback))
+    return _finite(model.rollout(as_input(model, prompts), codec.most_frames, feedback=feedback))
 
 
 def drawings(
@@ -62,7 +62,7 @@ def predictions(model: PSViT, clips: ClipDataset, indices: Iterable[int]) -> Ite
 def locate(model: PSViT, views: Frames) -> Array:
     """The box that the model draws for each set of search windows."""
     prompts = np.array([clip_of([own]) for own in views])
-    frames = model(_as_input(model, prompts), start=prompts.shape[1] - 1)
+    frames = model(as_input(model, prompts), start=prompts.shape[1] - 1)
     return np.array([read_mask(frame) for frame in _finite(frames[:, 0])])
 
 
@@ -102,7 +102,7 @@ def ceiling(clips: ClipDataset, most: int) -> dict[str, float]:
     return clips.task.metrics.summary([one.judged for one in found])
 
 
-def _as_input(model: PSViT, prompts: Frames) -> torch.Tensor:
+def as_input(model: PSViT, prompts: Frames) -> torch.Tensor:
     return torch.from_numpy(prompts).to(model.mean.device) / 255
 
 

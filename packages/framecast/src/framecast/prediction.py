@@ -21,7 +21,7 @@ from framecast.codecs import AnswerCodec, Array, Codec, Frames
 from framecast.codecs.text import Text
 from framecast.confidence import Calibration
 from framecast.dataset import ClipDataset, checked_encode, clip_of
-from framecast.generate import drawings, generate_frames, locate
+from framecast.generate import as_input, drawings, generate_frames, locate
 from framecast.readers import Data, ReadOptions, read_inputs
 from framecast.readers.files import FileFinder
 from framecast.splits import Hasher
@@ -231,7 +231,7 @@ def first_prompt(query: Query) -> Frames:
 def attention_maps(model: psvit.PSViT, query: Query) -> dict[str, Any]:
     """By layer, averaged over heads and queries."""
     task, prompt = query.task, first_prompt(query)[None]
-    weights = model.trace(torch.from_numpy(prompt).to(model.mean.device) / 255).attention
+    weights = model.trace(as_input(model, prompt)).attention
     spatial, temporal = {}, {}
     for name, found in weights.items():
         layer, _, span = name.rpartition(".")
